@@ -1,0 +1,31 @@
+"""Freewheel trains tool-using language models with asynchronous reinforcement learning."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from freewheel.envs.env import Env, ToolError, Unscored, tool
+from freewheel.errors import InputError, RunError
+from freewheel.records import Episode, Task
+
+__all__ = ["Env", "Episode", "InputError", "RunError", "Task", "ToolError", "Unscored", "tool", "train"]
+
+
+def train(
+    recipe: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any] = ()
+) -> dict[str, Any]:
+    """Train as `freewheel train` does, and return the run's summary.
+
+    Args:
+        recipe: A recipe file, or the name of a built-in recipe.
+        overrides: Strings such as `"trainer.lr=3e-6"`, or a mapping such as `{"trainer.lr": 3e-6}`.
+
+    Raises:
+        InputError: The recipe, or something it names, is wrong.
+        RunError: The run started but failed. Its folder holds the summary.
+    """
+    # Imported late, so that an environment's `import freewheel` stays quick.
+    from freewheel.recipe.loading import load_recipe
+    from freewheel.run.controller import run_training
+
+    return run_training(load_recipe(recipe, overrides))

@@ -1,0 +1,1 @@
+"""Environments: the class that users write, the runtime that calls it, and the built-in ones."""

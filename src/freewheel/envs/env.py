@@ -1,0 +1,129 @@
+"""The class that users subclass, and the decorator that marks its tools."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar, overload
+
+from freewheel.records import Episode, Task
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+TOOL_MARK = "__freewheel_tool__"
+
+
+class ToolError(Exception):
+    """Raise it in a tool to send the model an error message. The episode goes on."""
+
+
+class Unscored(Exception):
+    """Raise it when no score can be given. The episode is left out of training; it does not score 0."""
+
+
+@dataclass(frozen=True)
+class ToolMark:
+    name: str
+    timeout: float | None
+    idempotent: bool
+
+
+@overload
+def tool(method: Method, /) -> Method: ...
+@overload
+def tool(
+    *, name: str | None = None, timeout: float | None = None, idempotent: bool = False
+) -> Callable[[Method], Method]: ...
+def tool(
+    method: Method | None = None,
+    /,
+    *,
+    name: str | None = None,
+    timeout: float | None = None,
+    idempotent: bool = False,
+) -> Method | Callable[[Method], Method]:
+    """Offer a method to the model. Its schema comes from the type hints and the docstring.
+
+    Args:
+        name: What the model calls it. The default is the method's name.
+        timeout: Seconds that a call may take, in place of the recipe's `tools.timeout`.
+        idempotent: Whether a call is safe to repeat.
+    """
+
+    def mark(method: Method) -> Method:
+        if not callable(method):
+            raise TypeError(f"@tool takes keywords only: write @tool(name={method!r})")
+        setattr(method, TOOL_MARK, ToolMark(name or method.__name__, timeout, idempotent))
+        return method
+
+    return mark if method is None else mark(method)
+
+
+class Env:
+    """One episode's world. Write `reset`, `reward` and any tools; any of them may be `async`.
+
+    The hooks return `Any` here so that both plain and `async` overrides pass a type checker.
+    """
+
+    ends_without_valid_call: ClassVar[bool] = False
+    """If true, a turn whose tool calls are all invalid ends the episode."""
+
+    options: dict[str, Any]
+    """The source's options."""
+    shared: Any
+    """What `setup` yielded."""
+    info: dict[str, Any]
+    """JSON that is stored with the episode."""
+
+    _finished: bool
+    _credits: list[tuple[str, float]]
+    _touched: list[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Env":
+        # Set here so that a subclass's __init__ need not call ours.
+        env = super().__new__(cls)
+        env.options, env.shared, env.info = {}, None, {}
+        env._finished, env._credits, env._touched = False, [], []
+        return env
+
+    @classmethod
+    def tasks(cls, split: str, options: dict[str, Any]) -> Iterable[Mapping[str, Any]]:
+        """Generate the rows of a split, for a source that names no task file."""
+        raise NotImplementedError
+
+    @classmethod
+    def setup(cls, options: dict[str, Any]) -> Any:
+        """A context manager, entered once per worker. What it yields is `self.shared`."""
+        return nullcontext()
+
+    def reset(self, task: Task) -> Any:
+        """Start an episode. Return the user's message as text, or a list of chat messages."""
+        raise NotImplementedError
+
+    def respond(self, text: str) -> Any:
+        """Answer a turn that has no tool call, with text or messages. None ends the episode."""
+        return None
+
+    def reward(self, episode: Episode) -> Any:
+        """Score the episode, however it ended: a number, or a dict of named parts."""
+        raise NotImplementedError
+
+    def close(self) -> Any:
+        """Release what the episode held. It always runs, on cancellation too."""
+
+    def demonstrate(self, task: Task) -> Any:
+        """Generate scripted assistant turns; each `yield` gives back that turn's result.
+
+        A turn is text, a call as `{"name": ..., "arguments": {...}}`, or a list of texts and calls.
+        """
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """End the episode after the current call."""
+        self._finished = True
+
+    def add_reward(self, value: float, name: str = "turn") -> None:
+        """Credit the current turn with a named part of the reward."""
+        self._credits.append((name, value))
+
+    def touch(self, resource: object) -> None:
+        """Note that a file or document was used."""
+        self._touched.append(str(resource))

@@ -1,0 +1,20 @@
+"""The two ways a command can go wrong. Both carry a message that is complete without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """A recipe, file, model or environment class is wrong. The command exits with status 2."""
+
+
+class RunError(Exception):
+    """A run that had started could not go on. The command exits with status 1."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that points from a wrong name to the right ones."""
+    names = sorted(choices)
+    if nearest := difflib.get_close_matches(word, names, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none."

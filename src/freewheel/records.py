@@ -1,0 +1,167 @@
+"""The plain data that passes between the parts of a run."""
+
+import hashlib
+import json
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+Message: TypeAlias = dict[str, Any]
+"""A chat message in OpenAI's format."""
+
+Ending: TypeAlias = Literal["answered", "finished", "max_turns", "max_tokens"]
+FinalState: TypeAlias = Literal["trained", "stale", "filtered", "failed", "unused"]
+
+NOT_SAMPLED = -1
+"""The version of a token that came from a prompt or an observation."""
+
+
+class Task(Mapping[str, Any]):
+    """One problem to solve. It reads like the row it came from."""
+
+    def __init__(self, row: Mapping[str, Any]) -> None:
+        self._row = dict(row)
+
+    @cached_property
+    def id(self) -> str:
+        """The row's `id`, else a hash of its content."""
+        if self._row.get("id") is not None:
+            return str(self._row["id"])
+        return hashlib.sha256(json.dumps(self._row, sort_keys=True).encode()).hexdigest()[:16]
+
+    def __getitem__(self, key: str) -> Any:
+        return self._row[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._row)
+
+    def __len__(self) -> int:
+        return len(self._row)
+
+    def __repr__(self) -> str:
+        return f"Task({self._row!r})"
+
+
+@dataclass
+class Trace:
+    """One context exactly as the sampler saw it. It only grows, and its four arrays have one length."""
+
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    action_mask: "array[int]" = field(default_factory=lambda: array("b"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
+    versions: "array[int]" = field(default_factory=lambda: array("i"))
+    turn_ends: list[int] = field(default_factory=list)
+    """For each assistant turn, the position just past its last token."""
+
+    def add_context(self, tokens: Sequence[int]) -> None:
+        self.tokens.extend(tokens)
+        self.action_mask.frombytes(bytes(len(tokens)))
+        self.logprobs.extend([0.0] * len(tokens))
+        self.versions.extend([NOT_SAMPLED] * len(tokens))
+
+    def add_turn(self, tokens: Sequence[int], logprobs: Sequence[float], versions: Sequence[int]) -> None:
+        self.tokens.extend(tokens)
+        self.action_mask.frombytes(b"\1" * len(tokens))
+        self.logprobs.extend(logprobs)
+        self.versions.extend(versions)
+        self.turn_ends.append(len(self.tokens))
+
+    @property
+    def action_tokens(self) -> int:
+        return self.action_mask.tobytes().count(1)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass
+class ToolCall:
+    """A call that the model made, and what came of it."""
+
+    name: str
+    arguments: dict[str, Any]
+    result: str = ""
+    valid: bool = True
+    """False if the call could not be parsed, named no tool or had the wrong arguments."""
+    error: bool = False
+    """True if the result is an error message: the call was not valid, or the tool raised `ToolError`."""
+    seconds: float = 0.0
+
+
+@dataclass
+class Episode:
+    """One attempt at a task."""
+
+    task: Task
+    id: int = 0
+    source: str = ""
+    group: int = 0
+    messages: list[Message] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)
+    info: dict[str, Any] = field(default_factory=dict)
+    touched: list[str] = field(default_factory=list)
+    final_text: str = ""
+    """The last assistant text, without reasoning."""
+    ending: Ending | None = None
+    reward: float | None = None
+    """The weighted total. None if the episode failed or was cut short."""
+    reward_parts: dict[str, float] = field(default_factory=dict)
+    turn_rewards: list[float] = field(default_factory=list)
+    """The weighted reward of each assistant turn."""
+    error: str | None = None
+    seconds: float = 0.0
+
+    @property
+    def turns(self) -> int:
+        """The number of assistant turns taken."""
+        return len(self.turn_rewards)
+
+    @property
+    def action_tokens(self) -> int:
+        return sum(trace.action_tokens for trace in self.traces)
+
+    @property
+    def oldest_version(self) -> int:
+        """The version that sampled the first token. Versions never decrease within an episode."""
+        first = self.traces[0]
+        return first.versions[first.action_mask.index(1)]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Where engines find one version of the policy's weights."""
+
+    version: int
+    path: str
+    revision: int
+    """The version at which the weights last changed: a skipped step advances only `version`."""
+
+
+SequenceId: TypeAlias = tuple[int, int]
+"""An episode's index in its batch, and a trace's index in that episode."""
+
+
+@dataclass
+class StepRecord:
+    """Every input of one training step except the tokens: an entry of the redo log."""
+
+    step: int
+    """Step n turns version n - 1 into version n."""
+    episodes: list[int]
+    groups: list[int]
+    rewards: list[list[float]]
+    """For each episode, the reward of each turn."""
+    updates: list[list[list[SequenceId]]]
+    """For each optimiser update, its micro-batches."""
+    minibatches: list[list[int]]
+    """For each update, the episodes it averages over, including those that have no gradient."""
+    lr_scale: float
+    lr: float
+    temperature: float
+    seed: int
+    threads: int
+    probe: int | None = None
+    """The episode on which the trainer's log-probabilities are compared with an engine's."""
