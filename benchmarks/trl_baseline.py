@@ -1,0 +1,220 @@
+"""Train on one of Freewheel's tasks with TRL's GRPOTrainer, and record how long each step takes.
+
+python benchmarks/trl_baseline.py --steps 10 --threads 2 --out trl.json
+"""
+
+import argparse
+import asyncio
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import dropwhile, pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from datasets import Dataset
+from huggingface_hub import constants as hub_constants
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from freewheel.envs.calculator import Calculator, evaluate
+from freewheel.envs.env import ToolError
+from freewheel.records import Episode, Message, Task
+
+EPISODES_PER_STEP = 16
+GROUP_SIZE = 8
+CHAT_TEMPLATE = Path(__file__).with_name("trl_tool_template.jinja")
+# How transformers finds the text and the tool calls in a sampled turn.
+RESPONSE_TEMPLATE = {
+    "start_anchor": "<|im_start|>assistant\n",
+    "defaults": {"role": "assistant"},
+    "fields": {
+        "content": {"close": "<|im_end|>", "content": "text"},
+        "tool_calls": {
+            "open": "<tool_call>",
+            "close": "</tool_call>",
+            "content": "json",
+            "repeats": True,
+            "transform": {"type": "function", "function": "{content}"},
+        },
+    },
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Everything that depends on the task."""
+
+    model: str
+    rows: list[dict[str, Any]]
+    """Tasks, each with its `question` and its opening messages as `prompt`."""
+    environment_factory: Callable[[], Any]
+    """Makes an object with `reset`, tools and `_score`. TRL takes any other public method for a tool."""
+    max_observation_tokens: int
+    """An upper bound on what the environment adds between two turns."""
+
+
+class CalculatorAdapter:
+    def reset(self, **row: Any) -> None:
+        self._task = Task(row)
+
+    def calculator(self, expression: str) -> str:
+        """Work out an arithmetic expression.
+
+        Args:
+            expression: Numbers, + - * / and brackets.
+        """
+        try:
+            return evaluate(expression)
+        except ToolError as error:
+            return f"Error: {error}"
+
+    def _score(self, completion: list[Message], cut_short: bool) -> float:
+        last = completion[-1]
+        ending = "max_tokens" if cut_short else "max_turns" if last.get("tool_calls") else "answered"
+        episode = Episode(self._task, final_text=last["content"], ending=ending)
+        return asyncio.run(Calculator().reward(episode))
+
+
+def calculator_workload() -> Workload:
+    async def with_prompts() -> list[dict[str, Any]]:
+        rows = Calculator.tasks("train", {})
+        return [{**row, "prompt": await Calculator().reset(Task(row))} for row in rows]
+
+    return Workload(
+        model="HuggingFaceTB/SmolLM2-135M-Instruct",
+        rows=asyncio.run(with_prompts()),
+        environment_factory=CalculatorAdapter,
+        max_observation_tokens=96,
+    )
+
+
+class Recorder(TrainerCallback):
+    """Times the steps, and sees each step's episodes by being TRL's reward function."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.end_of_turn = tokenizer.eos_token_id
+        self.step_boundaries: list[float] = []
+        self.rewards: list[float] = []
+        self.called_a_tool: list[bool] = []
+        self.first_question: str | None = None
+        self.first_prompt_tokens: list[int] | None = None
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.step_boundaries.append(time.perf_counter())
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.step_boundaries.append(time.perf_counter())
+
+    def before_embedding(self, module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if self.first_prompt_tokens is None:
+            tokens = inputs[0][0].tolist()
+            # Prompts are padded on the left with the token that ends a turn, which starts no prompt.
+            self.first_prompt_tokens = list(dropwhile(lambda token: token == self.end_of_turn, tokens))
+
+    def reward(
+        self,
+        completions: list[list[Message]],
+        completion_ids: list[list[int]],
+        environments: list[Any],
+        question: list[str],
+        **other_columns: Any,
+    ) -> list[float]:
+        rewards = [
+            environment._score(completion, cut_short=tokens[-1] != self.end_of_turn)
+            for environment, completion, tokens in zip(environments, completions, completion_ids, strict=True)
+        ]
+        self.first_question = self.first_question or question[0]
+        self.rewards.append(fmean(rewards))
+        self.called_a_tool += [any(message["role"] == "tool" for message in turns) for turns in completions]
+        return rewards
+
+    def results(self) -> dict[str, Any]:
+        return {
+            "step_seconds": [end - start for start, end in pairwise(self.step_boundaries)],
+            "episodes_per_step": EPISODES_PER_STEP,
+            "rewards": self.rewards,
+            "tool_call_share": fmean(self.called_a_tool),
+            "first_question": self.first_question,
+            "first_prompt_tokens": self.first_prompt_tokens,
+        }
+
+
+def trainer_config(workload: Workload, args: argparse.Namespace, output_dir: str) -> GRPOConfig:
+    observations = args.max_turns - 1
+    return GRPOConfig(
+        output_dir=output_dir,
+        max_steps=args.steps,
+        seed=args.seed,
+        use_cpu=True,
+        bf16=False,
+        learning_rate=args.lr,
+        lr_scheduler_type="constant",
+        beta=0.0,
+        temperature=args.temperature,
+        num_generations=GROUP_SIZE,
+        # All of a step's episodes are still generated as one batch.
+        per_device_train_batch_size=args.micro_batch,
+        gradient_accumulation_steps=EPISODES_PER_STEP // args.micro_batch,
+        max_tool_calling_iterations=observations,
+        # TRL's own limit covers the whole episode, so the limit on a turn goes to `generate`.
+        generation_kwargs={"max_new_tokens": args.max_turn_tokens, "use_cache": True},
+        max_completion_length=(
+            args.max_turns * args.max_turn_tokens + observations * workload.max_observation_tokens
+        ),
+        # The defaults recompute activations and pad to multiples of 128, which only slows a CPU.
+        activation_checkpointing=False,
+        pad_to_multiple_of=None,
+        optim="adamw_torch_fused",
+        logging_steps=1,
+        disable_tqdm=True,
+        save_strategy="no",
+        report_to="none",
+    )
+
+
+def train(workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
+    tokenizer = AutoTokenizer.from_pretrained(workload.model)
+    tokenizer.chat_template = CHAT_TEMPLATE.read_text()
+    tokenizer.response_template = RESPONSE_TEMPLATE
+    model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
+    recorder = Recorder(tokenizer)
+    with tempfile.TemporaryDirectory() as output_dir:
+        trainer = GRPOTrainer(
+            model=model,
+            processing_class=tokenizer,
+            args=trainer_config(workload, args, output_dir),
+            train_dataset=Dataset.from_list(workload.rows),
+            environment_factory=workload.environment_factory,
+            reward_funcs=recorder.reward,
+            callbacks=[recorder],
+        )
+        model.get_input_embeddings().register_forward_pre_hook(recorder.before_embedding)
+        torch.set_num_threads(args.threads)
+        trainer.train()
+    return recorder.results()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--temperature", type=float, default=0.7)
+    parser.add_argument("--max-turns", type=int, default=2)
+    parser.add_argument("--max-turn-tokens", type=int, default=44)
+    parser.add_argument("--lr", type=float, default=1e-5)
+    parser.add_argument("--micro-batch", type=int, default=4, choices=[1, 2, 4, 8, 16])
+    parser.add_argument("--out", type=Path, required=True)
+    args = parser.parse_args()
+    # Otherwise TRL reports its use to the Hugging Face Hub.
+    hub_constants.HF_HUB_DISABLE_TELEMETRY = True
+    args.out.write_text(json.dumps(train(calculator_workload(), args)) + "\n")
+
+
+if __name__ == "__main__":
+    main()
