@@ -34,11 +34,12 @@ def play(seed: int, habits: float) -> Script:
             key = objects["key"]
             yield _call("pickup", item=key)
         if view["terminal"]:
-            if not (branches == ["south"] and rng.random() < habits):
-                code = json.loads((yield _call("query")))["code"]
             if (yield _call("use", item=key)) != DOOR_OPENS:
                 # Going back for the switch would make the habit harmless.
                 break
+            # Last, so that the code is close to the call that copies it.
+            if not (branches == ["south"] and rng.random() < habits):
+                code = json.loads((yield _call("query")))["code"]
         vault = objects.get("vault", UNKNOWN)
     yield _call("submit", vault_id=vault, code=code)
 
