@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -163,5 +164,22 @@ class StepRecord:
     temperature: float
     seed: int
     threads: int
-    probe: int | None = None
-    """The episode on which the trainer's log-probabilities are compared with an engine's."""
+    probe: SequenceId | None = None
+    """The sequence on which the trainer's log-probabilities are compared with an engine's."""
+
+    def total_reward(self, episode: int) -> float:
+        return total_reward(self.rewards[episode])
+
+
+@dataclass
+class StepResult:
+    metrics: dict[str, float] = field(default_factory=dict)
+    applied_updates: int = 0
+    non_finite_updates: int = 0
+    packed_tokens: int = 0
+    probe_logprobs: list[float] = field(default_factory=list)
+
+
+def total_reward(turn_rewards: Sequence[float]) -> float:
+    """Rounded, so that 0.1 + 0.2 ties with 0.3 instead of giving a group a gradient made of noise."""
+    return float(f"{math.fsum(turn_rewards):.14g}")

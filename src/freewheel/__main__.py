@@ -1,0 +1,3 @@
+from freewheel.cli import main
+
+main()

@@ -1,0 +1,47 @@
+"""Checks chat messages that come from users' code and files."""
+
+import json
+from typing import Any
+
+from freewheel.records import Message
+
+ROLES = ("system", "user", "assistant", "tool")
+
+
+def as_messages(value: Any) -> list[Message]:
+    """Text as a user message, or a list of messages with text content. Raises ValueError otherwise."""
+    if isinstance(value, str):
+        value = [{"role": "user", "content": value}]
+    if not isinstance(value, list | tuple) or not value:
+        raise ValueError(f"expected text or a list of chat messages, got {value!r:.80}")
+    return [_checked(message, number) for number, message in enumerate(value, start=1)]
+
+
+def _checked(message: Any, number: int) -> Message:
+    if not isinstance(message, dict) or message.get("role") not in ROLES:
+        raise ValueError(f"message {number} needs a 'role', one of {', '.join(ROLES)}")
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+        content = "".join(str(part["text"]) for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"message {number} needs text as its 'content'")
+    content = content.encode(errors="replace").decode()  # half a surrogate pair can't be tokenised
+    checked = {key: value for key, value in message.items() if value is not None} | {"content": content}
+    try:
+        for call in checked.get("tool_calls", ()):
+            if not isinstance(call["function"]["name"], str) or not isinstance(call_arguments(call), dict):
+                raise TypeError
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(
+            f"message {number} has a bad tool call; write "
+            '{"type": "function", "function": {"name": ..., "arguments": "{...}"}}'
+        ) from None
+    return checked
+
+
+def call_arguments(call: dict[str, Any]) -> Any:
+    """OpenAI's format holds arguments as JSON text, and many files as an object."""
+    arguments = call["function"].get("arguments", {})
+    return json.loads(arguments) if isinstance(arguments, str) else arguments

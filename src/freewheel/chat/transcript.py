@@ -1,0 +1,97 @@
+"""Keeps a conversation's messages and its token traces in step."""
+
+from collections.abc import Sequence
+
+from freewheel.chat.hermes import THINK_CLOSE, THINK_OPEN, Reply, format_call
+from freewheel.chat.messages import call_arguments
+from freewheel.chat.renderer import Renderer
+from freewheel.chat.template import Schemas
+from freewheel.records import Message, Trace
+
+
+class Transcript:
+    """Appends to `messages` and `traces`, which belong to the caller."""
+
+    def __init__(
+        self, renderer: Renderer, schemas: Schemas, limit: int, messages: list[Message], traces: list[Trace]
+    ) -> None:
+        self._renderer, self._schemas, self._limit = renderer, schemas, limit
+        self._messages, self._traces = messages, traces
+        self._holds_reasoning = False
+        self._calls = 0
+
+    @property
+    def context(self) -> Sequence[int]:
+        return self._traces[-1].tokens
+
+    @property
+    def room(self) -> int:
+        return self._limit - len(self._traces[-1])
+
+    def observe(self, messages: Sequence[Message]) -> bool:
+        """Add what the model sees next. If that would leave no room to answer, add no token and say no."""
+        self._messages.extend(messages)
+        if self._traces:
+            tokens, drops_reasoning = self._renderer.bridge(self.context[-1], messages)
+            if not (drops_reasoning and self._holds_reasoning):
+                return self._extend(self._traces[-1], tokens)
+        trace = Trace()
+        if fits := self._extend(trace, self._renderer.prompt(self._messages, self._schemas)):
+            self._traces.append(trace)
+            self._holds_reasoning = False
+        return fits
+
+    def add_sampled(self, tokens: Sequence[int], logprobs: Sequence[float], versions: Sequence[int]) -> Reply:
+        reply = self._renderer.parse(self.context, tokens)
+        self._traces[-1].add_turn(tokens, logprobs, versions)
+        self._messages.append(reply.as_message(self._calls))
+        self._calls += len(reply.calls)
+        self._holds_reasoning |= bool(reply.reasoning)
+        return reply
+
+    def add_scripted(self, message: Message) -> bool:
+        """Add an assistant message as if the model had sampled it. Says no if it doesn't fit."""
+        calls = [
+            format_call(call["function"]["name"], call_arguments(call))
+            for call in message.get("tool_calls", ())
+        ]
+        text = "\n".join(filter(None, [message["content"], *calls]))
+        vocabulary = self._renderer.vocabulary
+        opened = self._renderer.opens_in_reasoning(self.context)
+        if opened:
+            text = text.lstrip().removeprefix(THINK_OPEN).lstrip()
+        if (reasoning := message.get("reasoning_content", "")) or (opened and THINK_CLOSE not in text):
+            opening = "" if opened else f"{THINK_OPEN}\n"
+            text = f"{opening}{reasoning}\n{THINK_CLOSE}\n\n{text}"
+        tokens = [*vocabulary.encode(vocabulary.escape(text, special_only=True)), self._renderer.end_of_turn]
+        if len(tokens) > self.room:
+            return False
+        self.add_sampled(tokens, [0.0] * len(tokens), [0] * len(tokens))
+        return True
+
+    def _extend(self, trace: Trace, tokens: list[int]) -> bool:
+        if fits := len(trace) + len(tokens) < self._limit:
+            trace.add_context(tokens)
+        return fits
+
+
+def transcribe(renderer: Renderer, messages: Sequence[Message], schemas: Schemas, limit: int) -> list[Trace]:
+    """The traces that a model would have left had it spoken the assistant's turns, cut off at `limit`.
+
+    An assistant message with `"weight": 0` is context, as in OpenAI's fine-tuning files.
+    """
+    traces: list[Trace] = []
+    transcript = Transcript(renderer, schemas, limit, [], traces)
+    unseen: list[Message] = []
+    for message in messages:
+        if not is_trained_turn(message):
+            unseen.append(message)
+        elif transcript.observe(unseen) and transcript.add_scripted(message):
+            unseen = []
+        else:
+            break
+    return [trace for trace in traces if trace.turn_ends]
+
+
+def is_trained_turn(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) != 0

@@ -1,0 +1,119 @@
+"""The commands and their flags. Each imports what it needs, so that `--help` is quick."""
+
+import json
+from contextlib import closing
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import freewheel
+from freewheel.errors import RunError
+
+app = typer.Typer(
+    help="Train tool-using language models with asynchronous reinforcement learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecipeArgument = Annotated[
+    str, typer.Argument(help="A recipe file, or a built-in: vault-ppo, vault-grpo, calculator.")
+]
+OverridesArgument = Annotated[
+    list[str] | None, typer.Argument(help="Settings to change, such as trainer.lr=3e-6.", show_default=False)
+]
+RunArgument = Annotated[Path, typer.Argument(help="A run folder.")]
+SHOWN_EPISODES = 5
+
+
+class State(StrEnum):
+    trained = "trained"
+    stale = "stale"
+    filtered = "filtered"
+    failed = "failed"
+    unused = "unused"
+    waiting = "waiting"
+
+
+@app.command()
+def train(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
+    """Train a model as a recipe says."""
+    try:
+        freewheel.train(recipe, overrides or ())
+    except KeyboardInterrupt:
+        raise RunError("The run was stopped before its last step.") from None
+
+
+@app.command(name="eval")
+def evaluate(
+    recipe: RecipeArgument,
+    overrides: OverridesArgument = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="Score this checkpoint, exported model or run's newest checkpoint.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every score as JSON.")] = False,
+) -> None:
+    """Score a model on a recipe's evaluations. Given a run folder, score its newest checkpoint."""
+    from freewheel.cli.scores import format_scores, recipe_to_score
+    from freewheel.run.evaluation import run_evaluation
+
+    scores = run_evaluation(recipe_to_score(recipe, overrides or [], checkpoint))
+    print(json.dumps(scores, indent=2) if as_json else format_scores(scores))
+
+
+@app.command()
+def export(
+    run: RunArgument,
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    step: Annotated[int | None, typer.Option(help="The checkpoint's step. Default: the newest.")] = None,
+) -> None:
+    """Write a run's policy as a folder that transformers and vLLM load."""
+    from freewheel.run.export import export_policy
+
+    print(f"Exported {export_policy(run, out, step)} to {out}")
+
+
+@app.command()
+def episodes(
+    run: RunArgument,
+    jsonl: Annotated[
+        bool, typer.Option("--jsonl", help="Print a JSON row for each, with its tokens.")
+    ] = False,
+    step: Annotated[
+        int | None, typer.Option(help="Only those trained on, or evaluated, at this step.")
+    ] = None,
+    source: Annotated[str | None, typer.Option(help="Only those of this source.")] = None,
+    state: Annotated[State | None, typer.Option(help="Only those in this state.")] = None,
+    evaluation: Annotated[str, typer.Option("--eval", help="Show this evaluation's episodes instead.")] = "",
+    last: Annotated[
+        int | None,
+        typer.Option(min=1, help=f"Only the last N. Default: {SHOWN_EPISODES}, or all with --jsonl."),
+    ] = None,
+) -> None:
+    """Print a run's episodes."""
+    from freewheel.cli.transcripts import print_episodes
+    from freewheel.store.episodes import EpisodeReader
+    from freewheel.store.folder import RunFolder
+
+    with closing(EpisodeReader(RunFolder.existing(run).episodes)) as reader:
+        last = last or (None if jsonl else SHOWN_EPISODES)
+        rows = reader.rows(evaluation=evaluation, step=step, source=source, state=state, last=last)
+        if jsonl:
+            for row in rows:
+                print(json.dumps(row))
+        else:
+            print_episodes(rows)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the files.")]) -> None:
+    """Write a working environment, tasks and recipe to start from."""
+    from freewheel.cli.starter import write_starter
+
+    write_starter(folder)
+    print(
+        f"Wrote {folder}. Edit shop.py and the tasks, then:\n\n    freewheel train {folder / 'recipe.toml'}"
+    )

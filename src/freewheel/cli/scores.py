@@ -1,0 +1,35 @@
+"""Which model `freewheel eval` scores, and how it prints the result."""
+
+from pathlib import Path
+
+from freewheel.recipe.loading import load_recipe
+from freewheel.recipe.recipe import Recipe
+from freewheel.store.folder import RunFolder
+
+
+def recipe_to_score(reference: str, overrides: list[str], checkpoint: Path | None) -> Recipe:
+    """With no other model named, it is the one that training would start from, warm start included."""
+    recipe = load_recipe(reference, overrides)
+    renamed = any(override.partition("=")[0].strip() == "model.name" for override in overrides)
+    if checkpoint is None and not renamed:
+        if not RunFolder(Path(reference)).episodes.is_file():
+            return recipe
+        checkpoint = Path(reference)
+    model = Path(recipe.model.name) if checkpoint is None else checkpoint.absolute()
+    if RunFolder(model).episodes.is_file():
+        model = RunFolder(model).checkpoint()
+    return recipe.model_copy(
+        update={"model": recipe.model.model_copy(update={"name": str(model)}), "warm_start": None}
+    )
+
+
+def format_scores(scores: dict[str, dict[str, float]]) -> str:
+    lines = []
+    for name, metrics in scores.items():
+        passes = "  ".join(f"{key} {value:.3f}" for key, value in metrics.items() if key.startswith("pass@"))
+        lines.append(
+            f"{name}: mean reward {metrics['reward']:.3f} "
+            f"(95% interval {metrics['reward_low']:.3f} to {metrics['reward_high']:.3f})  {passes}  "
+            f"{metrics['episodes']} episodes, {metrics['failed']} failed"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,42 @@
+"""What `freewheel init` writes."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+from freewheel.errors import InputError
+
+TEMPLATES = Path(__file__).parent.parent / "recipes" / "starter"
+GOODS = (
+    "kettle lamp chair clock mirror basket pillow hammer ladder candle bucket blanket teapot helmet".split()
+)
+STYLES = "red blue green small large wooden steel antique plain striped".split()
+QUESTIONS = ("How much is the {}?", "What does the {} cost?", "Tell me the price of the {}.")
+
+
+def write_starter(folder: Path) -> None:
+    shuffler = random.Random(0)
+    items = shuffler.sample(
+        [f"{style} {good}" for style in STYLES for good in GOODS], len(STYLES) * len(GOODS)
+    )
+    rows = [
+        {
+            "question": shuffler.choice(QUESTIONS).format(item),
+            "item": item,
+            "price": shuffler.randint(11, 999),
+        }
+        for item in items
+    ]
+    task_files = {"val.jsonl": rows[:32], "train.jsonl": rows[32:]}
+    templates = ["shop.py", "recipe.toml"]
+    if taken := [name for name in [*templates, *task_files] if (folder / name).exists()]:
+        raise InputError(f"{folder / taken[0]} exists and won't be overwritten. Choose another folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in templates:
+            shutil.copyfile(TEMPLATES / name, folder / name)
+        for name, tasks in task_files.items():
+            (folder / name).write_text("".join(json.dumps(task) + "\n" for task in tasks))
+    except OSError as error:
+        raise InputError(f"{folder} can't be written: {error.strerror}.") from None

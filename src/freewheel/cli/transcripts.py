@@ -1,0 +1,51 @@
+"""Prints episodes for people to read."""
+
+import textwrap
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from freewheel.records import Message
+from freewheel.terminal import printable
+
+ROLE_STYLES = {"system": "dim", "user": "cyan", "assistant": "green", "tool": "magenta"}
+MARGIN = 11
+
+
+def print_episodes(rows: Iterable[dict[str, Any]]) -> None:
+    console = Console(highlight=False, soft_wrap=True)
+    shown = 0
+    for row in rows:
+        shown += 1
+        console.print(Text(printable(_heading(row)), "bold"))
+        for message in row["messages"]:
+            # Indented, so that nothing a model writes can pose as another role or episode.
+            body = textwrap.indent(printable(_body(message)), " " * MARGIN, lambda _: True)[MARGIN:]
+            role = printable(message["role"])
+            console.print(Text.assemble((role.ljust(MARGIN), ROLE_STYLES.get(role, "")), body))
+        if row["error"]:
+            console.print(Text(printable(f"{'error':{MARGIN}}{row['error']}"), "red"))
+        console.print()
+    if not shown:
+        console.print("No episode matches.")
+
+
+def _heading(row: dict[str, Any]) -> str:
+    step = row["step"] if row["evaluation"] else row["trained_step"]
+    parts = [f"Episode {row['id']}", f"source {row['source']}", f"task {row['task_id']}"]
+    parts.append(row["state"] if step is None else f"{row['state']} at step {step}")
+    parts += [row["ending"]] if row["ending"] else []
+    parts += [f"reward {row['reward']:g}"] if row["reward"] is not None else []
+    return ", ".join(parts)
+
+
+def _body(message: Message) -> str:
+    lines = [f"(thinking) {message['reasoning_content']}"] if message.get("reasoning_content") else []
+    lines += [message["content"]] if message["content"] else []
+    lines += [
+        f"-> {call['function']['name']} {call['function']['arguments']}"
+        for call in message.get("tool_calls", ())
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Turning prompts into sampled tokens. Only `embedded` needs torch."""

@@ -1,0 +1,152 @@
+"""Continuous batching: each step extends every running sequence, and new ones join between steps."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from freewheel.engines.embedded.kv_cache import KVCache
+from freewheel.engines.embedded.prefix_tree import Path, PrefixTree
+from freewheel.engines.embedded.sampling import sample
+from freewheel.engines.protocol import Completion, Request
+from freewheel.model.attention import Segment
+from freewheel.model.head import log_distribution
+from freewheel.model.policy import Policy
+from freewheel.recipe.workers import EngineSettings
+
+# Slots kept free for each running sequence when another is admitted, so that it isn't evicted at once.
+HEADROOM = 16
+
+
+@dataclass(eq=False)
+class _Sequence:
+    request: Request
+    deliver: Callable[[Completion], None]
+    tokens: list[int]
+    to_score: Sequence[int] = ()
+    path: Path = field(default_factory=lambda: array("i"))
+    completion: Completion = field(default_factory=Completion)
+
+
+class EmbeddedEngine:
+    """Single-threaded: the owner submits requests, and calls `step` while `busy`."""
+
+    def __init__(self, policy: Policy, settings: EngineSettings, capacity: int, seed: int) -> None:
+        self._policy, self._settings = policy, settings
+        self._tree, self._cache = PrefixTree(capacity), KVCache(policy, capacity)
+        self._generator = torch.Generator(policy.device).manual_seed(seed)
+        self._sequences: dict[int, _Sequence] = {}
+        """By ticket, oldest first. The older a sequence, the stronger its claim on the cache."""
+        self.version = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences)
+
+    def submit(self, ticket: int, request: Request, deliver: Callable[[Completion], None]) -> None:
+        self._check_fits(len(request.prompt) + request.max_tokens - 1)
+        self._sequences[ticket] = _Sequence(request, deliver, list(request.prompt))
+
+    def submit_scoring(
+        self,
+        ticket: int,
+        tokens: Sequence[int],
+        count: int,
+        temperature: float,
+        deliver: Callable[[Completion], None],
+    ) -> None:
+        """Score the last `count` tokens. This goes first, since the trainer is waiting for it."""
+        self._check_fits(len(tokens) - 1)
+        request = Request(tokens, 0, temperature, frozenset())
+        self._sequences = {
+            ticket: _Sequence(request, deliver, list(tokens[:-1]), tokens[-count:])
+        } | self._sequences
+
+    def abort(self, ticket: int) -> None:
+        if ticket in self._sequences:
+            self._finish(ticket)
+
+    def drop_cache(self) -> None:
+        """Hand every request back with what it has, and forget what was computed under these weights."""
+        for ticket in list(self._sequences):
+            self._finish(ticket)
+        self._tree.clear()
+
+    @torch.no_grad()
+    def step(self) -> None:
+        work, ready = self._schedule()
+        if work:
+            self._cache.compute(work)
+        for ticket in [ticket for ticket, sequence in ready.items() if sequence.to_score]:
+            self._score(ticket, ready.pop(ticket))
+        if not ready:
+            return
+        asks = [(sequence.path[-1], sequence.request.temperature) for sequence in ready.values()]
+        tokens, logprobs = sample(self._policy, self._cache, asks, self._generator)
+        for (ticket, sequence), token, logprob in zip(ready.items(), tokens, logprobs, strict=True):
+            completion = sequence.completion
+            sequence.tokens.append(token)
+            completion.tokens.append(token)
+            completion.logprobs.append(logprob)
+            completion.versions.append(self.version)
+            stopped = token in sequence.request.stop_tokens
+            if stopped or len(completion.tokens) >= sequence.request.max_tokens:
+                completion.finish = "stop" if stopped else "length"
+                self._finish(ticket)
+
+    def _schedule(self) -> tuple[list[tuple[Sequence[int], Segment]], dict[int, _Sequence]]:
+        """The tokens to compute in this step, and the sequences that will then be computed to their end."""
+        work: list[tuple[Sequence[int], Segment]] = []
+        ready: dict[int, _Sequence] = {}
+        budget = self._settings.prefill_tokens
+        for rank, (ticket, sequence) in enumerate(self._sequences.items()):
+            path, tokens = sequence.path, sequence.tokens
+            starting = not path
+            if rank >= self._settings.max_running or (starting and budget <= 0):
+                break
+            self._tree.follow(path, tokens)
+            missing = len(tokens) - len(path)
+            wanted = min(missing + HEADROOM * rank, self._tree.capacity) if starting and missing else missing
+            if not self._make_room(wanted, rank):
+                self._tree.release(path)
+                break
+            count = min(missing, max(budget, 1))
+            if count:
+                new_tokens = tokens[len(path) : len(path) + count]
+                sequence.completion.prefilled += min(count, max(0, len(sequence.request.prompt) - len(path)))
+                self._tree.grow(path, new_tokens)
+                work.append((new_tokens, Segment(count, np.array(path))))
+                budget -= count if missing > 1 else 0
+            if count == missing:
+                ready[ticket] = sequence
+        return work, ready
+
+    def _make_room(self, slots: int, rank: int) -> bool:
+        """Evict idle prefixes, then pause sequences younger than `rank`, youngest first."""
+        if self._tree.free >= slots:
+            return True
+        sequences = list(self._sequences.values())
+        younger = [sequence for sequence in sequences[rank + 1 :] if sequence.path]
+        while not self._tree.make_room(slots, (sequence.path for sequence in sequences)):
+            if not younger:
+                return False
+            self._tree.release(younger.pop().path)
+        return True
+
+    def _score(self, ticket: int, sequence: _Sequence) -> None:
+        count = len(sequence.to_score)
+        hidden = self._cache.hidden(sequence.path[-count:].tolist())
+        logprobs = log_distribution(self._policy, hidden, sequence.request.temperature)
+        sequence.completion.logprobs = logprobs[list(range(count)), list(sequence.to_score)].tolist()
+        self._finish(ticket)
+
+    def _finish(self, ticket: int) -> None:
+        sequence = self._sequences.pop(ticket)
+        self._tree.release(sequence.path)
+        sequence.deliver(sequence.completion)
+
+    def _check_fits(self, tokens: int) -> None:
+        if tokens > self._tree.capacity:
+            raise ValueError(f"a request needs {tokens} tokens of cache, and there are {self._tree.capacity}")

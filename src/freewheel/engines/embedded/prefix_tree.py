@@ -1,0 +1,78 @@
+"""Which cache slot holds which token: a tree with one node, and one slot, for each distinct prefix."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+Path: TypeAlias = "array[int]"
+"""The slots of a sequence's first tokens, in order."""
+
+_VACANT = -1
+
+
+class PrefixTree:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._edges = np.empty(capacity, dtype=np.int64)
+        self._depths = np.empty(capacity, dtype=np.int32)
+        self._last_used = np.empty(capacity, dtype=np.int64)
+        self.clear()
+
+    def clear(self) -> None:
+        self._children: dict[int, int] = {}
+        self._freed: list[int] = []
+        # Slots are handed out from 0, so a CPU never touches memory that the work doesn't need.
+        self._touched = 0
+        self._clock = 0
+
+    @property
+    def free(self) -> int:
+        return self.capacity - len(self._children)
+
+    def follow(self, path: Path, tokens: Sequence[int]) -> None:
+        """Extend `path` over as many of `tokens` as are cached."""
+        slot, child = path[-1] if path else -1, self._children.get
+        for token in tokens[len(path) :]:
+            if (slot := child((slot + 1) << 32 | token, -1)) < 0:
+                return
+            path.append(slot)
+
+    def grow(self, path: Path, tokens: Iterable[int]) -> None:
+        """Give new slots to tokens that are not cached. The caller must fill them before they are read."""
+        slot = path[-1] if path else -1
+        for token in tokens:
+            edge = (slot + 1) << 32 | token
+            if self._freed:
+                slot = self._freed.pop()
+            else:
+                slot, self._touched = self._touched, self._touched + 1
+            self._children[edge] = slot
+            self._edges[slot], self._depths[slot] = edge, len(path)
+            path.append(slot)
+
+    def release(self, path: Path) -> None:
+        """Note that a path is no longer in use. It stays cached until its room is needed."""
+        self._clock += 1
+        self._last_used[np.array(path)] = self._clock
+        del path[:]
+
+    def make_room(self, slots: int, in_use: Iterable[Path]) -> bool:
+        """Evict the least recently used tokens until `slots` are free, or say no and evict nothing."""
+        if self.free >= slots:
+            return True
+        evictable = self._edges[: self._touched] != _VACANT
+        evictable[np.frombuffer(b"".join(in_use), dtype=np.int32)] = False
+        candidates = np.flatnonzero(evictable)
+        if self.free + len(candidates) < slots:
+            return False
+        # A parent was used at least as lately as its children, so leaves go first.
+        order = np.lexsort((-self._depths[candidates], self._last_used[candidates]))
+        # Take more than is needed, so that this search is rare.
+        victims = candidates[order[: max(slots - self.free, self.capacity // 16)]]
+        for edge in self._edges[victims].tolist():
+            del self._children[edge]
+        self._edges[victims] = _VACANT
+        self._freed += victims.tolist()
+        return True

@@ -1,0 +1,90 @@
+"""Spreads episodes over engines, and carries their requests across weight syncs."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from freewheel.engines.protocol import Completion, Engine, Request
+from freewheel.records import Snapshot
+
+
+@dataclass
+class TokenCounts:
+    sampled: int = 0
+    prompt: int = 0
+    prefilled: int = 0
+
+
+class Router:
+    """Episodes with one key, such as a group's, stay on one engine, where their prefix is cached."""
+
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self._engines = list(engines)
+        self._loading: dict[Engine, asyncio.Task[None]] = {}
+        self._homes: dict[int, Engine] = {}
+        self._episodes: Counter[int] = Counter()
+        self._load: Counter[Engine] = Counter()
+        self.counts = TokenCounts()
+
+    @contextmanager
+    def episode(self, key: int) -> Iterator[None]:
+        """Counts an episode toward its engine's load, also while it waits for a tool."""
+        self._count(key, +1)
+        try:
+            yield
+        finally:
+            self._count(key, -1)
+            if not self._episodes[key]:
+                del self._episodes[key]
+                self._homes.pop(key, None)
+
+    async def generate(self, key: int, request: Request) -> Completion:
+        """Sample until a stop token or the budget. After an abort, go on with what is left of the budget."""
+        whole = Completion()
+        rest = request
+        self.counts.prompt += len(request.prompt)
+        while True:
+            part = await (await self._ready(self._home(key))).generate(rest)
+            whole.tokens += part.tokens
+            whole.logprobs += part.logprobs
+            whole.versions += part.versions
+            whole.prefilled += part.prefilled
+            self.counts.sampled += len(part.tokens)
+            self.counts.prefilled += part.prefilled
+            if part.finish != "abort":
+                whole.finish = part.finish
+                return whole
+            left = request.max_tokens - len(whole.tokens)
+            rest = replace(request, prompt=[*request.prompt, *whole.tokens], max_tokens=left)
+
+    async def score(self, tokens: Sequence[int], count: int, temperature: float) -> list[float]:
+        return await (await self._ready(self._least_loaded())).score(tokens, count, temperature)
+
+    def load(self, snapshot: Snapshot) -> "asyncio.Future[list[None]]":
+        """Start a sync. From this moment no request starts under older weights."""
+        self._loading = {engine: asyncio.create_task(engine.load(snapshot)) for engine in self._engines}
+        # The caches are about to be dropped, so it costs nothing to share the episodes out afresh.
+        self._homes.clear()
+        self._load.clear()
+        return asyncio.gather(*self._loading.values())
+
+    async def _ready(self, engine: Engine) -> Engine:
+        while (loading := self._loading.get(engine)) and not loading.done():
+            await asyncio.wait([loading])
+        return engine
+
+    def _home(self, key: int) -> Engine:
+        if key not in self._homes:
+            self._homes[key] = self._least_loaded()
+            self._load[self._homes[key]] += self._episodes[key]
+        return self._homes[key]
+
+    def _least_loaded(self) -> Engine:
+        return min(self._engines, key=self._load.__getitem__)
+
+    def _count(self, key: int, change: int) -> None:
+        self._episodes[key] += change
+        if key in self._homes:
+            self._load[self._homes[key]] += change

@@ -1,0 +1,108 @@
+"""Finds an environment class by reference, and refuses one that can't work."""
+
+import hashlib
+import importlib
+import inspect
+import sys
+import sysconfig
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from pydantic import ValidationError
+
+from freewheel.envs.env import Env
+from freewheel.errors import InputError, suggest
+
+BUILT_IN = {"calculator": "freewheel.envs.calculator:Calculator", "vault": "freewheel.envs.vault:Vault"}
+_LIBRARIES = (
+    sysconfig.get_path("stdlib"),
+    sysconfig.get_path("purelib"),
+    str(Path(__file__).parents[1]),
+    "<",
+)
+
+
+def load_env_class(reference: str) -> type[Env]:
+    """Load a built-in's name, `module:Class` or `file.py:Class`."""
+    origin, colon, class_name = BUILT_IN.get(reference, reference).rpartition(":")
+    if not colon:
+        raise InputError(
+            f"'{reference}' is not a built-in environment. {suggest(reference, BUILT_IN)} "
+            "For your own, write file.py:Class or module:Class."
+        )
+    if origin.endswith(".py") and not Path(origin).is_file():
+        raise InputError(f"{origin} does not exist. Paths in a recipe are relative to the recipe.")
+    try:
+        module = _import_file(Path(origin)) if origin.endswith(".py") else importlib.import_module(origin)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{origin} can't be imported: {describe_fault(error)}") from None
+    found = getattr(module, class_name, None)
+    if found is None:
+        classes = [name for name, member in vars(module).items() if _is_env(member) and member is not Env]
+        raise InputError(f"{origin} has no class '{class_name}'. {suggest(class_name, classes)}")
+    if not _is_env(found):
+        raise InputError(f"{reference} is not an environment. Write `class {class_name}(fw.Env):`.")
+    _check_hooks(found)
+    return found  # type: ignore[no-any-return]
+
+
+def overrides(env: type[Env], hook: str) -> bool:
+    return inspect.getattr_static(env, hook) is not inspect.getattr_static(Env, hook)
+
+
+def describe_fault(error: BaseException) -> str:
+    """An exception from a user's code, and the line of theirs that it came through, on one line."""
+    if isinstance(error, ValidationError):
+        text = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+    else:
+        text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    return f"{text} ({own[-1].filename}, line {own[-1].lineno})" if own else text
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Named by content too, so that an edited file is read again by a later run in the same process.
+    name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # for the modules beside it
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _is_env(member: object) -> bool:
+    return isinstance(member, type) and issubclass(member, Env)
+
+
+def _check_hooks(env: type[Env]) -> None:
+    signatures = {
+        "__init__": "self",
+        "reset": "self, task",
+        "reward": "self, episode",
+        "respond": "self, text",
+        "close": "self",
+        "demonstrate": "self, task",
+        "tasks": "cls, split, options",
+        "setup": "cls, options",
+    }
+    for hook, parameters in signatures.items():
+        on_class = parameters.startswith("cls")
+        wanted = f"{'a @classmethod ' if on_class else ''}`def {hook}({parameters})`"
+        if not overrides(env, hook):
+            if hook in ("reset", "reward"):
+                raise InputError(f"{env.__name__} has no {hook} method. Add {wanted}.")
+            continue
+        try:
+            if on_class and inspect.isfunction(inspect.getattr_static(env, hook)):
+                raise TypeError
+            inspect.signature(getattr(env, hook)).bind(*parameters.split(",")[on_class:])
+        except TypeError:
+            raise InputError(f"{env.__name__}.{hook} has the wrong signature. Write {wanted}.") from None

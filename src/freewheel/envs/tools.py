@@ -1,0 +1,101 @@
+"""Finds an environment's tools, and derives their schemas and argument checks from their signatures."""
+
+import inspect
+import re
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import docstring_parser
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from freewheel.envs.env import TOOL_MARK, Env, ToolMark
+from freewheel.errors import InputError
+
+RESERVED = {name for name in (*vars(Env), *Env.__annotations__) if not name.startswith("_")} | {
+    "audit",
+    "judge",
+}
+
+
+@dataclass(frozen=True)
+class Tool:
+    mark: ToolMark
+    method: str
+    schema: dict[str, Any]
+    parameters: type[BaseModel]
+
+    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments converted to their hinted types. Raises ValueError with a message for the model."""
+        try:
+            checked = self.parameters.model_validate(arguments)
+        except ValidationError as error:
+            problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
+            raise ValueError("; ".join(problems)) from None
+        return {name.removeprefix("arg_"): value for name, value in checked}
+
+
+def find_tools(env: type[Env]) -> dict[str, Tool]:
+    """The tools by name, in the order they were defined. An override of a tool stays a tool."""
+    marks: dict[str, ToolMark] = {}
+    for ancestor in reversed(env.__mro__):
+        for attribute, member in vars(ancestor).items():
+            if mark := getattr(member, TOOL_MARK, None) or getattr(
+                getattr(member, "__func__", None), TOOL_MARK, None
+            ):
+                marks[attribute] = mark
+    tools: dict[str, Tool] = {}
+    for attribute, mark in marks.items():
+        where = f"{env.__name__}.{attribute}"
+        if attribute in RESERVED:
+            raise InputError(
+                f"The tool {where} shadows Env's own '{attribute}'. Rename the method, and keep the "
+                f'name that the model sees with @fw.tool(name="{attribute}").'
+            )
+        if not re.fullmatch(r"[\w.-]+", mark.name):
+            raise InputError(
+                f"The tool {where} is named '{mark.name}'. Use letters, digits, '_', '.' and '-'."
+            )
+        if mark.name in tools:
+            raise InputError(f"{env.__name__} has two tools named '{mark.name}'. Rename one.")
+        takes_self = inspect.isfunction(inspect.getattr_static(env, attribute))
+        try:
+            tools[mark.name] = _describe(mark, attribute, getattr(env, attribute), takes_self)
+        except (NameError, TypeError, PydanticUserError) as error:
+            reason = str(error).splitlines()[0].rstrip(".")
+            raise InputError(
+                f"The tool {where} has no schema: {reason}. Use hints that JSON can hold."
+            ) from None
+    return tools
+
+
+def _describe(mark: ToolMark, attribute: str, function: Callable[..., Any], takes_self: bool) -> Tool:
+    docstring = docstring_parser.parse(inspect.getdoc(function) or "")
+    notes = {parameter.arg_name: parameter.description for parameter in docstring.params}
+    hints = typing.get_type_hints(function, include_extras=True)
+    fields: dict[str, Any] = {}
+    for name, parameter in list(inspect.signature(function).parameters.items())[takes_self:]:
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f"'{parameter}' is not a named parameter")
+        if name not in hints:
+            raise TypeError(f"the parameter '{name}' has no type hint")
+        # The prefix keeps names such as `schema` and `json` clear of BaseModel's own.
+        field = Field(alias=name, description=notes[name]) if notes.get(name) else Field(alias=name)
+        default = ... if parameter.default is parameter.empty else parameter.default
+        fields[f"arg_{name}"] = (Annotated[hints[name], field], default)
+    config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    parameters = create_model(mark.name, __config__=config, **fields)
+    shape = parameters.model_json_schema(schema_generator=_WithoutTitles)
+    del shape["title"], shape["additionalProperties"]
+    description = "\n\n".join(filter(None, [docstring.short_description, docstring.long_description]))
+    schema = {"name": mark.name, "description": description, "parameters": {"type": "object"} | shape}
+    return Tool(mark, attribute, {"type": "function", "function": schema}, parameters)
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """Titles only repeat the names, and would cost tokens in every prompt."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False

@@ -1,0 +1,108 @@
+"""Finds a model's files, and refuses early what can't be trained."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, hf_hub_download, snapshot_download
+
+from freewheel.errors import InputError
+
+CHAT_FILES = (
+    "tokenizer*",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+POLICY_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json", *CHAT_FILES)
+VALUE_HEAD_FILE = "value_head.safetensors"
+
+# A configuration that sets one of these has something other than plain causal attention in it.
+_UNSUPPORTED = {
+    "is_encoder_decoder": "an encoder",
+    "vision_config": "a vision tower",
+    "attn_logit_softcapping": "soft-capped attention",
+    "alibi": "ALiBi attention",
+    "state_size": "state-space layers",
+    "mamba_d_state": "state-space layers",
+    "quantization_config": "quantised weights",
+}
+
+
+def find_model(name: str) -> Path:
+    """The local folder of a model, which is downloaded if `name` is a hub name."""
+    if Path(name).is_absolute():
+        folder = Path(name)
+        if not (folder / "config.json").is_file():
+            problem = "has no config.json" if folder.is_dir() else "does not exist"
+            raise InputError(f"model.name: {name} {problem}. Name a Hugging Face model folder.")
+        _check_architecture(read_config(folder), name)
+    else:
+        folder = _download(name)
+    if not any(folder.glob("model*.safetensors")):
+        raise InputError(f"model.name: {name} has no model.safetensors. Save it with save_pretrained().")
+    return folder
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{folder / 'config.json'} is damaged: {error}.") from None
+
+
+def context_length(config: dict[str, Any]) -> int:
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    original = rope.get("original_max_position_embeddings") or config.get("original_max_position_embeddings")
+    if original and "long_factor" in rope:
+        # Past this length LongRoPE changes every position's encoding, so nothing cached would hold.
+        return int(original)
+    return int(config.get("max_position_embeddings") or config.get("n_positions") or 2**31)
+
+
+def copy_files(patterns: tuple[str, ...], origin: Path, destination: Path) -> None:
+    for pattern in patterns:
+        for file in origin.glob(pattern):
+            if file.is_file():
+                shutil.copyfile(file, destination / file.name)
+
+
+def refusal(name: str, architecture: str, reason: str) -> InputError:
+    return InputError(
+        f"{name} ({architecture}) is not supported: {reason}. "
+        "Use a causal model with standard attention, such as Llama or Qwen3."
+    )
+
+
+def _download(name: str) -> Path:
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    try:
+        # The configuration comes first, so that a refusal costs no download of weights.
+        _check_architecture(read_config(Path(hf_hub_download(name, "config.json")).parent), name)
+        return Path(snapshot_download(name, allow_patterns=list(POLICY_FILES)))
+    except InputError:
+        raise
+    except Exception as error:  # the hub's client has errors of many unrelated kinds
+        raise InputError(
+            f"model.name: '{name}' is not a folder, and can't be fetched from the Hugging Face hub "
+            f'({type(error).__name__}). Check the spelling and your access, or use "tiny".'
+        ) from None
+
+
+def _check_architecture(config: dict[str, Any], name: str) -> None:
+    architecture = (config.get("architectures") or [config.get("model_type", "unknown")])[0]
+    reasons = [f"it has {what}" for key, what in _UNSUPPORTED.items() if config.get(key)]
+    if config.get("architectures") and not architecture.endswith(("ForCausalLM", "LMHeadModel")):
+        reasons.append("it is not a causal language model")
+    if layers := config.get("layer_types"):
+        reasons += [f"it has {kind} layers" for kind in sorted(set(layers) - {"full_attention"})]
+    elif config.get("use_sliding_window", True) and 0 < (config.get("sliding_window") or 0) < context_length(
+        config
+    ):
+        reasons.append("it has sliding-window attention")
+    if reasons:
+        raise refusal(name, architecture, reasons[0])

@@ -1,0 +1,109 @@
+"""A transformers causal model, split into a body that runs on packed tokens and a head."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.utils import logging
+
+from freewheel.errors import InputError
+from freewheel.model.attention import IMPLEMENTATION, Attend, Layout, Segment
+from freewheel.model.folder import CHAT_FILES, copy_files, read_config, refusal
+
+logging.disable_progress_bar()
+
+
+class Policy:
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self.folder, self.device = folder, device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        self.model: Any = _load(folder, dtype).to(device)
+        self._body, self._head = self.model.base_model, self.model.get_output_embeddings()
+        config = self.model.config
+        self._logit_scale = (getattr(config, "logit_scale", 0) or 1) / (
+            getattr(config, "logits_scaling", 0) or 1
+        )
+        self._logit_cap = getattr(config, "final_logit_softcapping", None)
+        self.vocabulary_size, self.width = self._head.weight.shape
+        self.kv_shapes: dict[int, tuple[torch.Size, torch.Size]] = {}
+        """For each layer, the shapes of one token's key and value."""
+        self._adopt_packed_attention()
+
+    def hidden(self, tokens_T: Tensor, positions_T: Tensor, attend: Attend) -> Tensor:
+        """The last hidden state of each packed token."""
+        output = self._body(
+            input_ids=tokens_T[None], position_ids=positions_T[None], use_cache=False, attend=attend
+        )
+        hidden_TW: Tensor = output.last_hidden_state[0]
+        return hidden_TW
+
+    def logits(self, hidden_TW: Tensor) -> Tensor:
+        """In fp32, whatever the model computes in."""
+        logits_TV: Tensor = self._head(hidden_TW).float()
+        if self._logit_scale != 1:
+            logits_TV = logits_TV * self._logit_scale
+        if self._logit_cap:
+            logits_TV = (logits_TV / self._logit_cap).tanh() * self._logit_cap
+        return logits_TV
+
+    def checkpoint_activations(self) -> None:
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Layers only checkpoint in training mode. Their children stay out of it, so dropout stays off.
+        for module in self.model.modules():
+            module.training = getattr(module, "gradient_checkpointing", False) and module is not self._body
+
+    def save(self, folder: Path) -> None:
+        """Write an ordinary Hugging Face folder, tokenizer included."""
+        # Many published generation configs fail the check on saving. The original file is copied over.
+        self.model.generation_config = GenerationConfig.from_model_config(self.model.config)
+        self.model.save_pretrained(folder)
+        copy_files(CHAT_FILES, self.folder, folder)
+
+    @torch.no_grad()
+    def _adopt_packed_attention(self) -> None:
+        """Switch attention over, and refuse the model unless a branching pack gives its own logits."""
+        tokens = torch.arange(3, 11, device=self.device) % self.vocabulary_size
+        branch = np.array([0, 1, 2, 6, 7])
+        layout = Layout([Segment(6, np.arange(6)), Segment(2, branch)], self.device)
+        positions = torch.tensor([0, 1, 2, 3, 4, 5, 3, 4], device=self.device)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            if layer in self.kv_shapes:
+                raise NotImplementedError("a layer attends more than once")
+            self.kv_shapes[layer] = (key.shape[1:], value.shape[1:])
+            return layout.attend(query, key, value, scale)
+
+        expected = self.model(input_ids=tokens[branch][None], use_cache=False).logits[0].float()
+        try:
+            self.model.set_attn_implementation(IMPLEMENTATION)
+            found = self.logits(self.hidden(tokens, positions, attend))[branch]
+            if len(self.kv_shapes) != self.model.config.num_hidden_layers:
+                raise NotImplementedError("not every layer uses transformers' attention interface")
+            tolerance = 1e-3 if self.model.dtype == torch.float32 else 0.2
+            if not (found - expected).norm() <= tolerance * expected.norm():
+                raise NotImplementedError("its logits change when sequences are packed")
+        except (NotImplementedError, TypeError, ValueError, AttributeError) as error:
+            raise refusal(str(self.folder), type(self.model).__name__, str(error)) from None
+
+
+def _load(folder: Path, dtype: torch.dtype) -> Any:
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+        )
+    except ValueError as error:
+        kind = read_config(folder).get("model_type", "unknown")
+        raise refusal(str(folder), kind, str(error).splitlines()[0].split(". ")[0]) from None
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise InputError(f"The weights in {folder} can't be loaded: {error}") from None
+    model, report = loaded
+    if report["missing_keys"]:
+        raise InputError(
+            f"The weights in {folder} lack {sorted(report['missing_keys'])[0]}. Fetch them again."
+        )
+    return model

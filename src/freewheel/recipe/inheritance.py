@@ -1,0 +1,67 @@
+"""Fills in what sources take from `[rollout]` and `[tools]`, and evaluations from their source."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from freewheel.errors import InputError, suggest
+from freewheel.recipe.rollout import PlaySettings, RolloutSettings, ToolSettings
+
+
+def name_entries(table: dict[str, Any]) -> None:
+    """Name the sources after their environments, and the evaluations `val`, where the file doesn't."""
+    for source in entries(table, "source"):
+        last_word = Path(str(source.get("env", "source"))).name.rpartition(":")[2]
+        source.setdefault("name", re.sub(r"^\d|[^\w-]", "_", last_word.lower()) or "source")
+    for evaluation in entries(table, "eval"):
+        evaluation.setdefault("name", "val")
+
+
+def inherit(table: dict[str, Any]) -> None:
+    rollout = RolloutSettings().model_dump() | _section(table, "rollout")
+    limits = {key: value for key, value in rollout.items() if key in PlaySettings.model_fields}
+    limits["tool_timeout"] = _section(table, "tools").get("timeout", ToolSettings().timeout)
+    sources = {}
+    for source in entries(table, "source"):
+        source.update(limits | source)
+        sources[str(source["name"])] = source
+    if not sources:
+        return
+    for evaluation in entries(table, "eval"):
+        if "source" not in evaluation and "env" not in evaluation:
+            if len(sources) > 1:
+                raise InputError(
+                    f"eval.{evaluation['name']}: the recipe has several sources, so set 'source' or 'env'."
+                )
+            evaluation["source"] = next(iter(sources))
+        evaluation.update(limits | _from_source(evaluation, sources) | evaluation)
+
+
+def _from_source(evaluation: dict[str, Any], sources: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    if "source" not in evaluation:
+        return {}
+    wanted = str(evaluation["source"])
+    if wanted not in sources:
+        raise InputError(
+            f"eval.{evaluation['name']}.source: no source is named '{wanted}'. {suggest(wanted, sources)}"
+        )
+    source = sources[wanted]
+    # Tasks are never inherited: an evaluation would then score the training set unawares.
+    inherited = set(PlaySettings.model_fields) - {"name", "tasks", "split"}
+    if evaluation.get("env", source.get("env")) != source.get("env"):
+        inherited -= {"options", "reward"}
+    elif isinstance(source.get("options"), dict) and isinstance(evaluation.get("options"), dict):
+        evaluation["options"] = source["options"] | evaluation["options"]
+    return {key: value for key, value in source.items() if key in inherited}
+
+
+def entries(table: dict[str, Any], section: str) -> list[dict[str, Any]]:
+    found = table.get(section, [])
+    if not isinstance(found, list) or not all(isinstance(entry, dict) for entry in found):
+        raise InputError(f"'{section}' is a list of tables. Write [[{section}]], with double brackets.")
+    return found
+
+
+def _section(table: dict[str, Any], name: str) -> dict[str, Any]:
+    section = table.get(name)
+    return section if isinstance(section, dict) else {}

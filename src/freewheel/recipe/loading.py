@@ -1,0 +1,97 @@
+"""From a file or a built-in's name, and overrides, to a validated recipe with absolute paths."""
+
+import os
+import time
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import ValidationError
+
+from freewheel.errors import InputError, suggest
+from freewheel.recipe.explain import explain
+from freewheel.recipe.inheritance import entries, inherit, name_entries
+from freewheel.recipe.model import TINY
+from freewheel.recipe.overrides import Overrides, apply_overrides
+from freewheel.recipe.recipe import Recipe
+from freewheel.textfiles import read_text
+
+BUILT_IN = Path(__file__).parent.parent / "recipes"
+
+
+def load_recipe(reference: str | os.PathLike[str], overrides: Overrides = ()) -> Recipe:
+    path = _locate(os.fspath(reference))
+    try:
+        table = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{reference} is not valid TOML: {error}.") from None
+    try:
+        name_entries(table)
+        _anchor_paths(table, path.absolute().parent)
+        apply_overrides(table, overrides)
+        name_entries(table)
+        # What is still relative came from an override, and so from the user's shell.
+        _anchor_paths(table, Path.cwd())
+        inherit(table)
+        if isinstance(run := table.setdefault("run", {}), dict):
+            run.setdefault("dir", _fresh_run_dir(path.stem))
+        return Recipe.model_validate(table)
+    except ValidationError as error:
+        raise InputError(f"{reference}: {explain(error, Recipe, table)}") from None
+    except InputError as error:
+        raise InputError(f"{reference}: {error}") from None
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return tomli_w.dumps(recipe.model_dump(exclude_none=True))
+
+
+def _locate(reference: str) -> Path:
+    built_in = {path.stem: path for path in BUILT_IN.glob("*.toml")}
+    path = Path(reference).expanduser()
+    if path.is_file():
+        return path
+    if reference in built_in:
+        return built_in[reference]
+    if (path / "recipe.toml").is_file():
+        return path / "recipe.toml"
+    nearby = [str(file) for file in path.parent.glob("*.toml") if file.name != "pyproject.toml"]
+    raise InputError(
+        f"There is no recipe file or built-in recipe '{reference}'. "
+ f"{suggest(reference, [*built_in, *nearby])}"
+    )
+
+
+def _fresh_run_dir(name: str) -> str:
+    folder = stamped = Path.cwd() / "runs" / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    attempt = 1
+    while folder.exists():
+        attempt += 1
+        folder = stamped.with_name(f"{stamped.name}-{attempt}")
+    return str(folder)
+
+
+def _anchor_paths(table: dict[str, Any], base: Path) -> None:
+    def absolute(path: str) -> str:
+        return os.path.normpath(base / os.path.expanduser(path))
+
+    def environment(reference: str) -> str:
+        file, colon, class_name = reference.rpartition(":")
+        return f"{absolute(file)}{colon}{class_name}" if file.endswith(".py") else reference
+
+    def model(name: str) -> str:
+        is_folder = name.startswith((".", "~")) or (name not in (TINY, "") and Path(absolute(name)).is_dir())
+        return absolute(name) if is_folder else name
+
+    def rewrite(section: Any, key: str, anchor: Callable[[str], str]) -> None:
+        if isinstance(section, dict) and isinstance(section.get(key), str):
+            section[key] = anchor(section[key])
+
+    rewrite(table.get("run"), "dir", absolute)
+    rewrite(table.get("model"), "name", model)
+    rewrite(table.get("warm_start"), "data", absolute)
+    for entry in entries(table, "source") + entries(table, "eval"):
+        rewrite(entry, "tasks", absolute)
+        rewrite(entry, "env", environment)

@@ -1,0 +1,78 @@
+"""A whole recipe, and the rules that span its sections."""
+
+from collections import Counter
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from freewheel.errors import suggest
+from freewheel.recipe.algorithm import AlgorithmSettings
+from freewheel.recipe.model import ModelSettings
+from freewheel.recipe.rollout import EvalSettings, RolloutSettings, SourceSettings, ToolSettings
+from freewheel.recipe.run import CheckpointSettings, CheckSettings, RunSettings, StoreSettings
+from freewheel.recipe.schedule import ScheduleSettings
+from freewheel.recipe.section import Section
+from freewheel.recipe.warm_start import WarmStartSettings
+from freewheel.recipe.workers import EngineSettings, EvaluatorSettings, TrainerSettings
+
+
+class Recipe(Section):
+    run: RunSettings = RunSettings()
+    model: ModelSettings
+    rollout: RolloutSettings = RolloutSettings()
+    tools: ToolSettings = ToolSettings()
+    source: Annotated[list[SourceSettings], Field(min_length=1)]
+    eval: list[EvalSettings] = Field(default_factory=list)
+    check: CheckSettings = CheckSettings()
+    warm_start: WarmStartSettings | None = None
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    trainer: TrainerSettings = TrainerSettings()
+    engine: EngineSettings = EngineSettings()
+    evaluator: EvaluatorSettings = EvaluatorSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    store: StoreSettings = StoreSettings()
+
+    @model_validator(mode="after")
+    def _batch_holds_whole_groups(self) -> Self:
+        batch, group = self.trainer.batch_size, self.rollout.group_size
+        if batch % group:
+            nearest = max(1, round(batch / group)) * group
+            raise ValueError(
+                f"trainer.batch_size ({batch}) must be a multiple of rollout.group_size ({group}). "
+                f"Try trainer.batch_size={nearest}."
+            )
+        if self.trainer.minibatches > self.groups_per_batch:
+            raise ValueError(
+                f"trainer.minibatches ({self.trainer.minibatches}) is more than the "
+                f"{self.groups_per_batch} groups of a batch. Lower it, or raise trainer.batch_size."
+            )
+        if group == 1 and (self.algorithm.advantage == "group" or self.algorithm.filter_groups):
+            raise ValueError(
+                "this algorithm compares the episodes of a group, so rollout.group_size must be at least 2."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _names_resolve(self) -> Self:
+        for section, entries in (("source", self.source), ("eval", self.eval)):
+            for name, count in Counter(entry.name for entry in entries).items():
+                if count > 1:
+                    raise ValueError(f"{count} [[{section}]] tables are named '{name}'. Give each its own.")
+        wanted = self.warm_start.source if self.warm_start else None
+        names = [source.name for source in self.source]
+        if wanted is not None and wanted not in names:
+            raise ValueError(f"warm_start.source: no source is named '{wanted}'. {suggest(wanted, names)}")
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_trainer(self) -> Self:
+        if (self.trainer.workers or 1) > 1 or len(self.trainer.devices) > 1:
+            raise ValueError(
+                "trainer.workers must be 1, on one device: this version does not shard training."
+            )
+        return self
+
+    @property
+    def groups_per_batch(self) -> int:
+        return self.trainer.batch_size // self.rollout.group_size

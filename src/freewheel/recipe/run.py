@@ -1,0 +1,29 @@
+"""The sections about the run as a whole and what it keeps."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from freewheel.recipe.section import Count, Positive, Section
+
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+class RunSettings(Section):
+    dir: str | None = None
+    steps: Positive = 150
+    seed: Seed = 0
+    patience: Positive = 50
+
+
+class CheckSettings(Section):
+    enabled: bool = True
+
+
+class CheckpointSettings(Section):
+    every: Positive = 10
+    keep: Positive = 3
+
+
+class StoreSettings(Section):
+    keep_steps: Count | None = None

@@ -1,0 +1,86 @@
+"""Plays one episode: the model and the environment take turns until one of them, or a limit, ends it."""
+
+import asyncio
+import time
+
+from jinja2 import TemplateError
+
+from freewheel.chat.renderer import Renderer
+from freewheel.chat.transcript import Transcript
+from freewheel.engines.protocol import Request
+from freewheel.engines.router import Router
+from freewheel.envs.session import EnvFault, Session
+from freewheel.recipe.rollout import PlaySettings
+from freewheel.records import Ending, Episode, total_reward
+from freewheel.rollout.stage import Stage
+from freewheel.rollout.turns import opening, react
+
+
+class PromptTooLong(Exception):
+    """The task's prompt leaves no room for an answer, so the task is skipped."""
+
+
+class Player:
+    def __init__(
+        self, stage: Stage[PlaySettings], renderer: Renderer, context: int, temperature: float
+    ) -> None:
+        self.stage = stage
+        self.token_limit = min(stage.settings.max_episode_tokens, context)
+        self._settings, self._schemas = stage.settings, stage.schemas
+        self._renderer, self._temperature = renderer, temperature
+
+    async def play(self, episode: Episode, router: Router) -> None:
+        """Fill in `episode`. If the environment goes wrong it gets an `error`, and never a reward."""
+        started = time.monotonic()
+        limit = asyncio.timeout(self._settings.episode_timeout)
+        try:
+            with router.episode(episode.group):
+                async with limit, Session(self.stage.host) as session:
+                    try:
+                        await self._converse(episode, session, router)
+                        self._credit(episode, await session.reward(episode))
+                    finally:
+                        session.copy_notes(episode)
+            episode.reward = total_reward(episode.turn_rewards)
+        except EnvFault as fault:
+            episode.error = str(fault)
+        except TemplateError as error:
+            episode.error = f"the chat template refused the environment's messages: {error}"
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            episode.error = f"the episode took over {self._settings.episode_timeout:g} s (episode_timeout)"
+        finally:
+            episode.seconds = time.monotonic() - started
+
+    async def _converse(self, episode: Episode, session: Session, router: Router) -> None:
+        transcript = Transcript(
+            self._renderer, self._schemas, self.token_limit, episode.messages, episode.traces
+        )
+        if not transcript.observe(await opening(session, episode.task)):
+            raise PromptTooLong(f"its prompt does not fit in {self.token_limit} tokens")
+        while episode.ending is None:
+            episode.ending = await self._take_turn(episode, session, transcript, router)
+            self._credit(episode, session.take_credits())
+
+    async def _take_turn(
+        self, episode: Episode, session: Session, transcript: Transcript, router: Router
+    ) -> Ending | None:
+        budget = min(self._settings.max_turn_tokens, transcript.room)
+        request = Request(transcript.context, budget, self._temperature, self._renderer.stop_tokens)
+        completion = await router.generate(episode.group, request)
+        reply = transcript.add_sampled(completion.tokens, completion.logprobs, completion.versions)
+        episode.turn_rewards.append(0.0)
+        episode.final_text = reply.text
+        if completion.finish == "length":
+            return "max_tokens"
+        reaction = await react(session, reply, episode.tool_calls)
+        if reaction.ending or episode.turns >= self._settings.max_turns:
+            episode.messages += reaction.messages
+            return reaction.ending or "max_turns"
+        return None if transcript.observe(reaction.messages) else "max_tokens"
+
+    def _credit(self, episode: Episode, parts: list[tuple[str, float]]) -> None:
+        for name, value in parts:
+            episode.reward_parts[name] = episode.reward_parts.get(name, 0.0) + value
+            episode.turn_rewards[-1] += value * self._settings.reward.weights.get(name, 1.0)

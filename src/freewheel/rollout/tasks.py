@@ -1,0 +1,57 @@
+"""Where tasks come from, and the order in which they are handed out."""
+
+import itertools
+import json
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from freewheel.envs.env import Env
+from freewheel.envs.loading import describe_fault, overrides
+from freewheel.errors import InputError
+from freewheel.recipe.rollout import PlaySettings
+from freewheel.records import Task
+from freewheel.textfiles import read_json_lines
+
+MAX_GENERATED = 2_000_000
+
+
+def load_tasks(settings: PlaySettings, env: type[Env], limit: int | None = None) -> list[Task]:
+    """The rows of the task file, or those that the environment generates; the first `limit` of them."""
+    if settings.tasks is not None:
+        tasks = [Task(row) for _, row in read_json_lines(Path(settings.tasks))][:limit]
+        if not tasks:
+            raise InputError(f"{settings.tasks} holds no task. Write one JSON object a line.")
+        return tasks
+    if not overrides(env, "tasks"):
+        raise InputError(
+            f'there are no tasks. Set tasks = "file.jsonl", or give {env.__name__} a class method `tasks`.'
+        )
+    where = f"{env.__name__}.tasks({settings.split!r}, options)"
+    try:
+        rows = list(
+            itertools.islice(env.tasks(settings.split, dict(settings.options)), limit or MAX_GENERATED + 1)
+        )
+    except Exception as error:
+        raise InputError(f"{where} failed: {describe_fault(error)}") from None
+    if not rows or len(rows) > MAX_GENERATED:
+        raise InputError(f"{where} must give from 1 to {MAX_GENERATED:,} tasks.")
+    return [_generated_task(row, f"{where}, task {number}") for number, row in enumerate(rows, start=1)]
+
+
+def cycle(tasks: Sequence[Task], seed: str) -> Iterator[Task]:
+    """Every task once, in a new order each time round, without end."""
+    order, shuffler = list(tasks), random.Random(seed)
+    while True:
+        shuffler.shuffle(order)
+        yield from order
+
+
+def _generated_task(row: object, place: str) -> Task:
+    if not isinstance(row, Mapping):
+        raise InputError(f"{place}: found a {type(row).__name__}. Each task is a dict.")
+    try:
+        json.dumps(dict(row), sort_keys=True)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{place}: {error}. A task holds only what JSON can.") from None
+    return Task(row)

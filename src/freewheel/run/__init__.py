@@ -1,0 +1,1 @@
+"""The controller and its loops: the only place where the parts meet."""

@@ -1,0 +1,61 @@
+"""What a step's episodes say about the policy and the schedule."""
+
+from collections import Counter
+from collections.abc import Collection
+from statistics import fmean
+from typing import get_args
+
+from freewheel.records import Ending, Episode, StepRecord
+from freewheel.run.rollout_loop import Harvest
+
+
+def batch_metrics(harvest: Harvest, record: StepRecord, tools: Collection[str]) -> dict[str, float]:
+    trained, dropped = harvest.episodes, harvest.dropped
+    sequences = {name for update in record.updates for names in update for name in names}
+    metrics: dict[str, float] = {
+        "train/episodes": len(trained),
+        "train/backward_episodes": len({episode for episode, _ in sequences}),
+        "train/tokens": sum(len(trained[episode].traces[trace]) for episode, trace in sequences),
+        "train/lr": record.lr,
+        "time/wait": harvest.batch.waited,
+    }
+    metrics |= {f"schedule/{state}": len(dropped.get(state, ())) for state in ("stale", "filtered", "failed")}
+    staleness = [record.step - 1 - episode.oldest_version for episode in trained] or [0]
+    metrics |= {"train/staleness_max": max(staleness), "train/staleness_mean": fmean(staleness)}
+    for state, episodes in (("trained", trained), ("stale", dropped.get("stale"))):
+        if episodes:
+            metrics[f"schedule/{state}_length"] = fmean(episode.action_tokens for episode in episodes)
+    # Filtered groups count, or the reward would never show that a task has been solved.
+    if scored := trained + [episode for episode in dropped.get("filtered", ()) if episode.reward is not None]:
+        metrics |= {f"train/{name}": value for name, value in behaviour(scored).items()}
+        metrics |= _tool_use(scored, tools)
+    return metrics
+
+
+def behaviour(episodes: list[Episode]) -> dict[str, float]:
+    """Means over scored episodes, for training and evaluation alike."""
+    endings = Counter(episode.ending for episode in episodes)
+    parts = sorted({name for episode in episodes for name in episode.reward_parts})
+    metrics = {
+        "reward": fmean(episode.reward for episode in episodes if episode.reward is not None),
+        "turns": fmean(episode.turns for episode in episodes),
+        "action_tokens": fmean(episode.action_tokens for episode in episodes),
+        "tool_calls": fmean(sum(call.valid for call in episode.tool_calls) for episode in episodes),
+        "invalid_calls": fmean(sum(not call.valid for call in episode.tool_calls) for episode in episodes),
+    }
+    metrics |= {f"ending/{ending}": endings[ending] / len(episodes) for ending in get_args(Ending)}
+    return metrics | {
+        f"reward_parts/{name}": fmean(episode.reward_parts.get(name, 0.0) for episode in episodes)
+        for name in parts
+    }
+
+
+def _tool_use(episodes: list[Episode], tools: Collection[str]) -> dict[str, float]:
+    # Only real tools get a key: the model can make up any name.
+    calls = Counter(call.name for episode in episodes for call in episode.tool_calls)
+    errors = Counter(call.name for episode in episodes for call in episode.tool_calls if call.error)
+    return {
+        f"tools/{name}/{kind}": counts[name]
+        for name in tools
+        for kind, counts in (("calls", calls), ("errors", errors))
+    }

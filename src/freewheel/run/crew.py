@@ -1,0 +1,90 @@
+"""Starts a run's workers in their places."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from freewheel.recipe.algorithm import AlgorithmSettings
+from freewheel.recipe.recipe import Recipe
+from freewheel.recipe.workers import EngineSettings, TrainerSettings
+from freewheel.run.placement import Place, Placement, place_workers
+from freewheel.runtime.local import LocalRuntime
+from freewheel.runtime.worker import Worker
+
+SERVICES = "freewheel.run.services"
+WORKER_ENVIRONMENT = {
+    # Workers only read local folders.
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TOKENIZERS_PARALLELISM": "false",
+    # Asking CUDA itself whether there is a GPU would make it unusable after the fork.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
+
+
+class Crew:
+    def __init__(self, runtime: LocalRuntime, recipe: Recipe) -> None:
+        self._runtime, self._recipe = runtime, recipe
+        self._placement: Placement | None = None
+
+    async def placement(self) -> Placement:
+        if self._placement is None:
+            self._placement = place_workers(self._recipe, await self.errand("hardware"))
+        return self._placement
+
+    async def errand(self, method: str, *args: Any) -> Any:
+        worker = await self._runtime.start("set-up worker", f"{SERVICES}:Errands")
+        result = await worker.call(method, *args)
+        await self.dismiss(worker)
+        return result
+
+    async def trainer(
+        self, model: Path, settings: TrainerSettings, algorithm: AlgorithmSettings | None
+    ) -> Worker:
+        placement = await self.placement()
+        arguments = (model, placement.trainer, settings, algorithm, placement.snapshot_dtype)
+        return await self._runtime.start("trainer", f"{SERVICES}:TrainerService", *arguments)
+
+    async def engines(self, model: Path, longest: int) -> list[Worker]:
+        return await self._engines(
+            "engine", (await self.placement()).engines, self._recipe.engine, model, longest
+        )
+
+    async def evaluators(self, model: Path, longest: int, *, alone: bool = False) -> list[Worker]:
+        """With `alone`, nothing else is running, so they get every core and most of their device."""
+        placement = await self.placement()
+        places = placement.evaluators
+        if alone:
+            threads = self._recipe.evaluator.threads or max(1, placement.cores // len(places))
+            places = [replace(place, threads=threads, memory_share=0.8 / len(places)) for place in places]
+        return await self._engines("evaluator", places, self._recipe.evaluator, model, longest)
+
+    async def dismiss(self, *workers: Worker) -> None:
+        for worker in workers:
+            await self._runtime.stop(worker)
+
+    async def _engines(
+        self, role: str, places: list[Place], settings: EngineSettings, model: Path, longest: int
+    ) -> list[Worker]:
+        dtype = (await self.placement()).snapshot_dtype
+        workers = []
+        for index, place in enumerate(places):
+            name = f"{role} {index}" if len(places) > 1 else role
+            seed = self._recipe.run.seed * 2**16 + index * 2 + (role == "evaluator")
+            arguments = (model, place, settings, longest, seed, dtype)
+            workers.append(await self._runtime.start(name, f"{SERVICES}:EngineService", *arguments))
+        return workers
+
+
+@asynccontextmanager
+async def hire(recipe: Recipe) -> AsyncIterator[Crew]:
+    """Every worker is gone when the block ends."""
+    with LocalRuntime([SERVICES], WORKER_ENVIRONMENT) as runtime:
+        yield Crew(runtime, recipe)
+
+
+def describe_workers(workers: list[Worker]) -> str:
+    return f"Started {', '.join(f'{worker.name} (pid {worker.pid})' for worker in workers)}."

@@ -1,0 +1,129 @@
+"""The evaluation loop: scores snapshots of the policy on engines of its own, in the background."""
+
+import asyncio
+import itertools
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from freewheel.engines.remote import WorkerEngine
+from freewheel.engines.router import Router
+from freewheel.recipe.recipe import Recipe
+from freewheel.recipe.rollout import EvalSettings
+from freewheel.records import Snapshot
+from freewheel.rollout.player import Player
+from freewheel.run.crew import Crew, describe_workers
+from freewheel.run.scoring import play_all, score
+from freewheel.run.starting_model import Model
+from freewheel.run.together import together
+from freewheel.runtime.worker import Worker, WorkerDied
+from freewheel.store.episodes import EVALUATED, EpisodeWriter
+from freewheel.store.journal import Journal
+from freewheel.weights.pool import SnapshotPool
+
+ATTEMPTS = 3
+
+
+@dataclass
+class _Job:
+    snapshot: Snapshot
+    due: list[EvalSettings]
+
+
+class EvalLoop:
+    """Waits for a snapshot, which `offer` wakes it for. It scores exactly one version at a time."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        crew: Crew,
+        model: Model,
+        players: Mapping[str, Player],
+        pool: SnapshotPool,
+        store: EpisodeWriter,
+        journal: Journal,
+    ) -> None:
+        self._recipe, self._crew, self._model, self._players = recipe, crew, model, players
+        self._pool, self._store, self._journal = pool, store, journal
+        self._jobs: deque[_Job] = deque()
+        self._offered = asyncio.Event()
+        self._workers: list[Worker] = []
+        self._ids = itertools.count()
+
+    def offer(self, snapshot: Snapshot) -> None:
+        """Returns at once. A snapshot that is still waiting gives way to this one, unless it is step 0's."""
+        step = snapshot.version
+        due = [each for each in self._recipe.eval if step % each.every == 0 or step == self._recipe.run.steps]
+        if not due:
+            return
+        if self._jobs and self._jobs[-1].snapshot.version > 0:
+            skipped = self._jobs.pop()
+            due = [each for each in self._recipe.eval if each in due or each in skipped.due]
+            self._pool.release(skipped.snapshot)
+            message = f"Evaluation is behind: it skips step {skipped.snapshot.version} for step {step}."
+            self._journal.event("eval_skipped", message)
+        self._jobs.append(_Job(self._pool.hold(snapshot), due))
+        self._offered.set()
+
+    async def run(self) -> None:
+        """Returns when the last step has been scored."""
+        version = -1
+        while self._recipe.eval and version < self._recipe.run.steps:
+            while not self._jobs:
+                self._offered.clear()
+                await self._offered.wait()
+            job = self._jobs.popleft()
+            await self._attempt(job)
+            self._pool.release(job.snapshot)
+            version = job.snapshot.version
+
+    async def _attempt(self, job: _Job) -> None:
+        step = job.snapshot.version
+        for attempt in range(1, ATTEMPTS + 1):
+            if not self._workers:
+                longest = max(player.token_limit for player in self._players.values())
+                self._workers = await self._crew.evaluators(self._model.folder, longest)
+                self._journal.event("workers", describe_workers(self._workers))
+            try:
+                await together(self._evaluate(job), beside=[self._watch()])
+                return
+            except WorkerDied as error:
+                outcome = "is tried again" if attempt < ATTEMPTS else "goes unscored"
+                self._journal.event(
+                    "evaluator_failed", f"{error} Training goes on, and step {step} {outcome}."
+                )
+                await self._crew.dismiss(*self._workers)
+                self._workers = []
+
+    async def _evaluate(self, job: _Job) -> None:
+        step = job.snapshot.version
+        if step == self._recipe.run.steps and self._recipe.evaluator.threads is None:
+            for worker in self._workers:  # training is over, so its cores are free
+                worker.tell("use_threads", max(1, (await self._crew.placement()).cores // len(self._workers)))
+        router = Router([WorkerEngine(worker) for worker in self._workers])
+        await router.load(job.snapshot)
+        concurrency = self._recipe.evaluator.max_running * len(self._workers)
+        while job.due:
+            name = job.due[0].name
+            episodes = await play_all(job.due[0], self._players[name], router, self._ids, concurrency)
+            self._store.add([(episode, EVALUATED) for episode in episodes], step, evaluation=name)
+            if errors := [episode.error for episode in episodes if episode.error]:
+                message = (
+                    f"{len(errors)} of {len(episodes)} episodes of {name} failed at step {step}: {errors[0]}"
+                )
+                self._journal.event("eval_episodes_failed", message)
+            self._journal.metrics(
+                step, {f"eval/{name}/{key}": value for key, value in score(episodes).items()}
+            )
+            job.due.pop(0)
+
+    async def _watch(self) -> None:
+        """Counts ticks, not seconds, so that a pause of the whole run isn't blamed on the evaluator."""
+        timeout, tick = self._recipe.evaluator.timeout, 0.25
+        quiet = dict.fromkeys(self._workers, 0.0)
+        while True:
+            await asyncio.sleep(tick)
+            for worker in quiet:
+                quiet[worker] = min(quiet[worker] + tick, worker.silence)
+                if quiet[worker] > timeout:
+                    raise WorkerDied(f"The {worker.name} gave no sign of life for {timeout:g} s.")

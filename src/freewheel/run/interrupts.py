@@ -1,0 +1,50 @@
+"""Runs the controller's event loop so that Ctrl-C and SIGTERM let it tidy up."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+def run_interruptibly(main: Coroutine[Any, Any, Result]) -> Result:
+    """A signal cancels `main`. When that has unwound, KeyboardInterrupt is raised."""
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(main)
+    asked = False
+
+    def run() -> Result:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            return runner.run(asyncio.wait_for(task, None))
+
+    def cancel(*_: object) -> None:
+        nonlocal asked
+        if asked or loop.is_closed():
+            raise KeyboardInterrupt  # the second time, also when blocking code holds the loop
+        asked = True
+        loop.call_soon_threadsafe(task.cancel)
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    signals = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    handlers = {number: signal.signal(number, cancel) for number in signals}
+    try:
+        if not _inside_event_loop():
+            return run()
+        with ThreadPoolExecutor(1) as thread:  # as in a notebook, whose own loop holds this thread
+            return thread.submit(run).result()
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _inside_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,103 @@
+"""Shares the machine's devices, cores and memory out among the workers."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from freewheel.errors import InputError
+from freewheel.recipe.recipe import Recipe
+from freewheel.recipe.workers import WorkerSettings
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cores: int
+    gpus: int
+
+
+@dataclass(frozen=True)
+class Place:
+    device: str
+    dtype: str
+    threads: int
+    memory_share: float = 1.0
+    """For an engine with no `cache_gb`, its share of the device."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    trainer: Place
+    engines: list[Place]
+    evaluators: list[Place]
+    cores: int
+
+    @property
+    def snapshot_dtype(self) -> str:
+        readers = self.engines + self.evaluators
+        return "float32" if any(place.dtype == "float32" for place in readers) else "bfloat16"
+
+
+def place_workers(recipe: Recipe, hardware: Hardware) -> Placement:
+    """The trainer takes the first GPU and engines the rest. Evaluators share the last engine's."""
+    found = [f"cuda:{index}" for index in range(hardware.gpus)] or ["cpu"]
+    (trainer,) = _devices("trainer", recipe.trainer, 1, found[:1], hardware)
+    spare = recipe.engine.devices or [device for device in found if device != trainer] or found
+    engines = _devices("engine", recipe.engine, recipe.engine.workers or len(spare), spare, hardware)
+    count = (recipe.evaluator.workers or len(recipe.evaluator.devices) or 1) if recipe.eval else 0
+    evaluators = _devices("evaluator", recipe.evaluator, count, engines[-1:], hardware)
+
+    cores = hardware.cores
+    # In sync mode the two sides take turns, so each can have every core.
+    take_turns = recipe.schedule.staleness_bound == 0
+    trainer_threads = recipe.trainer.threads or (cores if take_turns else max(1, cores // 2))
+    engine_threads = max(1, (cores if take_turns else cores - trainer_threads) // len(engines))
+
+    def shares(device: str) -> tuple[float, float]:
+        """What all the engines on a device get, and what all its evaluators get."""
+        if device == "cpu":
+            return 0.5, 0.125
+        if device == trainer:
+            return 0.2, 0.12
+        return (0.6, 0.22) if device in engines and device in evaluators else (0.8, 0.8)
+
+    return Placement(
+        _place(recipe.trainer, trainer, trainer_threads),
+        [
+            _place(recipe.engine, each, engine_threads, shares(each)[0] / engines.count(each))
+            for each in engines
+        ],
+        [
+            _place(
+                recipe.evaluator, each, max(1, cores // 4 // count), shares(each)[1] / evaluators.count(each)
+            )
+            for each in evaluators
+        ],
+        cores,
+    )
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = Path("/sys/fs/cgroup/cpu.max")  # a container often sees more cores than it may use
+    quota, period = limit.read_text().split() if limit.is_file() else ("max", "")
+    return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
+
+
+def _devices(
+    section: str, settings: WorkerSettings, count: int, default: list[str], hardware: Hardware
+) -> list[str]:
+    devices = settings.devices or default
+    for device in devices:
+        if device != "cpu" and int(device.removeprefix("cuda:")) >= hardware.gpus:
+            raise InputError(
+                f"{section}.devices names {device}, but torch sees {hardware.gpus} CUDA devices here. "
+                "Leave the key out to have devices found."
+            )
+    return [devices[index % len(devices)] for index in range(count)]
+
+
+def _place(settings: WorkerSettings, device: str, threads: int, memory_share: float = 1.0) -> Place:
+    on_cpu = device == "cpu"
+    dtype = settings.dtype if settings.dtype != "auto" else "float32" if on_cpu else "bfloat16"
+    # Beside a GPU, threads only help to copy weights.
+    return Place(device, dtype, settings.threads or (threads if on_cpu else min(threads, 8)), memory_share)

@@ -1,0 +1,88 @@
+"""Shows a run's progress: a live bar on a terminal, plain lines anywhere else."""
+
+import time
+from collections import deque
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, TaskID, TextColumn
+from rich.progress import Progress as Bars
+from rich.text import Text
+
+from freewheel.terminal import printable
+
+RATE_STEPS = 20
+SILENT_EVENTS = ("workers", "failed")
+
+
+class Progress:
+    def __init__(self, steps: int, *, stderr: bool = False) -> None:
+        self._steps = steps
+        self._console = Console(stderr=stderr, highlight=False, soft_wrap=True)
+        self._bars = Bars(
+            BarColumn(bar_width=12),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+        )
+        self._bar: TaskID | None = None
+        self._step_seconds: deque[float] = deque(maxlen=RATE_STEPS)
+        self._validation: dict[str, float] = {}
+        self._warm_start_began = time.monotonic()
+
+    def __enter__(self) -> "Progress":
+        if self._console.is_terminal:
+            self._bars.start()
+            self._bar = self._bars.add_task("starting the workers", total=None)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bars.stop()
+
+    def say(self, text: str, style: str = "") -> None:
+        self._console.print(Text(printable(text), style))
+
+    def status(self, text: str) -> None:
+        self._show(text, 0, None, logged=False)
+
+    def on_warm_start(self, step: int, steps: int, loss: float) -> None:
+        if step == 1:
+            self._warm_start_began = time.monotonic()
+        left = (time.monotonic() - self._warm_start_began) / max(1, step - 1) * (steps - step)
+        line = f"warm start {step}/{steps}  {_duration(left)} left  loss {loss:.4f}"
+        self._show(line, step, steps, logged=step % max(1, steps // 10) == 0)
+
+    def on_metrics(self, row: dict[str, Any]) -> None:
+        step = row["step"]
+        for key, reward in row.items():
+            match key.split("/"):
+                case ["eval", name, "reward"]:
+                    self._validation[name] = reward
+                    self.say(f"eval {name} at step {step}: reward {reward:.3f}", "bold")
+        if "time/step" not in row:
+            return
+        self._step_seconds.append(row["time/step"])
+        left = sum(self._step_seconds) / len(self._step_seconds) * (self._steps - step)
+        parts = [f"step {step}/{self._steps}", f"{_duration(left)} left"]
+        parts += [f"reward {row['train/reward']:.3f}"] if "train/reward" in row else []
+        parts += [f"{name} {reward:.3f}" for name, reward in self._validation.items()]
+        parts += [f"staleness {row['train/staleness_max']}", f"{row['engine/tokens_per_second']:,.0f} tok/s"]
+        self._show("  ".join(parts), step, self._steps, logged=True)
+
+    def on_event(self, row: dict[str, Any]) -> None:
+        # A failure reaches the user as the command's error.
+        if row["kind"] not in SILENT_EVENTS:
+            self.say(row["message"], "" if row["kind"] == "finished" else "yellow")
+
+    def _show(self, line: str, done: int, total: int | None, *, logged: bool) -> None:
+        if self._bar is not None:
+            self._bars.update(self._bar, description=line, completed=done, total=total)
+        elif logged:
+            self.say(line)
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

@@ -1,0 +1,166 @@
+"""The rollout loop: starts and cancels episodes as the scheduler orders, and reports how they end."""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from freewheel.engines.router import Router
+from freewheel.errors import RunError
+from freewheel.records import Episode, Task
+from freewheel.rollout.player import Player, PromptTooLong
+from freewheel.rollout.tasks import cycle
+from freewheel.schedule.groups import Group, Slot
+from freewheel.schedule.scheduler import Batch, Scheduler
+from freewheel.store.episodes import WAITING, EpisodeWriter
+from freewheel.store.journal import Journal
+
+REPORTED_FAILURES = 5
+
+
+@dataclass
+class Harvest:
+    """A batch, and the episodes that left the buffer in other ways since the last one."""
+
+    batch: Batch
+    episodes: list[Episode]
+    dropped: dict[str, list[Episode]] = field(default_factory=dict)
+
+
+class RolloutLoop:
+    """Waits until an episode ends or the scheduler has orders; the train loop wakes it through `publish`
+    and `next_batch`."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        players: Mapping[str, Player],
+        router: Router,
+        store: EpisodeWriter,
+        journal: Journal,
+        *,
+        seed: int,
+        failure_limit: int,
+    ) -> None:
+        self._scheduler, self._players, self._router = scheduler, players, router
+        self._store, self._journal, self._failure_limit = store, journal, failure_limit
+        self._tasks = {name: cycle(player.stage.tasks, f"{seed}/{name}") for name, player in players.items()}
+        self._task_of: WeakKeyDictionary[Group, Task] = WeakKeyDictionary()
+        self._running: dict[Slot, tuple[Episode, asyncio.Task[None]]] = {}
+        self._ended: deque[Slot] = deque()
+        self._waiting: dict[Slot, Episode] = {}
+        self._dropped: dict[str, list[Episode]] = {}
+        self._wake, self._buffer_changed = asyncio.Event(), asyncio.Event()
+        self._failures = self._failures_in_a_row = 0
+        self.started = 0
+        self.skipped_tasks: set[str] = set()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._wake.wait()
+                self._wake.clear()
+                self._collect()
+                self._obey()
+                self._buffer_changed.set()
+        finally:
+            await self._abandon()
+
+    def publish(self, version: int) -> None:
+        self._scheduler.publish(version)
+        self._wake.set()
+
+    async def next_batch(self) -> Harvest:
+        while (batch := self._scheduler.take()) is None:
+            self._buffer_changed.clear()
+            await self._buffer_changed.wait()
+        self._obey()
+        dropped, self._dropped = self._dropped, {}
+        return Harvest(batch, [self._waiting.pop(slot) for slot in batch.slots], dropped)
+
+    def _obey(self) -> None:
+        while self._scheduler.to_start:
+            self._start(self._scheduler.to_start.popleft())
+        while self._scheduler.to_drop:
+            slot = self._scheduler.to_drop.popleft()
+            assert slot.fate is not None
+            if slot in self._running:
+                self._running[slot][1].cancel()
+            elif slot in self._waiting:
+                self._store.settle([slot.id], slot.fate)
+                self._dropped.setdefault(slot.fate, []).append(self._waiting.pop(slot))
+
+    def _start(self, slot: Slot) -> None:
+        group = slot.group
+        if group not in self._task_of:
+            self._task_of[group] = next(self._tasks[group.source])
+        episode = Episode(self._task_of[group], slot.id, group.source, group.id)
+        playing = asyncio.create_task(self._players[group.source].play(episode, self._router))
+        self._running[slot] = episode, playing
+        self.started += 1
+
+        def note_end(_: object) -> None:
+            self._ended.append(slot)
+            self._wake.set()
+
+        playing.add_done_callback(note_end)
+
+    def _collect(self) -> None:
+        """Store the episodes that have ended, and only then let the scheduler see them."""
+        states = {slot: self._state_of(slot) for slot in self._ended}
+        self._store.add(
+            [(self._running[slot][0], state) for slot, state in states.items()], self._journal.step
+        )
+        episodes = {slot: self._running.pop(slot)[0] for slot in states}
+        self._ended.clear()
+        for slot, episode in episodes.items():
+            if episode.reward is not None and states[slot] == WAITING:
+                self._waiting[slot], self._failures_in_a_row = episode, 0
+                self._scheduler.finish(slot, episode.oldest_version, episode.reward)
+                continue
+            self._dropped.setdefault(states[slot], []).append(episode)
+            if slot.fate is None:
+                self._note_failure(episode, skipped=states[slot] == "filtered")
+                self._scheduler.fail(slot)
+
+    def _state_of(self, slot: Slot) -> str:
+        episode, playing = self._running[slot]
+        error = None if playing.cancelled() else playing.exception()
+        if isinstance(error, PromptTooLong):
+            episode.error = str(error)
+            return slot.fate or "filtered"
+        if error is not None:
+            raise error
+        if playing.cancelled() and slot.fate is None:
+            episode.error = "the environment's code raised CancelledError"
+        return slot.fate or (WAITING if episode.error is None else "failed")
+
+    def _note_failure(self, episode: Episode, *, skipped: bool) -> None:
+        what = f"task {episode.task.id} of source {episode.source}"
+        if not skipped:
+            self._failures += 1
+            # Every failure is in episodes.db. The log gets the first few, then one at each doubling.
+            if self._failures <= REPORTED_FAILURES or self._failures.bit_count() == 1:
+                message = f"Episode {episode.id} ({what}) failed, {self._failures} so far: {episode.error}"
+                self._journal.event("episode_failed", message)
+        elif (key := f"{episode.source}/{episode.task.id}") not in self.skipped_tasks:
+            self.skipped_tasks.add(key)
+            if len(self.skipped_tasks) <= REPORTED_FAILURES:
+                self._journal.event("task_skipped", f"Skipped {what}: {episode.error} (max_episode_tokens).")
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= self._failure_limit:
+            raise RunError(
+                f"{self._failures_in_a_row} episodes in a row gave nothing to train on. The last, on {what}: "
+                f"{episode.error}"
+            )
+
+    async def _abandon(self) -> None:
+        """Cancel what is running, let each environment close, and store what there is."""
+        for _, playing in self._running.values():
+            playing.cancel()
+        try:
+            await asyncio.gather(*(playing for _, playing in self._running.values()), return_exceptions=True)
+        finally:
+            left = [(episode, slot.fate or "unused") for slot, (episode, _) in self._running.items()]
+            self._store.add(left, self._journal.step)

@@ -1,0 +1,45 @@
+"""Notices a run in which the reward never tells one episode from another."""
+
+from collections import defaultdict
+
+from freewheel.errors import RunError
+from freewheel.recipe.recipe import Recipe
+from freewheel.run.rollout_loop import Harvest
+from freewheel.store.journal import Journal
+
+WARN_AFTER_STEPS = 3
+
+
+class SignalWatch:
+    """Only the start of a run is watched: rewards that become equal later mean that the task is solved."""
+
+    def __init__(self, recipe: Recipe, journal: Journal) -> None:
+        self._recipe, self._journal = recipe, journal
+        self._seen_signal = False
+        self._rewards: set[float] = set()
+
+    def check(self, step: int, harvest: Harvest) -> None:
+        if self._seen_signal:
+            return
+        by_group = defaultdict(set)
+        for episode in harvest.episodes + harvest.dropped.get("filtered", []):
+            if episode.reward is not None:
+                by_group[episode.group].add(episode.reward)
+                self._rewards.add(episode.reward)
+        # A critic compares episodes across groups; a group advantage only within one.
+        compared = [self._rewards] if self._recipe.algorithm.has_critic else by_group.values()
+        self._seen_signal = any(len(rewards) > 1 for rewards in compared)
+        if self._seen_signal:
+            return
+        seen = "the episodes of each group all scored the same"
+        if len(self._rewards) == 1:
+            seen = f"every episode scored {min(self._rewards):g}"
+        message = (
+            f"No useful reward in {step} steps: {seen}, so there is nothing to learn from. Read some with "
+            "`freewheel episodes`, then check the reward, change the tasks' difficulty or add a [warm_start]."
+        )
+        run = self._recipe.run
+        if step == min(WARN_AFTER_STEPS, run.steps, run.patience):
+            self._journal.event("no_signal", message)
+        if run.patience <= step < run.steps:
+            raise RunError(f"{message} To wait longer, raise run.patience.")

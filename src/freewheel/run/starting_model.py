@@ -1,0 +1,133 @@
+"""The model that a run starts from: as published, or built and warm-started once and then cached."""
+
+import hashlib
+import inspect
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from freewheel.chat.renderer import Renderer
+from freewheel.envs.loading import overrides
+from freewheel.errors import InputError
+from freewheel.model.folder import POLICY_FILES, context_length, find_model, read_config
+from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
+from freewheel.recipe.model import TINY
+from freewheel.recipe.recipe import Recipe
+from freewheel.recipe.rollout import SourceSettings
+from freewheel.rollout.demonstrations import Conversation, demonstrate_all, read_conversations
+from freewheel.rollout.stage import Stage
+from freewheel.run.crew import Crew
+from freewheel.run.progress import Progress
+from freewheel.run.warm_start import Lessons, imitate
+from freewheel.store.folder import built_aside
+
+CACHE_FORMAT = 1
+TOKENIZER_CONVERSATIONS = 500
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    renderer: Renderer
+    context: int
+
+    @classmethod
+    def read(cls, folder: Path, recipe: Recipe) -> "Model":
+        renderer = Renderer.from_folder(folder, recipe.model.template_options, recipe.model.name)
+        return cls(folder, renderer, context_length(read_config(folder)))
+
+
+class StartingModel:
+    """Making one checks everything that it needs, with no worker. `prepare` then does the work."""
+
+    def __init__(self, recipe: Recipe, sources: Sequence[Stage[SourceSettings]]) -> None:
+        self._recipe, self._settings = recipe, recipe.warm_start
+        name, settings = recipe.model.name, recipe.warm_start
+        self._seed = recipe.run.seed if settings is None or settings.seed is None else settings.seed
+        self._published = None if name == TINY else Model.read(find_model(name), recipe)
+        self._conversations = read_conversations(Path(settings.data)) if settings and settings.data else []
+        self._teacher = next(
+            (each for each in sources if settings and each.settings.name == settings.source), None
+        )
+        if self._teacher and not overrides(env := self._teacher.host.env, "demonstrate"):
+            raise InputError(
+                f"warm_start.source: {env.__name__} has no demonstrations. "
+                "Add `def demonstrate(self, task)`, or use warm_start.data."
+            )
+
+    async def prepare(self, crew: Crew, progress: Progress) -> Model:
+        if self._published and not self._settings:
+            return self._published
+        folder = cache_root() / "models" / self._cache_key()
+        if not folder.is_dir():
+            with built_aside(folder) as partial:
+                await self._build(partial, crew, progress)
+        elif self._settings:
+            progress.say(f"Using the cached warm start in {folder}")
+        return Model.read(folder, self._recipe)
+
+    async def _build(self, destination: Path, crew: Crew, progress: Progress) -> None:
+        if self._settings is None:
+            await self._build_tiny(destination, [], crew)
+            return
+        count = self._settings.episodes
+        conversations = (
+            await demonstrate_all(self._teacher, count) if self._teacher else self._conversations[:count]
+        )
+        with tempfile.TemporaryDirectory(dir=destination) as scratch:
+            try:
+                origin = self._published or await self._build_tiny(Path(scratch), conversations, crew)
+                limits = self._teacher.settings if self._teacher else self._recipe.rollout
+                limit = min(origin.context, limits.max_episode_tokens)
+                lessons = Lessons(self._settings, conversations, origin.renderer, limit, self._seed)
+                await imitate(crew, self._recipe, lessons, origin.folder, destination, progress)
+            except TemplateError as error:
+                raise InputError(f"warm_start: the chat template refused a conversation: {error}") from None
+
+    async def _build_tiny(self, folder: Path, conversations: Sequence[Conversation], crew: Crew) -> Model:
+        shape = self._recipe.model.tiny
+        save_tiny_tokenizer(folder)
+        if conversations:
+            template = Renderer.from_folder(folder, {}, TINY).template
+            spread = conversations[:: max(1, len(conversations) // TOKENIZER_CONVERSATIONS)]
+            texts = (template.render(each.messages, each.schemas, prompt=False) for each in spread)
+            save_tiny_tokenizer(folder, texts, shape.vocabulary)
+        await crew.errand("build_tiny", folder, shape, self._seed)
+        return Model.read(folder, self._recipe)
+
+    def _cache_key(self) -> str:
+        """A hash of all that decides the result, so that an edited file or setting never hits a stale one."""
+        recipe = self._recipe
+        parts: list[Any] = [CACHE_FORMAT, self._seed, recipe.model.model_dump()]
+        if self._published:
+            files = [file for pattern in POLICY_FILES for file in self._published.folder.glob(pattern)]
+            parts.append(sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files))
+        if self._settings:
+            parts += [self._settings.model_dump(exclude={"data", "seed"}), recipe.trainer.dtype]
+            parts += [recipe.rollout.max_episode_tokens, [vars(each) for each in self._conversations]]
+        if teacher := self._teacher:
+            parts.append(teacher.settings.model_dump(include={"options", "max_turns", "max_episode_tokens"}))
+            parts += [teacher.schemas, [dict(task) for task in teacher.tasks], _source_code(teacher.host.env)]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "freewheel"
+    return Path(os.environ.get("FREEWHEEL_CACHE") or default).absolute()
+
+
+def _source_code(env: type) -> list[str]:
+    """The files that define an environment, and those beside them that they import from."""
+    files = set()
+    for ancestor in env.__mro__[:-1]:
+        module = inspect.getmodule(ancestor)
+        if own := getattr(module, "__file__", None):
+            used = [getattr(inspect.getmodule(member), "__file__", None) for member in vars(module).values()]
+            files |= {Path(file) for file in [own, *used] if file and Path(file).parent == Path(own).parent}
+    return [env.__name__, *sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)]

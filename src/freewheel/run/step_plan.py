@@ -1,0 +1,57 @@
+"""From a batch of episodes to the record that decides a training step."""
+
+import random
+from collections.abc import Sequence
+
+from freewheel.recipe.recipe import Recipe
+from freewheel.records import Episode, SequenceId, StepRecord, total_reward
+from freewheel.trainer.plan import cut_micro_batches, deal_minibatches, informative_episodes
+
+
+def plan_step(recipe: Recipe, step: int, episodes: Sequence[Episode], threads: int) -> StepRecord:
+    settings, seed = recipe.trainer, recipe.run.seed * 2**24 + step
+    groups = [episode.group for episode in episodes]
+    rewards = [list(episode.turn_rewards) for episode in episodes]
+    if recipe.algorithm.shuffle_rewards:
+        totals = random.Random(seed).sample([total_reward(each) for each in rewards], len(rewards))
+        rewards = [[0.0] * (len(each) - 1) + [total] for each, total in zip(rewards, totals, strict=True)]
+    # A critic learns from every episode.
+    useful = (
+        range(len(episodes))
+        if recipe.algorithm.has_critic
+        else informative_episodes(groups, [*map(total_reward, rewards)])
+    )
+    traces = [episode.traces for episode in episodes]
+    minibatches = deal_minibatches(groups, settings.minibatches, settings.epochs, seed)
+    updates = [
+        cut_micro_batches(traces, [each for each in minibatch if each in useful], settings.micro_batch_tokens)
+        for minibatch in minibatches
+    ]
+    scale = settings.lr_scale(step, recipe.run.steps)
+    return StepRecord(
+        step=step,
+        episodes=[episode.id for episode in episodes],
+        groups=groups,
+        rewards=rewards,
+        updates=updates,
+        minibatches=minibatches,
+        lr_scale=scale,
+        lr=settings.lr * scale,
+        temperature=recipe.rollout.temperature,
+        seed=seed,
+        threads=threads,
+        probe=_choose_probe(updates, episodes, version=step - 1),
+    )
+
+
+def _choose_probe(
+    updates: list[list[list[SequenceId]]], episodes: Sequence[Episode], version: int
+) -> SequenceId | None:
+    """A sequence to measure mismatch on, unless the first update has tokens that `version` sampled."""
+    first = [name for names in next(filter(None, updates), []) for name in names]
+    if not first:
+        return (0, 0) if episodes else None
+    traces = {name: episodes[name[0]].traces[name[1]] for name in first}
+    if any(trace.versions[trace.turn_ends[-1] - 1] == version for trace in traces.values()):
+        return None
+    return min(first, key=lambda name: traces[name].turn_ends[0])

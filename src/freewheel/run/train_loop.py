@@ -1,0 +1,118 @@
+"""The train loop: batch, record, step, publish."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+
+from freewheel.algorithms.diagnostics import mismatch
+from freewheel.engines.router import Router, TokenCounts
+from freewheel.recipe.recipe import Recipe
+from freewheel.records import Episode, Snapshot, StepRecord, StepResult
+from freewheel.run.batch_metrics import batch_metrics
+from freewheel.run.publisher import Publisher
+from freewheel.run.rollout_loop import Harvest, RolloutLoop
+from freewheel.run.signal_watch import SignalWatch
+from freewheel.run.step_plan import plan_step
+from freewheel.runtime.worker import Worker
+from freewheel.store.episodes import EpisodeWriter
+from freewheel.store.folder import RunFolder
+from freewheel.store.journal import Journal
+
+PROBE_TOKENS = 16
+
+
+@dataclass
+class TrainLoop:
+    """Waits for a batch, which the rollout loop wakes it for, and for the trainer. Never for evaluation."""
+
+    recipe: Recipe
+    trainer: Worker
+    threads: int
+    router: Router
+    rollouts: RolloutLoop
+    publisher: Publisher
+    offer_for_evaluation: Callable[[Snapshot], None]
+    folder: RunFolder
+    store: EpisodeWriter
+    journal: Journal
+    tools: Collection[str]
+    _counted: TokenCounts = field(default_factory=TokenCounts)
+    _stepping_short: bool = False
+
+    async def run(self) -> None:
+        watch = SignalWatch(self.recipe, self.journal)
+        await self._publish(0, changed=True)
+        await self._checkpoint(0)
+        last_row_at = time.monotonic()
+        for step in range(1, self.recipe.run.steps + 1):
+            harvest = await self.rollouts.next_batch()
+            started = time.monotonic()
+            record = plan_step(self.recipe, step, harvest.episodes, self.threads)
+            self.store.record_step(record)
+            result = await self._step(record, harvest.episodes)
+            trained = time.monotonic()
+            await self._publish(step, changed=result.applied_updates > 0)
+            self.store.settle(record.episodes, "trained", step)
+            self.journal.step = step
+
+            now = time.monotonic()
+            row = batch_metrics(harvest, record, self.tools) | self._throughput(now - last_row_at)
+            row |= {f"train/{name}": value for name, value in result.metrics.items()}
+            row |= {"train/packed_tokens": result.packed_tokens, "time/train": trained - started}
+            self.journal.metrics(step, row | {"time/publish": now - trained})
+            last_row_at = now
+            self._report_oddities(harvest, result)
+            if step % self.recipe.checkpoint.every == 0 or step == self.recipe.run.steps:
+                await self._checkpoint(step)
+            watch.check(step, harvest)
+
+    async def _step(self, record: StepRecord, episodes: list[Episode]) -> StepResult:
+        stepping: asyncio.Future[StepResult] = self.trainer.call(
+            "step", record, [each.traces for each in episodes]
+        )
+        if record.probe is None:
+            return await stepping
+        # The engines hold the very weights that this step starts from, so they can score while it runs.
+        trace = episodes[record.probe[0]].traces[record.probe[1]]
+        first = trace.action_mask.index(1)
+        count = min(PROBE_TOKENS, trace.turn_ends[0] - first)
+        scoring = self.router.score(trace.tokens[: first + count], count, record.temperature)
+        result, engine_logprobs = await asyncio.gather(stepping, scoring)
+        result.metrics |= mismatch(result.probe_logprobs[:count], engine_logprobs)
+        return result
+
+    async def _publish(self, version: int, *, changed: bool) -> None:
+        snapshot = await self.publisher.publish(version, changed=changed)
+        self.rollouts.publish(version)
+        self.offer_for_evaluation(snapshot)
+
+    async def _checkpoint(self, step: int) -> None:
+        with self.folder.new_checkpoint(step) as path:
+            await self.trainer.call("save_checkpoint", path)
+        await asyncio.to_thread(self.folder.keep_newest_checkpoints, self.recipe.checkpoint.keep)
+        if (keep := self.recipe.store.keep_steps) is not None:
+            # A replay may start from any checkpoint that is left.
+            self.store.prune(min(step - keep, self.folder.checkpoint_steps()[0]))
+
+    def _throughput(self, seconds: float) -> dict[str, float]:
+        before, self._counted = self._counted, replace(self.router.counts)
+        return {
+            "time/step": seconds,
+            "engine/tokens_per_second": (self._counted.sampled - before.sampled) / seconds,
+            "engine/prompt_tokens": self._counted.prompt - before.prompt,
+            "engine/prefilled_tokens": self._counted.prefilled - before.prefilled,
+        }
+
+    def _report_oddities(self, harvest: Harvest, result: StepResult) -> None:
+        if result.non_finite_updates:
+            self.journal.event("non_finite", "A gradient was not finite, so its update was skipped.")
+        short = harvest.batch.empty_places > 0
+        if short and not self._stepping_short:
+            self.journal.event(
+                "short_batch",
+                f"Over {self.recipe.schedule.max_filtered_groups} groups in a row had equal rewards "
+                f"and were filtered, so this step has {len(harvest.episodes)} episodes. "
+ "The tasks may be too easy or too hard.",
+            )
+        self._stepping_short = short

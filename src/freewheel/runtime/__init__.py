@@ -1,0 +1,1 @@
+"""Start a worker process, call it, and see it die."""

@@ -1,0 +1,68 @@
+"""A process that imports the heavy libraries once and forks every worker from that.
+
+Workers so start in milliseconds and share those libraries' memory. When the controller goes, however it
+goes, this process sees its socket close and kills them all.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import socket
+import struct
+import sys
+import traceback
+
+from freewheel.runtime.serving import Server
+
+NUMBER = struct.Struct("!q")
+FORK = 0
+"""The request for a new worker, sent with its socket. Any other number is a worker to kill and reap."""
+
+
+def main(control: socket.socket, preload: list[str]) -> None:
+    gc.disable()
+    for module in preload:
+        importlib.import_module(module)
+    # Frozen objects are never visited by the collector, so their pages stay shared after a fork.
+    gc.freeze()
+    gc.enable()
+    children = set()
+    with contextlib.suppress(ConnectionError):
+        while True:
+            request, descriptors, *_ = socket.recv_fds(control, NUMBER.size, 1)
+            if not request:
+                break
+            (pid,) = NUMBER.unpack(request)
+            if pid == FORK:
+                children.add(answer := _fork(control, descriptors[0]))
+            else:
+                children.remove(pid)
+                _end(answer := pid)
+            control.sendall(NUMBER.pack(answer))
+    for pid in children:
+        _end(pid)
+    os._exit(0)
+
+
+def _fork(control: socket.socket, descriptor: int) -> int:
+    if pid := os.fork():
+        os.close(descriptor)
+        return pid
+    try:
+        control.close()
+        Server(socket.socket(fileno=descriptor)).serve()
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _end(pid: int) -> None:
+    # Children are reaped only here, so the pid can't have passed to another process.
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])

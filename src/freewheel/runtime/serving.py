@@ -1,0 +1,98 @@
+"""The main loop of a worker process."""
+
+import importlib
+import os
+import select
+import socket
+import threading
+import time
+import traceback
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NoReturn
+
+from freewheel.errors import InputError, RunError
+from freewheel.runtime.wire import Decoder, encode
+
+START = "__init__"
+HEARTBEAT_SECONDS = 0.5
+
+
+class Service:
+    """What a worker hosts. A method that returns a Future is answered when that resolves."""
+
+    @property
+    def busy(self) -> bool:
+        """While true, `work` is called over and over, with any waiting calls handled in between."""
+        return False
+
+    def work(self) -> None:
+        raise NotImplementedError
+
+
+class Server:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._sending = threading.Lock()
+        self._outbox: list[bytes] = []
+        self._service = Service()
+
+    def serve(self) -> NoReturn:
+        """Any exception ends the worker, since its state is then unknown. The controller is told why."""
+        threading.Thread(target=self._beat, daemon=True).start()
+        decoder, poller = Decoder(), select.poll()
+        poller.register(self._connection, select.POLLIN)
+        try:
+            while True:
+                while poller.poll(0 if self._service.busy else None):
+                    if not (data := self._connection.recv(2**20)):
+                        os._exit(0)
+                    for message in decoder.feed(data):
+                        self._handle(*message)
+                    self._flush()
+                self._service.work()
+                self._flush()
+        except ConnectionError:
+            os._exit(0)
+        except Exception as error:
+            if not isinstance(error, InputError | RunError):
+                traceback.print_exc()
+                error = RunError(f"{type(error).__name__}: {error}")
+            self._send(encode(error))
+            os._exit(1)
+
+    def _handle(self, call: int | None, method: str, args: tuple[Any, ...]) -> None:
+        result = None
+        if method == START:
+            module, _, name = args[0].partition(":")
+            self._service = getattr(importlib.import_module(module), name)(*args[1:])
+        else:
+            result = getattr(self._service, method)(*args)
+        if isinstance(result, Future):
+            result.add_done_callback(partial(self._answer_future, call))
+        else:
+            self._answer(call, result)
+
+    def _answer_future(self, call: int | None, future: Future[Any]) -> None:
+        self._answer(call, future.result())
+
+    def _answer(self, call: int | None, result: Any) -> None:
+        if call is not None:
+            self._outbox.append(encode((call, result)))
+
+    def _flush(self) -> None:
+        if self._outbox:
+            self._send(b"".join(self._outbox))
+            self._outbox.clear()
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(HEARTBEAT_SECONDS)
+            self._send(encode(None))
+
+    def _send(self, data: bytes) -> None:
+        try:
+            with self._sending:
+                self._connection.sendall(data)
+        except OSError:
+            os._exit(0)  # the controller is gone

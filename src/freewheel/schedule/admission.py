@@ -1,0 +1,47 @@
+"""How many groups to have under way, and from which source the next one comes."""
+
+from collections import Counter, deque
+from collections.abc import Mapping
+
+# A wait below this share of a step's time is noise, not hunger.
+HUNGRY_SHARE = 0.05
+# Above this share of a batch going stale in one step, running ahead wastes more than it gains.
+WASTEFUL_SHARE = 0.25
+
+
+class Window:
+    """The number of groups to keep running or waiting: as few as keep the trainer fed."""
+
+    def __init__(self, batch_groups: int, ceiling: int) -> None:
+        self._batch, self._ceiling = batch_groups, ceiling
+        self.groups = batch_groups
+
+    def adapt(self, *, waited: float, step_seconds: float, spare_groups: int, stale_share: float) -> None:
+        """Called as each batch is taken. `spare_groups` are complete and were left behind."""
+        half_batch = max(1, self._batch // 2)
+        if stale_share > WASTEFUL_SHARE:
+            self.groups -= half_batch
+        elif waited > HUNGRY_SHARE * step_seconds:
+            self.groups += half_batch
+        elif spare_groups >= half_batch:
+            self.groups -= 1
+        self.groups = min(max(self.groups, self._batch), self._ceiling)
+
+
+class SourceMix:
+    """Deals sources by weight. A replacement keeps its source, so failures don't shift the mix."""
+
+    def __init__(self, weights: Mapping[str, float]) -> None:
+        self._weights = weights
+        self._dealt: Counter[str] = Counter()
+        self._owed: deque[str] = deque()
+
+    def next(self) -> str:
+        if self._owed:
+            return self._owed.popleft()
+        source = min(self._weights, key=lambda name: (self._dealt[name] + 0.5) / self._weights[name])
+        self._dealt[source] += 1
+        return source
+
+    def replace(self, source: str) -> None:
+        self._owed.append(source)

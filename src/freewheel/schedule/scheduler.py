@@ -1,0 +1,155 @@
+"""The scheduling policy as a state machine: events go in, and orders for the rollout loop come out."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from freewheel.recipe.schedule import ScheduleSettings
+from freewheel.records import FinalState
+from freewheel.schedule.admission import SourceMix, Window
+from freewheel.schedule.buffer import Buffer
+from freewheel.schedule.groups import Group, Slot
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The size of the work."""
+
+    steps: int
+    batch_groups: int
+    group_size: int
+    filters: bool
+    """Whether a group whose rewards are all equal is dropped and replaced."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    slots: list[Slot]
+    empty_places: int
+    """Places given up because too many groups in a row were filtered."""
+    waited: float
+
+
+class Scheduler:
+    """Never hands out an episode that is past the staleness bound, and never deadlocks.
+
+    Both rest on one invariant: the groups in the buffer fit in the batches that are left before a slot
+    started now would go stale. So a slot that is started or retried can always be waited for.
+    """
+
+    def __init__(
+        self,
+        settings: ScheduleSettings,
+        shape: Shape,
+        weights: Mapping[str, float],
+        clock: Callable[[], float],
+    ) -> None:
+        self._settings, self._shape, self._clock = settings, shape, clock
+        self._bound = settings.staleness_bound
+        self._buffer = Buffer(shape.batch_groups, trims=settings.stragglers == "trim")
+        self._window = Window(shape.batch_groups, ceiling=(self._bound + 1) * shape.batch_groups)
+        self._mix = SourceMix(weights)
+        self._group_ids, self._slot_ids = itertools.count(), itertools.count()
+        self._published = -1
+        self._next_version = 0
+        self._filtered_in_a_row = 0
+        self._published_at = self._taken_at = clock()
+        self.to_start: deque[Slot] = deque()
+        self.to_drop: deque[Slot] = deque()
+        """Each has its `fate` set. One that is still running must be cancelled."""
+
+    @property
+    def groups_under_way(self) -> int:
+        return len(self._buffer)
+
+    def publish(self, version: int) -> None:
+        """Every request from now on is sampled by `version` or later, and the trainer is free."""
+        self._published, self._published_at = version, self._clock()
+        self._admit()
+
+    def finish(self, slot: Slot, oldest_version: int, reward: float) -> None:
+        slot.status, slot.reward, slot.deadline = "finished", reward, oldest_version + self._bound
+        self._settle(slot.group)
+
+    def fail(self, slot: Slot) -> None:
+        slot.status = "failed"
+        self._settle(slot.group)
+
+    def take(self) -> Batch | None:
+        """The next batch, if the trainer may step now. Call it only once the last step is published."""
+        groups = self._buffer.choose(self._next_version)
+        if groups is None:
+            return None
+        for group in groups:
+            self._buffer.remove(group)
+            self._drop([slot for slot in group.slots if slot.status == "running"], "stale")
+        self._next_version += 1
+        stale = self._resample_stale()
+        now = self._clock()
+        waited = now - self._published_at
+        if self._next_version > 1:  # the first batch is waited for whatever the window
+            self._window.adapt(
+                waited=waited,
+                step_seconds=self._published_at - self._taken_at,
+                spare_groups=self._buffer.complete_groups,
+                stale_share=stale / (self._shape.batch_groups * self._shape.group_size),
+            )
+        self._taken_at = now
+        self._admit()
+        slots = [slot for group in groups for slot in group.finished]
+        return Batch(slots, sum(not group.slots for group in groups), waited)
+
+    def _admit(self) -> None:
+        last_version = min(self._published + self._bound, self._shape.steps - 1)
+        ceiling = (last_version - self._next_version + 1) * self._shape.batch_groups
+        while len(self._buffer) < min(self._window.groups, ceiling):
+            group = Group(next(self._group_ids), self._mix.next())
+            waits = self._settings.stragglers == "wait"
+            group.slots = [self._start(group, protected=waits) for _ in range(self._shape.group_size)]
+            self._buffer.update(group)
+
+    def _start(self, group: Group, *, protected: bool) -> Slot:
+        slot = Slot(next(self._slot_ids), group, self._published + self._bound, protected)
+        self.to_start.append(slot)
+        return slot
+
+    def _settle(self, group: Group) -> None:
+        if not group.complete:
+            return
+        finished = group.finished
+        if not finished:
+            self._replace(group)
+        elif self._shape.filters and len({slot.reward for slot in finished}) == 1:
+            self._drop(finished, "filtered")
+            self._filtered_in_a_row += 1
+            if self._filtered_in_a_row <= self._settings.max_filtered_groups:
+                self._replace(group)
+            else:
+                group.slots = []
+                self._buffer.update(group)
+        else:
+            self._filtered_in_a_row = 0
+            self._buffer.update(group)
+
+    def _replace(self, group: Group) -> None:
+        self._buffer.remove(group)
+        self._mix.replace(group.source)
+        self._admit()
+
+    def _resample_stale(self) -> int:
+        """Start again each slot that can't meet the bound any more. Its siblings that can are kept."""
+        count = 0
+        for group in self._buffer:
+            for index, slot in enumerate(group.slots):
+                if slot.status != "failed" and slot.deadline < self._next_version:
+                    self._drop([slot], "stale")
+                    group.slots[index] = self._start(group, protected=self._settings.stragglers == "retry")
+                    self._buffer.update(group)
+                    count += 1
+        return count
+
+    def _drop(self, slots: list[Slot], fate: FinalState) -> None:
+        for slot in slots:
+            slot.fate = fate
+        self.to_drop += slots

@@ -1,0 +1,10 @@
+"""Keeps text from models, tasks and tools from commanding a terminal."""
+
+import re
+
+# Control characters other than tab and newline, overrides of text direction, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -1,0 +1,1 @@
+"""Turning recorded episodes into new weights. `plan` and `prefixes` need no torch."""

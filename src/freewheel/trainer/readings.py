@@ -1,0 +1,41 @@
+"""Collects per-token readings over a step, and sums them up as metrics."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from freewheel.algorithms.diagnostics import explained_variance, kl_estimate, mismatch
+
+
+class Readings:
+    def __init__(self, version: int) -> None:
+        self._version = version
+        self._columns: dict[str, list[Tensor]] = defaultdict(list)
+
+    def add(self, columns: dict[str, Tensor], *, first_update: bool) -> None:
+        columns["first_update"] = torch.full((len(columns["logprob"]),), first_update)
+        for name, column_A in columns.items():
+            self._columns[name].append(column_A.detach())
+
+    def metrics(self) -> dict[str, float]:
+        """A metric that no token speaks for is left out, never made up."""
+        table = {name: torch.cat(pieces).cpu().numpy() for name, pieces in self._columns.items()}
+        means = {
+            "entropy": "entropy",
+            "clipped": "clip_fraction",
+            "value_loss": "value_loss",
+            "value": "value_mean",
+        }
+        metrics = {metric: float(table[name].mean()) for name, metric in means.items() if name in table}
+        if "target" in table:
+            metrics["explained_variance"] = explained_variance(table["value"], table["target"])
+        if "sampler" in table:
+            # After the first update the weights are no longer those of any version that sampled.
+            fresh_A = table["first_update"] & (table["version"] == self._version)
+            older_A = table["first_update"] & ~fresh_A
+            if fresh_A.any():
+                metrics |= mismatch(table["logprob"][fresh_A], table["sampler"][fresh_A])
+            if older_A.any():
+                metrics["drift_kl"] = kl_estimate(table["logprob"][older_A], table["sampler"][older_A])
+        return metrics
