@@ -28,7 +28,8 @@ def _checked(message: Any, number: int) -> Message:
     if not isinstance(content, str):
         raise ValueError(f"message {number} needs text as its 'content'")
     content = content.encode(errors="replace").decode()  # half a surrogate pair can't be tokenised
-    checked = {key: value for key, value in message.items() if value is not None} | {"content": content}
+    checked: Message = {key: value for key, value in message.items() if value is not None}
+    checked["content"] = content
     try:
         for call in checked.get("tool_calls", ()):
             if not isinstance(call["function"]["name"], str) or not isinstance(call_arguments(call), dict):

@@ -106,7 +106,8 @@ def _read_tokenizer(folder: Path) -> Tokenizer:
     from transformers import AutoTokenizer
 
     converted: Any = AutoTokenizer.from_pretrained(folder)
-    return converted.backend_tokenizer
+    tokenizer: Tokenizer = converted.backend_tokenizer
+    return tokenizer
 
 
 def _read_template(folder: Path, settings: dict[str, Any]) -> str:

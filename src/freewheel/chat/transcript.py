@@ -94,4 +94,4 @@ def transcribe(renderer: Renderer, messages: Sequence[Message], schemas: Schemas
 
 
 def is_trained_turn(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight", 1) != 0
+    return bool(message["role"] == "assistant" and message.get("weight", 1))

@@ -14,6 +14,8 @@ class Request:
     temperature: float
     """0 is greedy, and then log-probabilities are taken at temperature 1."""
     stop_tokens: frozenset[int]
+    priority: int = 0
+    """Lower goes first when an engine is full."""
 
 
 @dataclass

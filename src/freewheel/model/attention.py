@@ -1,7 +1,7 @@
 """Attention over packed tokens, where each run of queries reads keys gathered along its own path.
 
 The trainer gathers keys from the pack itself and the engine from its cache; the rest is shared.
-Tensor names end in their shape: Q queries, K keys, S segments, L padded length, H heads, D head size.
+Tensor names end in their shape: Q queries, K keys, H heads, D head size.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
+
+from freewheel.model.decode_attention import DecodeBatch
 
 IMPLEMENTATION = "freewheel"
 
@@ -48,7 +50,7 @@ class Layout:
             return self._attend_varlen(query_QHD, key_KHD, value_KHD, scale)
         outputs = []
         if self._singles:
-            outputs.append(self._attend_singles(query_QHD[: self._singles], key_KHD, value_KHD, scale))
+            outputs.append(self._decode_batch.attend(query_QHD[: self._singles], key_KHD, value_KHD, scale))
         if self._singles < len(self._segments):
             outputs += self._attend_runs(query_QHD[self._singles :], key_KHD, value_KHD, scale)
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
@@ -73,24 +75,6 @@ class Layout:
         )
         assert isinstance(output, Tensor)
         return output
-
-    def _attend_singles(self, query_SHD: Tensor, key_KHD: Tensor, value_KHD: Tensor, scale: float) -> Tensor:
-        paths, padding_S11L = self._padded_paths
-        count, heads, size = query_SHD.shape
-        key_heads = key_KHD.shape[1]
-        key_SHLD, value_SHLD = (
-            table.index_select(0, paths).view(count, -1, key_heads, table.shape[2]).transpose(1, 2)
-            for table in (key_KHD, value_KHD)
-        )
-        # The heads that share a key head pose as its queries, so that keys are read once.
-        output = scaled_dot_product_attention(
-            query_SHD.reshape(count, key_heads, heads // key_heads, size),
-            key_SHLD,
-            value_SHLD,
-            attn_mask=padding_S11L.to(query_SHD.dtype),
-            scale=scale,
-        )
-        return output.reshape(count, heads, -1)
 
     def _attend_runs(
         self, query_QHD: Tensor, key_KHD: Tensor, value_KHD: Tensor, scale: float
@@ -123,14 +107,8 @@ class Layout:
         return self._tensor(np.concatenate([segment.path for segment in self._segments[self._singles :]]))
 
     @cached_property
-    def _padded_paths(self) -> tuple[Tensor, Tensor]:
-        lengths_S = np.array(self._key_counts[: self._singles])
-        real_SL = np.arange(lengths_S.max()) < lengths_S[:, None]
-        # Padding points at a real key: an unwritten one could hold a NaN, which no mask removes.
-        paths_SL = np.full(real_SL.shape, self._segments[0].path[0], dtype=np.int64)
-        paths_SL[real_SL] = np.concatenate([segment.path for segment in self._segments[: self._singles]])
-        padding_SL = np.where(real_SL, np.float32(0), np.float32(-np.inf))
-        return self._tensor(paths_SL.ravel()), self._tensor(padding_SL[:, None, None])
+    def _decode_batch(self) -> DecodeBatch:
+        return DecodeBatch([segment.path for segment in self._segments[: self._singles]], self._device)
 
     @cached_property
     def _varlen_indices(self) -> tuple[Tensor, Tensor, Tensor]:

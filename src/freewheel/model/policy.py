@@ -1,5 +1,6 @@
 """A transformers causal model, split into a body that runs on packed tokens and a head."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,8 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, GenerationConfig, GradientCheckpointingLayer
 from transformers.utils import logging
 
 from freewheel.errors import InputError
@@ -52,10 +54,17 @@ class Policy:
         return logits_TV
 
     def checkpoint_activations(self) -> None:
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
-        # Layers only checkpoint in training mode. Their children stay out of it, so dropout stays off.
-        for module in self.model.modules():
-            module.training = getattr(module, "gradient_checkpointing", False) and module is not self._body
+        """Keep only each layer's input, and run the layer again in the backward pass.
+
+        transformers' own switch works only in training mode, which would also turn dropout on.
+        """
+        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        if not layers:
+            raise InputError(
+                f"trainer.activation_checkpointing: {type(self.model).__name__} doesn't support it."
+            )
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def save(self, folder: Path) -> None:
         """Write an ordinary Hugging Face folder, tokenizer included."""

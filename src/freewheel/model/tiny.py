@@ -24,6 +24,8 @@ def save_tiny_weights(folder: Path, shape: TinySettings, seed: int) -> None:
         max_position_embeddings=shape.context,
         # A large base leaves most of a head's dimensions nearly still, which copying from far back needs.
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+        # At the usual 0.02 a model this narrow takes many times longer to learn to copy.
+        initializer_range=0.1,
         tie_word_embeddings=True,
         eos_token_id=tokenizer.token_to_id(TURN_END),
         pad_token_id=tokenizer.token_to_id(PADDING),

@@ -37,7 +37,9 @@ def _spell(location: tuple[int | str, ...], node: Any) -> str:
     """Write a location as an override would, with names in place of indices."""
     parts = []
     for part in location:
-        node = node[part] if isinstance(node, list) else node.get(part) if isinstance(node, dict) else None
+        if isinstance(node, list):
+            node = dict(enumerate(node))
+        node = node.get(part) if isinstance(node, dict) else None
         named = isinstance(part, int) and isinstance(node, dict) and "name" in node
         parts.append(str(node["name"] if named else part))
     return ".".join(parts)

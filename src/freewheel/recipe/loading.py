@@ -60,7 +60,7 @@ def _locate(reference: str) -> Path:
     nearby = [str(file) for file in path.parent.glob("*.toml") if file.name != "pyproject.toml"]
     raise InputError(
         f"There is no recipe file or built-in recipe '{reference}'. "
- f"{suggest(reference, [*built_in, *nearby])}"
+        f"{suggest(reference, [*built_in, *nearby])}"
     )
 
 

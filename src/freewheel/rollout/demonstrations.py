@@ -108,7 +108,7 @@ def _as_reply(turn: Any) -> Reply:
         ]
     except (KeyError, TypeError, AttributeError):
         raise EnvFault(
-            f'demonstrate yielded {turn!r:.80}. '
- 'Yield text, {"name": ..., "arguments": {...}} or a list of those'
+            f"demonstrate yielded {turn!r:.80}. "
+            'Yield text, {"name": ..., "arguments": {...}} or a list of those'
         ) from None
     return parse_reply("\n".join(parts))

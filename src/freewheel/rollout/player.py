@@ -67,7 +67,10 @@ class Player:
         self, episode: Episode, session: Session, transcript: Transcript, router: Router
     ) -> Ending | None:
         budget = min(self._settings.max_turn_tokens, transcript.room)
-        request = Request(transcript.context, budget, self._temperature, self._renderer.stop_tokens)
+        # Older groups go first: they are nearest to going stale, and their earlier turns are still cached.
+        request = Request(
+            transcript.context, budget, self._temperature, self._renderer.stop_tokens, episode.group
+        )
         completion = await router.generate(episode.group, request)
         reply = transcript.add_sampled(completion.tokens, completion.logprobs, completion.versions)
         episode.turn_rewards.append(0.0)

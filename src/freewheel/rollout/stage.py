@@ -17,6 +17,7 @@ from freewheel.rollout.tasks import load_tasks
 from freewheel.rollout.turns import opening
 
 Settings = TypeVar("Settings", bound=PlaySettings, covariant=True)
+Opened = TypeVar("Opened", bound=PlaySettings)
 TRIAL_TASKS = 3
 
 
@@ -39,7 +40,7 @@ class Stages:
         self._cleanup, self._trial = cleanup, trial
         self._shared: dict[str, Any] = {}
 
-    async def open(self, settings: Settings) -> Stage[Settings]:
+    async def open(self, settings: Opened) -> Stage[Opened]:
         is_eval = isinstance(settings, EvalSettings)
         try:
             env = load_env_class(settings.env)

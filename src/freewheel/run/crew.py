@@ -11,6 +11,7 @@ from freewheel.recipe.recipe import Recipe
 from freewheel.recipe.workers import EngineSettings, TrainerSettings
 from freewheel.run.placement import Place, Placement, place_workers
 from freewheel.runtime.local import LocalRuntime
+from freewheel.runtime.memory import KEEP_FREED_MEMORY
 from freewheel.runtime.worker import Worker
 
 SERVICES = "freewheel.run.services"
@@ -22,6 +23,7 @@ WORKER_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     # Asking CUDA itself whether there is a GPU would make it unusable after the fork.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "GLIBC_TUNABLES": KEEP_FREED_MEMORY,
 }
 
 

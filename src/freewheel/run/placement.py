@@ -55,7 +55,7 @@ def place_workers(recipe: Recipe, hardware: Hardware) -> Placement:
     def shares(device: str) -> tuple[float, float]:
         """What all the engines on a device get, and what all its evaluators get."""
         if device == "cpu":
-            return 0.5, 0.125
+            return 0.5, 0.25
         if device == trainer:
             return 0.2, 0.12
         return (0.6, 0.22) if device in engines and device in evaluators else (0.8, 0.8)

@@ -16,6 +16,7 @@ from freewheel.recipe.model import TinySettings
 from freewheel.recipe.workers import EngineSettings, EvaluatorSettings, TrainerSettings
 from freewheel.records import Snapshot, StepRecord, StepResult, Trace
 from freewheel.run.placement import Hardware, Place, usable_cores
+from freewheel.runtime.memory import release_freed_memory
 from freewheel.runtime.serving import Service
 from freewheel.trainer.trainer import Trainer
 from freewheel.weights.flat_file import FlatFiles
@@ -44,6 +45,7 @@ class TrainerService(Service):
         policy = Policy(folder, torch.device(place.device), torch.float32)
         self._trainer = Trainer(policy, settings, algorithm, getattr(torch, place.dtype))
         self._snapshots = FlatFiles(policy, getattr(torch, snapshot_dtype))
+        release_freed_memory()
 
     def step(self, record: StepRecord, traces: Sequence[Sequence[Trace]]) -> StepResult:
         return self._trainer.step(record, traces)
@@ -104,6 +106,8 @@ class EngineService(Service):
         if snapshot.revision != self._revision:
             self._engine.drop_cache()
             self._snapshots.read(snapshot.path)
+        if self._revision is None:
+            release_freed_memory()  # that of the weights it started with
         self._revision, self._engine.version = snapshot.revision, snapshot.version
 
     def use_threads(self, count: int) -> None:

@@ -28,7 +28,7 @@ from freewheel.run.warm_start import Lessons, imitate
 from freewheel.store.folder import built_aside
 
 CACHE_FORMAT = 1
-TOKENIZER_CONVERSATIONS = 500
+TOKENIZER_CONVERSATIONS = 1000
 
 
 @dataclass(frozen=True)

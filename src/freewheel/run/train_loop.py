@@ -113,6 +113,6 @@ class TrainLoop:
                 "short_batch",
                 f"Over {self.recipe.schedule.max_filtered_groups} groups in a row had equal rewards "
                 f"and were filtered, so this step has {len(harvest.episodes)} episodes. "
- "The tasks may be too easy or too hard.",
+                "The tasks may be too easy or too hard.",
             )
         self._stepping_short = short

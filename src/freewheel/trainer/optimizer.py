@@ -23,7 +23,9 @@ class Optimizer:
         model = policy.model
         tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
         tables.add(id(model.get_output_embeddings().weight))
-        for_muon, matrices, vectors = [], [], []
+        for_muon: list[Tensor] = []
+        matrices: list[Tensor] = []
+        vectors: list[Tensor] = []
         for parameter in model.parameters():
             if settings.optimizer == "muon" and parameter.ndim == 2 and id(parameter) not in tables:
                 for_muon.append(parameter)

@@ -45,7 +45,8 @@ class Trainer:
         if isinstance(loss, PolicyLoss) and self._needs_values_first(record):
             loss.credit_values(self._values(record, traces))
         result, readings = StepResult(), Readings(version=record.step - 1)
-        losses, norms = [], []
+        losses: list[float] = []
+        norms: list[float] = []
         for number, micro_batches in enumerate(record.updates):
             if not micro_batches:
                 continue

@@ -20,7 +20,7 @@ def cache_capacity(policy: Policy, cache_gb: float | None, share: float, longest
         if capacity < longest:
             raise InputError(
                 f"{section}.cache_gb = {cache_gb:g} holds {capacity} tokens, "
- f"but an episode may have {longest}. "
+                f"but an episode may have {longest}. "
                 f"Raise it to {longest * token_bytes * 1.01 / GB:.3g}, or lower max_episode_tokens."
             )
         return capacity

@@ -38,7 +38,6 @@ class EmbeddedEngine:
         self._tree, self._cache = PrefixTree(capacity), KVCache(policy, capacity)
         self._generator = torch.Generator(policy.device).manual_seed(seed)
         self._sequences: dict[int, _Sequence] = {}
-        """By ticket, oldest first. The older a sequence, the stronger its claim on the cache."""
         self.version = 0
 
     @property
@@ -59,10 +58,8 @@ class EmbeddedEngine:
     ) -> None:
         """Score the last `count` tokens. This goes first, since the trainer is waiting for it."""
         self._check_fits(len(tokens) - 1)
-        request = Request(tokens, 0, temperature, frozenset())
-        self._sequences = {
-            ticket: _Sequence(request, deliver, list(tokens[:-1]), tokens[-count:])
-        } | self._sequences
+        request = Request(tokens, 0, temperature, frozenset(), priority=-1)
+        self._sequences[ticket] = _Sequence(request, deliver, list(tokens[:-1]), tokens[-count:])
 
     def abort(self, ticket: int) -> None:
         if ticket in self._sequences:
@@ -101,15 +98,18 @@ class EmbeddedEngine:
         work: list[tuple[Sequence[int], Segment]] = []
         ready: dict[int, _Sequence] = {}
         budget = self._settings.prefill_tokens
-        for rank, (ticket, sequence) in enumerate(self._sequences.items()):
+        queue = sorted(self._sequences.items(), key=lambda item: item[1].request.priority)
+        for rank, (ticket, sequence) in enumerate(queue[: self._settings.max_running]):
             path, tokens = sequence.path, sequence.tokens
             starting = not path
-            if rank >= self._settings.max_running or (starting and budget <= 0):
-                break
+            if starting and budget <= 0:
+                continue
             self._tree.follow(path, tokens)
             missing = len(tokens) - len(path)
             wanted = min(missing + HEADROOM * rank, self._tree.capacity) if starting and missing else missing
-            if not self._make_room(wanted, rank):
+            if self._tree.free < wanted and not self._make_room(
+                wanted, [each for _, each in queue[rank + 1 :]]
+            ):
                 self._tree.release(path)
                 break
             count = min(missing, max(budget, 1))
@@ -123,16 +123,13 @@ class EmbeddedEngine:
                 ready[ticket] = sequence
         return work, ready
 
-    def _make_room(self, slots: int, rank: int) -> bool:
-        """Evict idle prefixes, then pause sequences younger than `rank`, youngest first."""
-        if self._tree.free >= slots:
-            return True
-        sequences = list(self._sequences.values())
-        younger = [sequence for sequence in sequences[rank + 1 :] if sequence.path]
-        while not self._tree.make_room(slots, (sequence.path for sequence in sequences)):
-            if not younger:
+    def _make_room(self, slots: int, behind: list[_Sequence]) -> bool:
+        """Evict idle prefixes, then pause the sequences that are `behind` in the queue, last first."""
+        running = [sequence for sequence in behind if sequence.path]
+        while not self._tree.make_room(slots, (sequence.path for sequence in self._sequences.values())):
+            if not running:
                 return False
-            self._tree.release(younger.pop().path)
+            self._tree.release(running.pop().path)
         return True
 
     def _score(self, ticket: int, sequence: _Sequence) -> None:

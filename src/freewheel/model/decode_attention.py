@@ -1,0 +1,80 @@
+"""Attention for a batch of sequences that have one query each, with no loop over the sequences.
+
+Tensor names end in their shape: S sequences, L their padded length, K keys, H heads, D head size.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import embedding_bag, scaled_dot_product_attention
+
+warnings.filterwarnings("ignore", message="Sparse CSR tensor support is in beta")
+
+
+class DecodeBatch:
+    def __init__(self, paths: Sequence[NDArray[Any]], device: torch.device) -> None:
+        lengths_S = np.array([len(path) for path in paths])
+        real_SL = np.arange(lengths_S.max()) < lengths_S[:, None]
+        # Padding points at a real key: an unwritten one could hold a NaN, which no mask removes.
+        paths_SL = np.full(real_SL.shape, paths[0][0], dtype=np.int64)
+        paths_SL[real_SL] = np.concatenate(paths)
+        padding_SL = np.where(real_SL, np.float32(0), np.float32(-np.inf))
+        self._paths_SL = torch.from_numpy(paths_SL).to(device)
+        self._padding_S1L = torch.from_numpy(padding_SL[:, None]).to(device)
+        self._patterns: dict[tuple[int, ...], Tensor] = {}
+
+    def attend(self, query_SHD: Tensor, key_KHD: Tensor, value_KHD: Tensor, scale: float) -> Tensor:
+        if query_SHD.is_cpu and query_SHD.dtype == torch.float32 and not torch.is_grad_enabled():
+            return self._attend_in_place(query_SHD, key_KHD, value_KHD, scale)
+        count, heads, size = query_SHD.shape
+        key_SHLD, value_SHLD = (
+            table.index_select(0, self._paths_SL.flatten()).unflatten(0, (count, -1)).transpose(1, 2)
+            for table in (key_KHD, value_KHD)
+        )
+        # The heads that share a key head pose as its queries, so that keys are read once.
+        output = scaled_dot_product_attention(
+            query_SHD.reshape(count, key_KHD.shape[1], -1, size),
+            key_SHLD,
+            value_SHLD,
+            attn_mask=self._padding_S1L[:, None].to(query_SHD.dtype),
+            scale=scale,
+        )
+        return output.reshape(count, heads, -1)
+
+    def _attend_in_place(self, query_SHD: Tensor, key_KHD: Tensor, value_KHD: Tensor, scale: float) -> Tensor:
+        """Reads keys and values where they lie. On a CPU, gathering them costs several times the maths."""
+        count, heads, _ = query_SHD.shape
+        pattern = self._pattern(heads, *key_KHD.shape[:2])
+        keys, values = key_KHD.flatten(0, 1), value_KHD.flatten(0, 1)
+        scores = torch.sparse.sampled_addmm(pattern, query_SHD.flatten(0, 1), keys.T, alpha=scale).values()
+        weights_SHL = scores.view(count, heads, -1).add_(self._padding_S1L).softmax(-1)
+        output = embedding_bag(
+            pattern.col_indices(),
+            values,
+            pattern.crow_indices(),
+            mode="sum",
+            per_sample_weights=weights_SHL.flatten(),
+            include_last_offset=True,
+        )
+        return output.view(count, heads, -1)
+
+    def _pattern(self, heads: int, keys: int, key_heads: int) -> Tensor:
+        """A sparse matrix with a row for each query head, and an entry for each key that it reads."""
+        if (heads, keys, key_heads) not in self._patterns:
+            count, length = self._paths_SL.shape
+            key_head_H1 = torch.arange(heads)[:, None] // (heads // key_heads)
+            columns = (self._paths_SL[:, None] * key_heads + key_head_H1).flatten()
+            # Columns are unsorted and padding repeats them, which the two kernels above don't mind.
+            self._patterns[heads, keys, key_heads] = torch.sparse_csr_tensor(
+                torch.arange(count * heads + 1) * length,
+                columns,
+                torch.zeros(len(columns)),
+                size=(count * heads, keys * key_heads),
+                check_invariants=False,
+            )
+        return self._patterns[heads, keys, key_heads]

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+import torch
+from models import save_model
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["FREEWHEEL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def model_folders(tmp_path_factory):
+    """Two small random models with grouped heads: a Qwen3 with tied embeddings, and a Llama without."""
+    return {
+        "qwen3": save_model(tmp_path_factory.mktemp("qwen3"), "qwen3", tie_word_embeddings=True),
+        "llama": save_model(tmp_path_factory.mktemp("llama"), "llama", tie_word_embeddings=False),
+    }
+
+
+@pytest.fixture(params=["qwen3", "llama"])
+def each_model(request, model_folders):
+    return model_folders[request.param]
+
+
+@pytest.fixture(scope="session")
+def model(model_folders):
+    return model_folders["qwen3"]

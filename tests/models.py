@@ -1,0 +1,176 @@
+"""Small real models, and the plain, slow ways to run them that the fast paths are compared with."""
+
+import itertools
+import random
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from freewheel.engines.embedded.engine import EmbeddedEngine
+from freewheel.engines.protocol import Request
+from freewheel.model.policy import Policy
+from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
+from freewheel.recipe.algorithm import AlgorithmSettings
+from freewheel.recipe.workers import EngineSettings, TrainerSettings
+from freewheel.records import StepRecord, Trace
+from freewheel.trainer.plan import cut_micro_batches
+from freewheel.trainer.trainer import Trainer
+
+VOCABULARY = 259
+CPU = torch.device("cpu")
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.15,  # large, so that a wrong attention pattern changes the output
+    "bos_token_id": 0,
+    "pad_token_id": 0,
+    "eos_token_id": 2,
+}
+
+
+def save_model(folder, kind, seed=0, **settings):
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(seed)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SHAPE | settings)).save_pretrained(folder)
+    save_tiny_tokenizer(folder)
+    return folder
+
+
+def plain_model(folder, device=CPU):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
+
+
+def plain_logprobs(model, tokens, temperature=1.0):
+    """The log-probability of every token but the first."""
+    ids = torch.tensor(list(tokens), device=model.device)
+    logits = model(input_ids=ids[None]).logits[0, :-1] / temperature
+    return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+
+
+def action_logprobs(model, trace, temperature=1.0):
+    acted = torch.tensor(list(trace.action_mask[1:]), dtype=torch.bool, device=model.device)
+    return plain_logprobs(model, trace.tokens, temperature)[acted]
+
+
+def random_tokens(count, seed):
+    return random.Random(seed).choices(range(3, VOCABULARY), k=count)
+
+
+def trace_of(*pieces, logprob=-5.0, version=0):
+    """Pieces alternate between context and a sampled turn."""
+    trace = Trace()
+    for index, piece in enumerate(pieces):
+        if index % 2:
+            trace.add_turn(piece, [logprob] * len(piece), [version] * len(piece))
+        else:
+            trace.add_context(piece)
+    return trace
+
+
+def branching_traces():
+    """Shared prompts, a shared first turn, a duplicate, a prefix of another, and a stranger."""
+    system, first, second = random_tokens(20, 0), random_tokens(6, 1), random_tokens(5, 2)
+    turn, result = random_tokens(7, 3), random_tokens(9, 4)
+    return [
+        [trace_of(system + first, turn, result, random_tokens(4, 5))],
+        [trace_of(system + first, turn, result, random_tokens(8, 6))],
+        [trace_of(system + first, turn, result, random_tokens(4, 5))],
+        [trace_of(system + first, turn)],
+        [trace_of(system + second, [*turn[:3], 9, 8])],
+        [trace_of(system + second, [*turn[:3], 7, 8])],
+        [trace_of(system + second, [4])],
+        [trace_of(random_tokens(3, 7), random_tokens(11, 8))],
+    ]
+
+
+def make_trainer(folder, algorithm=None, device=CPU, dtype=torch.float32, **settings):
+    algorithm = AlgorithmSettings(**algorithm) if algorithm is not None else None
+    return Trainer(Policy(folder, device, torch.float32), TrainerSettings(**settings), algorithm, dtype)
+
+
+def make_record(traces, rewards, groups=None, budget=4096, temperature=1.0, **changes):
+    """A number as an episode's reward is put on its last turn."""
+    episodes = list(range(len(traces)))
+    turns = [sum(len(trace.turn_ends) for trace in each) for each in traces]
+    fields = {
+        "step": 1,
+        "episodes": episodes,
+        "groups": groups or [0] * len(traces),
+        "rewards": [
+            reward if isinstance(reward, list) else [0.0] * (count - 1) + [reward]
+            for reward, count in zip(rewards, turns, strict=True)
+        ],
+        "updates": [cut_micro_batches(traces, episodes, budget)],
+        "minibatches": [episodes],
+        "lr_scale": 1.0,
+        "lr": 0.0,
+        "temperature": temperature,
+        "seed": 0,
+        "threads": 1,
+    }
+    return StepRecord(**fields | changes)
+
+
+def step_with_gradients(trainer, record, traces):
+    """The step's result, and the gradients that the optimiser was last given."""
+    named = dict(trainer.policy.model.named_parameters())
+    named |= {"value_head": trainer.critic.weight} if trainer.critic else {}
+    gradients = {}
+    hooks = [
+        parameter.register_post_accumulate_grad_hook(
+            lambda parameter, name=name: gradients.update({name: parameter.grad.clone()})
+        )
+        for name, parameter in named.items()
+    ]
+    result = trainer.step(record, traces)
+    for hook in hooks:
+        hook.remove()
+    return result, gradients
+
+
+class Bench:
+    """Drives an embedded engine by hand."""
+
+    def __init__(self, folder, capacity=4096, device=CPU, dtype=torch.float32, seed=0, **settings):
+        self.policy = Policy(folder, device, dtype)
+        self.engine = EmbeddedEngine(self.policy, EngineSettings(**settings), capacity, seed)
+        self.done = {}
+        self.computed = []
+        self._tickets = itertools.count()
+        self.policy.model.get_input_embeddings().register_forward_hook(
+            lambda _, inputs, __: self.computed.append(inputs[0].numel())
+        )
+
+    def submit(self, prompt, max_tokens, temperature=1.0, stop=()):
+        ticket = next(self._tickets)
+        request = Request(prompt, max_tokens, temperature, frozenset(stop))
+        self.engine.submit(ticket, request, lambda completion: self.done.update({ticket: completion}))
+        return ticket
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.engine.busy:
+                return
+            self.engine.step()
+        raise AssertionError("the engine makes no progress")
+
+    def generate(self, prompts, max_tokens, temperature=1.0, stop=()):
+        tickets = [self.submit(prompt, max_tokens, temperature, stop) for prompt in prompts]
+        self.drain()
+        return [self.done[ticket] for ticket in tickets]
+
+
+def worst_gap(model, prompts, completions, temperature=1.0):
+    """The largest difference between an engine's log-probabilities and plain transformers'."""
+    gaps = []
+    for prompt, completion in zip(prompts, completions, strict=True):
+        with torch.no_grad():
+            expected = plain_logprobs(model, [*prompt, *completion.tokens], temperature)[len(prompt) - 1 :]
+        gaps.append(float((expected.cpu() - torch.tensor(completion.logprobs)).abs().max()))
+    return max(gaps)

@@ -1,0 +1,84 @@
+"""Environments for whole runs with a random tiny model, whose tokens are bytes."""
+
+import asyncio
+import os
+import random
+
+import freewheel as fw
+
+
+class Letters(fw.Env):
+    """Rewards ASCII letters, which random bytes hold about a fifth of the time."""
+
+    @classmethod
+    def tasks(cls, split, options):
+        return [{"id": f"{split}-{number}", "question": f"Say {number}."} for number in range(16)]
+
+    def reset(self, task):
+        return task["question"]
+
+    def reward(self, episode):
+        text = episode.final_text
+        return sum(letter.isascii() and letter.isalpha() for letter in text) / max(1, len(text))
+
+
+class Chatter(Letters):
+    """Keeps talking, after a wait, so that episodes are under way when the weights change."""
+
+    async def respond(self, text):
+        await asyncio.sleep(random.uniform(0, self.options.get("wait", 0)))
+        self.add_reward(random.random(), "noise")
+        return "Go on."
+
+
+class Gated(Letters):
+    """Holds every episode until a file exists."""
+
+    async def reset(self, task):
+        while not os.path.exists(self.options["gate"]):
+            await asyncio.sleep(0.02)
+        return task["question"]
+
+
+class Hopeless(Letters):
+    def reward(self, episode):
+        return 0
+
+
+class Flaky(Letters):
+    """Task 3 always fails, task 4 is too long, and other episodes fail now and then."""
+
+    def reset(self, task):
+        return "x" * 500 if task.id == "train-4" else task["question"]
+
+    def reward(self, episode):
+        if episode.task.id == "train-3" or episode.id % 7 == 0:
+            raise ConnectionError("the grader is down")
+        return super().reward(episode)
+
+
+class Broken(Letters):
+    def reward(self, episode):
+        return episode.task["answr"]
+
+
+class Echo(fw.Env):
+    """Has demonstrations: call the tool with the word, then say what it returns."""
+
+    @classmethod
+    def tasks(cls, split, options):
+        return [{"word": word} for word in ("cat", "dog")]
+
+    def reset(self, task):
+        return task["word"]
+
+    @fw.tool
+    def shout(self, word: str) -> str:
+        """Put a word in capitals."""
+        return word.upper()
+
+    def demonstrate(self, task):
+        yield (yield {"name": "shout", "arguments": {"word": task["word"]}})
+
+    def reward(self, episode):
+        return float(episode.final_text == episode.task["word"].upper() and len(episode.tool_calls) == 1)
