@@ -11,7 +11,7 @@ from types import ModuleType
 
 from pydantic import ValidationError
 
-from freewheel.envs.env import Env
+from freewheel.envs.env import TOOL_MARK, Env
 from freewheel.errors import InputError, suggest
 
 BUILT_IN = {"calculator": "freewheel.envs.calculator:Calculator", "vault": "freewheel.envs.vault:Vault"}
@@ -96,6 +96,8 @@ def _check_hooks(env: type[Env]) -> None:
     for hook, parameters in signatures.items():
         on_class = parameters.startswith("cls")
         wanted = f"{'a @classmethod ' if on_class else ''}`def {hook}({parameters})`"
+        if hasattr(getattr(env, hook), TOOL_MARK):
+            continue  # find_tools has better advice
         if not overrides(env, hook):
             if hook in ("reset", "reward"):
                 raise InputError(f"{env.__name__} has no {hook} method. Add {wanted}.")

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-gpu test-install bench bench-learning
+
+demo: .venv/installed
+	$(BIN)/freewheel train vault-ppo
+
+test: .venv/installed
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-gpu: .venv/installed
+	$(BIN)/pytest -m gpu
+
+test-install: .venv/installed
+	PYTHON=$(PYTHON) tests/install.sh
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/versus_trl.py
+
+bench-learning: .venv/installed
+	$(BIN)/python benchmarks/vault_learning.py
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
