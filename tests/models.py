@@ -139,7 +139,7 @@ class Bench:
 
     def __init__(self, folder, capacity=4096, device=CPU, dtype=torch.float32, seed=0, **settings):
         self.policy = Policy(folder, device, dtype)
-        self.engine = EmbeddedEngine(self.policy, EngineSettings(**settings), capacity, seed)
+        self.engine = EmbeddedEngine(self.policy, EngineSettings(**settings), capacity, seed, dtype)
         self.done = {}
         self.computed = []
         self._tickets = itertools.count()

@@ -26,7 +26,7 @@ from freewheel.model.folder import find_model
 from freewheel.model.policy import Policy
 from freewheel.recipe.workers import EngineSettings
 from freewheel.records import Snapshot
-from freewheel.run.placement import Place
+from freewheel.run.placement import EngineJob, Place
 from freewheel.run.services import EngineService
 from freewheel.weights.flat_file import FlatFiles
 from freewheel.weights.pool import SnapshotPool
@@ -146,9 +146,9 @@ def test_the_least_recently_used_prefix_is_evicted(model):
 def test_the_cache_keeps_to_its_budget(model):
     policy = Policy(model, CPU, torch.float32)
     token_bytes = (2 * 2 * 2 * 16 + 64) * 4  # layers x (key, value) x heads x size, and a hidden state
-    assert cache_capacity(policy, 1 / 1024, 1, 100, "engine") == 2**20 // token_bytes
+    assert cache_capacity(policy, torch.float32, 1 / 1024, 1, 100, "engine") == 2**20 // token_bytes
     with pytest.raises(InputError, match=r"engine.cache_gb .* holds 1365 tokens.* 2000"):
-        cache_capacity(policy, 1 / 1024, 1, 2000, "engine")
+        cache_capacity(policy, torch.float32, 1 / 1024, 1, 2000, "engine")
 
 
 def ask(service, prompt, max_tokens=6):
@@ -159,7 +159,9 @@ def ask(service, prompt, max_tokens=6):
 
 
 def test_after_a_sync_an_engine_equals_a_fresh_one_and_the_trainer(each_model, tmp_path):
-    service = EngineService(each_model, Place("cpu", "float32", 1), EngineSettings(), 100, 0, "float32")
+    service = EngineService(
+        each_model, Place("cpu", "float32", 1), EngineJob(EngineSettings(), 100, 0), "float32"
+    )
     before = ask(service, SHARED)
     trainer, traces = make_trainer(each_model, lr=0.01), branching_traces()
     trainer.step(make_record(traces, [0.0] * 8), traces)

@@ -51,8 +51,52 @@ def test_packed_gradients_match_plain_transformers(each_model, dtype, tolerance,
     assert bool(varlen_calls) == (dtype == torch.bfloat16)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
-def test_a_run_finds_the_gpu_and_learns(tmp_path, algorithm):
+@pytest.mark.parametrize(("heads", "key_heads", "size"), [(9, 3, 64), (32, 8, 128), (2, 2, 24)])
+@pytest.mark.parametrize("lengths", [[1, 3000, 65], [7, 130] * 150], ids=["split", "whole"])
+def test_the_decoding_kernel_matches_plain_attention(heads, key_heads, size, lengths):
+    from freewheel.engines.embedded.paged_attention import paged_attention
+
+    torch.manual_seed(0)
+    query = torch.randn(len(lengths), heads, size, device=CUDA).bfloat16()
+    keys, values = torch.randn(2, 4000, key_heads, size, device=CUDA).bfloat16()
+    paths = torch.randint(1, 4000, (sum(lengths),), device=CUDA, dtype=torch.int32)
+    keys[0] = values[0] = torch.nan  # as an unwritten slot may be
+    starts = torch.tensor([0, *lengths], device=CUDA).cumsum(0)
+    found = paged_attention(query, keys, values, 0.2, paths, starts)
+    for row, path in enumerate(paths.split(lengths)):
+        key, value = (
+            table[path].float().repeat_interleave(heads // key_heads, 1) for table in (keys, values)
+        )
+        weights = (torch.einsum("hd,khd->hk", query[row].float(), key) * 0.2).softmax(-1)
+        torch.testing.assert_close(
+            found[row].float(), torch.einsum("hk,khd->hd", weights, value), atol=0.02, rtol=0.01
+        )
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_decoding_replays_graphs_which_see_new_weights(model, graphs):
+    bench, plain = (
+        Bench(model, device=CUDA, dtype=torch.bfloat16, cuda_graphs=graphs),
+        plain_model(model, CUDA),
+    )
+    bench.generate(PROMPTS, 5)
+    for each in (bench.policy.model, plain):
+        each.model.layers[0].mlp.down_proj.weight.data.neg_()
+    bench.engine.drop_cache()
+    bench.computed.clear()
+    assert worst_gap(plain, PROMPTS, bench.generate(PROMPTS, 30)) < 0.3
+    assert len(bench.computed) == (1 if graphs else 30)  # a replay runs no Python
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "overrides"),
+    [
+        ("ppo", []),
+        ("grpo", ["schedule.mode=hybrid"]),
+        ("ppo", ["engine.workers=0", "trainer.offload_optimizer=true"]),
+    ],
+)
+def test_a_run_finds_the_gpu_and_learns(tmp_path, algorithm, overrides):
     recipe = write_recipe(
         tmp_path,
         run={"steps": 40},
@@ -61,7 +105,7 @@ def test_a_run_finds_the_gpu_and_learns(tmp_path, algorithm):
         engine={"devices": []},
         eval=[{"temperature": 1.0, "samples": 4, "every": 20}],
     )
-    freewheel("train", recipe)
+    freewheel("train", recipe, *overrides)
     run = RunFiles(tmp_path / "run")
     run.assert_counts_add_up()
     assert run.evaluations[-1]["eval/val/reward"] > run.evaluations[0]["eval/val/reward"] + 0.2

@@ -139,6 +139,18 @@ class Snapshot:
     path: str
     revision: int
     """The version at which the weights last changed: a skipped step advances only `version`."""
+    keeps_cache: bool = False
+    """Whether engines go on from keys and values that older weights computed."""
+
+
+@dataclass
+class Span:
+    """A stretch of one activity in a worker. Short gaps inside it are left out of `busy`."""
+
+    activity: str
+    start: float
+    end: float
+    busy: float
 
 
 SequenceId: TypeAlias = tuple[int, int]

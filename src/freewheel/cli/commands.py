@@ -109,6 +109,15 @@ def episodes(
 
 
 @app.command()
+def trace(run: RunArgument, out: Annotated[Path, typer.Argument(help="A new JSON file.")]) -> None:
+    """Write what each worker did when, as a trace that Perfetto opens."""
+    from freewheel.run.export import export_trace
+
+    export_trace(run, out)
+    print(f"Wrote {out}. Open it at https://ui.perfetto.dev")
+
+
+@app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the files.")]) -> None:
     """Write a working environment, tasks and recipe to start from."""
     from freewheel.cli.starter import write_starter

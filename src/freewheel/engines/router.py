@@ -21,7 +21,8 @@ class Router:
     """Episodes with one key, such as a group's, stay on one engine, where their prefix is cached."""
 
     def __init__(self, engines: Sequence[Engine]) -> None:
-        self._engines = list(engines)
+        self._dedicated, self._engines = list(engines), list(engines)
+        self._borrowed = asyncio.Event()
         self._loading: dict[Engine, asyncio.Task[None]] = {}
         self._homes: dict[int, Engine] = {}
         self._episodes: Counter[int] = Counter()
@@ -46,6 +47,8 @@ class Router:
         rest = request
         self.counts.prompt += len(request.prompt)
         while True:
+            while not self._engines:
+                await self._borrowed.wait()
             part = await (await self._ready(self._home(key))).generate(rest)
             whole.tokens += part.tokens
             whole.logprobs += part.logprobs
@@ -60,14 +63,30 @@ class Router:
             rest = replace(request, prompt=[*request.prompt, *whole.tokens], max_tokens=left)
 
     async def score(self, tokens: Sequence[int], count: int, temperature: float) -> list[float]:
-        return await (await self._ready(self._least_loaded())).score(tokens, count, temperature)
+        engine = min(self._dedicated or self._engines, key=self._load.__getitem__)
+        return await (await self._ready(engine)).score(tokens, count, temperature)
+
+    def borrow(self, engine: Engine) -> None:
+        """Add an engine that already has the current weights, and give it a fair share of the groups."""
+        self._engines.append(engine)
+        for key in list(self._homes)[:: len(self._engines)]:
+            self._unhome(key)
+        self._borrowed.set()
+
+    def give_back(self, engine: Engine) -> None:
+        """Send it nothing more. When it aborts its requests, they go on elsewhere."""
+        self._engines.remove(engine)
+        for key in [key for key, home in self._homes.items() if home is engine]:
+            self._unhome(key)
+        self._borrowed.clear()
 
     def load(self, snapshot: Snapshot) -> "asyncio.Future[list[None]]":
         """Start a sync. From this moment no request starts under older weights."""
-        self._loading = {engine: asyncio.create_task(engine.load(snapshot)) for engine in self._engines}
-        # The caches are about to be dropped, so it costs nothing to share the episodes out afresh.
-        self._homes.clear()
-        self._load.clear()
+        self._loading = {engine: asyncio.create_task(engine.load(snapshot)) for engine in self._dedicated}
+        if snapshot.revision == snapshot.version and not snapshot.keeps_cache:
+            # The caches are about to be dropped, so it costs nothing to share the episodes out afresh.
+            self._homes.clear()
+            self._load.clear()
         return asyncio.gather(*self._loading.values())
 
     async def _ready(self, engine: Engine) -> Engine:
@@ -77,12 +96,12 @@ class Router:
 
     def _home(self, key: int) -> Engine:
         if key not in self._homes:
-            self._homes[key] = self._least_loaded()
+            self._homes[key] = min(self._engines, key=self._load.__getitem__)
             self._load[self._homes[key]] += self._episodes[key]
         return self._homes[key]
 
-    def _least_loaded(self) -> Engine:
-        return min(self._engines, key=self._load.__getitem__)
+    def _unhome(self, key: int) -> None:
+        self._load[self._homes.pop(key)] -= self._episodes[key]
 
     def _count(self, key: int, change: int) -> None:
         self._episodes[key] += change

@@ -20,6 +20,9 @@ from freewheel.model.decode_attention import DecodeBatch
 
 IMPLEMENTATION = "freewheel"
 
+Attention: TypeAlias = Callable[[Tensor, Tensor, Tensor, float], Tensor]
+"""From queries, the tables of keys and values that paths point into, and a scale, to the output."""
+
 Attend: TypeAlias = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 """From a layer's index, its queries, keys and values as [tokens, heads, size] and a scale, to its output."""
 
@@ -34,39 +37,49 @@ class Segment:
 
 
 class Layout:
-    """The index tensors and masks of one forward pass, built once and used by every layer."""
+    """The index tensors and masks of one forward pass, built once and used by every layer.
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._segments, self._device = segments, device
-        self._query_counts = [segment.queries for segment in segments]
-        self._key_counts = [len(segment.path) for segment in segments]
-        # Leading one-query segments are an engine's decoding sequences, and are batched together.
-        self._singles = next((i for i, count in enumerate(self._query_counts) if count > 1), len(segments))
+    Leading segments of one query are an engine's decoding sequences. They are batched together, by
+    `decode` if that is given.
+    """
+
+    def __init__(
+        self, segments: Sequence[Segment], device: torch.device, decode: Attention | None = None
+    ) -> None:
+        self._singles = next((i for i, each in enumerate(segments) if each.queries > 1), len(segments))
+        singles, self._runs, self._device = segments[: self._singles], segments[self._singles :], device
+        self._decode = decode or (
+            DecodeBatch([each.path for each in singles], device).attend if singles else None
+        )
+        self._query_counts = [segment.queries for segment in self._runs]
+        self._key_counts = [len(segment.path) for segment in self._runs]
         self._masks: dict[int, Tensor] = {}
 
     def attend(self, query_QHD: Tensor, key_KHD: Tensor, value_KHD: Tensor, scale: float) -> Tensor:
         """Causal attention aligned bottom-right: a segment's last query sees its whole path."""
-        if query_QHD.is_cuda and query_QHD.dtype != torch.float32 and _flash_can_run(query_QHD):
-            return self._attend_varlen(query_QHD, key_KHD, value_KHD, scale)
         outputs = []
-        if self._singles:
-            outputs.append(self._decode_batch.attend(query_QHD[: self._singles], key_KHD, value_KHD, scale))
-        if self._singles < len(self._segments):
-            outputs += self._attend_runs(query_QHD[self._singles :], key_KHD, value_KHD, scale)
+        if self._decode:
+            outputs.append(self._decode(query_QHD[: self._singles], key_KHD, value_KHD, scale))
+            query_QHD = query_QHD[self._singles :]
+        if self._runs:
+            # One gather for all, so that the backward pass scatters once and not once a segment.
+            keys, values = key_KHD.index_select(0, self._paths), value_KHD.index_select(0, self._paths)
+            method = self._attend_varlen if _flash_can_run(query_QHD, values) else self._attend_each
+            outputs += method(query_QHD, keys, values, scale)
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _attend_varlen(self, query_QHD: Tensor, key_KHD: Tensor, value_KHD: Tensor, scale: float) -> Tensor:
+    def _attend_varlen(
+        self, query_QHD: Tensor, key_KHD: Tensor, value_KHD: Tensor, scale: float
+    ) -> list[Tensor]:
         from torch.nn.attention.varlen import varlen_attn
 
-        paths_K, query_starts, key_starts = self._varlen_indices
         # torch 2.11 takes grouped heads as they come; later versions want to be told.
         grouped = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
         output = varlen_attn(
             query_QHD.contiguous(),
-            key_KHD.index_select(0, paths_K),
-            value_KHD.index_select(0, paths_K),
-            query_starts,
-            key_starts,
+            key_KHD,
+            value_KHD,
+            *self._starts,
             max(self._query_counts),
             max(self._key_counts),
             scale=scale,
@@ -74,16 +87,13 @@ class Layout:
             **grouped,  # type: ignore[arg-type]
         )
         assert isinstance(output, Tensor)
-        return output
+        return [output]
 
-    def _attend_runs(
+    def _attend_each(
         self, query_QHD: Tensor, key_KHD: Tensor, value_KHD: Tensor, scale: float
     ) -> list[Tensor]:
-        # One gather and one split, so that the backward pass scatters once and not once a segment.
-        key_counts = self._key_counts[self._singles :]
-        queries = query_QHD.split(self._query_counts[self._singles :])
-        keys = key_KHD.index_select(0, self._run_paths).split(key_counts)
-        values = value_KHD.index_select(0, self._run_paths).split(key_counts)
+        queries = query_QHD.split(self._query_counts)
+        keys, values = key_KHD.split(self._key_counts), value_KHD.split(self._key_counts)
         outputs = []
         for index, parts in enumerate(zip(queries, keys, values, strict=True)):
             query, key, value = (part.transpose(0, 1)[None] for part in parts)
@@ -103,28 +113,22 @@ class Layout:
         return self._masks[index]
 
     @cached_property
-    def _run_paths(self) -> Tensor:
-        return self._tensor(np.concatenate([segment.path for segment in self._segments[self._singles :]]))
+    def _paths(self) -> Tensor:
+        return torch.from_numpy(np.concatenate([segment.path for segment in self._runs])).to(self._device)
 
     @cached_property
-    def _decode_batch(self) -> DecodeBatch:
-        return DecodeBatch([segment.path for segment in self._segments[: self._singles]], self._device)
-
-    @cached_property
-    def _varlen_indices(self) -> tuple[Tensor, Tensor, Tensor]:
-        return (
-            self._tensor(np.concatenate([segment.path for segment in self._segments])),
-            self._tensor(np.cumsum([0, *self._query_counts], dtype=np.int32)),
-            self._tensor(np.cumsum([0, *self._key_counts], dtype=np.int32)),
+    def _starts(self) -> tuple[Tensor, Tensor]:
+        queries, keys = (
+            torch.from_numpy(np.cumsum([0, *counts], dtype=np.int32)).to(self._device)
+            for counts in (self._query_counts, self._key_counts)
         )
-
-    def _tensor(self, values: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(values).to(self._device)
+        return queries, keys
 
 
-def _flash_can_run(query_QHD: Tensor) -> bool:
+def _flash_can_run(query_QHD: Tensor, value_KHD: Tensor) -> bool:
     size = query_QHD.shape[2]
-    return size % 8 == 0 and size <= 256 and torch.cuda.get_device_capability(query_QHD.device)[0] >= 8
+    fits = query_QHD.dtype != torch.float32 and size == value_KHD.shape[2] and size % 8 == 0 and size <= 256
+    return query_QHD.is_cuda and fits and torch.cuda.get_device_capability(query_QHD.device)[0] >= 8
 
 
 def _attention(

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
-warnings.filterwarnings("ignore", message="Sparse CSR tensor support is in beta")
+warnings.filterwarnings(
+    "ignore", message="Sparse (CSR tensor support is in beta|invariant checks are implicitly)"
+)
 
 
 class DecodeBatch:

@@ -53,6 +53,13 @@ class Policy:
             logits_TV = (logits_TV / self._logit_cap).tanh() * self._logit_cap
         return logits_TV
 
+    def computing_in(self, dtype: torch.dtype) -> torch.autocast:
+        """A context in which fp32 weights compute in `dtype`."""
+        # A cached cast would be captured into a CUDA graph, and each weight is used about once anyway.
+        return torch.autocast(
+            self.device.type, torch.bfloat16, dtype != self.model.dtype, cache_enabled=False
+        )
+
     def checkpoint_activations(self) -> None:
         """Keep only each layer's input, and run the layer again in the backward pass.
 

@@ -74,5 +74,10 @@ class Recipe(Section):
         return self
 
     @property
+    def lends(self) -> bool:
+        """Whether the trainer's device generates while it waits. With no engine, it has to."""
+        return self.schedule.mode == "hybrid" or self.engine.workers == 0
+
+    @property
     def groups_per_batch(self) -> int:
         return self.trainer.batch_size // self.rollout.group_size

@@ -6,7 +6,7 @@ from freewheel.recipe.section import Count, Positive, Section
 
 
 class ScheduleSettings(Section):
-    mode: Literal["async", "sync"] = "async"
+    mode: Literal["async", "sync", "hybrid"] = "async"
     max_staleness: Count = 4
     stragglers: Literal["retry", "wait", "trim"] = "retry"
     max_filtered_groups: Positive = 16

@@ -11,7 +11,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class WorkerSettings(Section):
-    workers: Positive | None = None
+    workers: Count | None = None
     devices: list[Device] = Field(default_factory=list)
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     threads: Positive | None = None
@@ -38,20 +38,30 @@ class OptimizerSettings(Section):
 
 
 class TrainerSettings(WorkerSettings, OptimizerSettings):
+    workers: Positive | None = None
     batch_size: Positive = 64
     value_lr: Amount | None = None
     minibatches: Positive = 1
     epochs: Positive = 1
     micro_batch_tokens: Positive = 4096
     activation_checkpointing: bool = False
+    offload_optimizer: bool = False
 
 
-class EngineSettings(WorkerSettings):
+class InferenceSettings(WorkerSettings):
+    """Shared by `[engine]` and `[evaluator]`."""
+
     kind: Literal["embedded"] = "embedded"
     cache_gb: PositiveAmount | None = None
     max_running: Positive = 256
     prefill_tokens: Positive = 2048
+    cuda_graphs: bool = True
 
 
-class EvaluatorSettings(EngineSettings):
+class EngineSettings(InferenceSettings):
+    keep_cache_syncs: Count = 0
+
+
+class EvaluatorSettings(InferenceSettings):
+    workers: Positive | None = None
     timeout: PositiveAmount = 60.0

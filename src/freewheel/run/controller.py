@@ -18,10 +18,12 @@ from freewheel.rollout.stage import Stage, Stages
 from freewheel.run.crew import Crew, describe_workers, hire
 from freewheel.run.eval_loop import EvalLoop
 from freewheel.run.interrupts import run_interruptibly
+from freewheel.run.lender import Lender
 from freewheel.run.progress import Progress
 from freewheel.run.publisher import Publisher
 from freewheel.run.rollout_loop import RolloutLoop
 from freewheel.run.starting_model import Model, StartingModel
+from freewheel.run.time_accounts import TimeAccounts
 from freewheel.run.together import together
 from freewheel.run.train_loop import TrainLoop
 from freewheel.runtime.worker import Worker
@@ -52,7 +54,9 @@ async def _check_and_train(recipe: Recipe) -> dict[str, Any]:
         await crew.placement()
         folder.create(dump_recipe(recipe))
         progress.say(f"Run folder: {folder.path}")
-        return await Run(recipe, folder, progress).complete(crew, model, sources, evaluations)
+        summary = await Run(recipe, folder, progress).complete(crew, model, sources, evaluations)
+        progress.on_summary(summary)
+        return summary
 
 
 class Run:
@@ -62,6 +66,7 @@ class Run:
         self._recipe, self._folder = recipe, folder
         self._journal = Journal(folder, progress)
         self._store = EpisodeWriter(folder.episodes)
+        self._accounts = TimeAccounts(recipe, self._journal)
         self._rollouts: RolloutLoop | None = None
 
     async def complete(
@@ -102,8 +107,12 @@ class Run:
             stage.settings.name: Player(stage, model.renderer, model.context, stage.settings.temperature)
             for stage in evaluations
         }
-        trainer = await crew.trainer(model.folder, recipe.trainer, recipe.algorithm)
-        engines = await crew.engines(model.folder, max(player.token_limit for player in players.values()))
+        longest = max(player.token_limit for player in players.values())
+        crew.on_spans = self._accounts.add
+        trainer = await crew.trainer(
+            model.folder, recipe.trainer, recipe.algorithm, longest if recipe.lends else 0
+        )
+        engines = await crew.engines(model.folder, longest)
         journal.event("workers", describe_workers([trainer, *engines]))
         router = Router([WorkerEngine(worker) for worker in engines])
 
@@ -131,8 +140,9 @@ class Run:
             threads=(await crew.placement()).trainer.threads,
             router=router,
             rollouts=rollouts,
-            publisher=Publisher(trainer, router, pool),
-            offer_for_evaluation=evaluation.offer,
+            publisher=Publisher(trainer, router, evaluation, pool, recipe.engine),
+            lender=Lender(trainer, router, enabled=recipe.lends, is_only_engine=not engines),
+            accounts=self._accounts,
             folder=self._folder,
             store=store,
             journal=journal,
@@ -143,6 +153,7 @@ class Run:
             await together(
                 training.run(), beside=[rollouts.run(), *map(_raise_on_death, [trainer, *engines])]
             )
+            await together(*(worker.report() for worker in (trainer, *engines)))
             await crew.dismiss(trainer, *engines)
 
         await together(train(), evaluation.run())
@@ -157,6 +168,7 @@ class Run:
             "seconds": self._journal.seconds,
             "episodes": {"started": rollouts.started if rollouts else 0} | self._store.close(),
             "skipped_tasks": len(rollouts.skipped_tasks) if rollouts else 0,
+            **self._accounts.summary(),
             "metrics": self._journal.latest,
         }
         if error is not None:

@@ -1,6 +1,7 @@
 """Starts a run's workers in their places."""
 
-from collections.abc import AsyncIterator
+import itertools
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 
 from freewheel.recipe.algorithm import AlgorithmSettings
 from freewheel.recipe.recipe import Recipe
-from freewheel.recipe.workers import EngineSettings, TrainerSettings
-from freewheel.run.placement import Place, Placement, place_workers
+from freewheel.recipe.workers import InferenceSettings, TrainerSettings
+from freewheel.records import Span
+from freewheel.run.placement import EngineJob, Place, Placement, place_workers
 from freewheel.runtime.local import LocalRuntime
 from freewheel.runtime.memory import KEEP_FREED_MEMORY
 from freewheel.runtime.worker import Worker
@@ -31,6 +33,8 @@ class Crew:
     def __init__(self, runtime: LocalRuntime, recipe: Recipe) -> None:
         self._runtime, self._recipe = runtime, recipe
         self._placement: Placement | None = None
+        self._engines_made = itertools.count()
+        self.on_spans: Callable[[str, list[Span]], None] | None = None
 
     async def placement(self) -> Placement:
         if self._placement is None:
@@ -38,17 +42,19 @@ class Crew:
         return self._placement
 
     async def errand(self, method: str, *args: Any) -> Any:
-        worker = await self._runtime.start("set-up worker", f"{SERVICES}:Errands")
+        worker = await self._start("set-up worker", "Errands")
         result = await worker.call(method, *args)
         await self.dismiss(worker)
         return result
 
     async def trainer(
-        self, model: Path, settings: TrainerSettings, algorithm: AlgorithmSettings | None
+        self, model: Path, settings: TrainerSettings, algorithm: AlgorithmSettings | None, longest: int = 0
     ) -> Worker:
+        """Given `longest`, the most tokens of an episode, it can be lent to generation."""
         placement = await self.placement()
-        arguments = (model, placement.trainer, settings, algorithm, placement.snapshot_dtype)
-        return await self._runtime.start("trainer", f"{SERVICES}:TrainerService", *arguments)
+        job = EngineJob(self._recipe.engine, longest, self._seed()) if longest else None
+        arguments = (model, placement.trainer, settings, algorithm, placement.snapshot_dtype, job)
+        return await self._start("trainer", "TrainerService", *arguments)
 
     async def engines(self, model: Path, longest: int) -> list[Worker]:
         return await self._engines(
@@ -69,16 +75,25 @@ class Crew:
             await self._runtime.stop(worker)
 
     async def _engines(
-        self, role: str, places: list[Place], settings: EngineSettings, model: Path, longest: int
+        self, role: str, places: list[Place], settings: InferenceSettings, model: Path, longest: int
     ) -> list[Worker]:
         dtype = (await self.placement()).snapshot_dtype
         workers = []
         for index, place in enumerate(places):
             name = f"{role} {index}" if len(places) > 1 else role
-            seed = self._recipe.run.seed * 2**16 + index * 2 + (role == "evaluator")
-            arguments = (model, place, settings, longest, seed, dtype)
-            workers.append(await self._runtime.start(name, f"{SERVICES}:EngineService", *arguments))
+            job = EngineJob(settings, longest, self._seed())
+            workers.append(await self._start(name, "EngineService", model, place, job, dtype))
         return workers
+
+    async def _start(self, name: str, service: str, *arguments: Any) -> Worker:
+        worker = await self._runtime.start(name, f"{SERVICES}:{service}", *arguments)
+        if self.on_spans is not None:
+            worker.on_spans = self.on_spans
+        return worker
+
+    def _seed(self) -> int:
+        """A different one for each engine."""
+        return self._recipe.run.seed * 2**16 + next(self._engines_made)
 
 
 @asynccontextmanager

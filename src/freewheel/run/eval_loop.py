@@ -50,10 +50,15 @@ class EvalLoop:
         self._workers: list[Worker] = []
         self._ids = itertools.count()
 
+    def due(self, step: int) -> list[EvalSettings]:
+        return [
+            each for each in self._recipe.eval if step % each.every == 0 or step == self._recipe.run.steps
+        ]
+
     def offer(self, snapshot: Snapshot) -> None:
         """Returns at once. A snapshot that is still waiting gives way to this one, unless it is step 0's."""
         step = snapshot.version
-        due = [each for each in self._recipe.eval if step % each.every == 0 or step == self._recipe.run.steps]
+        due = self.due(step)
         if not due:
             return
         if self._jobs and self._jobs[-1].snapshot.version > 0:

@@ -1,10 +1,12 @@
-"""Copies a checkpoint's policy out as a plain Hugging Face folder."""
+"""Writes parts of a run in the formats of other programs."""
 
+import json
 from pathlib import Path
 
 from freewheel.errors import InputError
 from freewheel.model.folder import POLICY_FILES, VALUE_HEAD_FILE, copy_files
 from freewheel.store.folder import RunFolder, built_aside
+from freewheel.store.timeline import trace_events
 
 
 def export_policy(run: Path, destination: Path, step: int | None) -> Path:
@@ -18,3 +20,16 @@ def export_policy(run: Path, destination: Path, step: int | None) -> Path:
     except OSError as error:
         raise InputError(f"{destination} can't be written: {error.strerror}.") from None
     return checkpoint
+
+
+def export_trace(run: Path, destination: Path) -> None:
+    events = trace_events(RunFolder.existing(run).spans)
+    try:
+        with destination.open("x", encoding="utf-8") as file:
+            file.write('{"traceEvents": [')
+            file.writelines(
+                f"{',' * bool(number)}\n{json.dumps(event)}" for number, event in enumerate(events)
+            )
+            file.write("]}\n")
+    except OSError as error:
+        raise InputError(f"{destination} can't be written: {error.strerror}. Choose another file.") from None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from freewheel.errors import InputError
 from freewheel.recipe.recipe import Recipe
-from freewheel.recipe.workers import WorkerSettings
+from freewheel.recipe.workers import InferenceSettings, WorkerSettings
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,15 @@ class Place:
     dtype: str
     threads: int
     memory_share: float = 1.0
-    """For an engine with no `cache_gb`, its share of the device."""
+    """For an engine or a lent trainer with no `cache_gb`, its share of the device."""
+
+
+@dataclass(frozen=True)
+class EngineJob:
+    settings: InferenceSettings
+    longest: int
+    """The most tokens that an episode may have."""
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -42,15 +50,16 @@ def place_workers(recipe: Recipe, hardware: Hardware) -> Placement:
     found = [f"cuda:{index}" for index in range(hardware.gpus)] or ["cpu"]
     (trainer,) = _devices("trainer", recipe.trainer, 1, found[:1], hardware)
     spare = recipe.engine.devices or [device for device in found if device != trainer] or found
-    engines = _devices("engine", recipe.engine, recipe.engine.workers or len(spare), spare, hardware)
+    count = len(spare) if recipe.engine.workers is None else recipe.engine.workers
+    engines = _devices("engine", recipe.engine, count, spare, hardware)
     count = (recipe.evaluator.workers or len(recipe.evaluator.devices) or 1) if recipe.eval else 0
-    evaluators = _devices("evaluator", recipe.evaluator, count, engines[-1:], hardware)
+    evaluators = _devices("evaluator", recipe.evaluator, count, engines[-1:] or spare[-1:], hardware)
 
     cores = hardware.cores
-    # In sync mode the two sides take turns, so each can have every core.
-    take_turns = recipe.schedule.staleness_bound == 0
+    # Where the two sides take turns, each can have every core.
+    take_turns = not engines or (recipe.schedule.staleness_bound == 0 and not recipe.lends)
     trainer_threads = recipe.trainer.threads or (cores if take_turns else max(1, cores // 2))
-    engine_threads = max(1, (cores if take_turns else cores - trainer_threads) // len(engines))
+    engine_threads = max(1, (cores if take_turns else cores - trainer_threads) // max(1, len(engines)))
 
     def shares(device: str) -> tuple[float, float]:
         """What all the engines on a device get, and what all its evaluators get."""
@@ -61,7 +70,7 @@ def place_workers(recipe: Recipe, hardware: Hardware) -> Placement:
         return (0.6, 0.22) if device in engines and device in evaluators else (0.8, 0.8)
 
     return Placement(
-        _place(recipe.trainer, trainer, trainer_threads),
+        _place(recipe.trainer, trainer, trainer_threads, shares(trainer)[0]),
         [
             _place(recipe.engine, each, engine_threads, shares(each)[0] / engines.count(each))
             for each in engines

@@ -75,6 +75,12 @@ class Progress:
         if row["kind"] not in SILENT_EVENTS:
             self.say(row["message"], "" if row["kind"] == "finished" else "yellow")
 
+    def on_summary(self, summary: dict[str, Any]) -> None:
+        busy = ", ".join(f"{name} {shares['busy']:.0%}" for name, shares in summary["workers"].items())
+        self.say(
+            f"Busy: {busy}. Bottleneck: {summary['bottleneck']['name']}. {summary['bottleneck']['advice']}"
+        )
+
     def _show(self, line: str, done: int, total: int | None, *, logged: bool) -> None:
         if self._bar is not None:
             self._bars.update(self._bar, description=line, completed=done, total=total)

@@ -67,6 +67,10 @@ class RolloutLoop:
         finally:
             await self._abandon()
 
+    @property
+    def has_batch(self) -> bool:
+        return self._scheduler.has_batch
+
     def publish(self, version: int) -> None:
         self._scheduler.publish(version)
         self._wake.set()

@@ -1,7 +1,9 @@
 """What the worker processes host. The controller never imports this module, since it needs torch."""
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,11 +15,12 @@ from freewheel.model.policy import Policy
 from freewheel.model.tiny import save_tiny_weights
 from freewheel.recipe.algorithm import AlgorithmSettings
 from freewheel.recipe.model import TinySettings
-from freewheel.recipe.workers import EngineSettings, EvaluatorSettings, TrainerSettings
+from freewheel.recipe.workers import EvaluatorSettings, InferenceSettings, TrainerSettings
 from freewheel.records import Snapshot, StepRecord, StepResult, Trace
-from freewheel.run.placement import Hardware, Place, usable_cores
+from freewheel.run.placement import EngineJob, Hardware, Place, usable_cores
 from freewheel.runtime.memory import release_freed_memory
 from freewheel.runtime.serving import Service
+from freewheel.runtime.spans import activity
 from freewheel.trainer.trainer import Trainer
 from freewheel.weights.flat_file import FlatFiles
 
@@ -32,60 +35,50 @@ class Errands(Service):
         save_tiny_weights(folder, shape, seed)
 
 
-class TrainerService(Service):
-    def __init__(
-        self,
-        folder: Path,
-        place: Place,
-        settings: TrainerSettings,
-        algorithm: AlgorithmSettings | None,
-        snapshot_dtype: str,
-    ) -> None:
-        torch.set_num_threads(place.threads)
-        policy = Policy(folder, torch.device(place.device), torch.float32)
-        self._trainer = Trainer(policy, settings, algorithm, getattr(torch, place.dtype))
-        self._snapshots = FlatFiles(policy, getattr(torch, snapshot_dtype))
-        release_freed_memory()
+@dataclass(frozen=True)
+class _EngineRecipe:
+    """What it takes to make an engine, checked once."""
 
-    def step(self, record: StepRecord, traces: Sequence[Sequence[Trace]]) -> StepResult:
-        return self._trainer.step(record, traces)
+    policy: Policy
+    settings: InferenceSettings
+    capacity: int
+    seed: int
+    dtype: torch.dtype
 
-    def write_snapshot(self, path: str) -> None:
-        self._snapshots.write(path)
+    @classmethod
+    def of(cls, policy: Policy, place: Place, job: EngineJob) -> "_EngineRecipe":
+        dtype = getattr(torch, place.dtype)
+        section = "evaluator" if isinstance(job.settings, EvaluatorSettings) else "engine"
+        capacity = cache_capacity(
+            policy, dtype, job.settings.cache_gb, place.memory_share, job.longest, section
+        )
+        return cls(policy, job.settings, capacity, job.seed, dtype)
 
-    def save_checkpoint(self, folder: Path) -> None:
-        self._trainer.save(folder)
+    def build(self, version: int) -> EmbeddedEngine:
+        engine = EmbeddedEngine(
+            self.policy, self.settings, self.capacity, hash((self.seed, version)), self.dtype
+        )
+        engine.version = version
+        return engine
 
-    def save_policy(self, folder: Path) -> None:
-        self._trainer.policy.save(folder)
 
+class _Generating(Service):
+    """Serves an engine's requests, whenever it has an engine."""
 
-class EngineService(Service):
-    def __init__(
-        self,
-        folder: Path,
-        place: Place,
-        settings: EngineSettings,
-        longest: int,
-        seed: int,
-        snapshot_dtype: str,
-    ) -> None:
-        torch.set_num_threads(place.threads)
-        policy = Policy(folder, torch.device(place.device), getattr(torch, place.dtype))
-        section = "evaluator" if isinstance(settings, EvaluatorSettings) else "engine"
-        capacity = cache_capacity(policy, settings.cache_gb, place.memory_share, longest, section)
-        self._engine = EmbeddedEngine(policy, settings, capacity, seed)
-        self._snapshots = FlatFiles(policy, getattr(torch, snapshot_dtype))
-        self._revision: int | None = None
+    _engine: EmbeddedEngine | None = None
 
     @property
     def busy(self) -> bool:
-        return self._engine.busy
+        return self._engine is not None and self._engine.busy
 
+    @activity("generating")
     def work(self) -> None:
+        assert self._engine is not None
         self._engine.step()
 
+    @activity("generating")
     def generate(self, ticket: int, request: Request) -> Future[Completion]:
+        assert self._engine is not None
         answer: Future[Completion] = Future()
         self._engine.submit(ticket, request, answer.set_result)
         return answer
@@ -93,6 +86,7 @@ class EngineService(Service):
     def score(
         self, ticket: int, tokens: Sequence[int], count: int, temperature: float
     ) -> Future[list[float]]:
+        assert self._engine is not None
         answer: Future[list[float]] = Future()
         self._engine.submit_scoring(
             ticket, tokens, count, temperature, lambda done: answer.set_result(done.logprobs)
@@ -100,11 +94,23 @@ class EngineService(Service):
         return answer
 
     def cancel(self, ticket: int) -> None:
-        self._engine.abort(ticket)
+        if self._engine is not None:
+            self._engine.abort(ticket)
 
+
+class EngineService(_Generating):
+    def __init__(self, folder: Path, place: Place, job: EngineJob, snapshot_dtype: str) -> None:
+        torch.set_num_threads(place.threads)
+        policy = Policy(folder, torch.device(place.device), getattr(torch, place.dtype))
+        self._engine: EmbeddedEngine = _EngineRecipe.of(policy, place, job).build(version=0)
+        self._snapshots = FlatFiles(policy, getattr(torch, snapshot_dtype))
+        self._revision: int | None = None
+
+    @activity("syncing")
     def load(self, snapshot: Snapshot) -> None:
         if snapshot.revision != self._revision:
-            self._engine.drop_cache()
+            if not snapshot.keeps_cache:
+                self._engine.drop_cache()
             self._snapshots.read(snapshot.path)
         if self._revision is None:
             release_freed_memory()  # that of the weights it started with
@@ -112,3 +118,63 @@ class EngineService(Service):
 
     def use_threads(self, count: int) -> None:
         torch.set_num_threads(count)
+
+
+class TrainerService(_Generating):
+    """Given an `engine_job` it can be lent, and then generates from its live weights."""
+
+    def __init__(
+        self,
+        folder: Path,
+        place: Place,
+        settings: TrainerSettings,
+        algorithm: AlgorithmSettings | None,
+        snapshot_dtype: str,
+        engine_job: EngineJob | None,
+    ) -> None:
+        torch.set_num_threads(place.threads)
+        policy = Policy(folder, torch.device(place.device), torch.float32)
+        self._trainer = Trainer(policy, settings, algorithm, getattr(torch, place.dtype))
+        self._snapshots = FlatFiles(policy, getattr(torch, snapshot_dtype))
+        self._engine_recipe = _EngineRecipe.of(policy, place, engine_job) if engine_job else None
+        self._resting_device = torch.device("cpu") if settings.offload_optimizer else policy.device
+        self._lending_seconds = self._forward_seconds_per_token = 0.0
+        release_freed_memory()
+
+    @activity("training")
+    def step(self, record: StepRecord, traces: Sequence[Sequence[Trace]]) -> StepResult:
+        started = time.monotonic()
+        result = self._trainer.step(record, traces)
+        if result.packed_tokens:  # a backward pass costs two forward ones
+            self._forward_seconds_per_token = (time.monotonic() - started) / result.packed_tokens / 3
+        return result
+
+    @activity("syncing")
+    def write_snapshot(self, path: str) -> None:
+        self._snapshots.write(path)
+
+    @activity("checkpointing")
+    def save_checkpoint(self, folder: Path) -> None:
+        self._trainer.save(folder)
+
+    def save_policy(self, folder: Path) -> None:
+        self._trainer.policy.save(folder)
+
+    @activity("switching")
+    def lend(self, version: int) -> None:
+        assert self._engine_recipe is not None
+        started = time.monotonic()
+        self._trainer.optimizer.move_state(self._resting_device)
+        self._engine = self._engine_recipe.build(version)
+        self._lending_seconds = time.monotonic() - started
+
+    @activity("switching")
+    def reclaim(self) -> float:
+        """Hand the requests back and free the cache. Returns the seconds that the round trip has cost."""
+        assert self._engine is not None
+        started = time.monotonic()
+        recomputing = self._engine.tokens_in_use * self._forward_seconds_per_token
+        self._engine.drop_cache()
+        self._engine = None
+        self._trainer.optimizer.move_state(self._trainer.policy.device)
+        return self._lending_seconds + time.monotonic() - started + recomputing

@@ -2,18 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from freewheel.algorithms.diagnostics import mismatch
 from freewheel.engines.router import Router, TokenCounts
 from freewheel.recipe.recipe import Recipe
-from freewheel.records import Episode, Snapshot, StepRecord, StepResult
+from freewheel.records import Episode, StepRecord, StepResult
 from freewheel.run.batch_metrics import batch_metrics
+from freewheel.run.lender import Lender
 from freewheel.run.publisher import Publisher
 from freewheel.run.rollout_loop import Harvest, RolloutLoop
 from freewheel.run.signal_watch import SignalWatch
 from freewheel.run.step_plan import plan_step
+from freewheel.run.time_accounts import TimeAccounts
 from freewheel.runtime.worker import Worker
 from freewheel.store.episodes import EpisodeWriter
 from freewheel.store.folder import RunFolder
@@ -32,7 +34,8 @@ class TrainLoop:
     router: Router
     rollouts: RolloutLoop
     publisher: Publisher
-    offer_for_evaluation: Callable[[Snapshot], None]
+    lender: Lender
+    accounts: TimeAccounts
     folder: RunFolder
     store: EpisodeWriter
     journal: Journal
@@ -42,11 +45,12 @@ class TrainLoop:
 
     async def run(self) -> None:
         watch = SignalWatch(self.recipe, self.journal)
-        await self._publish(0, changed=True)
         await self._checkpoint(0)
+        await self._publish(0, changed=True)
+        self.accounts.open()
         last_row_at = time.monotonic()
         for step in range(1, self.recipe.run.steps + 1):
-            harvest = await self.rollouts.next_batch()
+            harvest = await self.lender.next_batch(self.rollouts, version=step - 1)
             started = time.monotonic()
             record = plan_step(self.recipe, step, harvest.episodes, self.threads)
             self.store.record_step(record)
@@ -63,29 +67,42 @@ class TrainLoop:
             self.journal.metrics(step, row | {"time/publish": now - trained})
             last_row_at = now
             self._report_oddities(harvest, result)
-            if step % self.recipe.checkpoint.every == 0 or step == self.recipe.run.steps:
+            if step % self.recipe.checkpoint.every == 0 and step < self.recipe.run.steps:
                 await self._checkpoint(step)
             watch.check(step, harvest)
+        self.accounts.close()
+        await self._checkpoint(self.recipe.run.steps)
 
     async def _step(self, record: StepRecord, episodes: list[Episode]) -> StepResult:
-        stepping: asyncio.Future[StepResult] = self.trainer.call(
-            "step", record, [each.traces for each in episodes]
-        )
+        probing = asyncio.create_task(self._probe(record, episodes))
+        try:
+            if self.lender.is_only_engine:
+                await probing
+            self.lender.reclaim()
+            result: StepResult = await self.trainer.call("step", record, [each.traces for each in episodes])
+            if engine_logprobs := await probing:
+                result.metrics |= mismatch(result.probe_logprobs[: len(engine_logprobs)], engine_logprobs)
+        finally:
+            probing.cancel()
+        if self.publisher.cache_is_older:
+            # The gap is then no numerical disagreement, so it goes under another name.
+            result.metrics = {
+                name.replace("mismatch", "cache_drift"): value for name, value in result.metrics.items()
+            }
+        return result
+
+    async def _probe(self, record: StepRecord, episodes: list[Episode]) -> list[float]:
+        """The engines hold the very weights that this step starts from, so they can score while it runs."""
         if record.probe is None:
-            return await stepping
-        # The engines hold the very weights that this step starts from, so they can score while it runs.
+            return []
         trace = episodes[record.probe[0]].traces[record.probe[1]]
         first = trace.action_mask.index(1)
         count = min(PROBE_TOKENS, trace.turn_ends[0] - first)
-        scoring = self.router.score(trace.tokens[: first + count], count, record.temperature)
-        result, engine_logprobs = await asyncio.gather(stepping, scoring)
-        result.metrics |= mismatch(result.probe_logprobs[:count], engine_logprobs)
-        return result
+        return await self.router.score(trace.tokens[: first + count], count, record.temperature)
 
     async def _publish(self, version: int, *, changed: bool) -> None:
-        snapshot = await self.publisher.publish(version, changed=changed)
+        await self.publisher.publish(version, changed=changed)
         self.rollouts.publish(version)
-        self.offer_for_evaluation(snapshot)
 
     async def _checkpoint(self, step: int) -> None:
         with self.folder.new_checkpoint(step) as path:

@@ -7,14 +7,18 @@ import socket
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NoReturn
 
 from freewheel.errors import InputError, RunError
+from freewheel.runtime.spans import SpanRecorder
 from freewheel.runtime.wire import Decoder, encode
 
 START = "__init__"
+REPORT = "__report__"
+"""A call that returns once the spans recorded so far have been sent."""
 HEARTBEAT_SECONDS = 0.5
 
 
@@ -36,6 +40,7 @@ class Server:
         self._sending = threading.Lock()
         self._outbox: list[bytes] = []
         self._service = Service()
+        self._spans = SpanRecorder()
 
     def serve(self) -> NoReturn:
         """Any exception ends the worker, since its state is then unknown. The controller is told why."""
@@ -50,7 +55,7 @@ class Server:
                     for message in decoder.feed(data):
                         self._handle(*message)
                     self._flush()
-                self._service.work()
+                self._timed(self._service.work)
                 self._flush()
         except ConnectionError:
             os._exit(0)
@@ -66,12 +71,21 @@ class Server:
         if method == START:
             module, _, name = args[0].partition(":")
             self._service = getattr(importlib.import_module(module), name)(*args[1:])
+        elif method == REPORT:
+            self._send(encode(self._spans.take()))
         else:
-            result = getattr(self._service, method)(*args)
+            result = self._timed(getattr(self._service, method), *args)
         if isinstance(result, Future):
             result.add_done_callback(partial(self._answer_future, call))
         else:
             self._answer(call, result)
+
+    def _timed(self, method: Callable[..., Any], *args: Any) -> Any:
+        start = time.monotonic()
+        result = method(*args)
+        if name := getattr(method, "activity", None):
+            self._spans.add(name, start, time.monotonic())
+        return result
 
     def _answer_future(self, call: int | None, future: Future[Any]) -> None:
         self._answer(call, future.result())
@@ -88,7 +102,7 @@ class Server:
     def _beat(self) -> None:
         while True:
             time.sleep(HEARTBEAT_SECONDS)
-            self._send(encode(None))
+            self._send(encode(self._spans.take()))
 
     def _send(self, data: bytes) -> None:
         try:

@@ -3,9 +3,12 @@
 import asyncio
 import itertools
 import time
+from collections.abc import Callable
 from typing import Any, cast
 
 from freewheel.errors import InputError, RunError
+from freewheel.records import Span
+from freewheel.runtime.serving import REPORT
 from freewheel.runtime.wire import Decoder, encode
 
 
@@ -20,6 +23,8 @@ class Worker(asyncio.Protocol):
         self.name, self.pid = name, pid
         self.death: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         """Resolves to the error that every call then raises."""
+        self.on_spans: Callable[[str, list[Span]], None] = lambda name, spans: None
+        """Given the worker's name and its new spans, which come with each heartbeat."""
         self._last_heard = time.monotonic()
         self._decoder, self._calls = Decoder(), itertools.count()
         self._pending: dict[int, asyncio.Future[Any]] = {}
@@ -45,6 +50,10 @@ class Worker(asyncio.Protocol):
         """Call without waiting for an answer."""
         self._post((None, method, args))
 
+    async def report(self) -> None:
+        """Wait until it has handled every earlier call and sent its spans."""
+        await self.call(REPORT)
+
     def give_up(self, error: Exception) -> None:
         if self.death.done():
             return
@@ -65,7 +74,9 @@ class Worker(asyncio.Protocol):
                 self.give_up(message)
             elif isinstance(message, RunError):
                 self.give_up(WorkerDied(f"The {self.name} failed. {message}"))
-            elif message is not None and not (answer := self._pending.pop(message[0])).done():
+            elif isinstance(message, list):
+                self.on_spans(self.name, message)
+            elif not (answer := self._pending.pop(message[0])).done():
                 answer.set_result(message[1])
 
     def connection_lost(self, error: Exception | None) -> None:

@@ -63,6 +63,10 @@ class Scheduler:
     def groups_under_way(self) -> int:
         return len(self._buffer)
 
+    @property
+    def has_batch(self) -> bool:
+        return self._buffer.choose(self._next_version) is not None
+
     def publish(self, version: int) -> None:
         """Every request from now on is sampled by `version` or later, and the trainer is free."""
         self._published, self._published_at = version, self._clock()

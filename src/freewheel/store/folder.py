@@ -20,6 +20,7 @@ class RunFolder:
         self.recipe = path / "recipe.toml"
         self.metrics = path / "metrics.jsonl"
         self.events = path / "events.jsonl"
+        self.spans = path / "spans.jsonl"
         self.summary = path / "summary.json"
         self.episodes = path / "episodes.db"
         self._checkpoints = path / "checkpoints"

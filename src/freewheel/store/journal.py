@@ -1,11 +1,13 @@
-"""The run's two logs: metrics and events, a JSON object a line."""
+"""The run's logs: metrics, events and spans, a JSON object a line."""
 
 import json
 import time
 from pathlib import Path
 from typing import Any, Protocol
 
+from freewheel.records import Span
 from freewheel.store.folder import RunFolder
+from freewheel.store.timeline import append_spans
 
 
 class Listener(Protocol):
@@ -20,8 +22,8 @@ class Journal:
         self.step = 0
         """The number of training steps done."""
         self.latest: dict[str, float] = {}
-        folder.metrics.touch()
-        folder.events.touch()
+        for log in (folder.metrics, folder.events, folder.spans):
+            log.touch()
 
     @property
     def seconds(self) -> float:
@@ -35,6 +37,9 @@ class Journal:
         self._listener.on_event(
             self._append(self._folder.events, self.step, {"kind": kind, "message": message})
         )
+
+    def spans(self, worker: str, spans: list[Span]) -> None:
+        append_spans(self._folder.spans, worker, spans, self._started)
 
     def _append(self, path: Path, step: int, fields: dict[str, Any]) -> dict[str, Any]:
         row = {"step": step, "time": self.seconds} | fields

@@ -59,6 +59,11 @@ class Optimizer:
             parameter.grad = None
         return float(norm)
 
+    def move_state(self, device: torch.device) -> None:
+        for part in self._parts:
+            for state in part.state.values():
+                state.update({name: value.to(device) for name, value in state.items()})
+
     def save(self, folder: Path) -> None:
         tensors = {
             f"{number}.{index}.{name}": value.cpu()

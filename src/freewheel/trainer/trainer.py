@@ -34,7 +34,7 @@ class Trainer:
         self.policy, self._algorithm, self._dtype = policy, algorithm, dtype
         self.critic = ValueHead(policy.width, policy.device) if algorithm and algorithm.has_critic else None
         critic_lr = settings.lr * 10 if settings.value_lr is None else settings.value_lr
-        self._optimizer = Optimizer(policy, settings, self.critic, critic_lr)
+        self.optimizer = Optimizer(policy, settings, self.critic, critic_lr)
         if settings.activation_checkpointing:
             policy.checkpoint_activations()
 
@@ -68,7 +68,7 @@ class Trainer:
                 if not norms and record.probe in pack.names:
                     result.probe_logprobs = pack.by_sequence(predictions.logprobs_A)[record.probe].tolist()
                 result.packed_tokens += len(pack.tokens_T)
-            norms.append(self._optimizer.step(record.lr_scale))
+            norms.append(self.optimizer.step(record.lr_scale))
             losses.append(float(total))
         if not norms and record.probe is not None:
             self._observe_probe(record.probe, record.temperature, traces, result, readings)
@@ -83,7 +83,7 @@ class Trainer:
         return Pack({name: traces[name[0]][name[1]] for name in names}, self.policy.device)
 
     def predict(self, pack: Pack, temperature: float) -> Predictions:
-        with self._autocast():
+        with self.policy.computing_in(self._dtype):
             hidden_RW = self._hidden(pack)
             logprobs_A, entropy_A = token_logprobs(
                 self.policy, hidden_RW, pack.rows_A, pack.actions_A, temperature
@@ -93,13 +93,13 @@ class Trainer:
 
     def save(self, folder: Path) -> None:
         self.policy.save(folder)
-        self._optimizer.save(folder)
+        self.optimizer.save(folder)
         if self.critic:
             self.critic.save(folder)
 
     def restore(self) -> None:
         """Take up the optimiser and critic of the checkpoint that the policy was loaded from."""
-        self._optimizer.load(self.policy.folder)
+        self.optimizer.load(self.policy.folder)
         if self.critic:
             self.critic.load(self.policy.folder)
 
@@ -107,9 +107,6 @@ class Trainer:
         return self.policy.hidden(pack.tokens_T, pack.positions_T, pack.attend).index_select(
             0, pack.predictors_R
         )
-
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.policy.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
 
     def _needs_values_first(self, record: StepRecord) -> bool:
         """GAE needs a whole episode's values from before any update. Often one pass gives just that."""
@@ -124,7 +121,7 @@ class Trainer:
             for names in micro_batches:
                 if missing := [name for name in names if name not in values]:
                     pack = self.pack(missing, traces)
-                    with self._autocast():
+                    with self.policy.computing_in(self._dtype):
                         values |= pack.by_sequence(self.critic(self._hidden(pack))[pack.rows_A])
         return values
 

@@ -12,9 +12,11 @@ CPU_GB = 2.0
 MAX_DEFAULT_TOKENS = 2**21
 
 
-def cache_capacity(policy: Policy, cache_gb: float | None, share: float, longest: int, section: str) -> int:
+def cache_capacity(
+    policy: Policy, dtype: torch.dtype, cache_gb: float | None, share: float, longest: int, section: str
+) -> int:
     """`cache_gb` if it is set, else `share` of the device. Either way an episode of `longest` must fit."""
-    token_bytes = bytes_per_token(policy)
+    token_bytes = bytes_per_token(policy, dtype)
     if cache_gb is not None:
         capacity = int(cache_gb * GB / token_bytes)
         if capacity < longest:
@@ -25,7 +27,7 @@ def cache_capacity(policy: Policy, cache_gb: float | None, share: float, longest
             )
         return capacity
     if policy.device.type == "cuda":
-        weights = sum(parameter.nbytes for parameter in policy.model.parameters())
+        weights = dtype.itemsize * policy.model.num_parameters()
         budget = share * torch.cuda.get_device_properties(policy.device).total_memory - weights
     else:
         budget = share * CPU_GB * GB

@@ -14,7 +14,7 @@ from freewheel.engines.protocol import Completion, Request
 from freewheel.model.attention import Segment
 from freewheel.model.head import log_distribution
 from freewheel.model.policy import Policy
-from freewheel.recipe.workers import EngineSettings
+from freewheel.recipe.workers import InferenceSettings
 
 # Slots kept free for each running sequence when another is admitted, so that it isn't evicted at once.
 HEADROOM = 16
@@ -33,9 +33,14 @@ class _Sequence:
 class EmbeddedEngine:
     """Single-threaded: the owner submits requests, and calls `step` while `busy`."""
 
-    def __init__(self, policy: Policy, settings: EngineSettings, capacity: int, seed: int) -> None:
-        self._policy, self._settings = policy, settings
-        self._tree, self._cache = PrefixTree(capacity), KVCache(policy, capacity)
+    def __init__(
+        self, policy: Policy, settings: InferenceSettings, capacity: int, seed: int, dtype: torch.dtype
+    ) -> None:
+        self._policy, self._settings, self._dtype = policy, settings, dtype
+        self._tree, self._cache = (
+            PrefixTree(capacity),
+            KVCache(policy, capacity, dtype, graphs=settings.cuda_graphs),
+        )
         self._generator = torch.Generator(policy.device).manual_seed(seed)
         self._sequences: dict[int, _Sequence] = {}
         self.version = 0
@@ -71,8 +76,16 @@ class EmbeddedEngine:
             self._finish(ticket)
         self._tree.clear()
 
-    @torch.no_grad()
+    @property
+    def tokens_in_use(self) -> int:
+        """What another engine would have to compute to take the running requests over."""
+        return len({slot for sequence in self._sequences.values() for slot in sequence.path})
+
     def step(self) -> None:
+        with torch.inference_mode(), self._policy.computing_in(self._dtype):
+            self._step()
+
+    def _step(self) -> None:
         work, ready = self._schedule()
         if work:
             self._cache.compute(work)

@@ -1,30 +1,42 @@
 """The tensors behind the cache's slots, and the forward pass that fills them."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from freewheel.model.attention import Layout, Segment
+from freewheel.model.attention import Attention, Layout, Segment
 from freewheel.model.policy import Policy
 
+if TYPE_CHECKING:
+    from freewheel.engines.embedded.graph_decoder import GraphDecoder
 
-def bytes_per_token(policy: Policy) -> int:
+
+def bytes_per_token(policy: Policy, dtype: torch.dtype) -> int:
     numbers = policy.width + sum(key.numel() + value.numel() for key, value in policy.kv_shapes.values())
-    return int(numbers * policy.model.dtype.itemsize)
+    return int(numbers * dtype.itemsize)
 
 
 class KVCache:
     """A slot also keeps its token's last hidden state, so a cached sequence needs only the output head."""
 
-    def __init__(self, policy: Policy, capacity: int) -> None:
+    def __init__(self, policy: Policy, capacity: int, dtype: torch.dtype, *, graphs: bool) -> None:
         def table(shape: Sequence[int]) -> Tensor:
-            return torch.empty(capacity, *shape, dtype=policy.model.dtype, device=policy.device)
+            return torch.empty(capacity + 1, *shape, dtype=dtype, device=policy.device)
 
         self._policy = policy
         self._layers = {layer: (table(key), table(value)) for layer, (key, value) in policy.kv_shapes.items()}
         self._hidden = table([policy.width])
+        self._graphs: GraphDecoder | None = None
+        fits_kernel = dtype == torch.bfloat16 and all(
+            key == value for key, value in policy.kv_shapes.values()
+        )
+        if graphs and fits_kernel and policy.device.type == "cuda":
+            from freewheel.engines.embedded import graph_decoder  # needs Triton
+
+            self._graphs = graph_decoder.GraphDecoder(policy.device, spare_slot=capacity)
 
     def hidden(self, slots: Sequence[int]) -> Tensor:
         return self._hidden[torch.tensor(slots, device=self._policy.device)]
@@ -41,14 +53,25 @@ class KVCache:
             tokens += new_tokens
             positions += range(len(segment.path) - segment.queries, len(segment.path))
         slots = np.concatenate([segment.path[-segment.queries :] for _, segment in work])
+        rows_3T, segments = np.array([tokens, positions, slots]), [segment for _, segment in work]
+        decoding = [segment.path for segment in segments if segment.queries == 1]
+        if self._graphs and len(decoding) == len(segments):
+            self._graphs.decode(self._forward, rows_3T, decoding)
+            return
         device = self._policy.device
-        tokens_T, positions_T, slots_T = torch.from_numpy(np.array([tokens, positions, slots])).to(device)
-        layout = Layout([segment for _, segment in work], device)
+        layout = Layout(
+            segments, device, self._graphs.attention(decoding) if self._graphs and decoding else None
+        )
+        self._forward(torch.from_numpy(rows_3T).to(device), layout.attend)
+
+    def _forward(self, rows_3T: Tensor, attention: Attention) -> None:
+        tokens_T, positions_T, slots_T = rows_3T
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             keys, values = self._layers[layer]
             keys.index_copy_(0, slots_T, key)
             values.index_copy_(0, slots_T, value)
-            return layout.attend(query, keys, values, scale)
+            return attention(query, keys, values, scale)
 
-        self._hidden.index_copy_(0, slots_T, self._policy.hidden(tokens_T, positions_T, attend))
+        hidden_TW = self._policy.hidden(tokens_T, positions_T, attend)
+        self._hidden.index_copy_(0, slots_T, hidden_TW.to(self._hidden.dtype))

@@ -1,0 +1,119 @@
+"""Turns a second through the controller alone: the real rollout loop, scheduler, router, chat template,
+tool runtime and store, against an engine that answers at once and a trainer that takes no time."""
+
+import argparse
+import asyncio
+import statistics
+import tempfile
+import time
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import freewheel as fw
+from freewheel.chat.hermes import format_call
+from freewheel.chat.renderer import Renderer
+from freewheel.engines.protocol import Completion, Request
+from freewheel.engines.router import Router
+from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
+from freewheel.recipe.loading import load_recipe
+from freewheel.rollout.player import Player
+from freewheel.rollout.stage import Stages
+from freewheel.run.interrupts import run_interruptibly
+from freewheel.run.progress import Progress
+from freewheel.run.rollout_loop import RolloutLoop
+from freewheel.runtime.wire import encode
+from freewheel.schedule.scheduler import Scheduler, Shape
+from freewheel.store.episodes import EpisodeWriter
+from freewheel.store.folder import RunFolder
+from freewheel.store.journal import Journal
+
+TURNS = 81_920
+
+
+class Counting(fw.Env):
+    """Every result is different, so that nothing can be remembered from an earlier turn."""
+
+    calls = 0
+
+    @classmethod
+    def tasks(cls, split: str, options: dict[str, Any]) -> list[dict[str, Any]]:
+        return [{"question": f"Count up from {number}."} for number in range(1000)]
+
+    async def reset(self, task: fw.Task) -> str:
+        return str(task["question"])
+
+    @fw.tool
+    async def count(self, step: int) -> dict[str, int]:
+        """Add to the counter."""
+        Counting.calls += step
+        return {"counter": Counting.calls}
+
+    async def reward(self, episode: fw.Episode) -> float:
+        return episode.id % 2
+
+
+class InstantEngine:
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+        self.version = 0
+
+    async def generate(self, request: Request) -> Completion:
+        encode(request)  # as for a worker process
+        await asyncio.sleep(0)
+        count = len(self._tokens)
+        return Completion(list(self._tokens), [-0.1] * count, [self.version] * count, "stop")
+
+
+async def seconds_per_turn(in_flight: int, turns: int, scratch: Path) -> float:
+    steps = max(1, TURNS // (in_flight * turns))
+    source = {"env": f"{Path(__file__).absolute()}:Counting", "max_turns": turns, "max_episode_tokens": 10**6}
+    recipe = load_recipe("vault-grpo", {"source": [source | {"name": "vault"}], "schedule.mode": "sync"})
+    folder = RunFolder(scratch)
+    save_tiny_tokenizer(scratch)
+    renderer = Renderer.from_folder(scratch, {}, "tiny")
+    engine: Any = InstantEngine(
+        [*renderer.vocabulary.encode(format_call("count", {"step": 1})), renderer.end_of_turn]
+    )
+    async with AsyncExitStack() as cleanup:
+        player = Player(await Stages(cleanup, trial=False).open(recipe.source[0]), renderer, 10**6, 1.0)
+        scheduler = Scheduler(
+            recipe.schedule, Shape(steps, in_flight // 8, 8, False), {"vault": 1}, time.monotonic
+        )
+        store, journal = EpisodeWriter(folder.episodes), Journal(folder, Progress(steps))
+        rollouts = RolloutLoop(
+            scheduler, {"vault": player}, Router([engine]), store, journal, seed=0, failure_limit=1
+        )
+        running = asyncio.create_task(rollouts.run())
+        started, played = time.perf_counter(), 0
+        for engine.version in range(steps):
+            rollouts.publish(engine.version)
+            played += sum(episode.turns for episode in (await rollouts.next_batch()).episodes)
+        seconds = time.perf_counter() - started
+        running.cancel()
+    assert played == steps * in_flight * turns
+    return seconds / played
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    repeats = parser.parse_args().repeats
+    results: dict[tuple[int, int], list[float]] = {(408, 10): [], (4096, 10): [], (408, 100): []}
+    for _ in range(repeats):
+        for (in_flight, turns), times in results.items():
+            with tempfile.TemporaryDirectory() as scratch:
+                times.append(run_interruptibly(seconds_per_turn(in_flight, turns, Path(scratch))))
+    print(
+        "| Episodes in flight | Turns an episode | Turns a second | Time per turn, relative |\n"
+        + "| --- " * 4
+        + "|"
+    )
+    base = statistics.median(results[408, 10])
+    for (in_flight, turns), times in results.items():
+        median = statistics.median(times)
+        print(f"| {in_flight:,} | {turns} | {1 / median:,.0f} | {median / base:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Decoding steps as CUDA graphs: one launch in place of the thousand small ones of a forward pass."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from freewheel.engines.embedded.paged_attention import paged_attention
+from freewheel.model.attention import Attention
+
+Forward: TypeAlias = Callable[[Tensor, Attention], None]
+"""Runs the model on rows of tokens, positions and slots, with the given attention over the cache."""
+
+SMALLEST_BATCH = 8
+
+warnings.filterwarnings("ignore", message="Synchronization debug mode is a prototype")
+
+
+class GraphDecoder:
+    """Keeps a graph for each power of two of sequences. Spare rows write to a slot that nobody reads."""
+
+    def __init__(self, device: torch.device, spare_slot: int) -> None:
+        self._device, self._spare_slot = device, spare_slot
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph | None, Tensor]] = {}
+        self._paths = torch.empty(2**20, dtype=torch.int32, device=device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def attention(self, paths: Sequence[NDArray[Any]]) -> Attention:
+        """The kernel without a graph, for the decoding sequences of a step that also prefills."""
+        starts = torch.from_numpy(self._upload(paths)).to(self._device)
+        return partial(paged_attention, paths=self._paths, starts=starts)
+
+    def decode(self, forward: Forward, rows_3T: NDArray[np.int64], paths: Sequence[NDArray[Any]]) -> None:
+        size = max(SMALLEST_BATCH, 1 << (len(paths) - 1).bit_length())
+        inputs = np.zeros((4, size + 1), dtype=np.int64)
+        inputs[2] = self._spare_slot
+        inputs[:3, : len(paths)] = rows_3T
+        inputs[3] = self._upload([*paths, *[np.array([self._spare_slot])] * (size - len(paths))])
+        graph, held = self._graphs.get(size) or (
+            None,
+            torch.empty(inputs.shape, dtype=torch.int64, device=self._device),
+        )
+        held.copy_(torch.from_numpy(inputs))
+        run = partial(forward, held[:3, :size], partial(paged_attention, paths=self._paths, starts=held[3]))
+        if size not in self._graphs:
+            self._graphs[size] = self._run_and_capture(run), held
+        elif graph is None:
+            run()
+        else:
+            graph.replay()
+
+    def _upload(self, paths: Sequence[NDArray[Any]]) -> NDArray[np.int64]:
+        """Put the paths on the device, and return where each starts."""
+        flat = torch.from_numpy(np.concatenate(paths, dtype=np.int32))
+        if len(flat) > len(self._paths):
+            self._paths = self._paths.new_empty(2 * len(flat))
+            self._graphs.clear()  # they read the old buffer
+            self._pool = torch.cuda.graph_pool_handle()
+        self._paths[: len(flat)].copy_(flat)
+        return np.cumsum([0, *map(len, paths)])
+
+    def _run_and_capture(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph | None:
+        """None for a model that reads values back while it runs, as some mixtures of experts do."""
+        run()  # also compiles the kernel, which can't happen during a capture
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run()
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            return None
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            run()
+        return graph
