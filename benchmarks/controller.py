@@ -19,6 +19,7 @@ from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
 from freewheel.recipe.loading import load_recipe
 from freewheel.rollout.player import Player
 from freewheel.rollout.stage import Stages
+from freewheel.run.failure_watch import FailureWatch
 from freewheel.run.interrupts import run_interruptibly
 from freewheel.run.progress import Progress
 from freewheel.run.rollout_loop import RolloutLoop
@@ -82,7 +83,13 @@ async def seconds_per_turn(in_flight: int, turns: int, scratch: Path) -> float:
         )
         store, journal = EpisodeWriter(folder.episodes), Journal(folder, Progress(steps))
         rollouts = RolloutLoop(
-            scheduler, {"vault": player}, Router([engine]), store, journal, seed=0, failure_limit=1
+            scheduler,
+            {"vault": player},
+            Router([engine]),
+            store,
+            journal,
+            FailureWatch(journal, 1, time.monotonic),
+            0,
         )
         running = asyncio.create_task(rollouts.run())
         started, played = time.perf_counter(), 0

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import freewheel
-from freewheel.errors import RunError
+from freewheel.errors import InputError, RunError, suggest
 
 app = typer.Typer(
     help="Train tool-using language models with asynchronous reinforcement learning.",
@@ -99,6 +99,12 @@ def episodes(
     from freewheel.store.folder import RunFolder
 
     with closing(EpisodeReader(RunFolder.existing(run).episodes)) as reader:
+        if evaluation and evaluation not in (names := reader.names("evaluation")):
+            raise InputError(
+                f"{run} has no episodes of an evaluation '{evaluation}'. {suggest(evaluation, names)}"
+            )
+        if source and source not in (names := reader.names("source")):
+            raise InputError(f"{run} has no episodes of a source '{source}'. {suggest(source, names)}")
         last = last or (None if jsonl else SHOWN_EPISODES)
         rows = reader.rows(evaluation=evaluation, step=step, source=source, state=state, last=last)
         if jsonl:

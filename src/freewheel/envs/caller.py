@@ -25,23 +25,34 @@ class Caller:
         return self._jobs is not None
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if inspect.iscoroutinefunction(function):
+        try:
+            result = (
+                function(*args, **kwargs)
+                if inspect.iscoroutinefunction(function)
+                else await self._on_thread(partial(function, *args, **kwargs))
+            )
+            return await result if inspect.isawaitable(result) else result
+        except (SystemExit, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # Nobody cancelled us, so this is the function's own doing and must not end the run.
+            raise _as_exception(error) from None
+
+    async def settle(self, seconds: float) -> None:
+        """Wait for a call that was cancelled to return. If it doesn't, leave its thread behind."""
+        if self._jobs is not None:
             try:
-                return await function(*args, **kwargs)
-            except SystemExit as error:
-                raise RuntimeError("it called sys.exit()") from error
+                await asyncio.wait_for(self._on_thread(lambda: None), seconds)
+            except TimeoutError:
+                self.release()
+
+    def _on_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
             threading.Thread(target=_work, args=(self._jobs,), daemon=True).start()
         future: Future[Any] = Future()
-        self._jobs.put((partial(function, *args, **kwargs), future))
-        try:
-            result = await asyncio.wrap_future(future)
-        except asyncio.CancelledError:
-            if future.running():
-                self.release()  # the thread may never come back, and `close` still has to run
-            raise
-        return await result if inspect.isawaitable(result) else result
+        self._jobs.put((function, future))
+        return asyncio.wrap_future(future)
 
     def release(self) -> None:
         """Let the thread end once it is free. A later call starts another."""
@@ -58,9 +69,13 @@ def _work(jobs: "queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         try:
             result = function()
         except BaseException as error:
-            # asyncio can't carry StopIteration, and SystemExit would end the whole run.
-            if isinstance(error, StopIteration) or not isinstance(error, Exception):
-                error = RuntimeError(f"it raised {error!r}").with_traceback(error.__traceback__)
-            future.set_exception(error)
+            future.set_exception(_as_exception(error))
         else:
             future.set_result(result)
+
+
+def _as_exception(error: BaseException) -> Exception:
+    """asyncio can't carry StopIteration, and what is no Exception would pass every handler."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    return RuntimeError(f"it raised {error!r}").with_traceback(error.__traceback__)

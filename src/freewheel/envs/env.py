@@ -1,6 +1,6 @@
 """The class that users subclass, and the decorator that marks its tools."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar, overload
@@ -80,18 +80,20 @@ class Env:
     def __new__(cls, *args: Any, **kwargs: Any) -> "Env":
         # Set here so that a subclass's __init__ need not call ours.
         env = super().__new__(cls)
-        env.options, env.shared, env.info = {}, None, {}
-        env._finished, env._credits, env._touched = False, [], []
+        vars(env).update(options={}, shared=None, info={}, _finished=False, _credits=[], _touched=[])
         return env
 
     @classmethod
-    def tasks(cls, split: str, options: dict[str, Any]) -> Iterable[Mapping[str, Any]]:
-        """Generate the rows of a split, for a source that names no task file."""
+    def tasks(cls, split: str, options: dict[str, Any]) -> Any:
+        """Return or yield the rows of a split, as dicts, for a source that names no task file."""
         raise NotImplementedError
 
     @classmethod
     def setup(cls, options: dict[str, Any]) -> Any:
-        """A context manager, entered once per worker. What it yields is `self.shared`."""
+        """A context manager, entered once per worker. What it yields is `self.shared`.
+
+        Plain methods run on a thread for each episode, so what they share must be thread-safe.
+        """
         return nullcontext()
 
     def reset(self, task: Task) -> Any:

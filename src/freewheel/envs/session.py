@@ -7,7 +7,7 @@ import json
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,9 +69,12 @@ class Session:
     async def __aenter__(self) -> "Session":
         try:
             self._env = Env.__new__(self._host.env)
-            self._env.options, self._env.shared = copy.deepcopy(self._host.options), self._host.shared
+            vars(self._env).update(options=copy.deepcopy(self._host.options), shared=self._host.shared)
+        except TypeError as error:
+            raise self._fault(f"making {self._host.env.__name__}", error) from None
+        try:
             if overrides(self._host.env, "__init__"):
-                await self._hook(self._env.__init__)  # type: ignore[misc]
+                await self._hook("__init__")
         except BaseException:
             self._caller.release()
             raise
@@ -98,10 +101,10 @@ class Session:
 
     async def reset(self, task: Task) -> Any:
         # A copy, since a group's episodes share their task.
-        return await self._hook(self._env.reset, copy.deepcopy(task))
+        return await self._hook("reset", copy.deepcopy(task))
 
     async def respond(self, text: str) -> Any:
-        return await self._hook(self._env.respond, text) if overrides(self._host.env, "respond") else None
+        return await self._hook("respond", text) if overrides(self._host.env, "respond") else None
 
     async def call(self, call: ToolCall) -> None:
         """Run a parsed call and fill in its result."""
@@ -124,6 +127,7 @@ class Session:
             call.result, call.error = _as_text(f"Error: {error}"), True
         except Exception as error:
             if limit.expired():
+                self._caller.release()  # its thread may never come back
                 raise EnvFault(f"the tool {call.name} took over {seconds:g} s") from None
             raise self._fault(f"the tool {call.name}", error) from None
         finally:
@@ -131,12 +135,13 @@ class Session:
 
     def take_credits(self) -> list[tuple[str, float]]:
         """What `add_reward` has been given since the last time."""
-        credits, self._env._credits = self._env._credits, []
+        credits = self._env._credits.copy()
+        self._env._credits.clear()
         return [(str(name), _finite("add_reward", name, value)) for name, value in credits]
 
     async def reward(self, episode: Episode) -> list[tuple[str, float]]:
         self.copy_notes(episode)
-        score = await self._hook(self._env.reward, episode)
+        score = await self._hook("reward", episode)
         self.copy_notes(episode)
         parts = score if isinstance(score, Mapping) else {FINAL_PART: score}
         return self.take_credits() + [
@@ -175,18 +180,22 @@ class Session:
     async def _close(self) -> None:
         try:
             if overrides(self._host.env, "close"):
+                # What a cancelled call is still opening can only be closed once that call has returned.
+                await self._caller.settle(self._host.tool_timeout)
                 async with asyncio.timeout(self._host.tool_timeout):
-                    await self._hook(self._env.close)
+                    await self._hook("close")
         except TimeoutError:
             raise EnvFault(f"close took over {self._host.tool_timeout:g} s") from None
         finally:
             self._caller.release()
 
-    async def _hook(self, method: Callable[..., Any], *args: Any) -> Any:
+    async def _hook(self, name: str, *args: Any) -> Any:
+        if not callable(method := getattr(self._env, name)):
+            raise EnvFault(f"the attribute self.{name} hides the method {name}. Rename the attribute")
         try:
             return await self._caller.call(method, *args)
         except Exception as error:
-            raise self._fault(method.__name__, error) from None
+            raise self._fault(name, error) from None
 
     @staticmethod
     def _fault(where: str, error: Exception) -> EnvFault:
@@ -205,6 +214,7 @@ def _as_text(result: Any) -> str:
 
 
 def _finite(hook: str, name: str, value: Any) -> float:
-    if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
-        raise EnvFault(f"{hook} gave {value!r:.60} for '{name}', which is no finite number")
-    return float(value)
+    with suppress(TypeError, ValueError, RuntimeError, OverflowError):  # as from an array of several
+        if not isinstance(value, str | bytes) and math.isfinite(number := float(value)):
+            return number
+    raise EnvFault(f"{hook} gave {value!r:.60} for '{name}', which is no finite number")

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
+GATHERED_KEYS = 2**17
+
 warnings.filterwarnings(
     "ignore", message="Sparse (CSR tensor support is in beta|invariant checks are implicitly)"
 )
@@ -33,20 +35,11 @@ class DecodeBatch:
     def attend(self, query_SHD: Tensor, key_KHD: Tensor, value_KHD: Tensor, scale: float) -> Tensor:
         if query_SHD.is_cpu and query_SHD.dtype == torch.float32 and not torch.is_grad_enabled():
             return self._attend_in_place(query_SHD, key_KHD, value_KHD, scale)
-        count, heads, size = query_SHD.shape
-        key_SHLD, value_SHLD = (
-            table.index_select(0, self._paths_SL.flatten()).unflatten(0, (count, -1)).transpose(1, 2)
-            for table in (key_KHD, value_KHD)
+        rows = max(1, GATHERED_KEYS // self._paths_SL.shape[1])
+        chunks = zip(
+            query_SHD.split(rows), self._paths_SL.split(rows), self._padding_S1L.split(rows), strict=True
         )
-        # The heads that share a key head pose as its queries, so that keys are read once.
-        output = scaled_dot_product_attention(
-            query_SHD.reshape(count, key_KHD.shape[1], -1, size),
-            key_SHLD,
-            value_SHLD,
-            attn_mask=self._padding_S1L[:, None].to(query_SHD.dtype),
-            scale=scale,
-        )
-        return output.reshape(count, heads, -1)
+        return torch.cat([_attend_gathered(*chunk, key_KHD, value_KHD, scale) for chunk in chunks])
 
     def _attend_in_place(self, query_SHD: Tensor, key_KHD: Tensor, value_KHD: Tensor, scale: float) -> Tensor:
         """Reads keys and values where they lie. On a CPU, gathering them costs several times the maths."""
@@ -80,3 +73,22 @@ class DecodeBatch:
                 check_invariants=False,
             )
         return self._patterns[heads, keys, key_heads]
+
+
+def _attend_gathered(
+    query_SHD: Tensor, paths_SL: Tensor, padding_S1L: Tensor, key_KHD: Tensor, value_KHD: Tensor, scale: float
+) -> Tensor:
+    count, heads, size = query_SHD.shape
+    key_SHLD, value_SHLD = (
+        table.index_select(0, paths_SL.flatten()).unflatten(0, (count, -1)).transpose(1, 2)
+        for table in (key_KHD, value_KHD)
+    )
+    # The heads that share a key head pose as its queries, so that keys are read once.
+    output = scaled_dot_product_attention(
+        query_SHD.reshape(count, key_KHD.shape[1], -1, size),
+        key_SHLD,
+        value_SHLD,
+        attn_mask=padding_S1L[:, None].to(query_SHD.dtype),
+        scale=scale,
+    )
+    return output.reshape(count, heads, -1)

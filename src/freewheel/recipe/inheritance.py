@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from freewheel.errors import InputError, suggest
+from freewheel.recipe.algorithm import PRESETS, AlgorithmSettings
 from freewheel.recipe.rollout import PlaySettings, RolloutSettings, ToolSettings
 
 
@@ -17,10 +18,24 @@ def name_entries(table: dict[str, Any]) -> None:
         evaluation.setdefault("name", "val")
 
 
+def disinherit(table: dict[str, Any]) -> None:
+    """Drop what a resolved recipe only inherited, so that an override reaches all that it did before."""
+
+    def drop(own: dict[str, Any], inherited: dict[str, Any]) -> None:
+        for key in [key for key in own if key in inherited and own[key] == inherited[key]]:
+            del own[key]
+
+    sources = {str(source["name"]): source for source in entries(table, "source")}
+    for evaluation in entries(table, "eval"):
+        drop(evaluation, _limits(table) | _from_source(dict(evaluation), sources))
+    for source in sources.values():
+        drop(source, _limits(table))
+    if (name := (algorithm := _section(table, "algorithm")).get("name")) in PRESETS:
+        drop(algorithm, AlgorithmSettings(name=name).model_dump(exclude={"name"}))
+
+
 def inherit(table: dict[str, Any]) -> None:
-    rollout = RolloutSettings().model_dump() | _section(table, "rollout")
-    limits = {key: value for key, value in rollout.items() if key in PlaySettings.model_fields}
-    limits["tool_timeout"] = _section(table, "tools").get("timeout", ToolSettings().timeout)
+    limits = _limits(table)
     sources = {}
     for source in entries(table, "source"):
         source.update(limits | source)
@@ -35,6 +50,12 @@ def inherit(table: dict[str, Any]) -> None:
                 )
             evaluation["source"] = next(iter(sources))
         evaluation.update(limits | _from_source(evaluation, sources) | evaluation)
+
+
+def _limits(table: dict[str, Any]) -> dict[str, Any]:
+    rollout = RolloutSettings().model_dump() | _section(table, "rollout")
+    limits = {key: value for key, value in rollout.items() if key in PlaySettings.model_fields}
+    return limits | {"tool_timeout": _section(table, "tools").get("timeout", ToolSettings().timeout)}
 
 
 def _from_source(evaluation: dict[str, Any], sources: dict[str, dict[str, Any]]) -> dict[str, Any]:

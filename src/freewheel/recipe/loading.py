@@ -12,23 +12,26 @@ from pydantic import ValidationError
 
 from freewheel.errors import InputError, suggest
 from freewheel.recipe.explain import explain
-from freewheel.recipe.inheritance import entries, inherit, name_entries
+from freewheel.recipe.inheritance import disinherit, entries, inherit, name_entries
 from freewheel.recipe.model import TINY
 from freewheel.recipe.overrides import Overrides, apply_overrides
 from freewheel.recipe.recipe import Recipe
 from freewheel.textfiles import read_text
 
 BUILT_IN = Path(__file__).parent.parent / "recipes"
+RESOLVED_HEADER = "# Every setting of this run, resolved."
 
 
 def load_recipe(reference: str | os.PathLike[str], overrides: Overrides = ()) -> Recipe:
     path = _locate(os.fspath(reference))
     try:
-        table = tomllib.loads(read_text(path))
+        table = tomllib.loads(text := read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{reference} is not valid TOML: {error}.") from None
     try:
         name_entries(table)
+        if text.startswith(RESOLVED_HEADER):
+            disinherit(table)
         _anchor_paths(table, path.absolute().parent)
         apply_overrides(table, overrides)
         name_entries(table)
@@ -45,7 +48,10 @@ def load_recipe(reference: str | os.PathLike[str], overrides: Overrides = ()) ->
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    return tomli_w.dumps(recipe.model_dump(exclude_none=True))
+    try:
+        return f"{RESOLVED_HEADER}\n\n{tomli_w.dumps(recipe.model_dump(exclude_none=True))}"
+    except TypeError as error:
+        raise InputError(f"The recipe's options must be values that TOML can hold. {error}.") from None
 
 
 def _locate(reference: str) -> Path:

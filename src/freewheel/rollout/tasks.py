@@ -1,10 +1,12 @@
 """Where tasks come from, and the order in which they are handed out."""
 
+import inspect
 import itertools
 import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from freewheel.envs.env import Env
 from freewheel.envs.loading import describe_fault, overrides
@@ -16,7 +18,7 @@ from freewheel.textfiles import read_json_lines
 MAX_GENERATED = 2_000_000
 
 
-def load_tasks(settings: PlaySettings, env: type[Env], limit: int | None = None) -> list[Task]:
+async def load_tasks(settings: PlaySettings, env: type[Env], limit: int | None = None) -> list[Task]:
     """The rows of the task file, or those that the environment generates; the first `limit` of them."""
     if settings.tasks is not None:
         tasks = [Task(row) for _, row in read_json_lines(Path(settings.tasks))][:limit]
@@ -29,9 +31,7 @@ def load_tasks(settings: PlaySettings, env: type[Env], limit: int | None = None)
         )
     where = f"{env.__name__}.tasks({settings.split!r}, options)"
     try:
-        rows = list(
-            itertools.islice(env.tasks(settings.split, dict(settings.options)), limit or MAX_GENERATED + 1)
-        )
+        rows = await _first(env.tasks(settings.split, dict(settings.options)), limit or MAX_GENERATED + 1)
     except Exception as error:
         raise InputError(f"{where} failed: {describe_fault(error)}") from None
     if not rows or len(rows) > MAX_GENERATED:
@@ -45,6 +45,20 @@ def cycle(tasks: Sequence[Task], seed: str) -> Iterator[Task]:
     while True:
         shuffler.shuffle(order)
         yield from order
+
+
+async def _first(rows: Any, count: int) -> list[Any]:
+    """From an iterable, a coroutine that returns one, or an asynchronous generator."""
+    if inspect.isawaitable(rows):
+        rows = await rows
+    if not inspect.isasyncgen(rows):
+        return list(itertools.islice(rows, count))
+    taken = []
+    async for row in rows:
+        taken.append(row)
+        if len(taken) == count:
+            break
+    return taken
 
 
 def _generated_task(row: object, place: str) -> Task:

@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 import time
 from contextlib import AsyncExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,11 @@ from freewheel.engines.router import Router
 from freewheel.errors import InputError, RunError
 from freewheel.recipe.loading import dump_recipe
 from freewheel.recipe.recipe import Recipe
-from freewheel.recipe.rollout import EvalSettings, SourceSettings
 from freewheel.rollout.player import Player
-from freewheel.rollout.stage import Stage, Stages
+from freewheel.rollout.stage import Stages
 from freewheel.run.crew import Crew, describe_workers, hire
 from freewheel.run.eval_loop import EvalLoop
+from freewheel.run.failure_watch import FailureWatch
 from freewheel.run.interrupts import run_interruptibly
 from freewheel.run.lender import Lender
 from freewheel.run.progress import Progress
@@ -40,7 +41,7 @@ def run_training(recipe: Recipe) -> dict[str, Any]:
 
 async def _check_and_train(recipe: Recipe) -> dict[str, Any]:
     assert recipe.run.dir is not None
-    folder = RunFolder(Path(recipe.run.dir))
+    folder, resolved = RunFolder(Path(recipe.run.dir)), dump_recipe(recipe)
     folder.check_unused()
     async with AsyncExitStack() as cleanup:
         stages = Stages(cleanup, trial=recipe.check.enabled)
@@ -51,34 +52,69 @@ async def _check_and_train(recipe: Recipe) -> dict[str, Any]:
         progress = cleanup.enter_context(Progress(recipe.run.steps))
         crew = await cleanup.enter_async_context(hire(recipe))
         model = await starting_model.prepare(crew, progress)
-        await crew.placement()
-        folder.create(dump_recipe(recipe))
+        players = {stage.settings.name: model.player(stage, recipe.rollout.temperature) for stage in sources}
+        examiners = {
+            stage.settings.name: model.player(stage, stage.settings.temperature) for stage in evaluations
+        }
+        longest = max(player.token_limit for player in players.values())
+        trainer = await crew.trainer(
+            model.folder, recipe.trainer, recipe.algorithm, longest if recipe.lends else 0
+        )
+        engines = await crew.engines(model.folder, longest)
+        # A model that the workers refuse must not use up the run folder.
+        await together(*(worker.report() for worker in (trainer, *engines)))
+        folder.create(resolved)
         progress.say(f"Run folder: {folder.path}")
-        summary = await Run(recipe, folder, progress).complete(crew, model, sources, evaluations)
+        run = Run(recipe, folder, progress, Cast(crew, model, players, examiners, trainer, engines))
+        summary = await run.complete()
         progress.on_summary(summary)
         return summary
+
+
+@dataclass(frozen=True)
+class Cast:
+    """All that is made ready before a run has a folder."""
+
+    crew: Crew
+    model: Model
+    players: dict[str, Player]
+    examiners: dict[str, Player]
+    trainer: Worker
+    engines: list[Worker]
 
 
 class Run:
     """Wires the three loops together. They meet only at the buffer, the weight version and the store."""
 
-    def __init__(self, recipe: Recipe, folder: RunFolder, progress: Progress) -> None:
-        self._recipe, self._folder = recipe, folder
-        self._journal = Journal(folder, progress)
+    def __init__(self, recipe: Recipe, folder: RunFolder, progress: Progress, cast: Cast) -> None:
+        self._recipe, self._folder, self._cast = recipe, folder, cast
+        self._journal = journal = Journal(folder, progress)
         self._store = EpisodeWriter(folder.episodes)
-        self._accounts = TimeAccounts(recipe, self._journal)
-        self._rollouts: RolloutLoop | None = None
+        self._accounts = TimeAccounts(recipe, journal)
+        cast.crew.on_spans = self._accounts.add
+        self._router = Router([WorkerEngine(worker) for worker in cast.engines])
+        self._failures = FailureWatch(journal, recipe.trainer.batch_size, time.monotonic)
+        shape = Shape(
+            recipe.run.steps,
+            recipe.groups_per_batch,
+            recipe.rollout.group_size,
+            recipe.algorithm.filter_groups,
+        )
+        weights = {source.name: source.weight for source in recipe.source}
+        scheduler = Scheduler(recipe.schedule, shape, weights, time.monotonic)
+        self._rollouts = RolloutLoop(
+            scheduler, cast.players, self._router, self._store, journal, self._failures, recipe.run.seed
+        )
 
-    async def complete(
-        self,
-        crew: Crew,
-        model: Model,
-        sources: list[Stage[SourceSettings]],
-        evaluations: list[Stage[EvalSettings]],
-    ) -> dict[str, Any]:
+    async def complete(self) -> dict[str, Any]:
+        cast = self._cast
         try:
             with closing(SnapshotPool()) as pool:
-                await self._loop(crew, model, sources, evaluations, pool)
+                evaluation = EvalLoop(
+                    self._recipe, cast.crew, cast.model, cast.examiners, pool, self._store, self._journal
+                )
+                publisher = Publisher(cast.trainer, self._router, evaluation, pool, self._recipe.engine)
+                await together(self._train(publisher), evaluation.run())
         except asyncio.CancelledError:
             self._summarise("stopped")
             raise
@@ -90,84 +126,41 @@ class Run:
             raise
         return self._summarise("finished")
 
-    async def _loop(
-        self,
-        crew: Crew,
-        model: Model,
-        sources: list[Stage[SourceSettings]],
-        evaluations: list[Stage[EvalSettings]],
-        pool: SnapshotPool,
-    ) -> None:
-        recipe, store, journal = self._recipe, self._store, self._journal
-        players = {
-            stage.settings.name: Player(stage, model.renderer, model.context, recipe.rollout.temperature)
-            for stage in sources
-        }
-        examiners = {
-            stage.settings.name: Player(stage, model.renderer, model.context, stage.settings.temperature)
-            for stage in evaluations
-        }
-        longest = max(player.token_limit for player in players.values())
-        crew.on_spans = self._accounts.add
-        trainer = await crew.trainer(
-            model.folder, recipe.trainer, recipe.algorithm, longest if recipe.lends else 0
-        )
-        engines = await crew.engines(model.folder, longest)
-        journal.event("workers", describe_workers([trainer, *engines]))
-        router = Router([WorkerEngine(worker) for worker in engines])
-
-        shape = Shape(
-            recipe.run.steps,
-            recipe.groups_per_batch,
-            recipe.rollout.group_size,
-            recipe.algorithm.filter_groups,
-        )
-        weights = {source.name: source.weight for source in recipe.source}
-        scheduler = Scheduler(recipe.schedule, shape, weights, time.monotonic)
-        self._rollouts = rollouts = RolloutLoop(
-            scheduler,
-            players,
-            router,
-            store,
-            journal,
-            seed=recipe.run.seed,
-            failure_limit=max(128, 8 * recipe.trainer.batch_size),
-        )
-        evaluation = EvalLoop(recipe, crew, model, examiners, pool, store, journal)
+    async def _train(self, publisher: Publisher) -> None:
+        cast = self._cast
+        workers = [cast.trainer, *cast.engines]
+        self._journal.event("workers", describe_workers(workers))
         training = TrainLoop(
-            recipe=recipe,
-            trainer=trainer,
-            threads=(await crew.placement()).trainer.threads,
-            router=router,
-            rollouts=rollouts,
-            publisher=Publisher(trainer, router, evaluation, pool, recipe.engine),
-            lender=Lender(trainer, router, enabled=recipe.lends, is_only_engine=not engines),
+            recipe=self._recipe,
+            trainer=cast.trainer,
+            threads=(await cast.crew.placement()).trainer.threads,
+            router=self._router,
+            rollouts=self._rollouts,
+            publisher=publisher,
+            lender=Lender(
+                cast.trainer, self._router, enabled=self._recipe.lends, is_only_engine=not cast.engines
+            ),
             accounts=self._accounts,
             folder=self._folder,
-            store=store,
-            journal=journal,
-            tools=list(dict.fromkeys(name for stage in sources for name in stage.host.tools)),
+            store=self._store,
+            journal=self._journal,
+            tools=list(
+                dict.fromkeys(name for player in cast.players.values() for name in player.stage.host.tools)
+            ),
         )
-
-        async def train() -> None:
-            await together(
-                training.run(), beside=[rollouts.run(), *map(_raise_on_death, [trainer, *engines])]
-            )
-            await together(*(worker.report() for worker in (trainer, *engines)))
-            await crew.dismiss(trainer, *engines)
-
-        await together(train(), evaluation.run())
+        await together(training.run(), beside=[self._rollouts.run(), *map(_raise_on_death, workers)])
+        await together(*(worker.report() for worker in workers))
+        await cast.crew.dismiss(*workers)
 
     def _summarise(self, status: str, error: str | None = None) -> dict[str, Any]:
-        rollouts = self._rollouts
         summary = {
             "format": FORMAT,
             "status": status,
             "dir": str(self._folder.path),
             "steps": self._journal.step,
             "seconds": self._journal.seconds,
-            "episodes": {"started": rollouts.started if rollouts else 0} | self._store.close(),
-            "skipped_tasks": len(rollouts.skipped_tasks) if rollouts else 0,
+            "episodes": {"started": self._rollouts.started} | self._store.close(),
+            "skipped_tasks": len(self._failures.skipped_tasks),
             **self._accounts.summary(),
             "metrics": self._journal.latest,
         }

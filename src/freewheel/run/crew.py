@@ -34,7 +34,7 @@ class Crew:
         self._runtime, self._recipe = runtime, recipe
         self._placement: Placement | None = None
         self._engines_made = itertools.count()
-        self.on_spans: Callable[[str, list[Span]], None] | None = None
+        self.on_spans: Callable[[str, list[Span]], None] = lambda worker, spans: None
 
     async def placement(self) -> Placement:
         if self._placement is None:
@@ -87,8 +87,7 @@ class Crew:
 
     async def _start(self, name: str, service: str, *arguments: Any) -> Worker:
         worker = await self._runtime.start(name, f"{SERVICES}:{service}", *arguments)
-        if self.on_spans is not None:
-            worker.on_spans = self.on_spans
+        worker.on_spans = lambda spans: self.on_spans(name, spans)
         return worker
 
     def _seed(self) -> int:

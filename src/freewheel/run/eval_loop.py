@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from freewheel.engines.remote import WorkerEngine
 from freewheel.engines.router import Router
+from freewheel.envs.loading import describe_fault
+from freewheel.errors import InputError, RunError
 from freewheel.recipe.recipe import Recipe
 from freewheel.recipe.rollout import EvalSettings
 from freewheel.records import Snapshot
@@ -85,17 +87,20 @@ class EvalLoop:
     async def _attempt(self, job: _Job) -> None:
         step = job.snapshot.version
         for attempt in range(1, ATTEMPTS + 1):
-            if not self._workers:
-                longest = max(player.token_limit for player in self._players.values())
-                self._workers = await self._crew.evaluators(self._model.folder, longest)
-                self._journal.event("workers", describe_workers(self._workers))
             try:
+                if not self._workers:
+                    longest = max(player.token_limit for player in self._players.values())
+                    self._workers = await self._crew.evaluators(self._model.folder, longest)
+                    self._journal.event("workers", describe_workers(self._workers))
                 await together(self._evaluate(job), beside=[self._watch()])
                 return
-            except WorkerDied as error:
+            except Exception as error:  # whatever it is, it must not cost the training
+                cause = (
+                    str(error) if isinstance(error, RunError | InputError) else f"{describe_fault(error)}."
+                )
                 outcome = "is tried again" if attempt < ATTEMPTS else "goes unscored"
                 self._journal.event(
-                    "evaluator_failed", f"{error} Training goes on, and step {step} {outcome}."
+                    "evaluator_failed", f"{cause} Training goes on, and step {step} {outcome}."
                 )
                 await self._crew.dismiss(*self._workers)
                 self._workers = []

@@ -7,7 +7,6 @@ from freewheel.engines.remote import WorkerEngine
 from freewheel.engines.router import Router
 from freewheel.errors import InputError, RunError
 from freewheel.recipe.recipe import Recipe
-from freewheel.rollout.player import Player
 from freewheel.rollout.stage import Stages
 from freewheel.run.crew import hire
 from freewheel.run.interrupts import run_interruptibly
@@ -33,9 +32,7 @@ async def _evaluate(recipe: Recipe) -> dict[str, dict[str, float]]:
         progress = cleanup.enter_context(Progress(0, stderr=True))
         crew = await cleanup.enter_async_context(hire(recipe))
         model = await starting_model.prepare(crew, progress)
-        players = [
-            Player(each, model.renderer, model.context, each.settings.temperature) for each in evaluations
-        ]
+        players = [model.player(each, each.settings.temperature) for each in evaluations]
         workers = await crew.evaluators(
             model.folder, max(player.token_limit for player in players), alone=True
         )

@@ -1,6 +1,7 @@
 """Runs the controller's event loop so that Ctrl-C and SIGTERM let it tidy up."""
 
 import asyncio
+import os
 import signal
 import threading
 from collections.abc import Coroutine
@@ -20,15 +21,19 @@ def run_interruptibly(main: Coroutine[Any, Any, Result]) -> Result:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             return runner.run(asyncio.wait_for(task, None))
 
-    def cancel(*_: object) -> None:
+    def cancel(number: int, _: object) -> None:
         nonlocal asked
         if asked or loop.is_closed():
             raise KeyboardInterrupt  # the second time, also when blocking code holds the loop
         asked = True
+        if number == signal.SIGINT and os.isatty(2):
+            os.write(2, b"\nStopping. Press Ctrl-C again to stop at once.\n")
         loop.call_soon_threadsafe(task.cancel)
 
     on_main_thread = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    signals = [signal.SIGINT, signal.SIGTERM] if on_main_thread else []
+    if on_main_thread and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        signals.append(signal.SIGHUP)
     handlers = {number: signal.signal(number, cancel) for number in signals}
     try:
         if not _inside_event_loop():

@@ -2,11 +2,12 @@
 
 import time
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, TaskID, TextColumn
-from rich.progress import Progress as Bars
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from freewheel.terminal import printable
@@ -18,30 +19,24 @@ SILENT_EVENTS = ("workers", "failed")
 class Progress:
     def __init__(self, steps: int, *, stderr: bool = False) -> None:
         self._steps = steps
-        self._console = Console(stderr=stderr, highlight=False, soft_wrap=True)
-        self._bars = Bars(
-            BarColumn(bar_width=12),
-            TextColumn("{task.description}", markup=False),
-            console=self._console,
-            transient=True,
-        )
-        self._bar: TaskID | None = None
+        self._console = Console(stderr=stderr, highlight=False)
+        self._live = Live(console=self._console, transient=True, refresh_per_second=4)
         self._step_seconds: deque[float] = deque(maxlen=RATE_STEPS)
         self._validation: dict[str, float] = {}
         self._warm_start_began = time.monotonic()
 
     def __enter__(self) -> "Progress":
         if self._console.is_terminal:
-            self._bars.start()
-            self._bar = self._bars.add_task("starting the workers", total=None)
+            self._live.start()
+            self.status("starting the workers")
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
-            self._bars.stop()
+        with suppress(OSError):  # the terminal may have been closed
+            self._live.stop()
 
     def say(self, text: str, style: str = "") -> None:
-        self._console.print(Text(printable(text), style))
+        self._console.print(Text(printable(text), style), soft_wrap=True)
 
     def status(self, text: str) -> None:
         self._show(text, 0, None, logged=False)
@@ -82,8 +77,9 @@ class Progress:
         )
 
     def _show(self, line: str, done: int, total: int | None, *, logged: bool) -> None:
-        if self._bar is not None:
-            self._bars.update(self._bar, description=line, completed=done, total=total)
+        if self._live.is_started:
+            bar = ProgressBar(total, done, width=60)
+            self._live.update(Group(Text(line, overflow="fold"), bar))
         elif logged:
             self.say(line)
 

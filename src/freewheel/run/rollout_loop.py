@@ -7,16 +7,14 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from freewheel.engines.router import Router
-from freewheel.errors import RunError
 from freewheel.records import Episode, Task
 from freewheel.rollout.player import Player, PromptTooLong
 from freewheel.rollout.tasks import cycle
+from freewheel.run.failure_watch import FailureWatch
 from freewheel.schedule.groups import Group, Slot
 from freewheel.schedule.scheduler import Batch, Scheduler
 from freewheel.store.episodes import WAITING, EpisodeWriter
 from freewheel.store.journal import Journal
-
-REPORTED_FAILURES = 5
 
 
 @dataclass
@@ -39,12 +37,11 @@ class RolloutLoop:
         router: Router,
         store: EpisodeWriter,
         journal: Journal,
-        *,
+        failures: FailureWatch,
         seed: int,
-        failure_limit: int,
     ) -> None:
         self._scheduler, self._players, self._router = scheduler, players, router
-        self._store, self._journal, self._failure_limit = store, journal, failure_limit
+        self._store, self._journal, self._failures = store, journal, failures
         self._tasks = {name: cycle(player.stage.tasks, f"{seed}/{name}") for name, player in players.items()}
         self._task_of: WeakKeyDictionary[Group, Task] = WeakKeyDictionary()
         self._running: dict[Slot, tuple[Episode, asyncio.Task[None]]] = {}
@@ -52,9 +49,7 @@ class RolloutLoop:
         self._waiting: dict[Slot, Episode] = {}
         self._dropped: dict[str, list[Episode]] = {}
         self._wake, self._buffer_changed = asyncio.Event(), asyncio.Event()
-        self._failures = self._failures_in_a_row = 0
         self.started = 0
-        self.skipped_tasks: set[str] = set()
 
     async def run(self) -> None:
         try:
@@ -100,7 +95,7 @@ class RolloutLoop:
         if group not in self._task_of:
             self._task_of[group] = next(self._tasks[group.source])
         episode = Episode(self._task_of[group], slot.id, group.source, group.id)
-        playing = asyncio.create_task(self._players[group.source].play(episode, self._router))
+        playing = asyncio.create_task(self._play(episode))
         self._running[slot] = episode, playing
         self.started += 1
 
@@ -109,6 +104,11 @@ class RolloutLoop:
             self._wake.set()
 
         playing.add_done_callback(note_end)
+
+    async def _play(self, episode: Episode) -> None:
+        if pause := self._failures.pause:
+            await asyncio.sleep(pause)
+        await self._players[episode.source].play(episode, self._router)
 
     def _collect(self) -> None:
         """Store the episodes that have ended, and only then let the scheduler see them."""
@@ -120,12 +120,13 @@ class RolloutLoop:
         self._ended.clear()
         for slot, episode in episodes.items():
             if episode.reward is not None and states[slot] == WAITING:
-                self._waiting[slot], self._failures_in_a_row = episode, 0
+                self._waiting[slot] = episode
+                self._failures.succeeded()
                 self._scheduler.finish(slot, episode.oldest_version, episode.reward)
                 continue
             self._dropped.setdefault(states[slot], []).append(episode)
             if slot.fate is None:
-                self._note_failure(episode, skipped=states[slot] == "filtered")
+                (self._failures.skipped if states[slot] == "filtered" else self._failures.failed)(episode)
                 self._scheduler.fail(slot)
 
     def _state_of(self, slot: Slot) -> str:
@@ -136,28 +137,7 @@ class RolloutLoop:
             return slot.fate or "filtered"
         if error is not None:
             raise error
-        if playing.cancelled() and slot.fate is None:
-            episode.error = "the environment's code raised CancelledError"
         return slot.fate or (WAITING if episode.error is None else "failed")
-
-    def _note_failure(self, episode: Episode, *, skipped: bool) -> None:
-        what = f"task {episode.task.id} of source {episode.source}"
-        if not skipped:
-            self._failures += 1
-            # Every failure is in episodes.db. The log gets the first few, then one at each doubling.
-            if self._failures <= REPORTED_FAILURES or self._failures.bit_count() == 1:
-                message = f"Episode {episode.id} ({what}) failed, {self._failures} so far: {episode.error}"
-                self._journal.event("episode_failed", message)
-        elif (key := f"{episode.source}/{episode.task.id}") not in self.skipped_tasks:
-            self.skipped_tasks.add(key)
-            if len(self.skipped_tasks) <= REPORTED_FAILURES:
-                self._journal.event("task_skipped", f"Skipped {what}: {episode.error} (max_episode_tokens).")
-        self._failures_in_a_row += 1
-        if self._failures_in_a_row >= self._failure_limit:
-            raise RunError(
-                f"{self._failures_in_a_row} episodes in a row gave nothing to train on. The last, on {what}: "
-                f"{episode.error}"
-            )
 
     async def _abandon(self) -> None:
         """Cancel what is running, let each environment close, and store what there is."""

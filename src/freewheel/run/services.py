@@ -99,6 +99,8 @@ class _Generating(Service):
 
 
 class EngineService(_Generating):
+    out_of_memory_advice = "Lower cache_gb or prefill_tokens, or give it a device of its own."
+
     def __init__(self, folder: Path, place: Place, job: EngineJob, snapshot_dtype: str) -> None:
         torch.set_num_threads(place.threads)
         policy = Policy(folder, torch.device(place.device), getattr(torch, place.dtype))
@@ -122,6 +124,11 @@ class EngineService(_Generating):
 
 class TrainerService(_Generating):
     """Given an `engine_job` it can be lent, and then generates from its live weights."""
+
+    out_of_memory_advice = (
+        "Lower trainer.micro_batch_tokens, set trainer.activation_checkpointing, "
+        "or give it a device of its own."
+    )
 
     def __init__(
         self,

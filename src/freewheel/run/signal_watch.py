@@ -1,8 +1,8 @@
-"""Notices a run in which the reward never tells one episode from another."""
+"""Notices a run whose reward never tells one episode from another, or is weighted by a wrong name."""
 
 from collections import defaultdict
 
-from freewheel.errors import RunError
+from freewheel.errors import RunError, suggest
 from freewheel.recipe.recipe import Recipe
 from freewheel.run.rollout_loop import Harvest
 from freewheel.store.journal import Journal
@@ -17,10 +17,25 @@ class SignalWatch:
         self._recipe, self._journal = recipe, journal
         self._seen_signal = False
         self._rewards: set[float] = set()
+        self._parts: dict[str, set[str]] = defaultdict(set)
 
     def check(self, step: int, harvest: Harvest) -> None:
-        if self._seen_signal:
-            return
+        if step <= WARN_AFTER_STEPS:
+            self._check_weights(step, harvest)
+        if not self._seen_signal:
+            self._check_signal(step, harvest)
+
+    def _check_weights(self, step: int, harvest: Harvest) -> None:
+        for episode in harvest.episodes + harvest.dropped.get("filtered", []):
+            self._parts[episode.source].update(episode.reward_parts)
+        if step == min(WARN_AFTER_STEPS, self._recipe.run.steps):
+            for source in self._recipe.source:
+                parts = self._parts[source.name]
+                for name in sorted(source.reward.weights.keys() - parts) if parts else ():
+                    message = f"source.{source.name}.reward.weights names '{name}', which no episode has had."
+                    self._journal.event("unknown_reward_part", f"{message} {suggest(name, parts)}")
+
+    def _check_signal(self, step: int, harvest: Harvest) -> None:
         by_group = defaultdict(set)
         for episode in harvest.episodes + harvest.dropped.get("filtered", []):
             if episode.reward is not None:

@@ -19,8 +19,9 @@ from freewheel.model.folder import POLICY_FILES, context_length, find_model, rea
 from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
 from freewheel.recipe.model import TINY
 from freewheel.recipe.recipe import Recipe
-from freewheel.recipe.rollout import SourceSettings
+from freewheel.recipe.rollout import PlaySettings, SourceSettings
 from freewheel.rollout.demonstrations import Conversation, demonstrate_all, read_conversations
+from freewheel.rollout.player import Player
 from freewheel.rollout.stage import Stage
 from freewheel.run.crew import Crew
 from freewheel.run.progress import Progress
@@ -41,6 +42,9 @@ class Model:
     def read(cls, folder: Path, recipe: Recipe) -> "Model":
         renderer = Renderer.from_folder(folder, recipe.model.template_options, recipe.model.name)
         return cls(folder, renderer, context_length(read_config(folder)))
+
+    def player(self, stage: Stage[PlaySettings], temperature: float) -> Player:
+        return Player(stage, self.renderer, self.context, temperature)
 
 
 class StartingModel:

@@ -69,7 +69,8 @@ class LocalRuntime:
     async def stop(self, worker: Worker) -> None:
         worker.give_up(WorkerDied(f"The {worker.name} was shut down."))
         self._workers.remove(worker)
-        await self._ask(worker.pid)
+        with suppress(WorkerDied):  # with the nursery gone, the closed socket has to do
+            await self._ask(worker.pid)
 
     async def _ask(self, request: int, *descriptors: int) -> int:
         async with self._asking:

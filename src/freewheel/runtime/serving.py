@@ -25,6 +25,8 @@ HEARTBEAT_SECONDS = 0.5
 class Service:
     """What a worker hosts. A method that returns a Future is answered when that resolves."""
 
+    out_of_memory_advice = ""
+
     @property
     def busy(self) -> bool:
         """While true, `work` is called over and over, with any waiting calls handled in between."""
@@ -40,6 +42,7 @@ class Server:
         self._sending = threading.Lock()
         self._outbox: list[bytes] = []
         self._service = Service()
+        self._out_of_memory_advice = ""
         self._spans = SpanRecorder()
 
     def serve(self) -> NoReturn:
@@ -61,8 +64,11 @@ class Server:
             os._exit(0)
         except Exception as error:
             if not isinstance(error, InputError | RunError):
-                traceback.print_exc()
-                error = RunError(f"{type(error).__name__}: {error}")
+                if "out of memory" in str(error):
+                    error = RunError(f"It ran out of memory. {self._out_of_memory_advice}")
+                else:
+                    traceback.print_exc()
+                    error = RunError(f"{type(error).__name__}: {error}")
             self._send(encode(error))
             os._exit(1)
 
@@ -70,7 +76,9 @@ class Server:
         result = None
         if method == START:
             module, _, name = args[0].partition(":")
-            self._service = getattr(importlib.import_module(module), name)(*args[1:])
+            kind = getattr(importlib.import_module(module), name)
+            self._out_of_memory_advice = kind.out_of_memory_advice
+            self._service = kind(*args[1:])
         elif method == REPORT:
             self._send(encode(self._spans.take()))
         else:

@@ -23,8 +23,8 @@ class Worker(asyncio.Protocol):
         self.name, self.pid = name, pid
         self.death: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         """Resolves to the error that every call then raises."""
-        self.on_spans: Callable[[str, list[Span]], None] = lambda name, spans: None
-        """Given the worker's name and its new spans, which come with each heartbeat."""
+        self.on_spans: Callable[[list[Span]], None] = lambda spans: None
+        """Given the worker's new spans, which come with each heartbeat."""
         self._last_heard = time.monotonic()
         self._decoder, self._calls = Decoder(), itertools.count()
         self._pending: dict[int, asyncio.Future[Any]] = {}
@@ -75,7 +75,7 @@ class Worker(asyncio.Protocol):
             elif isinstance(message, RunError):
                 self.give_up(WorkerDied(f"The {self.name} failed. {message}"))
             elif isinstance(message, list):
-                self.on_spans(self.name, message)
+                self.on_spans(message)
             elif not (answer := self._pending.pop(message[0])).done():
                 answer.set_result(message[1])
 

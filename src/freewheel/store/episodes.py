@@ -1,11 +1,12 @@
 """episodes.db: every episode of a run, and the redo log of its steps."""
 
 import json
+import reprlib
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from freewheel.errors import InputError
 from freewheel.records import Episode, FinalState, StepRecord, Trace
@@ -139,6 +140,9 @@ class EpisodeReader:
             details = json.loads(row.pop("details"))
             yield row | details | {"traces": traces}
 
+    def names(self, column: Literal["evaluation", "source"]) -> list[str]:
+        return [name for (name,) in self._db.execute(f"SELECT DISTINCT {column} FROM episodes") if name]
+
     def steps(self, after: int) -> Iterator[StepRecord]:
         for (text,) in self._db.execute("SELECT record FROM steps WHERE step > ? ORDER BY step", (after,)):
             record = StepRecord(**json.loads(text))
@@ -154,5 +158,15 @@ class EpisodeReader:
 def _details(episode: Episode) -> str:
     details = {"task": dict(episode.task), "tool_calls": [vars(call) for call in episode.tool_calls]}
     details |= {name: getattr(episode, name) for name in _DETAILS}
-    # An episode is worth more than the exact form of something odd in its `info`.
-    return json.dumps(details, default=repr, skipkeys=True)
+    try:
+        return json.dumps(details, allow_nan=False)
+    except (TypeError, ValueError, RuntimeError):
+        # An episode is worth more than the exact form of something odd in its `info`.
+        return json.dumps({name: _as_json(value) for name, value in details.items()})
+
+
+def _as_json(value: Any) -> Any:
+    try:
+        return json.loads(json.dumps(value, default=repr, skipkeys=True), parse_constant=lambda _: None)
+    except (ValueError, RuntimeError):
+        return reprlib.repr(value)

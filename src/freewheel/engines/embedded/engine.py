@@ -18,6 +18,8 @@ from freewheel.recipe.workers import InferenceSettings
 
 # Slots kept free for each running sequence when another is admitted, so that it isn't evicted at once.
 HEADROOM = 16
+# A prefill copies the keys of its whole path. This many for each of `prefill_tokens` bounds that memory.
+GATHERED_KEYS_PER_TOKEN = 64
 
 
 @dataclass(eq=False)
@@ -131,7 +133,7 @@ class EmbeddedEngine:
                 sequence.completion.prefilled += min(count, max(0, len(sequence.request.prompt) - len(path)))
                 self._tree.grow(path, new_tokens)
                 work.append((new_tokens, Segment(count, np.array(path))))
-                budget -= count if missing > 1 else 0
+                budget -= max(count, len(path) // GATHERED_KEYS_PER_TOKEN) if missing > 1 else 0
             if count == missing:
                 ready[ticket] = sequence
         return work, ready

@@ -16,7 +16,7 @@ MAX_PARTS = 16
 def paged_attention(
     query_SHD: Tensor, key_KHD: Tensor, value_KHD: Tensor, scale: float, paths: Tensor, starts: Tensor
 ) -> Tensor:
-    """Sequence s attends to the slots `paths[starts[s] : starts[s + 1]]`. No shape depends on their number."""
+    """Sequence s attends to the slots `paths[starts[s] : starts[s + 1]]`. No shape depends on those."""
     count, heads, size = query_SHD.shape
     key_heads = key_KHD.shape[1]
     parts = max(1, min(MAX_PARTS, WANTED_PROGRAMS // (count * key_heads)))
