@@ -1,6 +1,6 @@
 """Train on one of Freewheel's tasks with TRL's GRPOTrainer, and record how long each step takes.
 
-python benchmarks/trl_baseline.py --steps 10 --threads 2 --out trl.json
+The batch, temperature, limits and learning rate are read from Freewheel's recipe. versus_trl.py runs it.
 """
 
 import argparse
@@ -23,10 +23,13 @@ from trl import GRPOConfig, GRPOTrainer
 
 from freewheel.envs.calculator import Calculator, evaluate
 from freewheel.envs.env import ToolError
+from freewheel.envs.vault import Vault
+from freewheel.envs.vault.world import Refusal, World
+from freewheel.recipe.loading import load_recipe
+from freewheel.recipe.recipe import Recipe
 from freewheel.records import Episode, Message, Task
 
-EPISODES_PER_STEP = 16
-GROUP_SIZE = 8
+VAULT_COMPLETION_TOKENS = 512
 CHAT_TEMPLATE = Path(__file__).with_name("trl_tool_template.jinja")
 # How transformers finds the text and the tool calls in a sampled turn.
 RESPONSE_TEMPLATE = {
@@ -51,11 +54,11 @@ class Workload:
 
     model: str
     rows: list[dict[str, Any]]
-    """Tasks, each with its `question` and its opening messages as `prompt`."""
+    """Tasks, each with its opening messages as `prompt`."""
     environment_factory: Callable[[], Any]
     """Makes an object with `reset`, tools and `_score`. TRL takes any other public method for a tool."""
-    max_observation_tokens: int
-    """An upper bound on what the environment adds between two turns."""
+    max_completion_tokens: int
+    """TRL's limit on all that follows the prompt."""
 
 
 class CalculatorAdapter:
@@ -80,17 +83,85 @@ class CalculatorAdapter:
         return asyncio.run(Calculator().reward(episode))
 
 
-def calculator_workload() -> Workload:
+def calculator_workload(model: str, options: dict[str, Any]) -> Workload:
     async def with_prompts() -> list[dict[str, Any]]:
-        rows = Calculator.tasks("train", {})
+        rows = Calculator.tasks("train", options)
         return [{**row, "prompt": await Calculator().reset(Task(row))} for row in rows]
 
-    return Workload(
-        model="HuggingFaceTB/SmolLM2-135M-Instruct",
-        rows=asyncio.run(with_prompts()),
-        environment_factory=CalculatorAdapter,
-        max_observation_tokens=96,
-    )
+    return Workload(model, asyncio.run(with_prompts()), CalculatorAdapter, max_completion_tokens=184)
+
+
+class VaultAdapter:
+    def reset(self, **row: Any) -> None:
+        self._world = World(
+            *(row[key] for key in ("seed", "depth", "distractors", "recovery_cost", "verbosity"))
+        )
+        self._opened = False
+
+    def inspect(self) -> str:
+        """Look at the room."""
+        return self._act(self._world.look)
+
+    def move(self, direction: str) -> str:
+        """Go through an exit.
+
+        Args:
+            direction: The exit.
+        """
+        return self._act(self._world.move, direction)
+
+    def pickup(self, item: str) -> str:
+        """Pick up an object.
+
+        Args:
+            item: Its id.
+        """
+        return self._act(self._world.pickup, item)
+
+    def use(self, item: str) -> str:
+        """Use an object.
+
+        Args:
+            item: Its id.
+        """
+        return self._act(self._world.use, item)
+
+    def query(self) -> str:
+        """Read the terminal."""
+        return self._act(self._world.query)
+
+    def submit(self, vault_id: str, code: str) -> str:
+        """Open the vault.
+
+        Args:
+            vault_id: Its id.
+            code: Its code.
+        """
+        self._opened = self._world.opens_vault(vault_id, code)
+        # A tool can't end a TRL episode, but a result over the length limit does, and is then dropped.
+        return "0" * (VAULT_COMPLETION_TOKENS + 1)
+
+    def _act(self, action: Callable[..., Any], *arguments: str) -> str:
+        try:
+            result = action(*arguments)
+        except Refusal as refusal:
+            return f"Error: {refusal}"
+        return result if isinstance(result, str) else json.dumps(result)
+
+    def _score(self, completion: list[Message], cut_short: bool) -> float:
+        return float(self._opened)
+
+
+def vault_workload(model: str, options: dict[str, Any]) -> Workload:
+    async def with_prompts() -> list[dict[str, Any]]:
+        vault = Vault()
+        vault.options = options
+        rows = Vault.tasks("train", options)
+        return [
+            {**row, "prompt": [{"role": "user", "content": await vault.reset(Task(row))}]} for row in rows
+        ]
+
+    return Workload(model, asyncio.run(with_prompts()), VaultAdapter, VAULT_COMPLETION_TOKENS)
 
 
 class Recorder(TrainerCallback):
@@ -101,7 +172,7 @@ class Recorder(TrainerCallback):
         self.step_boundaries: list[float] = []
         self.rewards: list[float] = []
         self.called_a_tool: list[bool] = []
-        self.first_question: str | None = None
+        self.first_prompt: list[Message] | None = None
         self.first_prompt_tokens: list[int] | None = None
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -121,14 +192,14 @@ class Recorder(TrainerCallback):
         completions: list[list[Message]],
         completion_ids: list[list[int]],
         environments: list[Any],
-        question: list[str],
+        prompts: list[list[Message]],
         **other_columns: Any,
     ) -> list[float]:
         rewards = [
             environment._score(completion, cut_short=tokens[-1] != self.end_of_turn)
             for environment, completion, tokens in zip(environments, completions, completion_ids, strict=True)
         ]
-        self.first_question = self.first_question or question[0]
+        self.first_prompt = self.first_prompt or prompts[0]
         self.rewards.append(fmean(rewards))
         self.called_a_tool += [any(message["role"] == "tool" for message in turns) for turns in completions]
         return rewards
@@ -136,36 +207,35 @@ class Recorder(TrainerCallback):
     def results(self) -> dict[str, Any]:
         return {
             "step_seconds": [end - start for start, end in pairwise(self.step_boundaries)],
-            "episodes_per_step": EPISODES_PER_STEP,
             "rewards": self.rewards,
             "tool_call_share": fmean(self.called_a_tool),
-            "first_question": self.first_question,
+            "first_prompt": self.first_prompt,
             "first_prompt_tokens": self.first_prompt_tokens,
         }
 
 
-def trainer_config(workload: Workload, args: argparse.Namespace, output_dir: str) -> GRPOConfig:
-    observations = args.max_turns - 1
+def trainer_config(
+    workload: Workload, recipe: Recipe, args: argparse.Namespace, output_dir: str
+) -> GRPOConfig:
+    rollout = recipe.rollout
     return GRPOConfig(
         output_dir=output_dir,
         max_steps=args.steps,
         seed=args.seed,
         use_cpu=True,
         bf16=False,
-        learning_rate=args.lr,
+        learning_rate=recipe.trainer.lr,
         lr_scheduler_type="constant",
         beta=0.0,
-        temperature=args.temperature,
-        num_generations=GROUP_SIZE,
+        temperature=rollout.temperature,
+        num_generations=rollout.group_size,
         # All of a step's episodes are still generated as one batch.
         per_device_train_batch_size=args.micro_batch,
-        gradient_accumulation_steps=EPISODES_PER_STEP // args.micro_batch,
-        max_tool_calling_iterations=observations,
+        gradient_accumulation_steps=recipe.trainer.batch_size // args.micro_batch,
+        max_tool_calling_iterations=rollout.max_turns - 1,
         # TRL's own limit covers the whole episode, so the limit on a turn goes to `generate`.
-        generation_kwargs={"max_new_tokens": args.max_turn_tokens, "use_cache": True},
-        max_completion_length=(
-            args.max_turns * args.max_turn_tokens + observations * workload.max_observation_tokens
-        ),
+        generation_kwargs={"max_new_tokens": rollout.max_turn_tokens, "use_cache": True},
+        max_completion_length=workload.max_completion_tokens,
         # The defaults recompute activations and pad to multiples of 128, which only slows a CPU.
         activation_checkpointing=False,
         pad_to_multiple_of=None,
@@ -177,7 +247,7 @@ def trainer_config(workload: Workload, args: argparse.Namespace, output_dir: str
     )
 
 
-def train(workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
+def train(workload: Workload, recipe: Recipe, args: argparse.Namespace) -> dict[str, Any]:
     tokenizer = AutoTokenizer.from_pretrained(workload.model)
     tokenizer.chat_template = CHAT_TEMPLATE.read_text()
     tokenizer.response_template = RESPONSE_TEMPLATE
@@ -187,7 +257,7 @@ def train(workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
         trainer = GRPOTrainer(
             model=model,
             processing_class=tokenizer,
-            args=trainer_config(workload, args, output_dir),
+            args=trainer_config(workload, recipe, args, output_dir),
             train_dataset=Dataset.from_list(workload.rows),
             environment_factory=workload.environment_factory,
             reward_funcs=recorder.reward,
@@ -201,19 +271,19 @@ def train(workload: Workload, args: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("recipe", choices=["calculator", "vault-grpo"])
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--temperature", type=float, default=0.7)
-    parser.add_argument("--max-turns", type=int, default=2)
-    parser.add_argument("--max-turn-tokens", type=int, default=44)
-    parser.add_argument("--lr", type=float, default=1e-5)
-    parser.add_argument("--micro-batch", type=int, default=4, choices=[1, 2, 4, 8, 16])
+    parser.add_argument("--micro-batch", type=int, required=True)
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
     # Otherwise TRL reports its use to the Hugging Face Hub.
     hub_constants.HF_HUB_DISABLE_TELEMETRY = True
-    args.out.write_text(json.dumps(train(calculator_workload(), args)) + "\n")
+    recipe = load_recipe(args.recipe)
+    build = calculator_workload if args.recipe == "calculator" else vault_workload
+    args.out.write_text(json.dumps(train(build(args.model, recipe.source[0].options), recipe, args)) + "\n")
 
 
 if __name__ == "__main__":

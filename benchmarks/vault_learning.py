@@ -1,54 +1,31 @@
-"""Trains the vault recipes for several seeds, with true and with shuffled rewards, and prints a table.
+"""Trains the vault recipes for several seeds, with true and with shuffled rewards.
 
-Each seed builds its own warm start in an empty cache, so its first run's time includes that.
+The cache starts empty, so the time of each seed's first run includes its warm start.
 """
 
 import argparse
-import json
 import os
-import subprocess
-import sys
 import tempfile
-import time
-from pathlib import Path
 
-
-def train(recipe: str, seed: int, shuffled: bool, scratch: Path) -> tuple[float, float, float]:
-    """The greedy reward at the first and at the last step, and the command's wall time."""
-    folder = scratch / f"{recipe}-{seed}{'-shuffled' * shuffled}"
-    overrides = [
-        f"run.dir={folder}",
-        f"run.seed={seed}",
-        f"algorithm.shuffle_rewards={str(shuffled).lower()}",
-    ]
-    started = time.monotonic()
-    subprocess.run(
-        [sys.executable, "-m", "freewheel", "train", recipe, *overrides],
-        env=os.environ | {"FREEWHEEL_CACHE": str(scratch / "cache")},
-        stdout=subprocess.DEVNULL,
-        check=True,
-    )
-    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    rewards = [row["eval/val/reward"] for row in rows if "eval/val/reward" in row]
-    return rewards[0], rewards[-1], time.monotonic() - started
+from measure import print_header, print_row, train
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--keep", type=Path, help="keep the runs in this folder")
-    arguments = parser.parse_args()
-    print("| Recipe | Seed | Step 0 | Last step | Last step, shuffled | Seconds |\n" + "| --- " * 6 + "|")
-    with tempfile.TemporaryDirectory() as temporary:
-        scratch = (arguments.keep or Path(temporary)).absolute()
-        for seed in arguments.seeds:
+    seeds = parser.parse_args().seeds
+    print_header("Recipe", "Seed", "Step 0", "Last step", "Last step, shuffled", "Seconds")
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["FREEWHEEL_CACHE"] = cache
+        for seed in seeds:
             for recipe in ("vault-ppo", "vault-grpo"):
-                first, last, seconds = train(recipe, seed, False, scratch)
-                control = train(recipe, seed, True, scratch)[1]
-                print(
-                    f"| {recipe} | {seed} | {first:.3f} | {last:.3f} | {control:.3f} | {seconds:.0f} |",
-                    flush=True,
-                )
+                with (
+                    train(recipe, [f"run.seed={seed}"]) as run,
+                    train(recipe, [f"run.seed={seed}", "algorithm.shuffle_rewards=true"]) as control,
+                ):
+                    true, shuffled = run.rows("eval/val/reward"), control.rows("eval/val/reward")
+                rewards = (f"{row['eval/val/reward']:.3f}" for row in (true[0], true[-1], shuffled[-1]))
+                print_row(f"`{recipe}`", seed, *rewards, f"{run.wall_seconds:.0f}")
 
 
 if __name__ == "__main__":

@@ -198,6 +198,10 @@ def test_a_held_snapshot_is_never_written_over():
     ("kind", "settings"),
     [
         ("qwen2", {}),
+        (
+            "llama",
+            {"intermediate_size": 2048, "mlp_bias": True, "initializer_range": 0.05},
+        ),  # wide enough for oneDNN
         ("gpt2", {}),
         ("granite", {"logits_scaling": 4.0}),
         ("mistral", {"sliding_window": None}),

@@ -11,8 +11,10 @@ from chats import call, decode, encode, make_stage, play, play_async
 
 import freewheel as fw
 from freewheel.envs.tools import find_tools
+from freewheel.recipe.loading import load_recipe
 from freewheel.rollout.demonstrations import demonstrate_all
 from freewheel.rollout.player import PromptTooLong
+from freewheel.rollout.tasks import load_tasks
 
 
 class Unit(enum.Enum):
@@ -148,6 +150,12 @@ def test_rewards_are_credited_to_turns_and_weighted_by_part():
     assert (episode.info, episode.touched) == ({"item": "tea"}, ["prices.csv"] * 2)
 
 
+async def awaits_something_cancelled(self, episode):
+    future = asyncio.get_running_loop().create_future()
+    future.cancel()
+    await future
+
+
 def raises(error):
     def hook(self, *_, **__):
         raise error
@@ -164,6 +172,9 @@ def raises(error):
         ("reward", lambda self, episode: None, "no finite number"),
         ("reward", lambda self, episode: {"part": float("nan")}, "no finite number"),
         ("reward", raises(fw.Unscored("the judge is down")), "unscored: the judge is down"),
+        ("reward", lambda self, episode: [1.0], "no finite number"),
+        ("reward", 0.0, "self.reward hides the method"),
+        ("reward", awaits_something_cancelled, "CancelledError"),
         ("reward", raises(StopIteration()), "StopIteration"),
         ("reward", lambda self, episode: sys.exit(3), "SystemExit"),
     ],
@@ -218,6 +229,40 @@ def test_close_runs_on_cancellation_and_after_the_episodes_timeout():
     assert asyncio.run(cancel_it())
     assert "episode_timeout" in play(Slow, [], episode_timeout=0.01).error
     assert closed == [1, 1]
+
+
+def test_close_waits_for_a_cancelled_call_that_is_still_opening_something():
+    entered, cancelled, log = threading.Event(), threading.Event(), []
+
+    class Sandbox(Shop):
+        def reset(self, task):
+            entered.set()
+            cancelled.wait()
+            log.append(("opened", threading.get_ident()))
+
+        def close(self):
+            log.append(("closed", threading.get_ident()))
+
+    async def cancel_it():
+        playing = asyncio.create_task(play_async(Sandbox, []))
+        await asyncio.to_thread(entered.wait)
+        playing.cancel()
+        await asyncio.wait([playing], timeout=0.1)
+        cancelled.set()
+        await asyncio.wait([playing])
+
+    asyncio.run(cancel_it())
+    assert log == [("opened", log[0][1]), ("closed", log[0][1])]
+
+
+def test_tasks_may_come_from_an_endless_asynchronous_generator():
+    async def tasks(cls, split, options):
+        while True:
+            yield {"split": split}
+
+    settings = load_recipe("vault-ppo").eval[0]
+    env = type("Stream", (Shop,), {"tasks": classmethod(tasks)})
+    assert asyncio.run(load_tasks(settings, env, limit=2)) == [{"split": "val"}] * 2
 
 
 def test_blocking_methods_hold_up_no_other_episode_and_keep_their_thread():

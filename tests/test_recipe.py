@@ -137,3 +137,15 @@ def test_devices_are_found_and_shared_out(tmp_path):
     assert [each.threads for each in place(0, "schedule.mode=sync")[:2]] == [8, 8]
     with pytest.raises(InputError, match=r"engine\.devices names cuda:1, but torch sees 1"):
         place(1, 'engine.devices=["cuda:1"]')
+
+
+def test_overrides_reach_through_a_resolved_recipe(tmp_path):
+    text = MINIMAL + "max_turns = 3\n[[eval]]\n[algorithm]\nclip_high = 0.3\n"
+    overrides = [
+        "algorithm.name=grpo",
+        "rollout.max_turn_tokens=9",
+        "rollout.max_turns=5",
+        "tools.timeout=1",
+        "run.dir=x",
+    ]
+    assert load(tmp_path, dump_recipe(load(tmp_path, text)), *overrides) == load(tmp_path, text, *overrides)

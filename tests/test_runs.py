@@ -8,7 +8,7 @@ import sqlite3
 import psutil
 import pytest
 import torch
-from models import plain_logprobs, plain_model
+from models import plain_logprobs, plain_model, save_model
 from pytest import approx
 from runs import RunFiles, eventually, freewheel, in_background, is_gone, write_recipe
 from safetensors.torch import load_file
@@ -233,7 +233,9 @@ def test_no_worker_outlives_the_run(tmp_path, target, blow, status):
 
 
 def test_failures_and_long_prompts_are_counted_and_never_trained_on(tmp_path):
-    freewheel("train", write_recipe(tmp_path, "Flaky", run={"steps": 12}, schedule={"stragglers": "wait"}))
+    source = {"reward": {"weights": {"rewrad": 0.0}}}
+    recipe = write_recipe(tmp_path, "Flaky", source, run={"steps": 12}, schedule={"stragglers": "wait"})
+    assert "Did you mean 'reward'?" in freewheel("train", recipe).stdout
     run = RunFiles(tmp_path / "run")
     run.assert_counts_add_up()
     assert run.summary["skipped_tasks"] == 1 and "train-4" in run.events("task_skipped")[0]
@@ -258,6 +260,12 @@ def test_a_run_that_never_earns_a_useful_reward_says_so_and_stops(tmp_path):
     run.assert_counts_add_up()
     assert (run.summary["status"], run.summary["steps"]) == ("failed", 5)
     assert len(run.events("no_signal")) == len(run.events("short_batch")) == 1
+
+
+def test_a_model_that_only_a_worker_can_refuse_leaves_the_run_folder_free(tmp_path):
+    recipe = write_recipe(tmp_path, model={"name": str(save_model(tmp_path / "bloom", "bloom"))})
+    assert "BloomForCausalLM" in freewheel("train", recipe, status=2).stderr
+    assert not (tmp_path / "run").exists()
 
 
 def chat_row(word):

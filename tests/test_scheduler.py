@@ -87,7 +87,7 @@ class Simulation:
         return [slot for slot in self.started if self.states[slot] == state]
 
 
-@pytest.mark.parametrize("mode", ["async", "sync"])
+@pytest.mark.parametrize("mode", ["async", "sync", "hybrid"])
 @pytest.mark.parametrize("stragglers", ["retry", "wait", "trim"])
 @pytest.mark.parametrize("seeds", [range(start, start + 60) for start in (0, 60, 120)], ids=str)
 def test_no_deadlock_no_stale_episode_and_counts_that_add_up(mode, stragglers, seeds):
@@ -133,7 +133,7 @@ def test_no_deadlock_no_stale_episode_and_counts_that_add_up(mode, stragglers, s
             assert max(Counter(slot.group for slot in run.started).values()) <= 2 * size, seed
         seen.update(run.states.values())
     assert seen["trained"] and seen["failed"] and seen["filtered"]
-    assert bool(seen["stale"]) == (mode == "async" and stragglers != "wait")
+    assert bool(seen["stale"]) == (mode != "sync" and stragglers != "wait")
 
 
 @pytest.mark.parametrize("stragglers", ["retry", "wait"])

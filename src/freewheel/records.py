@@ -56,17 +56,17 @@ class Trace:
     turn_ends: list[int] = field(default_factory=list)
     """For each assistant turn, the position just past its last token."""
 
-    def add_context(self, tokens: Sequence[int]) -> None:
-        self.tokens.extend(tokens)
-        self.action_mask.frombytes(bytes(len(tokens)))
-        self.logprobs.extend([0.0] * len(tokens))
-        self.versions.extend([NOT_SAMPLED] * len(tokens))
+    def add_context(self, tokens: list[int]) -> None:
+        self.tokens.fromlist(tokens)
+        self.action_mask += array("b", [0]) * len(tokens)
+        self.logprobs += array("f", [0]) * len(tokens)
+        self.versions += array("i", [NOT_SAMPLED]) * len(tokens)
 
-    def add_turn(self, tokens: Sequence[int], logprobs: Sequence[float], versions: Sequence[int]) -> None:
-        self.tokens.extend(tokens)
-        self.action_mask.frombytes(b"\1" * len(tokens))
-        self.logprobs.extend(logprobs)
-        self.versions.extend(versions)
+    def add_turn(self, tokens: list[int], logprobs: list[float], versions: list[int]) -> None:
+        self.tokens.fromlist(tokens)
+        self.action_mask += array("b", [1]) * len(tokens)
+        self.logprobs.fromlist(logprobs)
+        self.versions.fromlist(versions)
         self.turn_ends.append(len(self.tokens))
 
     @property

@@ -11,6 +11,9 @@ CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_SHAPE = '{"name": ..., "arguments": {...}}'
 _SPACE = re.compile(r"\s*")
+# Not strict: models often write a real line break inside a string of code.
+_DECODER = json.JSONDecoder(strict=False)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
 @dataclass
@@ -34,7 +37,7 @@ class Reply:
             {
                 "id": call_id(number),
                 "type": "function",
-                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+                "function": {"name": call.name, "arguments": _ENCODER.encode(call.arguments)},
             }
             for number, call in enumerate(self.calls, start=first_call)
             if call.valid
@@ -97,7 +100,7 @@ def _read_body(body: Any) -> ToolCall:
     if not isinstance(arguments, dict):
         raise ValueError("its arguments are not an object")
     try:
-        json.dumps([body["name"], arguments], ensure_ascii=False, allow_nan=False).encode()
+        _ENCODER.encode([body["name"], arguments]).encode()
     except ValueError:
         raise ValueError("it holds a number that is not finite, or half of a surrogate pair") from None
     return ToolCall(body["name"], arguments)
@@ -106,7 +109,3 @@ def _read_body(body: Any) -> ToolCall:
 def _skip_space(text: str, position: int) -> int:
     space = _SPACE.match(text, position)
     return space.end() if space else position
-
-
-# Not strict: models often write a real line break inside a string of code.
-_DECODER = json.JSONDecoder(strict=False)

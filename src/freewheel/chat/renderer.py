@@ -20,6 +20,8 @@ _STAND_IN: list[Message] = [
     {"role": "user", "content": "question"},
     {"role": "assistant", "content": _SAID, "reasoning_content": _THOUGHT},
 ]
+# The episodes of a group often see the same short results, which are then rendered once.
+REMEMBERED_BRIDGES, REMEMBERED_CHARACTERS = 1024, 2048
 
 
 class Renderer:
@@ -44,6 +46,7 @@ class Renderer:
         self.end_of_turn = (ends or eos_tokens)[0]
         self.stop_tokens = frozenset([self.end_of_turn, *eos_tokens])
         self._end_text = self.vocabulary.decode([self.end_of_turn])
+        self._bridges: dict[str, tuple[list[int], bool]] = {}
 
     @classmethod
     def from_folder(cls, folder: Path, options: dict[str, Any], name: str) -> "Renderer":
@@ -74,11 +77,22 @@ class Renderer:
         Also says whether the template would drop earlier reasoning at this point. The cost does not
         depend on how long the conversation already is.
         """
+        if sum(len(message["content"]) for message in messages) > REMEMBERED_CHARACTERS:
+            tokens, drops_reasoning = self._render_bridge(messages)
+        else:
+            key = repr(messages)
+            if key not in self._bridges:
+                if len(self._bridges) >= REMEMBERED_BRIDGES:
+                    self._bridges.clear()
+                self._bridges[key] = self._render_bridge(messages)
+            tokens, drops_reasoning = self._bridges[key]
+        return tokens[1 if last_token == self.end_of_turn else 0 :], drops_reasoning
+
+    def _render_bridge(self, messages: Sequence[Message]) -> tuple[list[int], bool]:
         before, _, after = self.template.render([*_STAND_IN, *messages]).partition(_SAID)
         # Encoding from the marker on keeps a tokenizer from treating the text as the start of a string.
         tokens = self.vocabulary.encode(self._end_text + after.split(self._end_text, 1)[-1])
-        drops_reasoning = self._shows_reasoning and _THOUGHT not in before
-        return tokens[1:] if last_token == self.end_of_turn else tokens, drops_reasoning
+        return tokens, self._shows_reasoning and _THOUGHT not in before
 
     def parse(self, context: Sequence[int], sampled: Sequence[int]) -> Reply:
         if sampled[-1] in self.stop_tokens:

@@ -46,8 +46,7 @@ class Template:
         return str(rendered[0][0])
 
     def _escape(self, message: Message) -> Message:
-        escaped: Message = self._escape_json(message | {"tool_calls": None})
-        del escaped["tool_calls"]
+        escaped = {key: self._escape_json(value) for key, value in message.items() if key != "tool_calls"}
         if message["role"] == "assistant":
             escaped["content"] = self._vocabulary.escape(message["content"], special_only=True)
         if calls := message.get("tool_calls"):

@@ -41,7 +41,7 @@ class Transcript:
             self._holds_reasoning = False
         return fits
 
-    def add_sampled(self, tokens: Sequence[int], logprobs: Sequence[float], versions: Sequence[int]) -> Reply:
+    def add_sampled(self, tokens: list[int], logprobs: list[float], versions: list[int]) -> Reply:
         reply = self._renderer.parse(self.context, tokens)
         self._traces[-1].add_turn(tokens, logprobs, versions)
         self._messages.append(reply.as_message(self._calls))

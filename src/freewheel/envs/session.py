@@ -21,6 +21,7 @@ from freewheel.records import Episode, Task, ToolCall
 
 FINAL_PART = "reward"
 """The name of the part when `reward` returns a bare number."""
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=lambda part: to_jsonable_python(part, fallback=str))
 
 
 class EnvFault(Exception):
@@ -206,9 +207,7 @@ class Session:
 
 def _as_text(result: Any) -> str:
     if not isinstance(result, str):
-        result = json.dumps(
-            result, ensure_ascii=False, default=lambda part: to_jsonable_python(part, fallback=str)
-        )
+        result = _ENCODER.encode(result)
     # Half of a surrogate pair, as from a file name in an unknown encoding, can't be tokenised.
     return str(result.encode(errors="replace").decode())
 

@@ -15,6 +15,7 @@ from transformers.utils import logging
 from freewheel.errors import InputError
 from freewheel.model.attention import IMPLEMENTATION, Attend, Layout, Segment
 from freewheel.model.folder import CHAT_FILES, copy_files, read_config, refusal
+from freewheel.model.skinny_linear import speed_up_decoding
 
 logging.disable_progress_bar()
 
@@ -35,6 +36,8 @@ class Policy:
         self.kv_shapes: dict[int, tuple[torch.Size, torch.Size]] = {}
         """For each layer, the shapes of one token's key and value."""
         self._adopt_packed_attention()
+        if device.type == "cpu" and dtype == torch.float32:
+            speed_up_decoding(self.model)
 
     def hidden(self, tokens_T: Tensor, positions_T: Tensor, attend: Attend) -> Tensor:
         """The last hidden state of each packed token."""

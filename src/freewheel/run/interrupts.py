@@ -1,6 +1,7 @@
 """Runs the controller's event loop so that Ctrl-C and SIGTERM let it tidy up."""
 
 import asyncio
+import gc
 import os
 import signal
 import threading
@@ -35,6 +36,9 @@ def run_interruptibly(main: Coroutine[Any, Any, Result]) -> Result:
     if on_main_thread and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
         signals.append(signal.SIGHUP)
     handlers = {number: signal.signal(number, cancel) for number in signals}
+    thresholds = gc.get_threshold()
+    # Thousands of live episodes make each collection slow, and at the default of 700 they are constant.
+    gc.set_threshold(max(thresholds[0], 50_000), *thresholds[1:])
     try:
         if not _inside_event_loop():
             return run()
@@ -43,6 +47,7 @@ def run_interruptibly(main: Coroutine[Any, Any, Result]) -> Result:
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
     finally:
+        gc.set_threshold(*thresholds)
         for number, handler in handlers.items():
             signal.signal(number, handler)
 

@@ -1,0 +1,66 @@
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+from models import trace_of
+
+from freewheel.errors import InputError, RunError
+from freewheel.records import Episode, Task
+from freewheel.run.failure_watch import OUTAGE_SECONDS, FailureWatch
+from freewheel.run.progress import Progress
+from freewheel.store.blobs import pack_traces, unpack_traces
+from freewheel.store.episodes import WAITING, EpisodeReader, EpisodeWriter
+from freewheel.store.folder import RunFolder
+from freewheel.store.journal import Journal
+
+
+def test_traces_survive_packing():
+    traces = [trace_of([1, 200_000], [3], [4], [5, 6], logprob=-0.25, version=7), trace_of([9])]
+    assert unpack_traces(pack_traces(traces)) == traces
+
+
+def test_an_episode_is_stored_as_valid_json_whatever_its_info_holds(tmp_path):
+    circular = {}
+    circular["self"] = circular
+    infos = [{"loss": float("nan"), "seen": {1}}, circular]
+    writer = EpisodeWriter(tmp_path / "episodes.db")
+    task = Task({"id": "'); DROP TABLE episodes; --"})
+    writer.add([(Episode(task, number, info=info), WAITING) for number, info in enumerate(infos)], step=0)
+    assert writer.close()["unused"] == 2
+    with closing(EpisodeReader(tmp_path / "episodes.db")) as reader:
+        first, second = json.loads(json.dumps(list(reader.rows()), allow_nan=False))
+    assert (first["info"], first["task_id"]) == ({"loss": None, "seen": "{1}"}, task.id)
+    assert "self" in second["info"]
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    EpisodeWriter(tmp_path / "episodes.db").close()
+    with closing(sqlite3.connect(tmp_path / "episodes.db")) as db:
+        db.execute("PRAGMA user_version = 99")
+    with pytest.raises(InputError, match="format 99"):
+        EpisodeReader(tmp_path / "episodes.db")
+
+
+def test_a_checkpoint_that_is_cut_short_never_gets_its_name(tmp_path):
+    folder = RunFolder(tmp_path)
+    with folder.new_checkpoint(1) as path:
+        (path / "model.safetensors").touch()
+    with pytest.raises(OSError), folder.new_checkpoint(2):
+        raise OSError("the disk is full")
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step_1"]
+
+
+def test_an_environment_that_has_worked_gets_time_to_come_back(tmp_path):
+    now, failure = [0.0], Episode(Task({}), error="the server is down")
+    watch = FailureWatch(Journal(RunFolder(tmp_path), Progress(1)), 8, lambda: now[0])
+    for _ in range(2):
+        watch.succeeded()
+        assert watch.pause == 0
+        for _ in range(500):
+            watch.failed(failure)
+        now[0] += 2
+        assert watch.pause == pytest.approx(2.1)
+    now[0] += OUTAGE_SECONDS
+    with pytest.raises(RunError, match="the server is down"):
+        watch.failed(failure)
