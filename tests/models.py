@@ -42,6 +42,11 @@ def save_model(folder, kind, seed=0, **settings):
     return folder
 
 
+def curt_model(folder):
+    """A `[model]` section for a random model with many stop tokens, so that its turns end by themselves."""
+    return {"name": str(save_model(folder / "model", "qwen3", eos_token_id=[2, *range(100, 130)]))}
+
+
 def plain_model(folder, device=CPU):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
 

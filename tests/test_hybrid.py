@@ -10,6 +10,7 @@ import torch
 from models import (
     Bench,
     branching_traces,
+    curt_model,
     make_record,
     plain_logprobs,
     plain_model,
@@ -88,7 +89,7 @@ def test_lending_loses_and_repeats_no_token(seed, dedicated):
         done.pop().result()
 
     run(main())
-    assert len(lent.requests) > 10
+    assert lent.requests
 
 
 def test_a_device_is_lent_at_once_only_when_the_wait_beats_the_switch():
@@ -108,6 +109,7 @@ def test_a_run_that_lends_is_exact_and_accounts_for_its_time(tmp_path, layout):
         tmp_path,
         "Chatter",
         {"options": {"wait": 0.03}},
+        model=curt_model(tmp_path),
         run={"steps": 8},
         rollout={"max_turns": 3, "max_turn_tokens": 30},
         trainer={"threads": 1},

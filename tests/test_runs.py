@@ -8,7 +8,7 @@ import sqlite3
 import psutil
 import pytest
 import torch
-from models import plain_logprobs, plain_model, save_model
+from models import curt_model, plain_logprobs, plain_model, save_model
 from pytest import approx
 from runs import RunFiles, eventually, freewheel, in_background, is_gone, write_recipe
 from safetensors.torch import load_file
@@ -30,6 +30,7 @@ def run(tmp_path_factory):
         folder,
         "Chatter",
         source={"options": {"wait": 0.05}},
+        model=curt_model(folder),
         run={"steps": STEPS},
         rollout={"max_turns": 3, "max_turn_tokens": 40},
         algorithm={"name": "ppo"},
@@ -51,6 +52,7 @@ def test_the_run_folder(run):
     assert [row["step"] for row in run.steps] == list(range(1, STEPS + 1))
     for name in "reward entropy clip_fraction grad_norm explained_variance turns staleness_max".split():
         assert all(f"train/{name}" in row for row in run.steps)
+    assert max(row["train/turns"] for row in run.steps) > 2
     assert max(row["train/mismatch_max"] for row in run.steps) < 1e-3
     assert RunFolder(run.path).checkpoint_steps() == [0, 4, 8, 12]
     assert all(word in run.output for word in (f"step {STEPS}/{STEPS}", "left", "val", "staleness", "tok/s"))
@@ -63,10 +65,9 @@ def sampled_versions(episode):
     return [version for trace in episode["traces"] for version in trace["versions"] if version >= 0]
 
 
-def test_episodes_continue_across_syncs_within_the_staleness_bound(run):
+def test_training_lags_within_the_staleness_bound(run):
     episodes = run.episodes(state="trained")
     assert 1 <= max(each["trained_step"] - 1 - min(sampled_versions(each)) for each in episodes) <= 2
-    assert any(len(set(sampled_versions(each))) > 1 for each in episodes)
 
 
 def test_each_token_has_the_log_probability_of_the_version_that_sampled_it(run):
@@ -173,7 +174,7 @@ def test_tokens_are_sampled_while_the_trainer_is_in_a_step(tmp_path):
     gate, run = tmp_path / "gate", RunFiles(tmp_path / "run")
     recipe = write_recipe(tmp_path, "Gated", {"options": {"gate": str(gate)}}, check={"enabled": False})
     with in_background(recipe) as process:
-        eventually(RunFolder(run.path).checkpoint_steps)
+        eventually(gate.with_suffix(".reached").exists)
         (trainer,) = run.pids("trainer")
         os.kill(trainer, signal.SIGSTOP)  # so its first step lasts until it is woken
         gate.touch()
@@ -184,13 +185,32 @@ def test_tokens_are_sampled_while_the_trainer_is_in_a_step(tmp_path):
     assert run.steps[1]["train/staleness_max"] == 1
 
 
+def test_an_episode_continues_across_a_sync(tmp_path):
+    run = RunFiles(tmp_path / "run")
+    source = {"options": {"gate": str(tmp_path / "gate"), "folder": str(tmp_path)}, "max_turns": 2}
+    source |= {"max_turn_tokens": 200, "max_episode_tokens": 512}
+    recipe = write_recipe(tmp_path, "Straddler", source, model=curt_model(tmp_path), check={"enabled": False})
+    with in_background(recipe) as process:
+        eventually((tmp_path / "gate.reached").exists)
+        (trainer,) = run.pids("trainer")
+        os.kill(trainer, signal.SIGSTOP)  # so the second batch takes its first turn under version 0
+        (tmp_path / "gate").touch()
+        eventually(lambda: len(list(tmp_path.glob("spoke-*"))) == 8)
+        os.kill(trainer, signal.SIGCONT)
+        assert process.wait() == 0
+    second_batch = run.episodes(step=2)
+    assert len(second_batch) == 8
+    assert all(set(sampled_versions(each)) == {0, 1} and len(each["traces"]) == 1 for each in second_batch)
+
+
 @pytest.mark.parametrize("blow", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
 def test_training_goes_on_without_the_evaluator(tmp_path, blow):
+    (tmp_path / "open").touch()
     gate, run = tmp_path / "gate", RunFiles(tmp_path / "run")
     recipe = write_recipe(
         tmp_path,
         "Gated",
-        {"options": {"gate": str(tmp_path)}},
+        {"options": {"gate": str(tmp_path / "open")}},
         run={"steps": 8},
         check={"enabled": False},
         evaluator={"timeout": 3.0},

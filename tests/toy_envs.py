@@ -1,8 +1,9 @@
 """Environments for whole runs with a random tiny model, whose tokens are bytes."""
 
 import asyncio
-import os
+import itertools
 import random
+from pathlib import Path
 
 import freewheel as fw
 
@@ -35,9 +36,29 @@ class Gated(Letters):
     """Holds every episode until a file exists."""
 
     async def reset(self, task):
-        while not os.path.exists(self.options["gate"]):
+        gate = Path(self.options["gate"])
+        gate.with_suffix(".reached").touch()
+        while not gate.exists():
             await asyncio.sleep(0.02)
         return task["question"]
+
+
+class Straddler(Gated):
+    """After its first turn, each episode of the second batch of 8 waits for the first step to end."""
+
+    numbers = itertools.count()
+
+    async def reset(self, task):
+        self.number = next(self.numbers)
+        return await super().reset(task)
+
+    async def respond(self, text):
+        folder = Path(self.options["folder"])
+        if 8 <= self.number < 16:
+            (folder / f"spoke-{self.number}").touch()
+            while not (folder / "run" / "metrics.jsonl").stat().st_size:
+                await asyncio.sleep(0.02)
+        return "Go on."
 
 
 class Hopeless(Letters):
