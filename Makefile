@@ -22,7 +22,10 @@ test-install: .venv/installed
 	PYTHON=$(PYTHON) tests/install.sh
 
 bench: .venv/installed
-	$(BIN)/python benchmarks/versus_trl.py
+	$(BIN)/python benchmarks/versus_trl.py calculator
+	$(BIN)/python benchmarks/versus_trl.py vault-grpo
+	$(BIN)/python benchmarks/scheduling.py
+	$(BIN)/python benchmarks/controller.py
 
 bench-learning: .venv/installed
 	$(BIN)/python benchmarks/vault_learning.py

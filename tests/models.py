@@ -37,7 +37,11 @@ SHAPE = {
 def save_model(folder, kind, seed=0, **settings):
     folder.mkdir(exist_ok=True)
     torch.manual_seed(seed)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SHAPE | settings)).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SHAPE | settings))
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):  # they start at zero, where leaving one out would not show
+            parameter.data.normal_(std=0.1)
+    model.save_pretrained(folder)
     save_tiny_tokenizer(folder)
     return folder
 

@@ -92,7 +92,7 @@ def test_decoding_replays_graphs_which_see_new_weights(model, graphs):
     ("algorithm", "overrides"),
     [
         ("ppo", []),
-        ("grpo", ["schedule.mode=hybrid"]),
+        ("grpo", ["schedule.mode=hybrid", "trainer.activation_checkpointing=true"]),
         ("ppo", ["engine.workers=0", "trainer.offload_optimizer=true"]),
     ],
 )

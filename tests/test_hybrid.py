@@ -167,6 +167,7 @@ def test_close_spans_merge_without_counting_their_gaps():
         (0.95, 0.4, 0.1, "async", "training", "trainer.threads"),
         (0.3, 0.95, 0.1, "async", "generation", "hybrid"),
         (0.1, 0.2, 0.1, "async", "environment", "max_staleness"),
+        (0.1, 0.2, 0.1, "sync", "environment", "schedule.mode"),
         (0.2, 0.5, 0.95, "async", "controller", "Environments"),
         (0.45, 0.5, 0.1, "sync", "taking turns", "schedule.mode"),
     ],

@@ -140,7 +140,10 @@ def test_devices_are_found_and_shared_out(tmp_path):
 
 
 def test_overrides_reach_through_a_resolved_recipe(tmp_path):
-    text = MINIMAL + "max_turns = 3\n[[eval]]\n[algorithm]\nclip_high = 0.3\n"
+    text = (
+        MINIMAL
+        + "max_turns = 3\noptions = {a = 1}\n[[eval]]\noptions = {b = 2}\n[algorithm]\nclip_high = 0.3\n"
+    )
     overrides = [
         "algorithm.name=grpo",
         "rollout.max_turn_tokens=9",
@@ -148,4 +151,5 @@ def test_overrides_reach_through_a_resolved_recipe(tmp_path):
         "tools.timeout=1",
         "run.dir=x",
     ]
+    overrides.append("source.shop.options.a=5")
     assert load(tmp_path, dump_recipe(load(tmp_path, text)), *overrides) == load(tmp_path, text, *overrides)

@@ -17,6 +17,11 @@ from pytest import approx
 
 from freewheel.model import head
 from freewheel.recipe.algorithm import AlgorithmSettings
+from freewheel.recipe.loading import load_recipe
+from freewheel.recipe.schedule import ScheduleSettings
+from freewheel.records import Episode, Task
+from freewheel.run.step_plan import plan_step
+from freewheel.schedule.scheduler import Scheduler, Shape
 from freewheel.trainer.losses import PolicyLoss, Predictions
 from freewheel.trainer.packing import Pack
 from freewheel.trainer.plan import cut_micro_batches, deal_minibatches
@@ -161,9 +166,33 @@ def test_gae_skips_observations():
 
 
 def test_a_group_that_lost_an_episode_centres_on_the_others():
-    traces = [[trace_of([token], [5])] for token in (3, 4, 5)]
-    losses = token_losses({"name": "grpo", "divide_by_std": False}, traces, [1.0, 0.0, 0.0])
+    scheduler = Scheduler(ScheduleSettings(), Shape(1, 1, 4, False), {"a": 1}, lambda: 0.0)
+    scheduler.publish(0)
+    for slot, reward in zip(scheduler.to_start, [1.0, 1.0, 0.0, 0.0], strict=True):
+        scheduler.fail(slot) if slot.id == 1 else scheduler.finish(slot, 0, reward)
+    slots = scheduler.take().slots
+    traces = [[trace_of([3 + slot.id], [5])] for slot in slots]
+    losses = token_losses({"name": "grpo", "divide_by_std": False}, traces, [slot.reward for slot in slots])
     assert (-losses).tolist() == approx([0.667, -0.333, -0.333], abs=1e-3)
+
+
+def planned_step(traces, rewards, *overrides):
+    episodes = [
+        Episode(
+            Task({}), group=group, traces=each, turn_rewards=[0.0] * (len(each[0].turn_ends) - 1) + [reward]
+        )
+        for each, group, reward in zip(traces, GROUPS, rewards, strict=False)
+    ]
+    return plan_step(load_recipe("vault-grpo", overrides), 1, episodes, threads=1)
+
+
+def test_a_group_with_equal_rewards_gets_a_pass_only_for_a_critic():
+    def trained(*overrides):
+        (update,) = planned_step(branching_traces(), [1.0] * 5 + [0.0] * 3, *overrides).updates
+        return sorted(episode for names in update for episode, _ in names)
+
+    assert trained() == [4, 5, 6, 7]
+    assert trained("algorithm.name=ppo") == list(range(8))
 
 
 @pytest.mark.parametrize("budget", [1, 4096])
@@ -178,13 +207,13 @@ def test_the_loss_is_a_mean_over_all_tokens_not_over_micro_batches(model, budget
     assert trainer.step(record, traces).metrics["loss"] == approx(1.0, abs=1e-4)
 
 
-@pytest.mark.parametrize("probe", [None, (0, 0)])
-def test_a_batch_with_no_token_to_train_on_changes_nothing(model, probe):
+@pytest.mark.parametrize("episodes", [0, 8])
+def test_a_batch_with_no_token_to_train_on_changes_nothing(model, episodes):
     traces = branching_traces()
     trainer = make_trainer(model, {"name": "grpo"}, lr=0.1, weight_decay=0.1)
     trainer.step(make_record(traces, REWARDS, GROUPS), traces)  # so that there is momentum to coast on
     before = {name: value.clone() for name, value in trainer.policy.model.state_dict().items()}
-    result = trainer.step(make_record(traces, [0.0] * 8, updates=[[]], probe=probe), traces)
+    result = trainer.step(planned_step(traces[:episodes], [0.35] * 8), traces[:episodes])
     assert result.applied_updates == 0
     assert all(math.isfinite(value) for value in result.metrics.values())
     assert all(torch.equal(value, before[name]) for name, value in trainer.policy.model.state_dict().items())

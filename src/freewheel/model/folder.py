@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from freewheel.errors import InputError
 
@@ -82,8 +84,10 @@ def _download(name: str) -> Path:
     constants.HF_HUB_DISABLE_TELEMETRY = True
     try:
         # The configuration comes first, so that a refusal costs no download of weights.
-        _check_architecture(read_config(Path(hf_hub_download(name, "config.json")).parent), name)
-        return Path(snapshot_download(name, allow_patterns=list(POLICY_FILES)))
+        folder = Path(hf_hub_download(name, "config.json")).parent
+        _check_architecture(read_config(folder), name)
+        with disable_progress_bars() if any(folder.glob("model*.safetensors")) else nullcontext():
+            return Path(snapshot_download(name, allow_patterns=list(POLICY_FILES)))
     except InputError:
         raise
     except Exception as error:  # the hub's client has errors of many unrelated kinds

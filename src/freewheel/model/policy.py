@@ -74,7 +74,8 @@ class Policy:
                 f"trainer.activation_checkpointing: {type(self.model).__name__} doesn't support it."
             )
         for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            # Nothing random runs in a layer, and the generator can't be read during a graph capture.
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
     def save(self, folder: Path) -> None:
         """Write an ordinary Hugging Face folder, tokenizer included."""

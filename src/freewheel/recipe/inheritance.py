@@ -27,7 +27,9 @@ def disinherit(table: dict[str, Any]) -> None:
 
     sources = {str(source["name"]): source for source in entries(table, "source")}
     for evaluation in entries(table, "eval"):
-        drop(evaluation, _limits(table) | _from_source(dict(evaluation), sources))
+        inherited = _from_source(dict(evaluation), sources)
+        drop(_section(evaluation, "options"), _section(inherited, "options"))
+        drop(evaluation, _limits(table) | inherited)
     for source in sources.values():
         drop(source, _limits(table))
     if (name := (algorithm := _section(table, "algorithm")).get("name")) in PRESETS:

@@ -9,6 +9,8 @@ from freewheel.store.journal import Journal
 REPORTED = 5
 OUTAGE_SECONDS = 120.0
 MAX_PAUSE_SECONDS = 10.0
+# A skip takes no time, so many can come in a row while sound episodes are still running.
+SKIP_WEIGHT = 1 / 32
 
 
 class FailureWatch:
@@ -18,7 +20,7 @@ class FailureWatch:
         self._journal, self._batch_size, self._clock = journal, batch_size, clock
         self._limit = max(128, 8 * batch_size)
         self._has_worked = False
-        self._failures = self._in_a_row = 0
+        self._failures, self._in_a_row = 0, 0.0
         self._outage_began: float | None = None
         self.skipped_tasks: set[tuple[str, str]] = set()
 
@@ -42,7 +44,7 @@ class FailureWatch:
             self._journal.event("episode_failed", message)
         if self._has_worked and self._outage_began is None:
             self._outage_began = self._clock()
-        self._count(episode)
+        self._count(episode, 1)
 
     def skipped(self, episode: Episode) -> None:
         if (key := (episode.source, episode.task.id)) not in self.skipped_tasks:
@@ -50,14 +52,14 @@ class FailureWatch:
             if len(self.skipped_tasks) <= REPORTED:
                 message = f"Skipped {_task(episode)}: {episode.error} (max_episode_tokens)."
                 self._journal.event("task_skipped", message)
-        self._count(episode)
+        self._count(episode, SKIP_WEIGHT)
 
-    def _count(self, episode: Episode) -> None:
-        self._in_a_row += 1
+    def _count(self, episode: Episode, weight: float) -> None:
+        self._in_a_row += weight
         may_recover = self._outage_began is not None and self._clock() - self._outage_began < OUTAGE_SECONDS
         if self._in_a_row >= self._limit and not may_recover:
             raise RunError(
-                f"{self._in_a_row} episodes in a row gave nothing to train on. "
+                f"At least {self._limit} episodes in a row gave nothing to train on. "
                 f"The last, on {_task(episode)}: {episode.error}"
             )
 

@@ -180,7 +180,7 @@ class TrainerService(_Generating):
         """Hand the requests back and free the cache. Returns the seconds that the round trip has cost."""
         assert self._engine is not None
         started = time.monotonic()
-        recomputing = self._engine.tokens_in_use * self._forward_seconds_per_token
+        recomputing = self._engine.seconds_lost_by_closing(self._forward_seconds_per_token)
         self._engine.drop_cache()
         self._engine = None
         self._trainer.optimizer.move_state(self._trainer.policy.device)

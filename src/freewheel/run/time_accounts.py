@@ -74,10 +74,9 @@ def find_bottleneck(
         return "taking turns", 'Set schedule.mode = "hybrid" and schedule.max_staleness above 0.'
     # With no engine of its own a run trains and generates on one device, and their shares add up.
     if (max(stepping, generating) if engines else trainer["busy"]) < SATURATED * 0.75:
-        return (
-            "environment",
-            "Episodes mostly wait for tools. Raise schedule.max_staleness to run more at once.",
-        )
+        in_sync = recipe.schedule.mode == "sync"
+        cure = 'Set schedule.mode = "async"' if in_sync else "Raise schedule.max_staleness"
+        return "environment", f"Episodes mostly wait for tools. {cure} to run more at once."
     if stepping >= generating:
         return (
             "training",

@@ -57,7 +57,7 @@ class Server:
                         os._exit(0)
                     for message in decoder.feed(data):
                         self._handle(*message)
-                    self._flush()
+                        self._flush()  # the next call may be a whole training step
                 self._timed(self._service.work)
                 self._flush()
         except ConnectionError:

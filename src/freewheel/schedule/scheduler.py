@@ -54,7 +54,8 @@ class Scheduler:
         self._published = -1
         self._next_version = 0
         self._filtered_in_a_row = 0
-        self._published_at = self._taken_at = clock()
+        self._taken_at = clock()
+        self._asked_at: float | None = None
         self.to_start: deque[Slot] = deque()
         self.to_drop: deque[Slot] = deque()
         """Each has its `fate` set. One that is still running must be cancelled."""
@@ -69,7 +70,7 @@ class Scheduler:
 
     def publish(self, version: int) -> None:
         """Every request from now on is sampled by `version` or later, and the trainer is free."""
-        self._published, self._published_at = version, self._clock()
+        self._published = version
         self._admit()
 
     def finish(self, slot: Slot, oldest_version: int, reward: float) -> None:
@@ -82,6 +83,8 @@ class Scheduler:
 
     def take(self) -> Batch | None:
         """The next batch, if the trainer may step now. Call it only once the last step is published."""
+        now = self._clock()
+        asked_at = self._asked_at = now if self._asked_at is None else self._asked_at
         groups = self._buffer.choose(self._next_version)
         if groups is None:
             return None
@@ -90,16 +93,15 @@ class Scheduler:
             self._drop([slot for slot in group.slots if slot.status == "running"], "stale")
         self._next_version += 1
         stale = self._resample_stale()
-        now = self._clock()
-        waited = now - self._published_at
+        waited = now - asked_at
         if self._next_version > 1:  # the first batch is waited for whatever the window
             self._window.adapt(
                 waited=waited,
-                step_seconds=self._published_at - self._taken_at,
+                step_seconds=asked_at - self._taken_at,
                 spare_groups=self._buffer.complete_groups,
                 stale_share=stale / (self._shape.batch_groups * self._shape.group_size),
             )
-        self._taken_at = now
+        self._taken_at, self._asked_at = now, None
         self._admit()
         slots = [slot for group in groups for slot in group.finished]
         return Batch(slots, sum(not group.slots for group in groups), waited)

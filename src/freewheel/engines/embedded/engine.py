@@ -78,10 +78,10 @@ class EmbeddedEngine:
             self._finish(ticket)
         self._tree.clear()
 
-    @property
-    def tokens_in_use(self) -> int:
-        """What another engine would have to compute to take the running requests over."""
-        return len({slot for sequence in self._sequences.values() for slot in sequence.path})
+    def seconds_lost_by_closing(self, seconds_per_token: float) -> float:
+        """The work that would have to be done again: the running requests' prefills, and the CUDA graphs."""
+        in_use = {slot for sequence in self._sequences.values() for slot in sequence.path}
+        return len(in_use) * seconds_per_token + self._cache.capture_seconds
 
     def step(self) -> None:
         with torch.inference_mode(), self._policy.computing_in(self._dtype):

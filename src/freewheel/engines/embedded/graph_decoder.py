@@ -1,5 +1,6 @@
 """Decoding steps as CUDA graphs: one launch in place of the thousand small ones of a forward pass."""
 
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -29,6 +30,7 @@ class GraphDecoder:
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph | None, Tensor]] = {}
         self._paths = torch.empty(2**20, dtype=torch.int32, device=device)
         self._pool = torch.cuda.graph_pool_handle()
+        self.capture_seconds = 0.0
 
     def attention(self, paths: Sequence[NDArray[Any]]) -> Attention:
         """The kernel without a graph, for the decoding sequences of a step that also prefills."""
@@ -48,7 +50,10 @@ class GraphDecoder:
         held.copy_(torch.from_numpy(inputs))
         run = partial(forward, held[:3, :size], partial(paged_attention, paths=self._paths, starts=held[3]))
         if size not in self._graphs:
-            self._graphs[size] = self._run_and_capture(run), held
+            run()  # also compiles the kernel, which can't happen during a capture
+            started = time.monotonic()
+            self._graphs[size] = self._capture(run), held
+            self.capture_seconds += time.monotonic() - started
         elif graph is None:
             run()
         else:
@@ -64,9 +69,8 @@ class GraphDecoder:
         self._paths[: len(flat)].copy_(flat)
         return np.cumsum([0, *map(len, paths)])
 
-    def _run_and_capture(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph | None:
+    def _capture(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph | None:
         """None for a model that reads values back while it runs, as some mixtures of experts do."""
-        run()  # also compiles the kernel, which can't happen during a capture
         torch.cuda.set_sync_debug_mode("error")
         try:
             run()

@@ -38,6 +38,10 @@ class KVCache:
 
             self._graphs = graph_decoder.GraphDecoder(policy.device, spare_slot=capacity)
 
+    @property
+    def capture_seconds(self) -> float:
+        return self._graphs.capture_seconds if self._graphs else 0.0
+
     def hidden(self, slots: Sequence[int]) -> Tensor:
         return self._hidden[torch.tensor(slots, device=self._policy.device)]
 

@@ -1,0 +1,42 @@
+import asyncio
+from pathlib import Path
+
+import psutil
+import pytest
+
+from freewheel.runtime.local import LocalRuntime
+from freewheel.runtime.worker import WorkerDied
+
+
+@pytest.fixture(autouse=True)
+def importable_service(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
+
+
+def test_an_answer_is_not_held_up_by_the_call_that_follows(tmp_path):
+    """As when a lent trainer hands its requests back and then steps."""
+
+    async def main():
+        with LocalRuntime() as runtime:
+            worker = await runtime.start("holder", "toy_service:Holder")
+            held = worker.call("hold")
+            worker.tell("hand_back")
+            blocked = worker.call("block_until", tmp_path / "gate")
+            assert await asyncio.wait_for(held, 60) == "handed back"
+            (tmp_path / "gate").touch()
+            await blocked
+
+    asyncio.run(main())
+
+
+def test_a_crash_fails_every_call_with_its_cause():
+    async def main():
+        with LocalRuntime() as runtime:
+            worker = await runtime.start("holder", "toy_service:Holder")
+            answers = await asyncio.gather(worker.call("hold"), worker.call("crash"), return_exceptions=True)
+            assert [str(each) for each in answers] == ["The holder failed. ValueError: no such luck"] * 2
+            with pytest.raises(WorkerDied):
+                await worker.call("hold")
+        assert not psutil.pid_exists(worker.pid)
+
+    asyncio.run(main())
