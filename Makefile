@@ -1,7 +1,8 @@
 PYTHON ?= python3
+VLLM ?= vllm
 BIN := .venv/bin
 
-.PHONY: demo test lint test-gpu test-install bench bench-learning
+.PHONY: demo test lint test-gpu test-install bench bench-vllm bench-learning
 
 demo: .venv/installed
 	$(BIN)/freewheel train vault-ppo
@@ -26,6 +27,9 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/versus_trl.py vault-grpo
 	$(BIN)/python benchmarks/scheduling.py
 	$(BIN)/python benchmarks/controller.py
+
+bench-vllm: .venv/installed
+	$(BIN)/python benchmarks/versus_vllm.py $(VLLM)
 
 bench-learning: .venv/installed
 	$(BIN)/python benchmarks/vault_learning.py

@@ -29,7 +29,7 @@ from freewheel.store.episodes import EpisodeWriter
 from freewheel.store.folder import RunFolder
 from freewheel.store.journal import Journal
 
-TURNS = 81_920
+TURNS = 40_960
 
 
 class Counting(fw.Env):

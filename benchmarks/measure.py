@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +17,8 @@ import psutil
 @dataclass
 class Measured:
     folder: Path
-    wall_seconds: float
-    peak_gb: float
+    wall_seconds: float = 0.0
+    peak_gb: float = 0.0
     """The most that all its processes held at once, with shared pages counted once (PSS)."""
 
     @property
@@ -26,31 +26,38 @@ class Measured:
         return dict(json.loads((self.folder / "summary.json").read_text()))
 
     def rows(self, key: str = "time/step") -> list[dict[str, Any]]:
-        rows = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
-        return [row for row in rows if key in row]
+        path = self.folder / "metrics.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [row for row in map(json.loads, lines) if key in row]
 
-    def total(self, key: str, skip: int = 0) -> float:
-        return float(sum(row[key] for row in self.rows()[skip:]))
+    def total(self, key: str) -> float:
+        return float(sum(row[key] for row in self.rows()))
 
 
 @contextmanager
-def train(recipe: str, overrides: Sequence[str]) -> Iterator[Measured]:
-    """The run's folder is deleted when the block ends."""
+def train(
+    recipe: str, overrides: Sequence[str], until: Callable[[Measured], object] = lambda run: False
+) -> Iterator[Measured]:
+    """The run is stopped early once `until` holds. Its folder is deleted when the block ends."""
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "freewheel", "train", recipe, *overrides, f"run.dir={scratch}"]
-        started = time.monotonic()
-        peak_gb = run_watching_memory(command)
-        yield Measured(Path(scratch), time.monotonic() - started, peak_gb)
+        run, started = Measured(Path(scratch)), time.monotonic()
+        run.peak_gb = run_watching_memory(command, lambda: until(run))
+        run.wall_seconds = time.monotonic() - started
+        yield run
 
 
-def run_watching_memory(command: Sequence[str]) -> float:
+def run_watching_memory(command: Sequence[str], until: Callable[[], object] = lambda: False) -> float:
     peak = 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
+            if until():
+                process.terminate()
+                return peak / 1e9
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 peak = max(peak, sum(member.memory_full_info().pss for member in family))
-            time.sleep(1)
+                process.wait(timeout=2)
     if process.returncode:
         raise SystemExit(f"{' '.join(command)} failed")
     return peak / 1e9

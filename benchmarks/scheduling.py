@@ -1,47 +1,85 @@
-"""Compares scheduling modes on the tiny model, as medians over paired runs."""
+"""Compares scheduling modes on the tiny model, in paired runs that train until they reach a reward."""
 
 import argparse
-import statistics
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from statistics import fmean, median
 
-from measure import print_header, print_row, train
+from measure import Measured, print_header, print_row, train
+
+UNTIMED_STEPS = 20
+# Reached when the mean training reward of so many steps passes it. No task is played twice in a run.
+TARGET_REWARD, TARGET_STEPS = 0.9, 10
+# The rate is lowered so that `sync` takes about 100 steps to the target.
+SLOW_LEARNER = ["trainer.lr=2.5e-4", "run.steps=400", "checkpoint.every=400", "warm_start.seed=0"]
+HYBRID, ASYNC, SYNC = (["eval=[]", f"schedule.mode={mode}"] for mode in ("hybrid", "async", "sync"))
+LATENCY = [f"source.vault.options.{option}" for option in ("latency_median=0.1", "latency_sigma=1.5")]
 
 
 @dataclass(frozen=True)
 class Comparison:
     shared: list[str]
-    candidate: list[str]
-    baseline: list[str]
-    steps: int = 40
-    untimed_steps: int = 10
+    sides: dict[str, list[str]]
+    """The first is the baseline."""
+    mostly_asleep: bool = False
+    """If true the baseline's seeds run at once: each uses a few hundredths of a core for twenty minutes."""
 
 
-HYBRID, ASYNC = ["schedule.mode=hybrid"], ["schedule.mode=async"]
-# The fastest way to take turns here: both workers generate, on a core each, and then the trainer steps.
-SYNC = ["schedule.mode=hybrid", "schedule.max_staleness=0"]
-NO_EVALUATION = "eval=[]"
-LATENCY = [f"source.vault.options.{option}" for option in ("latency_median=0.1", "latency_sigma=1.5")]
 COMPARISONS = {
-    "hybrid-vs-sync": Comparison([NO_EVALUATION], HYBRID, SYNC),
-    "hybrid-vs-plain-sync": Comparison([NO_EVALUATION], HYBRID, ["schedule.mode=sync"]),
-    "generation-bound": Comparison([NO_EVALUATION], HYBRID, ASYNC),
-    "training-bound": Comparison(
-        [NO_EVALUATION, "trainer.epochs=4", "trainer.lr=1e-4"], HYBRID, ASYNC, 25, 5
-    ),
-    "evaluation": Comparison([], [], [NO_EVALUATION]),
-    "latency": Comparison([NO_EVALUATION, *LATENCY, "schedule.max_staleness=8"], HYBRID, SYNC, 50, 20),
+    "no-latency": Comparison([], {"sync": SYNC, "async": ASYNC, "hybrid": HYBRID}),
+    "generation-bound": Comparison(["engine.max_running=16"], {"async": ASYNC, "hybrid": HYBRID}),
+    "training-bound": Comparison(["trainer.epochs=4", "run.steps=50"], {"async": ASYNC, "hybrid": HYBRID}),
+    "evaluation": Comparison(["run.steps=70"], {"none": ["eval=[]"], "every 10 steps": []}),
+    "latency": Comparison([*LATENCY, "schedule.max_staleness=8"], {"sync": SYNC, "async": ASYNC}, True),
 }
 
 
-def measure(comparison: Comparison, side: list[str], seed: int) -> tuple[float, float, float]:
-    """Steps a second, the least busy worker's share, and the ratio of generating to training time."""
-    same_start = ["warm_start.seed=0", f"run.seed={seed}", f"run.steps={comparison.steps}"]
-    with train("vault-ppo", [*same_start, *comparison.shared, *side]) as run:
-        seconds = run.total("time/step", skip=comparison.untimed_steps)
-        workers = [shares for name, shares in run.summary["workers"].items() if name in ("trainer", "engine")]
+def steps_to_target(run: Measured) -> int | None:
+    rewards = [row["train/reward"] for row in run.rows()]
+    steps = range(TARGET_STEPS, len(rewards) + 1)
+    return next((step for step in steps if fmean(rewards[step - TARGET_STEPS : step]) >= TARGET_REWARD), None)
+
+
+def measure(overrides: list[str], seed: int) -> dict[str, float]:
+    to_target = not any(override.startswith("run.steps=") for override in overrides)
+    overrides = [*SLOW_LEARNER, *overrides, f"run.seed={seed}"]
+    with train("vault-ppo", overrides, lambda run: to_target and steps_to_target(run)) as run:
+        rows, summary, reached = run.rows(), run.summary, steps_to_target(run)
+    workers = [summary["workers"][name] for name in ("trainer", "engine")]
     generating, training = (sum(shares[name] for shares in workers) for name in ("generating", "training"))
-    speed = (comparison.steps - comparison.untimed_steps) / seconds
-    return speed, min(shares["busy"] for shares in workers), generating / training
+    figures = {
+        "steps/s": 1 / fmean(row["time/step"] for row in rows[UNTIMED_STEPS:]),
+        "least busy": min(shares["busy"] for shares in workers),
+        "controller": summary["workers"]["controller"]["busy"],
+        "generating:training": generating / training,
+        # Handing a snapshot to the evaluator is part of publishing, and nothing else waits for it.
+        "publishing at evaluations": sum(row["time/publish"] for row in rows[9::10])
+        / summary["training_seconds"],
+    }
+    if to_target:
+        figures["steps to target"] = reached or float("inf")
+        figures["seconds to target"] = (
+            sum(row["time/step"] for row in rows[:reached]) if reached else float("inf")
+        )
+    return figures
+
+
+def compare(comparison: Comparison, seeds: range) -> None:
+    runners = {side: partial(measure, comparison.shared + own) for side, own in comparison.sides.items()}
+    baseline = next(iter(runners))
+    results: dict[str, list[dict[str, float]]] = {side: [] for side in runners}
+    if comparison.mostly_asleep:
+        with ThreadPoolExecutor(len(seeds)) as threads:
+            results[baseline] = list(threads.map(runners.pop(baseline), seeds))
+    for seed in seeds:
+        for side, runner in runners.items():
+            results[side].append(runner(seed))
+    print_header("Side", "speed ratio", *results[baseline][0])
+    for side, runs in results.items():
+        ratios = [own["steps/s"] / base["steps/s"] for own, base in zip(runs, results[baseline], strict=True)]
+        columns = [ratios, *([run[name] for run in runs] for name in runs[0])]
+        print_row(side, *(f"{median(each):.3g} ({min(each):.3g} to {max(each):.3g})" for each in columns))
 
 
 def main() -> None:
@@ -49,16 +87,13 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(COMPARISONS)}; default: all")
     parser.add_argument("--pairs", type=int, default=3)
     arguments = parser.parse_args()
-    print_header(
-        "Comparison", "Steps a second", "Baseline", "Ratio", "Least busy worker", "Generating : training"
-    )
+    if unknown := set(arguments.names) - set(COMPARISONS):
+        parser.error(f"there is no comparison named {unknown.pop()}")
+    with train("vault-ppo", [*SLOW_LEARNER, "run.steps=1", "eval=[]"]):
+        pass  # so that the warm start is cached
     for name in arguments.names or COMPARISONS:
-        comparison, rows = COMPARISONS[name], []
-        for seed in range(arguments.pairs):
-            speed, busy, _ = measure(comparison, comparison.candidate, seed)
-            baseline, _, balance = measure(comparison, comparison.baseline, seed)
-            rows.append((speed, baseline, speed / baseline, busy, balance))
-        print_row(f"`{name}`", *(f"{statistics.median(column):.2f}" for column in zip(*rows, strict=True)))
+        print(f"\n{name}: medians, with ranges\n", flush=True)
+        compare(COMPARISONS[name], range(arguments.pairs))
 
 
 if __name__ == "__main__":

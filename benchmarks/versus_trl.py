@@ -5,10 +5,10 @@ Both start from the same weights and are timed from their first sampled token to
 
 import argparse
 import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 from measure import print_header, print_row, run_watching_memory, train
 
@@ -46,9 +46,10 @@ def main() -> None:
     recipe, (steps, micro_batch) = arguments.recipe, WORKLOADS[arguments.recipe]
     episodes = steps * load_recipe(recipe).trainer.batch_size
     print_header(
-        "Seed", "Freewheel", "TRL", "Ratio", "FLOP ceiling", "With a backward pass", "Peak GB", "TRL's GB"
+        *("Seed", "Freewheel", "FLOP ceiling", "TRL", "Ratio", "Ratio, all episodes"),
+        *("With a backward pass", "Peak GB", "TRL's GB"),
     )
-    ratios = []
+    ratios, whole_ratios = [], []
     with tempfile.TemporaryDirectory() as scratch:
         model, report = starting_weights(recipe, Path(scratch)), Path(scratch) / "trl.json"
         for seed in range(arguments.pairs):
@@ -71,9 +72,12 @@ def main() -> None:
                 )
             theirs = episodes / sum(trl["step_seconds"])
             ratios.append(ours / theirs)
-            speeds = (f"{ours:.2f}", f"{theirs:.3f}", f"{ratios[-1]:.2f}", f"{backward / least_seconds:.2f}")
+            whole_ratios.append(ratios[-1] * episodes / backward)
+            speeds = (
+                f"{x:.4g}" for x in (ours, backward / least_seconds, theirs, ratios[-1], whole_ratios[-1])
+            )
             print_row(seed, *speeds, f"{backward:.0f} of {episodes}", f"{run.peak_gb:.1f}", f"{their_gb:.1f}")
-    print(f"Median ratio: {statistics.median(ratios):.2f}")
+    print(f"Median ratio: {median(ratios):.2f}, or {median(whole_ratios):.2f} counting all episodes")
 
 
 if __name__ == "__main__":

@@ -53,6 +53,24 @@ def test_appending_turns_gives_what_the_template_gives_for_the_whole_conversatio
     assert sampled_texts(trace) == f"{ONE}\n{TWO}<|im_end|>Maybe<|im_end|>{ONE}<|im_end|>Yes<|im_end|>"
 
 
+@pytest.mark.parametrize(
+    "result", ["m.content", "m.content | trim", "m.content | tojson", "m.tool_call_id + m.content"]
+)
+def test_results_are_appended_as_the_template_writes_them(result):
+    source = template_source("qwen2_5").replace(
+        "{{- '\\n<tool_response>\\n' }}",
+        "{{- '\\n<tool_response>\\n' }}{% set m = message %}{{ " + result + " if m.tool_call_id }}",
+    )
+    renderer = Renderer(make_tokenizer(), source, {}, [])
+    assert renderer.template.speaks_hermes and source != template_source("qwen2_5")
+    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f' "{n}" '} for n in range(2)]
+    whole = renderer.prompt(
+        [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "So"}, *results], ()
+    )
+    tokens, _ = renderer.bridge(renderer.end_of_turn, results)
+    assert whole[-len(tokens) - 1 :] == [renderer.end_of_turn, *tokens]
+
+
 def test_sampled_tokens_are_never_encoded_again():
     apart = encode("a") + encode("b")
     assert len(encode("ab")) == 1

@@ -1,6 +1,8 @@
 import random
+from array import array
 from collections import Counter
 from contextlib import closing
+from itertools import pairwise
 
 import pytest
 import torch
@@ -20,6 +22,7 @@ from models import (
 from pytest import approx
 
 from freewheel.engines.embedded.budget import cache_capacity
+from freewheel.engines.embedded.guessing import guess
 from freewheel.engines.protocol import Request
 from freewheel.errors import InputError, RunError
 from freewheel.model.folder import find_model
@@ -70,6 +73,35 @@ def test_logprobs_are_taken_after_temperature_in_engine_and_trainer(model):
     assert counts.keys() == {0, 1, 2}
     pack = trainer.pack([(0, 0)], [[trace_of([5], [0])]])
     assert trainer.predict(pack, 0.5).logprobs_A.item() == approx(-0.1429, abs=1e-4)
+
+
+def test_a_guess_is_what_followed_the_longest_recent_match():
+    assert list(guess(array("i", [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 8, 3, 4]))) == [7, 8]
+    assert list(guess(array("i", [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 1, 2, 3, 4]))) == [5, 6, 9, 3]
+    assert not guess(array("i", [1, 2, 3, 4])) and not guess(array("i", [1]))
+
+
+@pytest.mark.parametrize("capacity", [4096, 70])
+def test_guessing_saves_steps_and_changes_no_probability(model, capacity):
+    prompts = [[0, 1, 2, 0, 0, 1, 0, 0, 0, 0, 2, 0, 0, 5 + index % 50] for index in range(120)]
+
+    def run(guess_tokens):
+        bench, steps = Bench(model, capacity, guess_tokens=guess_tokens, max_running=4), []
+        bench.policy.model.lm_head.register_forward_hook(
+            lambda _, __, logits: steps.append(1) or logits + bias
+        )
+        return bench.generate(prompts, 24), len(steps)
+
+    bias = torch.tensor([2.0, 1.0, 0.0] + [-1e4] * 256)
+    (guessed, steps), (plain, plain_steps) = run(64), run(0)
+    assert steps < 0.9 * plain_steps and {len(each.tokens) for each in guessed} == {24}
+    reference = plain_model(model)
+    reference.lm_head.register_forward_hook(lambda _, __, logits: logits + bias)
+    assert worst_gap(reference, prompts, guessed) < 1e-4
+    pairs, plain_pairs = (
+        Counter(pair for each in done for pair in pairwise(each.tokens)) for done in (guessed, plain)
+    )
+    assert all(abs(pairs[pair] - plain_pairs[pair]) / pairs.total() < 0.05 for pair in pairs)
 
 
 def test_a_stop_token_ends_a_request_and_is_returned(model):

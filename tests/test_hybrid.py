@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from contextlib import closing
 from itertools import pairwise
 
 import pytest
@@ -25,17 +26,18 @@ from freewheel.engines.router import Router
 from freewheel.recipe.loading import load_recipe
 from freewheel.recipe.workers import EngineSettings, TrainerSettings
 from freewheel.records import Snapshot
-from freewheel.run.placement import EngineJob, Place
+from freewheel.run.placement import EngineJob, Place, usable_cores
 from freewheel.run.replay import replay
 from freewheel.run.services import TrainerService
 from freewheel.run.time_accounts import ACTIVITIES, find_bottleneck
 from freewheel.runtime.spans import SpanRecorder
 from freewheel.schedule.lending import LendingPolicy
+from freewheel.store.episodes import EpisodeReader
 from freewheel.store.folder import RunFolder
 
 
 def test_a_lent_trainer_matches_a_dedicated_engine_and_hands_its_request_over(each_model, tmp_path):
-    job, prompt = EngineJob(EngineSettings(), 100, 0), random_tokens(20, 0)
+    job, prompt = EngineJob(EngineSettings(guess_tokens=0), 100, 0), random_tokens(20, 0)
     trainer = TrainerService(
         each_model, Place("cpu", "float32", 1), TrainerSettings(lr=0.01), None, "float32", job
     )
@@ -180,3 +182,11 @@ def test_the_bottleneck_is_named_with_a_setting(training, generating, controller
     }
     found, advice = find_bottleneck(workers, controller, load_recipe("vault-ppo", [f"schedule.mode={mode}"]))
     assert found == name and setting in advice
+
+
+def test_in_sync_mode_both_workers_generate_and_the_trainer_steps_on_every_core(tmp_path):
+    freewheel("train", write_recipe(tmp_path, schedule={"mode": "sync"}))
+    summary = RunFiles(tmp_path / "run").summary
+    assert summary["workers"]["trainer"]["generating"] > 0 < summary["workers"]["engine"]["generating"]
+    with closing(EpisodeReader(tmp_path / "run" / "episodes.db")) as log:
+        assert {record.threads for record in log.steps(after=0)} == {usable_cores()}

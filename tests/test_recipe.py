@@ -134,7 +134,7 @@ def test_devices_are_found_and_shared_out(tmp_path):
     assert [(each.device, each.threads) for each in place(0, "engine.workers=2")] == [
         ("cpu", n) for n in (4, 2, 2, 2)
     ]
-    assert [each.threads for each in place(0, "schedule.mode=sync")[:2]] == [8, 8]
+    assert [each.threads for each in place(0, "engine.workers=0")] == [8, 2]
     with pytest.raises(InputError, match=r"engine\.devices names cuda:1, but torch sees 1"):
         place(1, 'engine.devices=["cuda:1"]')
 

@@ -29,7 +29,7 @@ class Chatter(Letters):
     async def respond(self, text):
         await asyncio.sleep(random.uniform(0, self.options.get("wait", 0)))
         self.add_reward(random.random(), "noise")
-        return "Go on."
+        return "Go on.\x1b"
 
 
 class Gated(Letters):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ _STAND_IN: list[Message] = [
     {"role": "user", "content": "question"},
     {"role": "assistant", "content": _SAID, "reasoning_content": _THOUGHT},
 ]
-# The episodes of a group often see the same short results, which are then rendered once.
-REMEMBERED_BRIDGES, REMEMBERED_CHARACTERS = 1024, 2048
+_RESULT: Message = {"role": "tool", "tool_call_id": "id7f3a", "content": ' Result7f3a "é" <&>\\\n'}
+SHORT_CHARACTERS = 2048
 
 
 class Renderer:
@@ -46,7 +47,10 @@ class Renderer:
         self.end_of_turn = (ends or eos_tokens)[0]
         self.stop_tokens = frozenset([self.end_of_turn, *eos_tokens])
         self._end_text = self.vocabulary.decode([self.end_of_turn])
-        self._bridges: dict[str, tuple[list[int], bool]] = {}
+        self._frame = lru_cache(64)(self._find_frame)
+        # The episodes of a group have one prompt, and often the same short results.
+        self._encode_prompt = lru_cache(32)(self.vocabulary.encode)
+        self._encode_short = lru_cache(1024)(self.vocabulary.encode)
 
     @classmethod
     def from_folder(cls, folder: Path, options: dict[str, Any], name: str) -> "Renderer":
@@ -69,7 +73,7 @@ class Renderer:
 
     def prompt(self, messages: Sequence[Message], schemas: Schemas) -> list[int]:
         """A whole conversation, up to where the assistant speaks next."""
-        return self.vocabulary.encode(self.template.render(messages, schemas))
+        return self._encode_prompt(self.template.render(messages, schemas)).copy()
 
     def bridge(self, last_token: int, messages: Sequence[Message]) -> tuple[list[int], bool]:
         """The tokens that lead from a sampled turn, through `messages`, to the next turn.
@@ -77,22 +81,28 @@ class Renderer:
         Also says whether the template would drop earlier reasoning at this point. The cost does not
         depend on how long the conversation already is.
         """
-        if sum(len(message["content"]) for message in messages) > REMEMBERED_CHARACTERS:
-            tokens, drops_reasoning = self._render_bridge(messages)
+        results = [message["content"] for message in messages if _is_plain_result(message)]
+        if len(results) == len(messages) and all(results) and (frame := self._frame(len(results))):
+            (text, *pieces), drops_reasoning = frame
+            for result, piece in zip(results, pieces, strict=True):
+                text += self.vocabulary.escape(result) + piece
         else:
-            key = repr(messages)
-            if key not in self._bridges:
-                if len(self._bridges) >= REMEMBERED_BRIDGES:
-                    self._bridges.clear()
-                self._bridges[key] = self._render_bridge(messages)
-            tokens, drops_reasoning = self._bridges[key]
+            text, drops_reasoning = self._render_bridge(messages)
+        tokens = (self._encode_short if len(text) < SHORT_CHARACTERS else self.vocabulary.encode)(text)
         return tokens[1 if last_token == self.end_of_turn else 0 :], drops_reasoning
 
-    def _render_bridge(self, messages: Sequence[Message]) -> tuple[list[int], bool]:
+    def _render_bridge(self, messages: Sequence[Message]) -> tuple[str, bool]:
         before, _, after = self.template.render([*_STAND_IN, *messages]).partition(_SAID)
         # Encoding from the marker on keeps a tokenizer from treating the text as the start of a string.
-        tokens = self.vocabulary.encode(self._end_text + after.split(self._end_text, 1)[-1])
-        return tokens, self._shows_reasoning and _THOUGHT not in before
+        text = self._end_text + after.split(self._end_text, 1)[-1]
+        return text, self._shows_reasoning and _THOUGHT not in before
+
+    def _find_frame(self, results: int) -> tuple[list[str], bool] | None:
+        """The text around so many tool results, unless the template changes them or prints their ids."""
+        text, drops_reasoning = self._render_bridge([_RESULT] * results)
+        pieces = text.split(_RESULT["content"])
+        verbatim = len(pieces) == results + 1 and not any("7f3a" in piece for piece in pieces)
+        return (pieces, drops_reasoning) if verbatim else None
 
     def parse(self, context: Sequence[int], sampled: Sequence[int]) -> Reply:
         if sampled[-1] in self.stop_tokens:
@@ -103,6 +113,10 @@ class Renderer:
 
     def opens_in_reasoning(self, context: Sequence[int]) -> bool:
         return self.vocabulary.decode(context[-12:]).rstrip().endswith(THINK_OPEN)
+
+
+def _is_plain_result(message: Message) -> bool:
+    return message["role"] == "tool" and message.keys() == _RESULT.keys()
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -76,7 +76,7 @@ class Recipe(Section):
     @property
     def lends(self) -> bool:
         """Whether the trainer's device generates while it waits. With no engine, it has to."""
-        return self.schedule.mode == "hybrid" or self.engine.workers == 0
+        return self.schedule.mode != "async" or self.engine.workers == 0
 
     @property
     def groups_per_batch(self) -> int:

@@ -55,6 +55,7 @@ class InferenceSettings(WorkerSettings):
     cache_gb: PositiveAmount | None = None
     max_running: Positive = 256
     prefill_tokens: Positive = 2048
+    guess_tokens: Count = 64
     cuda_graphs: bool = True
 
 

@@ -133,7 +133,7 @@ class Run:
         training = TrainLoop(
             recipe=self._recipe,
             trainer=cast.trainer,
-            threads=(await cast.crew.placement()).trainer.threads,
+            placement=await cast.crew.placement(),
             router=self._router,
             rollouts=self._rollouts,
             publisher=publisher,

@@ -51,6 +51,7 @@ class EvalLoop:
         self._offered = asyncio.Event()
         self._workers: list[Worker] = []
         self._ids = itertools.count()
+        self.is_busy = False
 
     def due(self, step: int) -> list[EvalSettings]:
         return [
@@ -70,6 +71,7 @@ class EvalLoop:
             message = f"Evaluation is behind: it skips step {skipped.snapshot.version} for step {step}."
             self._journal.event("eval_skipped", message)
         self._jobs.append(_Job(self._pool.hold(snapshot), due))
+        self.is_busy = True
         self._offered.set()
 
     async def run(self) -> None:
@@ -77,6 +79,7 @@ class EvalLoop:
         version = -1
         while self._recipe.eval and version < self._recipe.run.steps:
             while not self._jobs:
+                self.is_busy = False
                 self._offered.clear()
                 await self._offered.wait()
             job = self._jobs.popleft()

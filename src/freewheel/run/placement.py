@@ -35,6 +35,8 @@ class EngineJob:
 @dataclass(frozen=True)
 class Placement:
     trainer: Place
+    threads_alone: int
+    """The trainer's threads for a step during which nothing is sampled."""
     engines: list[Place]
     evaluators: list[Place]
     cores: int
@@ -56,10 +58,8 @@ def place_workers(recipe: Recipe, hardware: Hardware) -> Placement:
     evaluators = _devices("evaluator", recipe.evaluator, count, engines[-1:] or spare[-1:], hardware)
 
     cores = hardware.cores
-    # Where the two sides take turns, each can have every core.
-    take_turns = not engines or (recipe.schedule.staleness_bound == 0 and not recipe.lends)
-    trainer_threads = recipe.trainer.threads or (cores if take_turns else max(1, cores // 2))
-    engine_threads = max(1, (cores if take_turns else cores - trainer_threads) // max(1, len(engines)))
+    trainer_threads = recipe.trainer.threads or (max(1, cores // 2) if engines else cores)
+    engine_threads = max(1, (cores - trainer_threads) // max(1, len(engines)))
 
     def shares(device: str) -> tuple[float, float]:
         """What all the engines on a device get, and what all its evaluators get."""
@@ -71,6 +71,7 @@ def place_workers(recipe: Recipe, hardware: Hardware) -> Placement:
 
     return Placement(
         _place(recipe.trainer, trainer, trainer_threads, shares(trainer)[0]),
+        _place(recipe.trainer, trainer, cores).threads,
         [
             _place(recipe.engine, each, engine_threads, shares(each)[0] / engines.count(each))
             for each in engines

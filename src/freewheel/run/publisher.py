@@ -21,7 +21,7 @@ class Publisher:
         pool: SnapshotPool,
         settings: EngineSettings,
     ) -> None:
-        self._trainer, self._router, self._evaluation = trainer, router, evaluation
+        self._trainer, self._router, self.evaluation = trainer, router, evaluation
         self._pool, self._settings = pool, settings
         self._current: Snapshot | None = None
         self._sync: asyncio.Future[Any] | None = None
@@ -36,7 +36,7 @@ class Publisher:
     async def publish(self, version: int, *, changed: bool) -> None:
         """Returns once the sync has begun, so the trainer's next step overlaps it."""
         self._unwritten |= changed
-        if self._settings.workers == 0 and not self._evaluation.due(version):
+        if self._settings.workers == 0 and not self.evaluation.due(version):
             return  # a lent trainer reads its live weights
         if self._sync is not None:
             await self._sync
@@ -57,4 +57,4 @@ class Publisher:
 
         self._current, self._sync = snapshot, self._router.load(snapshot)
         self._sync.add_done_callback(release_previous)
-        self._evaluation.offer(replace(snapshot, keeps_cache=False))
+        self.evaluation.offer(replace(snapshot, keeps_cache=False))

@@ -66,6 +66,10 @@ class RolloutLoop:
     def has_batch(self) -> bool:
         return self._scheduler.has_batch
 
+    @property
+    def is_playing(self) -> bool:
+        return bool(self._running)
+
     def publish(self, version: int) -> None:
         self._scheduler.publish(version)
         self._wake.set()

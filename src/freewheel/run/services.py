@@ -145,6 +145,7 @@ class TrainerService(_Generating):
         self._snapshots = FlatFiles(policy, getattr(torch, snapshot_dtype))
         self._engine_recipe = _EngineRecipe.of(policy, place, engine_job) if engine_job else None
         self._resting_device = torch.device("cpu") if settings.offload_optimizer else policy.device
+        self._threads = place.threads
         self._lending_seconds = self._forward_seconds_per_token = 0.0
         release_freed_memory()
 
@@ -171,6 +172,7 @@ class TrainerService(_Generating):
     def lend(self, version: int) -> None:
         assert self._engine_recipe is not None
         started = time.monotonic()
+        torch.set_num_threads(self._threads)
         self._trainer.optimizer.move_state(self._resting_device)
         self._engine = self._engine_recipe.build(version)
         self._lending_seconds = time.monotonic() - started

@@ -71,7 +71,7 @@ def find_bottleneck(
             "Environments and rewards run in it. Make them cheaper, or move their work to a server.",
         )
     if engines and recipe.schedule.staleness_bound == 0 and stepping + generating > SATURATED:
-        return "taking turns", 'Set schedule.mode = "hybrid" and schedule.max_staleness above 0.'
+        return "taking turns", 'Set schedule.mode = "async" and schedule.max_staleness above 0.'
     # With no engine of its own a run trains and generates on one device, and their shares add up.
     if (max(stepping, generating) if engines else trainer["busy"]) < SATURATED * 0.75:
         in_sync = recipe.schedule.mode == "sync"

@@ -11,6 +11,7 @@ from freewheel.recipe.recipe import Recipe
 from freewheel.records import Episode, StepRecord, StepResult
 from freewheel.run.batch_metrics import batch_metrics
 from freewheel.run.lender import Lender
+from freewheel.run.placement import Placement
 from freewheel.run.publisher import Publisher
 from freewheel.run.rollout_loop import Harvest, RolloutLoop
 from freewheel.run.signal_watch import SignalWatch
@@ -30,7 +31,7 @@ class TrainLoop:
 
     recipe: Recipe
     trainer: Worker
-    threads: int
+    placement: Placement
     router: Router
     rollouts: RolloutLoop
     publisher: Publisher
@@ -52,7 +53,7 @@ class TrainLoop:
         for step in range(1, self.recipe.run.steps + 1):
             harvest = await self.lender.next_batch(self.rollouts, version=step - 1)
             started = time.monotonic()
-            record = plan_step(self.recipe, step, harvest.episodes, self.threads)
+            record = plan_step(self.recipe, step, harvest.episodes, self._threads())
             self.store.record_step(record)
             result = await self._step(record, harvest.episodes)
             trained = time.monotonic()
@@ -72,6 +73,11 @@ class TrainLoop:
             watch.check(step, harvest)
         self.accounts.close()
         await self._checkpoint(self.recipe.run.steps)
+
+    def _threads(self) -> int:
+        """Every core if no other worker needs one, as in `sync` mode and on a run's last step."""
+        shared = self.rollouts.is_playing or self.publisher.evaluation.is_busy
+        return self.placement.trainer.threads if shared else self.placement.threads_alone
 
     async def _step(self, record: StepRecord, episodes: list[Episode]) -> StepResult:
         probing = asyncio.create_task(self._probe(record, episodes))

@@ -44,6 +44,7 @@ class Server:
         self._service = Service()
         self._out_of_memory_advice = ""
         self._spans = SpanRecorder()
+        self._accounted_until = time.monotonic()
 
     def serve(self) -> NoReturn:
         """Any exception ends the worker, since its state is then unknown. The controller is told why."""
@@ -52,7 +53,7 @@ class Server:
         poller.register(self._connection, select.POLLIN)
         try:
             while True:
-                while poller.poll(0 if self._service.busy else None):
+                while poller.poll(0) or (not self._service.busy and self._idle(poller)):
                     if not (data := self._connection.recv(2**20)):
                         os._exit(0)
                     for message in decoder.feed(data):
@@ -79,6 +80,7 @@ class Server:
             kind = getattr(importlib.import_module(module), name)
             self._out_of_memory_advice = kind.out_of_memory_advice
             self._service = kind(*args[1:])
+            self._accounted_until = time.monotonic()
         elif method == REPORT:
             self._send(encode(self._spans.take()))
         else:
@@ -88,11 +90,17 @@ class Server:
         else:
             self._answer(call, result)
 
+    def _idle(self, poller: "select.poll") -> bool:
+        poller.poll()
+        self._accounted_until = time.monotonic()
+        return True
+
     def _timed(self, method: Callable[..., Any], *args: Any) -> Any:
-        start = time.monotonic()
+        """A span includes the reading and answering of calls that led up to it."""
         result = method(*args)
+        start, self._accounted_until = self._accounted_until, time.monotonic()
         if name := getattr(method, "activity", None):
-            self._spans.add(name, start, time.monotonic())
+            self._spans.add(name, start, self._accounted_until)
         return result
 
     def _answer_future(self, call: int | None, future: Future[Any]) -> None:

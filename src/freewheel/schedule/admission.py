@@ -14,7 +14,7 @@ class Window:
 
     def __init__(self, batch_groups: int, ceiling: int) -> None:
         self._batch, self._ceiling = batch_groups, ceiling
-        self.groups = batch_groups
+        self.groups = min(2 * batch_groups, ceiling)
 
     def adapt(self, *, waited: float, step_seconds: float, spare_groups: int, stale_share: float) -> None:
         """Called as each batch is taken. `spare_groups` are complete and were left behind."""

@@ -1,12 +1,14 @@
 """Continuous batching: each step extends every running sequence, and new ones join between steps."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 import torch
 
+from freewheel.engines.embedded.guessing import guess
 from freewheel.engines.embedded.kv_cache import KVCache
 from freewheel.engines.embedded.prefix_tree import Path, PrefixTree
 from freewheel.engines.embedded.sampling import sample
@@ -26,10 +28,12 @@ GATHERED_KEYS_PER_TOKEN = 64
 class _Sequence:
     request: Request
     deliver: Callable[[Completion], None]
-    tokens: list[int]
+    tokens: "array[int]"
     to_score: Sequence[int] = ()
     path: Path = field(default_factory=lambda: array("i"))
     completion: Completion = field(default_factory=Completion)
+    guessed: Sequence[int] = ()
+    """Within a step, `path` goes on past `tokens` through these."""
 
 
 class EmbeddedEngine:
@@ -53,7 +57,7 @@ class EmbeddedEngine:
 
     def submit(self, ticket: int, request: Request, deliver: Callable[[Completion], None]) -> None:
         self._check_fits(len(request.prompt) + request.max_tokens - 1)
-        self._sequences[ticket] = _Sequence(request, deliver, list(request.prompt))
+        self._sequences[ticket] = _Sequence(request, deliver, array("i", request.prompt))
 
     def submit_scoring(
         self,
@@ -66,7 +70,7 @@ class EmbeddedEngine:
         """Score the last `count` tokens. This goes first, since the trainer is waiting for it."""
         self._check_fits(len(tokens) - 1)
         request = Request(tokens, 0, temperature, frozenset(), priority=-1)
-        self._sequences[ticket] = _Sequence(request, deliver, list(tokens[:-1]), tokens[-count:])
+        self._sequences[ticket] = _Sequence(request, deliver, array("i", tokens[:-1]), tokens[-count:])
 
     def abort(self, ticket: int) -> None:
         if ticket in self._sequences:
@@ -90,15 +94,25 @@ class EmbeddedEngine:
     def _step(self) -> None:
         work, ready = self._schedule()
         if work:
-            self._cache.compute(work)
+            self._cache.compute(work + self._guess_ahead(ready.values(), sum(len(new) for new, _ in work)))
         for ticket in [ticket for ticket, sequence in ready.items() if sequence.to_score]:
             self._score(ticket, ready.pop(ticket))
         if not ready:
             return
-        asks = [(sequence.path[-1], sequence.request.temperature) for sequence in ready.values()]
-        tokens, logprobs = sample(self._policy, self._cache, asks, self._generator)
-        for (ticket, sequence), token, logprob in zip(ready.items(), tokens, logprobs, strict=True):
-            completion = sequence.completion
+        asks = [
+            (slot, sequence.request.temperature)
+            for sequence in ready.values()
+            for slot in sequence.path[len(sequence.tokens) - 1 :]
+        ]
+        draws = zip(*sample(self._policy, self._cache, asks, self._generator), strict=True)
+        for ticket, sequence in ready.items():
+            self._extend(ticket, sequence, list(islice(draws, 1 + len(sequence.guessed))))
+
+    def _extend(self, ticket: int, sequence: _Sequence, draws: list[tuple[int, float]]) -> None:
+        """A draw counts only if every guess before it came true, so guessing changes no probability."""
+        completion, expected = sequence.completion, iter(sequence.guessed)
+        sequence.guessed = ()
+        for token, logprob in draws:
             sequence.tokens.append(token)
             completion.tokens.append(token)
             completion.logprobs.append(logprob)
@@ -107,6 +121,32 @@ class EmbeddedEngine:
             if stopped or len(completion.tokens) >= sequence.request.max_tokens:
                 completion.finish = "stop" if stopped else "length"
                 self._finish(ticket)
+                return
+            if token != next(expected, None):
+                self._tree.shorten(sequence.path, len(sequence.tokens) - 1)
+                return
+
+    def _guess_ahead(self, ready: Iterable[_Sequence], rows: int) -> list[tuple[Sequence[int], Segment]]:
+        """Fill up a small step, whose cost is mostly that of reading the weights, with likely tokens."""
+        work: list[tuple[Sequence[int], Segment]] = []
+        for sequence in ready:
+            room = min(self._settings.guess_tokens - rows - len(work), self._tree.free)
+            if room <= 0:
+                break
+            if sequence.to_score:
+                continue
+            left = sequence.request.max_tokens - len(sequence.completion.tokens) - 1
+            guessed = guess(sequence.tokens)[: min(room, left)]
+            stops = (index for index, token in enumerate(guessed) if token in sequence.request.stop_tokens)
+            sequence.guessed = guessed = guessed[: next(stops, len(guessed))]
+            if guessed:
+                path, tokens = sequence.path, sequence.tokens + guessed
+                self._tree.follow(path, tokens)
+                for token in tokens[len(path) :]:
+                    # One segment each, so that they join the decoding batch.
+                    self._tree.grow(path, [token])
+                    work.append(([token], Segment(1, np.array(path))))
+        return work
 
     def _schedule(self) -> tuple[list[tuple[Sequence[int], Segment]], dict[int, _Sequence]]:
         """The tokens to compute in this step, and the sequences that will then be computed to their end."""

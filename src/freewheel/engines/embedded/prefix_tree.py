@@ -58,6 +58,11 @@ class PrefixTree:
         self._last_used[np.array(path)] = self._clock
         del path[:]
 
+    def shorten(self, path: Path, length: int) -> None:
+        if len(path) > length:
+            self.release(path[:])
+            del path[length:]
+
     def make_room(self, slots: int, in_use: Iterable[Path]) -> bool:
         """Evict the least recently used tokens until `slots` are free, or say no and evict nothing."""
         if self.free >= slots:

@@ -1,0 +1,102 @@
+"""Tokens a second from the embedded engine and from a vLLM server on a CPU, each on one thread in fp32."""
+
+import argparse
+import json
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+from statistics import median
+
+import psutil
+import torch
+from engine_speed import random_prompts, tokens_per_second
+from measure import print_header, print_row
+
+from freewheel.engines.embedded.engine import EmbeddedEngine
+from freewheel.model.folder import find_model
+from freewheel.model.policy import Policy
+from freewheel.recipe.workers import InferenceSettings
+
+MODEL, REQUESTS, PROMPT_TOKENS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 32, 64
+HOST = "127.0.0.1"
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": HOST,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+}
+FLAGS = "--dtype float32 --max-model-len 1024 --enforce-eager --generation-config vllm".split()
+
+
+@contextmanager
+def serving(program: str, model: Path) -> Iterator[int]:
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [program, "serve", str(model), "--host", HOST, "--port", str(port), *FLAGS]
+    with psutil.Popen(command, env=os.environ | ENVIRONMENT, stdout=subprocess.DEVNULL) as server:
+        try:
+            while not is_healthy(port):
+                if server.poll() is not None:
+                    raise SystemExit(f"{' '.join(command)} failed")
+                time.sleep(1)
+            yield port
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for process in [*server.children(recursive=True), server]:
+                    process.kill()
+
+
+def is_healthy(port: int) -> bool:
+    with suppress(OSError), closing(HTTPConnection(HOST, port)) as connection:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
+
+
+def vllm_speed(port: int, prompts: list[list[int]], new_tokens: int) -> float:
+    body = {"prompt": prompts, "max_tokens": new_tokens, "temperature": 1, "ignore_eos": True, "logprobs": 0}
+    started = time.perf_counter()
+    with closing(HTTPConnection(HOST, port)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+        sampled = json.load(connection.getresponse())["usage"]["completion_tokens"]
+    assert sampled == len(prompts) * new_tokens
+    return float(sampled / (time.perf_counter() - started))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program", help="the `vllm` command of a CPU build")
+    parser.add_argument("--pairs", type=int, default=3)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    model = find_model(MODEL)
+    policy = Policy(model, torch.device("cpu"), torch.float32)
+    engine = EmbeddedEngine(policy, InferenceSettings(), 8192, 0, torch.float32)
+    ratios = []
+    with serving(arguments.program, model) as port:
+        warm_up = random_prompts(REQUESTS, PROMPT_TOKENS, seed=arguments.pairs)
+        tokens_per_second(engine, warm_up, 4)
+        vllm_speed(port, warm_up, 4)
+        print_header("Seed", "Embedded", "vLLM", "Ratio")
+        for seed in range(arguments.pairs):
+            prompts = random_prompts(REQUESTS, PROMPT_TOKENS, seed)
+            ours, theirs = (
+                tokens_per_second(engine, prompts, NEW_TOKENS),
+                vllm_speed(port, prompts, NEW_TOKENS),
+            )
+            ratios.append(ours / theirs)
+            print_row(seed, f"{ours:.1f}", f"{theirs:.1f}", f"{ratios[-1]:.2f}")
+    print(f"Median ratio: {median(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    main()
