@@ -168,7 +168,7 @@ class Recorder(TrainerCallback):
     """Times the steps, and sees each step's episodes by being TRL's reward function."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.end_of_turn = tokenizer.eos_token_id
+        self.end_of_turn, self.padding = tokenizer.eos_token_id, tokenizer.pad_token_id
         self.step_boundaries: list[float] = []
         self.rewards: list[float] = []
         self.called_a_tool: list[bool] = []
@@ -184,8 +184,7 @@ class Recorder(TrainerCallback):
     def before_embedding(self, module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
         if self.first_prompt_tokens is None:
             tokens = inputs[0][0].tolist()
-            # Prompts are padded on the left with the token that ends a turn, which starts no prompt.
-            self.first_prompt_tokens = list(dropwhile(lambda token: token == self.end_of_turn, tokens))
+            self.first_prompt_tokens = list(dropwhile(lambda token: token == self.padding, tokens))
 
     def reward(
         self,
