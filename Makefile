@@ -25,6 +25,7 @@ test-install: .venv/installed
 bench: .venv/installed
 	$(BIN)/python benchmarks/versus_trl.py calculator
 	$(BIN)/python benchmarks/versus_trl.py vault-grpo
+	$(BIN)/python benchmarks/versus_trl.py vault-ppo
 	$(BIN)/python benchmarks/scheduling.py
 	$(BIN)/python benchmarks/controller.py
 

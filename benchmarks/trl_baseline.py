@@ -270,7 +270,7 @@ def train(workload: Workload, recipe: Recipe, args: argparse.Namespace) -> dict[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipe", choices=["calculator", "vault-grpo"])
+    parser.add_argument("recipe", choices=["calculator", "vault-grpo", "vault-ppo"])
     parser.add_argument("--model", required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--seed", type=int, default=0)

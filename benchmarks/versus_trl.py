@@ -1,6 +1,7 @@
 """Episodes a second that get a backward pass, in Freewheel and in TRL's GRPOTrainer, as paired runs.
 
 Both start from the same weights and are timed from their first sampled token to their last update.
+TRL runs GRPO whatever the recipe. Under `vault-ppo` Freewheel too gives every episode a backward pass.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from freewheel.model.folder import find_model, read_config
 from freewheel.recipe.loading import load_recipe
 
 # Steps to time, and the micro-batch with which TRL was fastest.
-WORKLOADS = {"calculator": (6, 4), "vault-grpo": (10, 16)}
+WORKLOADS = {"calculator": (6, 4), "vault-grpo": (10, 16), "vault-ppo": (10, 16)}
 
 
 def starting_weights(recipe: str, scratch: Path) -> Path:
