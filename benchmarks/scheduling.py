@@ -29,7 +29,7 @@ class Comparison:
 COMPARISONS = {
     "no-latency": Comparison([], {"sync": SYNC, "async": ASYNC, "hybrid": HYBRID}),
     "generation-bound": Comparison(["engine.max_running=16"], {"async": ASYNC, "hybrid": HYBRID}),
-    "training-bound": Comparison(["trainer.epochs=4", "run.steps=50"], {"async": ASYNC, "hybrid": HYBRID}),
+    "training-bound": Comparison(["trainer.epochs=10", "run.steps=45"], {"async": ASYNC, "hybrid": HYBRID}),
     "evaluation": Comparison(["run.steps=70"], {"none": ["eval=[]"], "every 10 steps": []}),
     "latency": Comparison([*LATENCY, "schedule.max_staleness=8"], {"sync": SYNC, "async": ASYNC}, True),
 }

@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -21,6 +22,7 @@ from freewheel.engines.embedded.engine import EmbeddedEngine
 from freewheel.model.folder import find_model
 from freewheel.model.policy import Policy
 from freewheel.recipe.workers import InferenceSettings
+from freewheel.runtime.memory import KEEP_FREED_MEMORY
 
 MODEL, REQUESTS, PROMPT_TOKENS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 32, 64
 HOST = "127.0.0.1"
@@ -77,6 +79,12 @@ def main() -> None:
     parser.add_argument("program", help="the `vllm` command of a CPU build")
     parser.add_argument("--pairs", type=int, default=3)
     arguments = parser.parse_args()
+    if "GLIBC_TUNABLES" not in os.environ:  # as in an engine's worker; glibc reads them only at the start
+        os.execve(
+            sys.executable,
+            [sys.executable, *sys.orig_argv[1:]],
+            os.environ | {"GLIBC_TUNABLES": KEEP_FREED_MEMORY},
+        )
     torch.set_num_threads(1)
     model = find_model(MODEL)
     policy = Policy(model, torch.device("cpu"), torch.float32)

@@ -1,3 +1,4 @@
+import math
 import random
 from array import array
 from collections import Counter
@@ -102,6 +103,13 @@ def test_guessing_saves_steps_and_changes_no_probability(model, capacity):
         Counter(pair for each in done for pair in pairwise(each.tokens)) for done in (guessed, plain)
     )
     assert all(abs(pairs[pair] - plain_pairs[pair]) / pairs.total() < 0.05 for pair in pairs)
+
+
+def test_draws_follow_the_probabilities_across_the_whole_vocabulary(model):
+    bench, wanted = Bench(model), {3: 0.1, 127: 0.2, 128: 0.3, 200: 0.15, 258: 0.25}
+    fix_logits(bench.policy, [math.log(wanted.get(token, 1e-30)) for token in range(259)])
+    counts = Counter(each.tokens[0] for each in bench.generate([[5]] * 4000, 1))
+    assert {token: count / 4000 for token, count in counts.items()} == approx(wanted, abs=0.025)
 
 
 def test_a_stop_token_ends_a_request_and_is_returned(model):

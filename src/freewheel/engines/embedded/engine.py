@@ -129,7 +129,7 @@ class EmbeddedEngine:
     def _guess_ahead(self, ready: Iterable[_Sequence], rows: int) -> list[tuple[Sequence[int], Segment]]:
         """Fill up a small step, whose cost is mostly that of reading the weights, with likely tokens."""
         work: list[tuple[Sequence[int], Segment]] = []
-        for sequence in ready:
+        for sequence in ready if 2 * rows < self._settings.guess_tokens else ():
             room = min(self._settings.guess_tokens - rows - len(work), self._tree.free)
             if room <= 0:
                 break

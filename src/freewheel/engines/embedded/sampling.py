@@ -9,6 +9,8 @@ from freewheel.errors import RunError
 from freewheel.model.head import log_distribution
 from freewheel.model.policy import Policy
 
+BLOCK = 128
+
 
 def sample(
     policy: Policy, cache: KVCache, asks: Sequence[tuple[int, float]], generator: torch.Generator
@@ -42,8 +44,20 @@ def sample(
 
 
 def _draw(logprobs_RV: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
+    """Draws a block of tokens and then one of those, so that no running sum spans the vocabulary."""
+    probabilities_RV = logprobs_RV.exp()
+    if missing := -probabilities_RV.shape[1] % BLOCK:
+        probabilities_RV = torch.nn.functional.pad(probabilities_RV, (0, missing))
+    blocks_RBK = probabilities_RV.unflatten(1, (-1, BLOCK))
+    chosen_RD = _invert(blocks_RBK.sum(-1), count, generator)
+    inside_RDK = blocks_RBK.gather(1, chosen_RD[..., None].expand(-1, -1, BLOCK))
+    return chosen_RD * BLOCK + _invert(inside_RDK, 1, generator)[..., 0]
+
+
+def _invert(weights: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
     """Inverse transform sampling: one random number a draw, where Gumbel noise needs one for every logit."""
-    cumulative_RV = logprobs_RV.exp().cumsum(-1, dtype=torch.float64)
-    shape = (len(logprobs_RV), count)
-    uniform_RD = torch.rand(shape, generator=generator, dtype=torch.float64, device=logprobs_RV.device)
-    return torch.searchsorted(cumulative_RV, uniform_RD * cumulative_RV[:, -1:], right=True)
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    shape = (*weights.shape[:-1], count)
+    uniform = torch.rand(shape, generator=generator, dtype=torch.float64, device=weights.device)
+    drawn = torch.searchsorted(cumulative, uniform * cumulative[..., -1:], right=True)
+    return drawn.clamp_(max=weights.shape[-1] - 1)  # only NaN goes past the end
