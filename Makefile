@@ -28,6 +28,8 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/versus_trl.py vault-ppo
 	$(BIN)/python benchmarks/scheduling.py
 	$(BIN)/python benchmarks/controller.py
+	$(BIN)/python benchmarks/tool_runtime.py
+	$(BIN)/python benchmarks/task_files.py
 
 bench-vllm: .venv/installed
 	$(BIN)/python benchmarks/versus_vllm.py $(VLLM)

@@ -77,7 +77,9 @@ async def seconds_per_turn(in_flight: int, turns: int, scratch: Path) -> float:
         [*renderer.vocabulary.encode(format_call("count", {"step": 1})), renderer.end_of_turn]
     )
     async with AsyncExitStack() as cleanup:
-        player = Player(await Stages(cleanup, trial=False).open(recipe.source[0]), renderer, 10**6, 1.0)
+        stages = Stages()
+        player = Player(await stages.load(recipe.source[0]), renderer, 10**6, 1.0)
+        await stages.start(cleanup, trial=False)
         scheduler = Scheduler(
             recipe.schedule, Shape(steps, in_flight // 8, 8, False), {"vault": 1}, time.monotonic
         )
@@ -88,7 +90,7 @@ async def seconds_per_turn(in_flight: int, turns: int, scratch: Path) -> float:
             Router([engine]),
             store,
             journal,
-            FailureWatch(journal, 1, time.monotonic),
+            FailureWatch(journal, 1, 0),
             0,
         )
         running = asyncio.create_task(rollouts.run())

@@ -10,8 +10,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from freewheel.chat.renderer import Renderer
 from freewheel.engines.protocol import Completion
 from freewheel.engines.router import Router
-from freewheel.envs.session import Host, set_up
-from freewheel.envs.tools import find_tools
+from freewheel.envs.host import Host
+from freewheel.recipe.inheritance import inherited_limits
 from freewheel.recipe.rollout import SourceSettings
 from freewheel.records import Episode, Task
 from freewheel.rollout.player import Player
@@ -79,10 +79,10 @@ class ScriptedEngine:
 
 async def make_stage(env, cleanup, tasks=({"question": "Hello"},), **settings):
     limits = {"max_turns": 8, "max_turn_tokens": 500, "max_episode_tokens": 5000}
-    limits |= {"episode_timeout": 60.0, "tool_timeout": 60.0}
-    source = SourceSettings(name="test", env="test", **limits | settings)
-    shared = await cleanup.enter_async_context(set_up(env, source.options))
-    host = Host(env, find_tools(env), source.options, shared, source.tool_timeout)
+    limits |= {"episode_timeout": 60.0, "tool_timeout": 60.0, "tool_workers": 0, "tool_retry_wait": 0.0}
+    reference = f"{env.__module__}:{env.__name__}"
+    source = SourceSettings(name="test", env=reference, **inherited_limits({}) | limits | settings)
+    host = await cleanup.enter_async_context(Host(env, source).running())
     return Stage(source, host, [Task(row) for row in tasks])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -9,11 +10,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 import tomli_w
 
 from freewheel.store.episodes import EpisodeReader
 
 TOY_ENVS = Path(__file__).with_name("toy_envs.py")
+needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 COMMAND = [sys.executable, "-m", "freewheel"]
 
 
@@ -24,6 +27,8 @@ def write_recipe(folder, env="Letters", source=None, **sections):
         "rollout": {"group_size": 4, "temperature": 1.0, "max_turn_tokens": 8, "max_episode_tokens": 256},
         "algorithm": {"name": "grpo"},
         "trainer": {"batch_size": 8, "lr": 3e-3, "devices": ["cpu"]},
+        # The toy rewards are noisy, pay for any letters, and use the same tasks in both splits.
+        "check": {"allow": ["lazy_answer", "overlap", "fault"]},
         "engine": {"devices": ["cpu"]},
         "source": [{"name": "toy", "env": f"{TOY_ENVS}:{env}"} | (source or {})],
     }

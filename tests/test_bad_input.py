@@ -1,4 +1,4 @@
-"""Bad input gets one message and exit status 2, before any process is started."""
+"""Bad input gets one message and exit status 2, before any trainer or engine is started."""
 
 import subprocess
 import sys
@@ -7,7 +7,7 @@ import pytest
 from runs import freewheel, write_recipe
 
 from freewheel.cli import main
-from freewheel.runtime.local import LocalRuntime
+from freewheel.run import controller
 
 HEAD = "import freewheel as fw\nclass Shop(fw.Env):\n"
 RESET = "    def reset(self, task): return task['question']\n"
@@ -22,7 +22,7 @@ def refusal(tmp_path, monkeypatch, capsys):
         (tmp_path / "train.jsonl").write_text(tasks)
         recipe = write_recipe(tmp_path, source={"env": "shop.py:Shop", "tasks": "train.jsonl"})
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(LocalRuntime, "__init__", lambda *_: pytest.fail("a process was started"))
+        monkeypatch.setattr(controller, "hire", lambda *_: pytest.fail("a worker was started"))
         monkeypatch.setattr(sys, "argv", ["freewheel", "train", str(recipe), *overrides])
         with pytest.raises(SystemExit) as exit:
             main()

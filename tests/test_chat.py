@@ -118,7 +118,8 @@ def test_a_call_that_is_cut_off_gets_an_error_and_the_episode_goes_on(ending):
 @pytest.mark.parametrize(
     "body",
     ["[1]", '{"arguments": {}}', '{"name": "f", "arguments": 3}', '{"name": "f", "arguments": {"x": NaN}}',
-     '{"name": "f", "arguments": {"x": "\\ud800"}}', "[" * 100_000, '{"name": "f"} and more'],
+     '{"name": "f", "arguments": {"x": "\\ud800"}}', "[" * 100_000,
+     '{"name": "f", "arguments": {"x": ' + "[" * 600 + "]" * 600 + "}}", '{"name": "f"} and more'],
     ids=lambda body: body[:40],
 )  # fmt: skip
 def test_a_bad_call_does_not_hide_the_next(body):
@@ -193,3 +194,27 @@ def test_the_tiny_tokenizer_is_bytes_until_it_is_trained(tmp_path):
         *"4711",
         " é",
     ]
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "smollm2"])
+def test_only_the_last_results_stay_in_context_and_each_rewrite_starts_a_trace(template):
+    class Loud(Echo):
+        def echo(self, text: str) -> str:
+            return text.upper()
+
+    calls = [call("echo", f'{{"text": "{word}"}}') for word in ("aa", "bb", "cc", "dd", "ee", "ff")]
+    turns = [*calls[:3], "Maybe", "\n".join(calls[3:]), "Yes"]
+    episode = play(Loud, turns, template, keep_tool_results=2)
+    shown = [
+        "".join(word for word in ("AA", "BB", "CC", "DD", "EE", "FF") if word in decode(each))
+        for each in episode.prompts
+    ]
+    assert shown == ["", "AA", "AABB", "BBCC", "BBCC", "DDEEFF"]
+    assert [len(trace.turn_ends) for trace in episode.traces] == [3, 2, 1]
+    rows = [list(trace.tokens[:end]) for trace in episode.traces for end in trace.turn_ends]
+    assert rows == [
+        prompt + encode(f"{turn}<|im_end|>") for prompt, turn in zip(episode.prompts, turns, strict=True)
+    ]
+    assert episode.messages[2]["content"] == "AA"
+    taught = transcribe(make_renderer(template), episode.messages, [find_tools(Loud)["echo"].schema], 5000, 2)
+    assert [each.tokens for each in taught] == [each.tokens for each in episode.traces]

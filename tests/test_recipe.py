@@ -3,11 +3,11 @@ import tomllib
 import pytest
 from runs import write_recipe
 
+from freewheel.datafiles.json_rows import read_json_lines
 from freewheel.errors import InputError
 from freewheel.recipe.loading import dump_recipe, load_recipe
 from freewheel.recipe.recipe import Recipe
 from freewheel.run.placement import Hardware, place_workers
-from freewheel.textfiles import read_json_lines
 
 MINIMAL = '[model]\nname = "tiny"\n[[source]]\nenv = "shop.py:Shop"\ntasks = "train.jsonl"\n'
 

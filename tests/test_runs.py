@@ -188,7 +188,7 @@ def test_tokens_are_sampled_while_the_trainer_is_in_a_step(tmp_path):
 def test_an_episode_continues_across_a_sync(tmp_path):
     run = RunFiles(tmp_path / "run")
     source = {"options": {"gate": str(tmp_path / "gate"), "folder": str(tmp_path)}, "max_turns": 2}
-    source |= {"max_turn_tokens": 200, "max_episode_tokens": 512}
+    source |= {"max_turn_tokens": 200, "max_episode_tokens": 512, "tool_workers": 0}
     recipe = write_recipe(tmp_path, "Straddler", source, model=curt_model(tmp_path), check={"enabled": False})
     with in_background(recipe) as process:
         eventually((tmp_path / "gate.reached").exists)
@@ -244,7 +244,7 @@ def test_no_worker_outlives_the_run(tmp_path, target, blow, status):
         os.kill(run.pids("evaluator")[0], signal.SIGSTOP)
         os.kill(process.pid if target == "controller" else run.pids(target)[0], blow)
         errors = process.communicate()[1]
-        assert len(workers) == 4
+        assert len(workers) == 7  # with two that fork, and two for the environment
         eventually(lambda: all(map(is_gone, workers)))
     if status:
         assert process.returncode == 1 and len(errors.splitlines()) == 1

@@ -231,3 +231,10 @@ def test_a_group_with_a_failed_slot_trains_short():
     assert scheduler.take() is None
     scheduler.finish(slots[5], 0, 0.0)
     assert scheduler.take().slots == [slots[3], slots[5]]
+
+
+def test_a_restart_does_not_use_up_the_retry():
+    scheduler, slots = two_batches_under_way("retry")
+    scheduler.restart(slots[4])
+    scheduler.take()
+    assert list(scheduler.to_drop) == [slots[3], slots[5]] and not slots[4].protected

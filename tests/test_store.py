@@ -5,14 +5,11 @@ from contextlib import closing
 import pytest
 from models import trace_of
 
-from freewheel.errors import InputError, RunError
+from freewheel.errors import InputError
 from freewheel.records import Episode, Task
-from freewheel.run.failure_watch import OUTAGE_SECONDS, FailureWatch
-from freewheel.run.progress import Progress
 from freewheel.store.blobs import pack_traces, unpack_traces
 from freewheel.store.episodes import WAITING, EpisodeReader, EpisodeWriter
 from freewheel.store.folder import RunFolder
-from freewheel.store.journal import Journal
 
 
 def test_traces_survive_packing():
@@ -49,18 +46,3 @@ def test_a_checkpoint_that_is_cut_short_never_gets_its_name(tmp_path):
     with pytest.raises(OSError), folder.new_checkpoint(2):
         raise OSError("the disk is full")
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step_1"]
-
-
-def test_an_environment_that_has_worked_gets_time_to_come_back(tmp_path):
-    now, failure = [0.0], Episode(Task({}), error="the server is down")
-    watch = FailureWatch(Journal(RunFolder(tmp_path), Progress(1)), 8, lambda: now[0])
-    for _ in range(2):
-        watch.succeeded()
-        assert watch.pause == 0
-        for _ in range(500):
-            watch.failed(failure)
-        now[0] += 2
-        assert watch.pause == pytest.approx(2.1)
-    now[0] += OUTAGE_SECONDS
-    with pytest.raises(RunError, match="the server is down"):
-        watch.failed(failure)

@@ -103,3 +103,28 @@ class Echo(fw.Env):
 
     def reward(self, episode):
         return float(episode.final_text == episode.task["word"].upper() and len(episode.tool_calls) == 1)
+
+
+class Digits(Letters):
+    """Rewards digits, under another prompt."""
+
+    @classmethod
+    def resources(cls, options):
+        return ["used.txt", "unused.txt"]
+
+    def reset(self, task):
+        self.touch("used.txt")
+        return "Count, count, count!"
+
+    @fw.tool
+    def hint(self) -> str:
+        """No random model manages to call this."""
+        return "1"
+
+    def reward(self, episode):
+        return sum(letter in "0123456789" for letter in episode.final_text) / max(1, len(episode.final_text))
+
+
+class Graded(Letters):
+    async def reward(self, episode):
+        return await self.judge(episode)

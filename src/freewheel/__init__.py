@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from freewheel.envs.env import Env, ToolError, Unscored, tool
-from freewheel.errors import InputError, RunError
+from freewheel.envs.env import Env, ToolError, tool
+from freewheel.errors import InputError, RunError, Unscored
 from freewheel.records import Episode, Task
 
 __all__ = ["Env", "Episode", "InputError", "RunError", "Task", "ToolError", "Unscored", "tool", "train"]

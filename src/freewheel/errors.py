@@ -1,4 +1,4 @@
-"""The two ways a command can go wrong. Both carry a message that is complete without a traceback."""
+"""The ways a command or a score can go wrong. Each carries a message that is complete without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,10 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A run that had started could not go on. The command exits with status 1."""
+
+
+class Unscored(Exception):
+    """Raise it when no score can be given. The episode is left out of training; it does not score 0."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

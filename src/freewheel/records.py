@@ -15,6 +15,7 @@ Message: TypeAlias = dict[str, Any]
 Ending: TypeAlias = Literal["answered", "finished", "max_turns", "max_tokens"]
 FinalState: TypeAlias = Literal["trained", "stale", "filtered", "failed", "unused"]
 
+PASSING_REWARD = 1.0
 NOT_SAMPLED = -1
 """The version of a token that came from a prompt or an observation."""
 
@@ -28,7 +29,7 @@ class Task(Mapping[str, Any]):
     @cached_property
     def id(self) -> str:
         """The row's `id`, else a hash of its content."""
-        if self._row.get("id") is not None:
+        if self._row.get("id") not in (None, ""):
             return str(self._row["id"])
         return hashlib.sha256(json.dumps(self._row, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -89,6 +90,9 @@ class ToolCall:
     error: bool = False
     """True if the result is an error message: the call was not valid, or the tool raised `ToolError`."""
     seconds: float = 0.0
+    retries: int = 0
+    fault: Literal["timeout", "crash"] | None = None
+    """Set if the call failed its episode."""
 
 
 @dataclass
@@ -112,6 +116,11 @@ class Episode:
     reward_parts: dict[str, float] = field(default_factory=dict)
     turn_rewards: list[float] = field(default_factory=list)
     """The weighted reward of each assistant turn."""
+    credits: list[tuple[int, str, float]] = field(default_factory=list)
+    """What `add_reward` gave before `reward` ran: the turn's index, the part's name and its value."""
+    reward_version: str | None = None
+    restarts: int = 0
+    """How often it started again because its worker was lost."""
     error: str | None = None
     seconds: float = 0.0
 
@@ -190,6 +199,12 @@ class StepResult:
     non_finite_updates: int = 0
     packed_tokens: int = 0
     probe_logprobs: list[float] = field(default_factory=list)
+
+
+def latencies(seconds: Sequence[float]) -> tuple[float, float]:
+    """The median and the 99th percentile, each a value that was seen."""
+    ordered = sorted(seconds)
+    return ordered[len(ordered) // 2], ordered[len(ordered) * 99 // 100]
 
 
 def total_reward(turn_rewards: Sequence[float]) -> float:

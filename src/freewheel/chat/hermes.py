@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from freewheel.chat.messages import call_arguments
+from freewheel.datafiles.json_rows import MAX_NESTING, check_nesting
 from freewheel.records import Message, ToolCall
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
@@ -57,6 +59,14 @@ def format_call(name: str, arguments: Any) -> str:
     )
 
 
+def format_turn(message: Message) -> str:
+    """An assistant message's text and calls, as the model would write them."""
+    calls = [
+        format_call(call["function"]["name"], call_arguments(call)) for call in message.get("tool_calls", ())
+    ]
+    return "\n".join(filter(None, [message["content"], *calls]))
+
+
 def parse_reply(text: str, *, opens_in_reasoning: bool = False) -> Reply:
     """Split a turn into its parts. Calls inside the reasoning are only thoughts, and are not returned."""
     reasoning = ""
@@ -82,7 +92,10 @@ def _parse_call(text: str, start: int) -> tuple[ToolCall, int]:
         end = _skip_space(text, end)
         if not text.startswith(CALL_CLOSE, end):
             raise ValueError(f"{CALL_CLOSE} must follow it")
-        return _read_body(body), end + len(CALL_CLOSE)
+        call = _read_body(body)
+        if text.count("{", start, end) + text.count("[", start, end) > MAX_NESTING:
+            check_nesting(call.arguments)
+        return call, end + len(CALL_CLOSE)
     except (ValueError, RecursionError) as error:
         reason = error.msg if isinstance(error, json.JSONDecodeError) else str(error)
     result = f"Error: the tool call is not valid ({reason}). Write {CALL_SHAPE}."

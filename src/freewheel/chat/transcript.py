@@ -2,23 +2,33 @@
 
 from collections.abc import Sequence
 
-from freewheel.chat.hermes import THINK_CLOSE, THINK_OPEN, Reply, format_call
-from freewheel.chat.messages import call_arguments
+from freewheel.chat.hermes import THINK_CLOSE, THINK_OPEN, Reply, format_turn
 from freewheel.chat.renderer import Renderer
 from freewheel.chat.template import Schemas
 from freewheel.records import Message, Trace
+
+HIDDEN_RESULT = "[This result is no longer shown.]"
 
 
 class Transcript:
     """Appends to `messages` and `traces`, which belong to the caller."""
 
     def __init__(
-        self, renderer: Renderer, schemas: Schemas, limit: int, messages: list[Message], traces: list[Trace]
+        self,
+        renderer: Renderer,
+        schemas: Schemas,
+        limit: int,
+        messages: list[Message],
+        traces: list[Trace],
+        keep_results: int | None = None,
     ) -> None:
         self._renderer, self._schemas, self._limit = renderer, schemas, limit
         self._messages, self._traces = messages, traces
         self._holds_reasoning = False
         self._calls = 0
+        self._keep_results = keep_results
+        self._shown_results: list[int] = []
+        self._hidden_results: set[int] = set()
 
     @property
     def context(self) -> Sequence[int]:
@@ -31,12 +41,16 @@ class Transcript:
     def observe(self, messages: Sequence[Message]) -> bool:
         """Add what the model sees next. If that would leave no room to answer, add no token and say no."""
         self._messages.extend(messages)
-        if self._traces:
+        if self._traces and not self._hide_old_results(len(messages)):
             tokens, drops_reasoning = self._renderer.bridge(self.context[-1], messages)
             if not (drops_reasoning and self._holds_reasoning):
                 return self._extend(self._traces[-1], tokens)
         trace = Trace()
-        if fits := self._extend(trace, self._renderer.prompt(self._messages, self._schemas)):
+        shown = [
+            message | {"content": HIDDEN_RESULT} if index in self._hidden_results else message
+            for index, message in enumerate(self._messages)
+        ]
+        if fits := self._extend(trace, self._renderer.prompt(shown, self._schemas)):
             self._traces.append(trace)
             self._holds_reasoning = False
         return fits
@@ -51,11 +65,7 @@ class Transcript:
 
     def add_scripted(self, message: Message) -> bool:
         """Add an assistant message as if the model had sampled it. Says no if it doesn't fit."""
-        calls = [
-            format_call(call["function"]["name"], call_arguments(call))
-            for call in message.get("tool_calls", ())
-        ]
-        text = "\n".join(filter(None, [message["content"], *calls]))
+        text = format_turn(message)
         vocabulary = self._renderer.vocabulary
         opened = self._renderer.opens_in_reasoning(self.context)
         if opened:
@@ -69,19 +79,36 @@ class Transcript:
         self.add_sampled(tokens, [0.0] * len(tokens), [0] * len(tokens))
         return True
 
+    def _hide_old_results(self, new: int) -> bool:
+        """Says whether the context changed. The prompt's results stay, as do the `new` messages."""
+        if self._keep_results is None:
+            return False
+        indices = range(len(self._messages) - new, len(self._messages))
+        fresh = [index for index in indices if self._messages[index]["role"] == "tool"]
+        old = self._shown_results[: max(0, len(self._shown_results) + len(fresh) - self._keep_results)]
+        self._shown_results = self._shown_results[len(old) :] + fresh
+        self._hidden_results.update(old)
+        return bool(old)
+
     def _extend(self, trace: Trace, tokens: list[int]) -> bool:
         if fits := len(trace) + len(tokens) < self._limit:
             trace.add_context(tokens)
         return fits
 
 
-def transcribe(renderer: Renderer, messages: Sequence[Message], schemas: Schemas, limit: int) -> list[Trace]:
+def transcribe(
+    renderer: Renderer,
+    messages: Sequence[Message],
+    schemas: Schemas,
+    limit: int,
+    keep_results: int | None = None,
+) -> list[Trace]:
     """The traces that a model would have left had it spoken the assistant's turns, cut off at `limit`.
 
     An assistant message with `"weight": 0` is context, as in OpenAI's fine-tuning files.
     """
     traces: list[Trace] = []
-    transcript = Transcript(renderer, schemas, limit, [], traces)
+    transcript = Transcript(renderer, schemas, limit, [], traces, keep_results)
     unseen: list[Message] = []
     for message in messages:
         if not is_trained_turn(message):

@@ -20,7 +20,10 @@ app = typer.Typer(
 )
 
 RecipeArgument = Annotated[
-    str, typer.Argument(help="A recipe file, or a built-in: vault-ppo, vault-grpo, calculator.")
+    str,
+    typer.Argument(
+        help="A recipe file, or a built-in: vault-ppo, vault-grpo, calculator, python, search, data."
+    ),
 ]
 OverridesArgument = Annotated[
     list[str] | None, typer.Argument(help="Settings to change, such as trainer.lr=3e-6.", show_default=False)
@@ -62,6 +65,44 @@ def evaluate(
 
     scores = run_evaluation(recipe_to_score(recipe, overrides or [], checkpoint))
     print(json.dumps(scores, indent=2) if as_json else format_scores(scores))
+
+
+@app.command()
+def check(
+    recipe: RecipeArgument,
+    overrides: OverridesArgument = None,
+    seconds: Annotated[float, typer.Option(min=0.1, help="How long to keep each source under load.")] = 10.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Stress-test a recipe's environments and rewards, with no model."""
+    from freewheel.cli.check_report import format_report, report_as_json
+    from freewheel.recipe.loading import load_recipe
+    from freewheel.run.checking import run_check
+
+    report = run_check(load_recipe(recipe, overrides or ()), seconds)
+    print(json.dumps(report_as_json(report), indent=2) if as_json else format_report(report))
+    raise typer.Exit(0 if report.passed else 1)
+
+
+@app.command()
+def rescore(
+    run: RunArgument,
+    overrides: OverridesArgument = None,
+    recipe: Annotated[
+        str | None, typer.Option(help="Take the reward from this recipe, not the run's.")
+    ] = None,
+    source: Annotated[str | None, typer.Option(help="Only the episodes of this source.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every change as JSON.")] = False,
+) -> None:
+    """Score a run's episodes with the reward as it is now, and show which ones change rank."""
+    from freewheel.cli.rankings import format_rescoring, rescoring_as_json
+    from freewheel.recipe.loading import load_recipe
+    from freewheel.run import rescoring
+    from freewheel.store.folder import RunFolder
+
+    folder = RunFolder.existing(run)
+    result = rescoring.rescore(folder, load_recipe(recipe or folder.recipe, overrides or ()), source)
+    print(json.dumps(rescoring_as_json(result), indent=2) if as_json else format_rescoring(result))
 
 
 @app.command()

@@ -1,7 +1,6 @@
 """Arithmetic questions that a small pretrained model can only answer by calling a tool."""
 
 import ast
-import json
 import operator
 import random
 import re
@@ -13,6 +12,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from freewheel.envs.env import Env, ToolError, tool
+from freewheel.envs.example import worked_example
+from freewheel.envs.question import final_answer
 from freewheel.records import Episode, Message, Task
 
 # With no powers or exponents, the length also bounds every intermediate value and the depth of nesting.
@@ -68,15 +69,12 @@ class Calculator(Env):
         return {name: list(islice(rows, size)) for name, size in SPLIT_SIZES.items()}[split]
 
     async def reset(self, task: Task) -> list[Message]:
-        function = {"name": "calculator", "arguments": json.dumps({"expression": EXAMPLE_EXPRESSION})}
-        call = {"id": "example", "type": "function", "function": function}
         result = evaluate(EXAMPLE_EXPRESSION)
         return [
             {"role": "system", "content": SYSTEM_PROMPT},
-            {"role": "user", "content": EXAMPLE_QUESTION},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": call["id"], "content": result},
-            {"role": "assistant", "content": result},
+            *worked_example(
+                EXAMPLE_QUESTION, [("calculator", {"expression": EXAMPLE_EXPRESSION}, result)], result
+            ),
             {"role": "user", "content": task["question"]},
         ]
 
@@ -90,9 +88,7 @@ class Calculator(Env):
         return evaluate(expression)
 
     async def reward(self, episode: Episode) -> float:
-        # A turn that was cut short, or that also made a call, is not an answer, whatever its text.
-        answered = episode.ending == "answered"
-        return float(answered and episode.final_text.strip() == str(episode.task["answer"]))
+        return float(final_answer(episode).strip() == str(episode.task["answer"]))
 
     def demonstrate(self, task: Task) -> Generator[dict[str, Any] | str, str, None]:
         result = yield {"name": "calculator", "arguments": {"expression": task["expression"]}}

@@ -6,7 +6,6 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
 
@@ -17,42 +16,61 @@ class Caller:
     usable. It is a daemon, unlike an executor's threads, so a call that hangs can't block the exit.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_busy: Callable[[bool], None]) -> None:
+        self._on_busy = on_busy
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] | None = None
+        self._last_job: Future[Any] | None = None
 
     @property
     def has_thread(self) -> bool:
         return self._jobs is not None
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether a plain function is still running."""
+        return self._last_job is not None and not self._last_job.done()
+
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def run_plain() -> Any:
+            self._on_busy(True)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._on_busy(False)
+
         try:
-            result = (
-                function(*args, **kwargs)
-                if inspect.iscoroutinefunction(function)
-                else await self._on_thread(partial(function, *args, **kwargs))
-            )
-            return await result if inspect.isawaitable(result) else result
+            is_async = inspect.iscoroutinefunction(function)
+            result = function(*args, **kwargs) if is_async else await self._on_thread(run_plain)
+            if not inspect.isawaitable(result):
+                return result
+            self._on_busy(True)
+            try:
+                return await result
+            finally:
+                self._on_busy(False)
         except (SystemExit, asyncio.CancelledError) as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             # Nobody cancelled us, so this is the function's own doing and must not end the run.
             raise _as_exception(error) from None
 
-    async def settle(self, seconds: float) -> None:
-        """Wait for a call that was cancelled to return. If it doesn't, leave its thread behind."""
-        if self._jobs is not None:
+    async def settle(self, seconds: float) -> bool:
+        """Wait for a call that was cancelled to return. If it doesn't, leave its thread behind and say no."""
+        if self.is_busy:
             try:
                 await asyncio.wait_for(self._on_thread(lambda: None), seconds)
             except TimeoutError:
                 self.release()
+                return False
+        return True
 
     def _on_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
             threading.Thread(target=_work, args=(self._jobs,), daemon=True).start()
-        future: Future[Any] = Future()
-        self._jobs.put((function, future))
-        return asyncio.wrap_future(future)
+        self._last_job = Future()
+        self._jobs.put((function, self._last_job))
+        return asyncio.wrap_future(self._last_job)
 
     def release(self) -> None:
         """Let the thread end once it is free. A later call starts another."""

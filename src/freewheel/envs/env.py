@@ -15,10 +15,6 @@ class ToolError(Exception):
     """Raise it in a tool to send the model an error message. The episode goes on."""
 
 
-class Unscored(Exception):
-    """Raise it when no score can be given. The episode is left out of training; it does not score 0."""
-
-
 @dataclass(frozen=True)
 class ToolMark:
     name: str
@@ -76,6 +72,7 @@ class Env:
     _finished: bool
     _credits: list[tuple[str, float]]
     _touched: list[str]
+    _judge: Any = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Env":
         # Set here so that a subclass's __init__ need not call ours.
@@ -95,6 +92,11 @@ class Env:
         Plain methods run on a thread for each episode, so what they share must be thread-safe.
         """
         return nullcontext()
+
+    @classmethod
+    def resources(cls, options: dict[str, Any]) -> Any:
+        """Name the files or documents that episodes can `touch`, so that unused ones can be reported."""
+        return ()
 
     def reset(self, task: Task) -> Any:
         """Start an episode. Return the user's message as text, or a list of chat messages."""
@@ -125,6 +127,18 @@ class Env:
     def add_reward(self, value: float, name: str = "turn") -> None:
         """Credit the current turn with a named part of the reward."""
         self._credits.append((name, value))
+
+    async def judge(self, episode: Episode, reference: object = None) -> float:
+        """The source's judge's score, from 0 to 1. Its reasons go into `self.info["judge"]`.
+
+        Raises:
+            Unscored: The judge can't be reached, or gives no verdict.
+        """
+        if self._judge is None:
+            raise RuntimeError("there is no judge. Set the source's reward.judge: its url, model and rubric")
+        verdict = await self._judge.assess(episode, reference)
+        self.info.setdefault("judge", []).append({"score": verdict.score, "reason": verdict.reason})
+        return float(verdict.score)
 
     def touch(self, resource: object) -> None:
         """Note that a file or document was used."""

@@ -4,7 +4,6 @@ import hashlib
 import importlib
 import inspect
 import sys
-import sysconfig
 import traceback
 from pathlib import Path
 from types import ModuleType
@@ -12,15 +11,16 @@ from types import ModuleType
 from pydantic import ValidationError
 
 from freewheel.envs.env import TOOL_MARK, Env
+from freewheel.envs.sources import LIBRARIES, read_source
 from freewheel.errors import InputError, suggest
 
-BUILT_IN = {"calculator": "freewheel.envs.calculator:Calculator", "vault": "freewheel.envs.vault:Vault"}
-_LIBRARIES = (
-    sysconfig.get_path("stdlib"),
-    sysconfig.get_path("purelib"),
-    str(Path(__file__).parents[1]),
-    "<",
-)
+BUILT_IN = {
+    "calculator": "freewheel.envs.calculator:Calculator",
+    "data": "freewheel.envs.data.env:Data",
+    "python": "freewheel.envs.python.env:Python",
+    "search": "freewheel.envs.search.env:Search",
+    "vault": "freewheel.envs.vault:Vault",
+}
 
 
 def load_env_class(reference: str) -> type[Env]:
@@ -48,30 +48,33 @@ def load_env_class(reference: str) -> type[Env]:
 
 
 def overrides(env: type[Env], hook: str) -> bool:
-    return inspect.getattr_static(env, hook) is not inspect.getattr_static(Env, hook)
+    return next(ancestor for ancestor in env.__mro__ if hook in vars(ancestor)) not in Env.__mro__
 
 
 def describe_fault(error: BaseException) -> str:
     """An exception from a user's code, and the line of theirs that it came through, on one line."""
     if isinstance(error, ValidationError):
         text = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+    elif isinstance(error, InputError):
+        text = str(error)
     else:
         text = f"{type(error).__name__}: {error}".removesuffix(": ")
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)]
     return f"{text} ({own[-1].filename}, line {own[-1].lineno})" if own else text
 
 
 def _import_file(path: Path) -> ModuleType:
     # Named by content too, so that an edited file is read again by a later run in the same process.
-    name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
+    source = read_source(path)
+    name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:8]}"
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # for the modules beside it
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
         try:
-            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[name]
             raise
@@ -92,6 +95,7 @@ def _check_hooks(env: type[Env]) -> None:
         "demonstrate": "self, task",
         "tasks": "cls, split, options",
         "setup": "cls, options",
+        "resources": "cls, options",
     }
     for hook, parameters in signatures.items():
         on_class = parameters.startswith("cls")

@@ -1,90 +1,60 @@
-"""The tool runtime: one episode's environment, with its faults told apart from the model's mistakes."""
+"""The controller's side of one episode's environment: time-outs, limits and retries."""
 
 import asyncio
 import copy
-import inspect
-import json
-import math
+import random
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
-from pydantic_core import to_jsonable_python
-
-from freewheel.envs.caller import Caller
-from freewheel.envs.env import Env, ToolError, Unscored
-from freewheel.envs.loading import describe_fault, overrides
+from freewheel.envs.env import Env
+from freewheel.envs.instance import Answer, EnvFault, Parts
+from freewheel.envs.loading import overrides
+from freewheel.envs.throttle import Throttle
 from freewheel.envs.tools import Tool
-from freewheel.records import Episode, Task, ToolCall
-
-FINAL_PART = "reward"
-"""The name of the part when `reward` returns a bare number."""
-_ENCODER = json.JSONEncoder(ensure_ascii=False, default=lambda part: to_jsonable_python(part, fallback=str))
+from freewheel.recipe.rollout import PlaySettings
+from freewheel.records import Episode, Message, Task, ToolCall
 
 
-class EnvFault(Exception):
-    """The environment, not the model, went wrong. The episode fails and is never scored."""
+class Link(Protocol):
+    """The way to an `Instance`."""
 
+    async def ask(self, request: str, *args: Any) -> Answer: ...
 
-@dataclass(frozen=True)
-class Host:
-    """An environment class that has been set up and can start sessions."""
+    async def interrupt(self) -> bool:
+        """End the request that was just given up on, and say whether it stopped."""
 
-    env: type[Env]
-    tools: dict[str, Tool]
-    options: dict[str, Any]
-    shared: Any
-    tool_timeout: float
-
-
-@asynccontextmanager
-async def set_up(env: type[Env], options: dict[str, Any]) -> AsyncIterator[Any]:
-    """Enter `env.setup`, which may be a generator or a context manager, plain or `async`."""
-    manager = env.setup(copy.deepcopy(options))
-    if inspect.isawaitable(manager):
-        manager = await manager
-    if inspect.isgenerator(manager):
-        generator = manager
-        manager = contextmanager(lambda: generator)()
-    elif inspect.isasyncgen(manager):
-        stream = manager
-        manager = asynccontextmanager(lambda: stream)()
-    if hasattr(manager, "__aenter__"):
-        async with manager as shared:
-            yield shared
-    else:
-        with manager as shared:
-            yield shared
+    async def close(self, seconds: float) -> Answer:
+        """A request that is still running has `seconds` left before it counts as stuck."""
 
 
 class Session:
     """Use it with `async with`, so that the environment's `close` always runs."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._caller = Caller()
-        self._env: Env
+    def __init__(
+        self,
+        link: Link,
+        env: type[Env],
+        tools: Mapping[str, Tool],
+        settings: PlaySettings,
+        throttle: Throttle,
+        deadline: float,
+    ) -> None:
+        self._link, self._env, self._tools = link, env, tools
+        self._settings, self._throttle = settings, throttle
+        self._credits: Parts = []
+        self._episode = Episode(Task({}))
+        self.ends_without_valid_call = env.ends_without_valid_call
+        self.finished = False
+        self._deadline, self._is_stuck = deadline, False
 
     async def __aenter__(self) -> "Session":
-        try:
-            self._env = Env.__new__(self._host.env)
-            vars(self._env).update(options=copy.deepcopy(self._host.options), shared=self._host.shared)
-        except TypeError as error:
-            raise self._fault(f"making {self._host.env.__name__}", error) from None
-        try:
-            if overrides(self._host.env, "__init__"):
-                await self._hook("__init__")
-        except BaseException:
-            self._caller.release()
-            raise
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        closing = asyncio.ensure_future(self._close())
+        closing = asyncio.ensure_future(self._link.close(self._deadline - asyncio.get_running_loop().time()))
         try:
-            await asyncio.shield(closing)
+            self._read(await asyncio.shield(closing))
         except asyncio.CancelledError:
             await asyncio.gather(closing, return_exceptions=True)
             raise
@@ -92,128 +62,77 @@ class Session:
             if kind is None:  # otherwise the first fault is the one to report
                 raise
 
-    @property
-    def finished(self) -> bool:
-        return self._env._finished
+    async def reset(self, episode: Episode) -> list[Message]:
+        """From here on, what the environment notes goes into `episode`."""
+        self._episode = episode
+        return list(await self._ask("reset", episode.task))
 
-    @property
-    def ends_without_valid_call(self) -> bool:
-        return self._env.ends_without_valid_call
+    async def restore(self, episode: Episode) -> None:
+        """Stand in for `reset`, with the notes of an episode that was played before."""
+        self._episode = episode
+        await self._ask("restore", episode.info, list(episode.touched))
 
-    async def reset(self, task: Task) -> Any:
-        # A copy, since a group's episodes share their task.
-        return await self._hook("reset", copy.deepcopy(task))
-
-    async def respond(self, text: str) -> Any:
-        return await self._hook("respond", text) if overrides(self._host.env, "respond") else None
+    async def respond(self, text: str) -> list[Message]:
+        return list(await self._ask("respond", text)) if overrides(self._env, "respond") else []
 
     async def call(self, call: ToolCall) -> None:
         """Run a parsed call and fill in its result."""
-        tool = self._host.tools.get(call.name)
-        try:
-            if tool is None:
-                raise ValueError(
-                    f"there is no such tool. The tools are: {', '.join(self._host.tools) or 'none'}"
-                )
-            arguments = tool.check(call.arguments)
-        except ValueError as mistake:
-            call.result, call.valid, call.error = f"Error: bad call to {call.name}: {mistake}.", False, True
-            return
-        limit = asyncio.timeout(seconds := tool.mark.timeout or self._host.tool_timeout)
-        started = time.monotonic()
-        try:
-            async with limit:
-                call.result = _as_text(await self._caller.call(getattr(self._env, tool.method), **arguments))
-        except ToolError as error:
-            call.result, call.error = _as_text(f"Error: {error}"), True
-        except Exception as error:
-            if limit.expired():
-                self._caller.release()  # its thread may never come back
-                raise EnvFault(f"the tool {call.name} took over {seconds:g} s") from None
-            raise self._fault(f"the tool {call.name}", error) from None
-        finally:
-            call.seconds = time.monotonic() - started
+        if (tool := self._tools.get(call.name)) is None:
+            tools = ", ".join(self._tools) or "none"
+            call.result = f"Error: bad call to {call.name}: there is no such tool. The tools are: {tools}."
+            call.valid, call.error = False, True
+            return None
+        while True:
+            try:
+                async with self._throttle:
+                    return await self._attempt(call, tool.mark.timeout or self._settings.tool_timeout)
+            except EnvFault:
+                if not tool.mark.idempotent or self._is_stuck or call.retries >= self._settings.tool_retries:
+                    raise
+            # The jitter keeps the episodes that an outage hit from all coming back at once.
+            await asyncio.sleep(self._settings.tool_retry_wait * 2**call.retries * random.uniform(0.5, 1.5))
+            call.retries += 1
 
-    def take_credits(self) -> list[tuple[str, float]]:
+    async def reward(self) -> Parts:
+        # A copy, so that the environment's own objects stay out of the stored episode.
+        parts: Parts = await self._ask("reward", copy.copy(self._episode))
+        return self.take_credits() + parts
+
+    async def demonstrate(self, result: Any) -> str | None:
+        """The next scripted turn, given the last one's result."""
+        turn: str | None = await self._ask("demonstrate", self._episode.task, result)
+        return turn
+
+    def take_credits(self) -> Parts:
         """What `add_reward` has been given since the last time."""
-        credits = self._env._credits.copy()
-        self._env._credits.clear()
-        return [(str(name), _finite("add_reward", name, value)) for name, value in credits]
+        credits, self._credits = self._credits, []
+        return credits
 
-    async def reward(self, episode: Episode) -> list[tuple[str, float]]:
-        self.copy_notes(episode)
-        score = await self._hook("reward", episode)
-        self.copy_notes(episode)
-        parts = score if isinstance(score, Mapping) else {FINAL_PART: score}
-        return self.take_credits() + [
-            (str(name), _finite("reward", name, value)) for name, value in parts.items()
-        ]
-
-    def copy_notes(self, episode: Episode) -> None:
-        episode.info, episode.touched = self._env.info, self._env._touched
-
-    def demonstration(self, task: Task) -> Callable[[Any], Any]:
-        """An async function that takes the last result and gives the next scripted turn, or None."""
-        script: Any = None
-
-        def send(result: Any) -> Any:
-            try:
-                return script.send(result)
-            except StopIteration:
-                return None
-
-        async def next_turn(result: Any) -> Any:
-            nonlocal script
-            try:
-                if script is None:
-                    script = self._env.demonstrate(copy.deepcopy(task))
-                if inspect.isasyncgen(script):
-                    return await script.asend(result)
-                # A script beside plain hooks may use what they hold, so it runs on their thread.
-                return await self._caller.call(send, result) if self._caller.has_thread else send(result)
-            except StopAsyncIteration:
-                return None
-            except Exception as error:
-                raise self._fault("demonstrate", error) from None
-
-        return next_turn
-
-    async def _close(self) -> None:
+    async def _attempt(self, call: ToolCall, seconds: float) -> None:
+        started, episode_deadline = time.monotonic(), self._deadline
+        self._deadline = asyncio.get_running_loop().time() + seconds
         try:
-            if overrides(self._host.env, "close"):
-                # What a cancelled call is still opening can only be closed once that call has returned.
-                await self._caller.settle(self._host.tool_timeout)
-                async with asyncio.timeout(self._host.tool_timeout):
-                    await self._hook("close")
+            async with asyncio.timeout_at(self._deadline):
+                call.result, outcome = await self._ask("call", call.name, call.arguments)
         except TimeoutError:
-            raise EnvFault(f"close took over {self._host.tool_timeout:g} s") from None
-        finally:
-            self._caller.release()
+            call.fault, call.seconds = "timeout", seconds
+            self._is_stuck, self._deadline = not await self._link.interrupt(), episode_deadline
+            raise EnvFault(f"the tool {call.name} took over {seconds:g} s") from None
+        except EnvFault:
+            call.fault, call.seconds, self._deadline = "crash", time.monotonic() - started, episode_deadline
+            raise
+        call.fault, call.seconds, self._deadline = None, time.monotonic() - started, episode_deadline
+        call.valid, call.error = outcome != "invalid", outcome != "done"
 
-    async def _hook(self, name: str, *args: Any) -> Any:
-        if not callable(method := getattr(self._env, name)):
-            raise EnvFault(f"the attribute self.{name} hides the method {name}. Rename the attribute")
-        try:
-            return await self._caller.call(method, *args)
-        except Exception as error:
-            raise self._fault(name, error) from None
+    async def _ask(self, request: str, *args: Any) -> Any:
+        return self._read(await self._link.ask(request, *args))
 
-    @staticmethod
-    def _fault(where: str, error: Exception) -> EnvFault:
-        if isinstance(error, Unscored):
-            return EnvFault(f"unscored: {error}")
-        return EnvFault(f"{where} raised {describe_fault(error)}")
-
-
-def _as_text(result: Any) -> str:
-    if not isinstance(result, str):
-        result = _ENCODER.encode(result)
-    # Half of a surrogate pair, as from a file name in an unknown encoding, can't be tokenised.
-    return str(result.encode(errors="replace").decode())
-
-
-def _finite(hook: str, name: str, value: Any) -> float:
-    with suppress(TypeError, ValueError, RuntimeError, OverflowError):  # as from an array of several
-        if not isinstance(value, str | bytes) and math.isfinite(number := float(value)):
-            return number
-    raise EnvFault(f"{hook} gave {value!r:.60} for '{name}', which is no finite number")
+    def _read(self, answer: Answer) -> Any:
+        self.finished = answer.finished
+        self._credits += answer.credits
+        self._episode.touched += answer.touched
+        if answer.info is not None:
+            self._episode.info = answer.info
+        if answer.fault:
+            raise EnvFault(answer.fault)
+        return answer.value

@@ -14,10 +14,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from freewheel.envs.env import TOOL_MARK, Env, ToolMark
 from freewheel.errors import InputError
 
-RESERVED = {name for name in (*vars(Env), *Env.__annotations__) if not name.startswith("_")} | {
-    "audit",
-    "judge",
-}
+RESERVED = {name for name in (*vars(Env), *Env.__annotations__) if not name.startswith("_")} | {"audit"}
 
 
 @dataclass(frozen=True)

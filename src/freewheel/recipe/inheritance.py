@@ -29,15 +29,15 @@ def disinherit(table: dict[str, Any]) -> None:
     for evaluation in entries(table, "eval"):
         inherited = _from_source(dict(evaluation), sources)
         drop(_section(evaluation, "options"), _section(inherited, "options"))
-        drop(evaluation, _limits(table) | inherited)
+        drop(evaluation, inherited_limits(table) | inherited)
     for source in sources.values():
-        drop(source, _limits(table))
+        drop(source, inherited_limits(table))
     if (name := (algorithm := _section(table, "algorithm")).get("name")) in PRESETS:
         drop(algorithm, AlgorithmSettings(name=name).model_dump(exclude={"name"}))
 
 
 def inherit(table: dict[str, Any]) -> None:
-    limits = _limits(table)
+    limits = inherited_limits(table)
     sources = {}
     for source in entries(table, "source"):
         source.update(limits | source)
@@ -54,10 +54,11 @@ def inherit(table: dict[str, Any]) -> None:
         evaluation.update(limits | _from_source(evaluation, sources) | evaluation)
 
 
-def _limits(table: dict[str, Any]) -> dict[str, Any]:
+def inherited_limits(table: dict[str, Any]) -> dict[str, Any]:
     rollout = RolloutSettings().model_dump() | _section(table, "rollout")
-    limits = {key: value for key, value in rollout.items() if key in PlaySettings.model_fields}
-    return limits | {"tool_timeout": _section(table, "tools").get("timeout", ToolSettings().timeout)}
+    tools = ToolSettings().model_dump() | _section(table, "tools")
+    limits = rollout | {f"tool_{key}": value for key, value in tools.items()}
+    return {key: value for key, value in limits.items() if key in PlaySettings.model_fields}
 
 
 def _from_source(evaluation: dict[str, Any], sources: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -10,15 +10,18 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
+from freewheel.datafiles.rows import HUB_PREFIX
+from freewheel.datafiles.text import read_text
 from freewheel.errors import InputError, suggest
 from freewheel.recipe.explain import explain
 from freewheel.recipe.inheritance import disinherit, entries, inherit, name_entries
 from freewheel.recipe.model import TINY
 from freewheel.recipe.overrides import Overrides, apply_overrides
 from freewheel.recipe.recipe import Recipe
-from freewheel.textfiles import read_text
 
 BUILT_IN = Path(__file__).parent.parent / "recipes"
+PATH_OPTIONS = {"search": ("corpus",), "data": ("files",)}
+"""The built-in environments' options that are paths."""
 RESOLVED_HEADER = "# Every setting of this run, resolved."
 
 
@@ -98,6 +101,14 @@ def _anchor_paths(table: dict[str, Any], base: Path) -> None:
     rewrite(table.get("run"), "dir", absolute)
     rewrite(table.get("model"), "name", model)
     rewrite(table.get("warm_start"), "data", absolute)
+    envs: dict[object, object] = {
+        str(source["name"]): source.get("env") for source in entries(table, "source")
+    }
+    envs[None] = next(iter(envs.values()), None)
     for entry in entries(table, "source") + entries(table, "eval"):
-        rewrite(entry, "tasks", absolute)
+        rewrite(entry, "tasks", lambda path: path if path.startswith(HUB_PREFIX) else absolute(path))
         rewrite(entry, "env", environment)
+        for option in PATH_OPTIONS.get(
+            str(entry.get("env", envs.get(entry.get("source") and str(entry["source"])))), ()
+        ):
+            rewrite(entry.get("options"), option, absolute)

@@ -29,7 +29,7 @@ def _parse(override: str) -> tuple[str, Any]:
     except tomllib.TOMLDecodeError:
         return key, {"True": True, "False": False}.get(text, text)
     is_text = key.rpartition(".")[2] in TEXT_KEYS and ".options." not in key
-    return key, text if is_text and not isinstance(value, str) else value
+    return key, text if is_text and not isinstance(value, str | list) else value
 
 
 def _assign(table: dict[str, Any], key: str, value: Any) -> None:

@@ -59,10 +59,12 @@ class Recipe(Section):
             for name, count in Counter(entry.name for entry in entries).items():
                 if count > 1:
                     raise ValueError(f"{count} [[{section}]] tables are named '{name}'. Give each its own.")
-        wanted = self.warm_start.source if self.warm_start else None
         names = [source.name for source in self.source]
-        if wanted is not None and wanted not in names:
-            raise ValueError(f"warm_start.source: no source is named '{wanted}'. {suggest(wanted, names)}")
+        for wanted in self.warm_start.sources if self.warm_start else ():
+            if wanted not in names:
+                raise ValueError(
+                    f"warm_start.source: no source is named '{wanted}'. {suggest(wanted, names)}"
+                )
         return self
 
     @model_validator(mode="after")

@@ -1,10 +1,10 @@
 """The sections that say which episodes are played, and under which limits."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from freewheel.recipe.section import Amount, Name, Positive, PositiveAmount, Section
+from freewheel.recipe.section import Amount, Count, Name, Positive, PositiveAmount, Section
 
 
 class RolloutSettings(Section):
@@ -14,14 +14,37 @@ class RolloutSettings(Section):
     max_turn_tokens: Positive = 4096
     max_episode_tokens: Positive = 32768
     episode_timeout: PositiveAmount = 1800.0
+    keep_tool_results: Positive | None = None
 
 
 class ToolSettings(Section):
+    """A source overrides a key, but for `patience`, under its name with `tool_` in front."""
+
     timeout: PositiveAmount = 30.0
+    workers: Count = 2
+    concurrency: Positive | None = None
+    rate: PositiveAmount | None = None
+    max_output: Positive = 20_000
+    retries: Count = 2
+    retry_wait: Amount = 0.5
+    patience: Amount = 10.0
+
+
+class JudgeSettings(Section):
+    url: Annotated[str, Field(pattern=r"^https?://[^\s/]+")]
+    model: str
+    rubric: Annotated[str, Field(min_length=1)]
+    api_key_env: str | None = None
+    timeout: PositiveAmount = 120.0
+    retries: Count = 4
+    retry_wait: Amount = 1.0
+    concurrency: Positive = 16
+    cache: bool = True
 
 
 class RewardSettings(Section):
     weights: dict[str, float] = Field(default_factory=dict)
+    judge: JudgeSettings | None = None
 
 
 class PlaySettings(Section):
@@ -38,7 +61,19 @@ class PlaySettings(Section):
     max_turn_tokens: Positive
     max_episode_tokens: Positive
     episode_timeout: PositiveAmount
+    keep_tool_results: Positive | None = None
     tool_timeout: PositiveAmount
+    tool_workers: Count
+    tool_concurrency: Positive | None = None
+    tool_rate: PositiveAmount | None = None
+    tool_max_output: Positive
+    tool_retries: Count
+    tool_retry_wait: Amount
+
+    @property
+    def key(self) -> str:
+        """Its name as an override would begin."""
+        return f"{'eval' if isinstance(self, EvalSettings) else 'source'}.{self.name}"
 
 
 class SourceSettings(PlaySettings):

@@ -1,12 +1,24 @@
 """The sections about the run as a whole and what it keeps."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from freewheel.recipe.section import Count, Positive, Section
+from freewheel.recipe.section import Count, Positive, PositiveAmount, Section
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+FindingKind = Literal[
+    "fault",
+    "timeout",
+    "leak",
+    "shared_state",
+    "nondeterminism",
+    "lazy_answer",
+    "demonstration",
+    "eval_differs",
+    "overlap",
+    "design",
+]
 
 
 class RunSettings(Section):
@@ -18,6 +30,8 @@ class RunSettings(Section):
 
 class CheckSettings(Section):
     enabled: bool = True
+    seconds: PositiveAmount = 3.0
+    allow: list[FindingKind] = Field(default_factory=list)
 
 
 class CheckpointSettings(Section):

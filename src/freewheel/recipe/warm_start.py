@@ -10,7 +10,7 @@ from freewheel.recipe.workers import OptimizerSettings
 
 
 class WarmStartSettings(OptimizerSettings):
-    source: str | None = None
+    source: str | list[str] | None = None
     data: str | None = None
     episodes: Positive | None = None
     steps: Positive = 100
@@ -21,8 +21,12 @@ class WarmStartSettings(OptimizerSettings):
     lr: Amount = 1e-5
     seed: Seed | None = None
 
+    @property
+    def sources(self) -> list[str]:
+        return [self.source] if isinstance(self.source, str) else self.source or []
+
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
-        if (self.source is None) == (self.data is None):
+        if bool(self.sources) == (self.data is not None):
             raise ValueError("set either 'source' (its demonstrations) or 'data' (a chat JSON Lines file)")
         return self

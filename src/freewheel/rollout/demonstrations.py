@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from freewheel.chat.hermes import Reply, format_call, parse_reply
 from freewheel.chat.messages import as_messages
 from freewheel.chat.transcript import is_trained_turn
-from freewheel.envs.session import EnvFault, Session
+from freewheel.datafiles.json_rows import read_json_lines
 from freewheel.errors import InputError
 from freewheel.recipe.rollout import PlaySettings
-from freewheel.records import Message, Task, ToolCall
+from freewheel.records import Episode, Message, Task
+from freewheel.rollout.scripted import demonstration, play_script
 from freewheel.rollout.stage import Stage
-from freewheel.rollout.turns import opening, react
-from freewheel.textfiles import read_json_lines
 
 CONCURRENCY = 32
 
@@ -24,11 +22,12 @@ CONCURRENCY = 32
 class Conversation:
     messages: list[Message]
     schemas: list[dict[str, Any]]
+    keep_tool_results: int | None = None
 
 
 def read_conversations(path: Path) -> list[Conversation]:
     conversations = []
-    for place, row in read_json_lines(path):
+    for line, row in read_json_lines(path):
         schemas = row.get("tools") or []
         try:
             if not isinstance(row.get("messages"), list):
@@ -39,7 +38,7 @@ def read_conversations(path: Path) -> list[Conversation]:
             if not isinstance(schemas, list) or not all(isinstance(schema, dict) for schema in schemas):
                 raise ValueError("'tools' must be a list of schemas")
         except ValueError as error:
-            raise InputError(f"{place}: {error}.") from None
+            raise InputError(f"{path}, line {line}: {error}.") from None
         conversations.append(Conversation(messages, schemas))
     if not conversations:
         raise InputError(f'{path} holds no conversation. Write {{"messages": [...]}} on each line.')
@@ -52,18 +51,15 @@ async def demonstrate_all(stage: Stage[PlaySettings], count: int | None) -> list
     schemas = stage.schemas
 
     async def one(task: Task) -> Conversation:
-        try:
-            async with (
-                places,
-                asyncio.timeout(stage.settings.episode_timeout),
-                Session(stage.host) as session,
-            ):
-                return Conversation(await _demonstrate(session, task, stage.settings.max_turns), schemas)
-        except (EnvFault, TimeoutError) as fault:
-            reason = str(fault) or "it did not end within episode_timeout"
+        episode = Episode(task)
+        async with places:
+            await play_script(stage, episode, demonstration, scored=False)
+        if episode.error:
             raise InputError(
-                f"warm_start.source: the demonstration of task {task.id} failed: {reason}"
-            ) from None
+                f"warm_start.source: the demonstration of task {task.id} failed: {episode.error}"
+            )
+        last = max(index for index, message in enumerate(episode.messages) if is_trained_turn(message))
+        return Conversation(episode.messages[: last + 1], schemas, stage.settings.keep_tool_results)
 
     tasks = itertools.islice(itertools.cycle(stage.tasks), count or len(stage.tasks))
     running = [asyncio.create_task(one(task)) for task in tasks]
@@ -73,42 +69,3 @@ async def demonstrate_all(stage: Stage[PlaySettings], count: int | None) -> list
         for each in running:
             each.cancel()
         await asyncio.gather(*running, return_exceptions=True)
-
-
-async def _demonstrate(session: Session, task: Task, max_turns: int) -> list[Message]:
-    # A worked example in the prompt is context, as it is in a real episode.
-    messages = [
-        message | {"weight": 0} if message["role"] == "assistant" else message
-        for message in await opening(session, task)
-    ]
-    next_turn = session.demonstration(task)
-    calls: list[ToolCall] = []
-    result = None
-    for _ in range(max_turns):
-        if (turn := await next_turn(result)) is None:
-            break
-        reply = _as_reply(turn)
-        messages.append(reply.as_message(len(calls)))
-        reaction = await react(session, reply, calls)
-        if reaction.ending:
-            break
-        messages += reaction.messages
-        results = [message["content"] for message in reaction.messages]
-        result = results if len(results) > 1 else results[0]
-    if not any(map(is_trained_turn, messages)):
-        raise EnvFault("demonstrate yielded no turn")
-    return messages
-
-
-def _as_reply(turn: Any) -> Reply:
-    try:
-        parts = [
-            part if isinstance(part, str) else format_call(part["name"], part.get("arguments", {}))
-            for part in (turn if isinstance(turn, list) else [turn])
-        ]
-    except (KeyError, TypeError, AttributeError):
-        raise EnvFault(
-            f"demonstrate yielded {turn!r:.80}. "
-            'Yield text, {"name": ..., "arguments": {...}} or a list of those'
-        ) from None
-    return parse_reply("\n".join(parts))

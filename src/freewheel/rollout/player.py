@@ -1,7 +1,7 @@
 """Plays one episode: the model and the environment take turns until one of them, or a limit, ends it."""
 
-import asyncio
 import time
+from collections.abc import Callable
 
 from jinja2 import TemplateError
 
@@ -9,11 +9,12 @@ from freewheel.chat.renderer import Renderer
 from freewheel.chat.transcript import Transcript
 from freewheel.engines.protocol import Request
 from freewheel.engines.router import Router
-from freewheel.envs.session import EnvFault, Session
+from freewheel.envs.instance import EnvFault
+from freewheel.envs.session import Session
 from freewheel.recipe.rollout import PlaySettings
-from freewheel.records import Ending, Episode, total_reward
+from freewheel.records import Ending, Episode
 from freewheel.rollout.stage import Stage
-from freewheel.rollout.turns import opening, react
+from freewheel.rollout.turns import credit, react, score
 
 
 class PromptTooLong(Exception):
@@ -29,39 +30,38 @@ class Player:
         self._settings, self._schemas = stage.settings, stage.schemas
         self._renderer, self._temperature = renderer, temperature
 
-    async def play(self, episode: Episode, router: Router) -> None:
+    async def play(
+        self, episode: Episode, router: Router, on_restart: Callable[[], None] = lambda: None
+    ) -> None:
         """Fill in `episode`. If the environment goes wrong it gets an `error`, and never a reward."""
         started = time.monotonic()
-        limit = asyncio.timeout(self._settings.episode_timeout)
         try:
             with router.episode(episode.group):
-                async with limit, Session(self.stage.host) as session:
-                    try:
-                        await self._converse(episode, session, router)
-                        self._credit(episode, await session.reward(episode))
-                    finally:
-                        session.copy_notes(episode)
-            episode.reward = total_reward(episode.turn_rewards)
-        except EnvFault as fault:
-            episode.error = str(fault)
+                await self.stage.play(
+                    episode, lambda session: self._converse(episode, session, router), on_restart
+                )
         except TemplateError as error:
             episode.error = f"the chat template refused the environment's messages: {error}"
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            episode.error = f"the episode took over {self._settings.episode_timeout:g} s (episode_timeout)"
+        except EnvFault as fault:
+            episode.error = str(fault)
         finally:
             episode.seconds = time.monotonic() - started
 
-    async def _converse(self, episode: Episode, session: Session, router: Router) -> None:
+    async def _converse(self, episode: Episode, session: Session, router: Router) -> float:
         transcript = Transcript(
-            self._renderer, self._schemas, self.token_limit, episode.messages, episode.traces
+            self._renderer,
+            self._schemas,
+            self.token_limit,
+            episode.messages,
+            episode.traces,
+            self._settings.keep_tool_results,
         )
-        if not transcript.observe(await opening(session, episode.task)):
+        if not transcript.observe(await session.reset(episode)):
             raise PromptTooLong(f"its prompt does not fit in {self.token_limit} tokens")
         while episode.ending is None:
             episode.ending = await self._take_turn(episode, session, transcript, router)
-            self._credit(episode, session.take_credits())
+            credit(episode, session.take_credits())
+        return await score(session, episode, self._settings.reward.weights)
 
     async def _take_turn(
         self, episode: Episode, session: Session, transcript: Transcript, router: Router
@@ -77,13 +77,8 @@ class Player:
         episode.final_text = reply.text
         if completion.finish == "length":
             return "max_tokens"
-        reaction = await react(session, reply, episode.tool_calls)
+        reaction = await react(session, reply, episode)
         if reaction.ending or episode.turns >= self._settings.max_turns:
             episode.messages += reaction.messages
             return reaction.ending or "max_turns"
         return None if transcript.observe(reaction.messages) else "max_tokens"
-
-    def _credit(self, episode: Episode, parts: list[tuple[str, float]]) -> None:
-        for name, value in parts:
-            episode.reward_parts[name] = episode.reward_parts.get(name, 0.0) + value
-            episode.turn_rewards[-1] += value * self._settings.reward.weights.get(name, 1.0)

@@ -1,23 +1,22 @@
 """A source or an evaluation, loaded and ready to play."""
 
-import asyncio
+import hashlib
 import json
-import logging
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from freewheel.envs.env import Env
+from freewheel.envs.host import Host
+from freewheel.envs.instance import EnvFault
 from freewheel.envs.loading import describe_fault, load_env_class
-from freewheel.envs.session import EnvFault, Host, Session, set_up
-from freewheel.envs.tools import find_tools
+from freewheel.envs.session import Session
+from freewheel.envs.sources import hashes
 from freewheel.errors import InputError
 from freewheel.recipe.rollout import EvalSettings, PlaySettings
-from freewheel.records import Task
+from freewheel.records import Episode, Task
 from freewheel.rollout.tasks import load_tasks
-from freewheel.rollout.turns import opening
-from freewheel.terminal import printable
 
 Settings = TypeVar("Settings", bound=PlaySettings, covariant=True)
 Opened = TypeVar("Opened", bound=PlaySettings)
@@ -35,51 +34,79 @@ class Stage(Generic[Settings]):
         """Those that go into the prompt."""
         return [tool.schema for tool in self.host.tools.values()] if self.settings.tool_schemas else []
 
+    @cached_property
+    def reward_version(self) -> str:
+        """A hash of all that decides a score: the environment's code and options, the weights, the judge."""
+        reward = self.settings.reward
+        judge = reward.judge and [reward.judge.model, reward.judge.rubric]
+        parts = [hashes(self.host.sources), self.settings.options, reward.weights, judge]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+    def resources(self) -> list[str]:
+        """The files or documents that the environment says its episodes can touch."""
+        try:
+            return [str(each) for each in self.host.env.resources(dict(self.settings.options))]
+        except Exception as error:
+            where = f"{self.settings.key}: {self.host.env.__name__}.resources"
+            raise InputError(f"{where} failed: {describe_fault(error)}") from None
+
+    async def play(
+        self,
+        episode: Episode,
+        work: Callable[[Session], Awaitable[float | None]],
+        on_restart: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`work` fills in the episode and returns its reward, which stands once `close` has succeeded."""
+        blank = (episode.task, episode.id, episode.source, episode.group)
+        attempts = 0
+
+        async def attempt(session: Session) -> float | None:
+            nonlocal attempts
+            if attempts:
+                vars(episode).update(vars(Episode(*blank, restarts=attempts)))
+                on_restart()
+            attempts += 1
+            return await work(session)
+
+        episode.reward = await self.host.play(attempt, self.settings.episode_timeout)
+        episode.reward_version = self.reward_version
+
 
 class Stages:
-    """Opens stages, and enters `setup` once for all that share an environment and its options."""
+    """Loads stages with no process started. Those alike in all that a host reads share one."""
 
-    def __init__(self, cleanup: AsyncExitStack, *, trial: bool) -> None:
-        self._cleanup, self._trial = cleanup, trial
-        self._shared: dict[str, Any] = {}
+    def __init__(self) -> None:
+        self._hosts: dict[str, Host] = {}
+        self._stages: list[Stage[PlaySettings]] = []
 
-    async def open(self, settings: Opened) -> Stage[Opened]:
-        is_eval = isinstance(settings, EvalSettings)
-        try:
+    async def load(self, settings: Opened, *, with_tasks: bool = True) -> Stage[Opened]:
+        with _naming(settings):
             env = load_env_class(settings.env)
-            tools = find_tools(env)
-            tasks = await load_tasks(
-                settings, env, settings.max_tasks if isinstance(settings, EvalSettings) else None
-            )
-            key = json.dumps([settings.env, settings.options], sort_keys=True, default=str)
-            if key not in self._shared:
-                self._shared[key] = await self._set_up(env, settings.options)
-            host = Host(env, tools, settings.options, self._shared[key], settings.tool_timeout)
-            stage = Stage(settings, host, tasks)
-            if self._trial:
-                await _try_reset(stage)
-        except InputError as error:
-            raise InputError(f"{'eval' if is_eval else 'source'}.{settings.name}: {error}") from None
+            if settings.tool_workers and settings.env.startswith("__main__:"):
+                raise InputError("a worker can't import __main__. Name the file, or set tools.workers = 0.")
+            read = {key for key in PlaySettings.model_fields if key.startswith("tool_")} - {"tool_schemas"}
+            alike = settings.model_dump(include={"env", "options", *read}), settings.reward.judge
+            host = self._hosts.setdefault(json.dumps(alike, sort_keys=True, default=str), Host(env, settings))
+            limit = settings.max_tasks if isinstance(settings, EvalSettings) else None
+            stage = Stage(settings, host, await load_tasks(settings, env, limit) if with_tasks else [])
+        self._stages.append(stage)
         return stage
 
-    async def _set_up(self, env: type[Env], options: dict[str, Any]) -> Any:
-        entered = AsyncExitStack()
+    async def start(self, cleanup: AsyncExitStack, *, trial: bool) -> None:
+        for host in self._hosts.values():
+            with _naming(host.settings):
+                await cleanup.enter_async_context(host.running())
+        for stage in self._stages if trial else ():
+            with _naming(stage.settings):
+                await _try_reset(stage)
 
-        async def tear_down() -> None:
-            # Never told of the run's errors, so it can neither swallow one nor skip its clean-up.
-            try:
-                await entered.aclose()
-            except Exception as error:
-                logging.getLogger("freewheel").warning(
-                    printable(f"{env.__name__}.setup failed on leaving: {describe_fault(error)}")
-                )
 
-        try:
-            shared = await entered.enter_async_context(set_up(env, options))
-        except Exception as error:
-            raise InputError(f"{env.__name__}.setup failed: {describe_fault(error)}") from None
-        self._cleanup.push_async_callback(tear_down)
-        return shared
+@contextmanager
+def _naming(settings: PlaySettings) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{settings.key}: {error}") from None
 
 
 async def _try_reset(stage: Stage[PlaySettings]) -> None:
@@ -87,10 +114,13 @@ async def _try_reset(stage: Stage[PlaySettings]) -> None:
     faults = []
     for task in stage.tasks[:TRIAL_TASKS]:
         try:
-            async with asyncio.timeout(stage.settings.episode_timeout), Session(stage.host) as session:
-                await opening(session, task)
-        except (EnvFault, TimeoutError) as fault:
-            faults.append(str(fault) or "reset did not return within episode_timeout")
+            await opening(stage, task)
+        except EnvFault as fault:
+            faults.append(fault)
         else:
             return
     raise InputError(f"{stage.host.env.__name__} can't start an episode: {faults[0]}")
+
+
+async def opening(stage: Stage[PlaySettings], task: Task) -> list[dict[str, Any]]:
+    return await stage.host.play(lambda session: session.reset(Episode(task)), stage.settings.episode_timeout)

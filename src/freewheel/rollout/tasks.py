@@ -5,25 +5,28 @@ import itertools
 import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+from freewheel.datafiles.json_rows import check_nesting
+from freewheel.datafiles.rows import read_rows
 from freewheel.envs.env import Env
 from freewheel.envs.loading import describe_fault, overrides
 from freewheel.errors import InputError
 from freewheel.recipe.rollout import PlaySettings
 from freewheel.records import Task
-from freewheel.textfiles import read_json_lines
 
-MAX_GENERATED = 2_000_000
+MAX_TASKS = 5_000_000
 
 
 async def load_tasks(settings: PlaySettings, env: type[Env], limit: int | None = None) -> list[Task]:
     """The rows of the task file, or those that the environment generates; the first `limit` of them."""
     if settings.tasks is not None:
-        tasks = [Task(row) for _, row in read_json_lines(Path(settings.tasks))][:limit]
+        rows = itertools.islice(read_rows(settings.tasks, settings.split), limit or MAX_TASKS + 1)
+        tasks = [Task(row) for _, row in rows]
         if not tasks:
-            raise InputError(f"{settings.tasks} holds no task. Write one JSON object a line.")
+            raise InputError(f"{settings.tasks} holds no task. Give it a row for each.")
+        if len(tasks) > MAX_TASKS:
+            raise InputError(f"{settings.tasks} holds over {MAX_TASKS:,} tasks. Use a part of it.")
         return tasks
     if not overrides(env, "tasks"):
         raise InputError(
@@ -31,12 +34,12 @@ async def load_tasks(settings: PlaySettings, env: type[Env], limit: int | None =
         )
     where = f"{env.__name__}.tasks({settings.split!r}, options)"
     try:
-        rows = await _first(env.tasks(settings.split, dict(settings.options)), limit or MAX_GENERATED + 1)
+        made = await _first(env.tasks(settings.split, dict(settings.options)), limit or MAX_TASKS + 1)
     except Exception as error:
         raise InputError(f"{where} failed: {describe_fault(error)}") from None
-    if not rows or len(rows) > MAX_GENERATED:
-        raise InputError(f"{where} must give from 1 to {MAX_GENERATED:,} tasks.")
-    return [_generated_task(row, f"{where}, task {number}") for number, row in enumerate(rows, start=1)]
+    if not made or len(made) > MAX_TASKS:
+        raise InputError(f"{where} must give from 1 to {MAX_TASKS:,} tasks.")
+    return [_generated_task(row, f"{where}, task {number}") for number, row in enumerate(made, start=1)]
 
 
 def cycle(tasks: Sequence[Task], seed: str) -> Iterator[Task]:
@@ -65,6 +68,7 @@ def _generated_task(row: object, place: str) -> Task:
     if not isinstance(row, Mapping):
         raise InputError(f"{place}: found a {type(row).__name__}. Each task is a dict.")
     try:
+        check_nesting(dict(row))
         json.dumps(dict(row), sort_keys=True)
     except (TypeError, ValueError) as error:
         raise InputError(f"{place}: {error}. A task holds only what JSON can.") from None

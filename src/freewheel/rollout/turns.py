@@ -1,12 +1,12 @@
 """The environment's side of a conversation, the same for a model and for a script."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from freewheel.chat.hermes import Reply, call_id
-from freewheel.chat.messages import as_messages
-from freewheel.envs.session import EnvFault, Session
-from freewheel.records import Ending, Message, Task, ToolCall
+from freewheel.envs.instance import Parts
+from freewheel.envs.session import Session
+from freewheel.records import Ending, Episode, Message, total_reward
 
 
 @dataclass
@@ -15,20 +15,15 @@ class Reaction:
     ending: Ending | None
 
 
-async def opening(session: Session, task: Task) -> list[Message]:
-    return _messages_from("reset", await session.reset(task))
-
-
-async def react(session: Session, reply: Reply, calls_so_far: list[ToolCall]) -> Reaction:
-    """Run a turn's calls in order and add them to `calls_so_far`, or ask `respond` if it has none."""
+async def react(session: Session, reply: Reply, episode: Episode) -> Reaction:
+    """Run a turn's calls in order and add them to the episode's, or ask `respond` if it has none."""
     if not reply.calls:
-        response = await session.respond(reply.text)
-        messages = [] if response is None else _messages_from("respond", response)
+        messages = await session.respond(reply.text)
         return Reaction(messages, "finished" if session.finished else None if messages else "answered")
     results: list[Message] = []
     for call in reply.calls:
-        results.append({"role": "tool", "tool_call_id": call_id(len(calls_so_far))})
-        calls_so_far.append(call)
+        results.append({"role": "tool", "tool_call_id": call_id(len(episode.tool_calls))})
+        episode.tool_calls.append(call)
         if call.valid:
             await session.call(call)
         results[-1]["content"] = call.result
@@ -38,8 +33,20 @@ async def react(session: Session, reply: Reply, calls_so_far: list[ToolCall]) ->
     return Reaction(results, "answered" if gave_up else None)
 
 
-def _messages_from(hook: str, value: Any) -> list[Message]:
-    try:
-        return as_messages(value)
-    except ValueError as error:
-        raise EnvFault(f"{hook} returned something wrong: {error}") from None
+def credit(episode: Episode, parts: Parts) -> None:
+    """Note parts of the reward as earned by the latest turn."""
+    episode.credits += [(episode.turns - 1, name, value) for name, value in parts]
+
+
+async def score(session: Session, episode: Episode, weights: Mapping[str, float]) -> float:
+    """Ask for the final reward, weigh it and the turns' credits, and return the total."""
+    weigh(episode, [], weights)  # `reward` may read what the turns have earned
+    weigh(episode, await session.reward(), weights)
+    return total_reward(episode.turn_rewards)
+
+
+def weigh(episode: Episode, final: Parts, weights: Mapping[str, float]) -> None:
+    episode.reward_parts, episode.turn_rewards = {}, [0.0] * episode.turns
+    for turn, name, value in [*episode.credits, *((-1, name, value) for name, value in final)]:
+        episode.reward_parts[name] = episode.reward_parts.get(name, 0.0) + value
+        episode.turn_rewards[turn] += value * weights.get(name, 1.0)

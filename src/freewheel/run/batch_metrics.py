@@ -1,15 +1,21 @@
 """What a step's episodes say about the policy and the schedule."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from statistics import fmean
 from typing import get_args
 
 from freewheel.records import Ending, Episode, StepRecord
 from freewheel.run.rollout_loop import Harvest
+from freewheel.run.usage import tool_metrics
+
+DROPPED = ("stale", "filtered", "failed")
 
 
-def batch_metrics(harvest: Harvest, record: StepRecord, tools: Collection[str]) -> dict[str, float]:
+def batch_metrics(
+    harvest: Harvest, record: StepRecord, tools: Mapping[str, Collection[str]]
+) -> dict[str, float]:
+    """`tools` names each source's."""
     trained, dropped = harvest.episodes, harvest.dropped
     sequences = {name for update in record.updates for names in update for name in names}
     metrics: dict[str, float] = {
@@ -19,17 +25,18 @@ def batch_metrics(harvest: Harvest, record: StepRecord, tools: Collection[str]) 
         "train/lr": record.lr,
         "time/wait": harvest.batch.waited,
     }
-    metrics |= {f"schedule/{state}": len(dropped.get(state, ())) for state in ("stale", "filtered", "failed")}
+    metrics |= {f"schedule/{state}": len(dropped.get(state, ())) for state in DROPPED}
+    metrics["schedule/restarts"] = sum(each.restarts for each in harvest.played)
     staleness = [record.step - 1 - episode.oldest_version for episode in trained] or [0]
     metrics |= {"train/staleness_max": max(staleness), "train/staleness_mean": fmean(staleness)}
     for state, episodes in (("trained", trained), ("stale", dropped.get("stale"))):
         if episodes:
             metrics[f"schedule/{state}_length"] = fmean(episode.action_tokens for episode in episodes)
-    # Filtered groups count, or the reward would never show that a task has been solved.
-    if scored := trained + [episode for episode in dropped.get("filtered", ()) if episode.reward is not None]:
+    if scored := harvest.scored:
         metrics |= {f"train/{name}": value for name, value in behaviour(scored).items()}
-        metrics |= _tool_use(scored, tools)
-    return metrics
+    for source in tools:
+        metrics |= _source_metrics(source, harvest, scored)
+    return metrics | tool_metrics(harvest.played, tools)
 
 
 def behaviour(episodes: list[Episode]) -> dict[str, float]:
@@ -50,12 +57,12 @@ def behaviour(episodes: list[Episode]) -> dict[str, float]:
     }
 
 
-def _tool_use(episodes: list[Episode], tools: Collection[str]) -> dict[str, float]:
-    # Only real tools get a key: the model can make up any name.
-    calls = Counter(call.name for episode in episodes for call in episode.tool_calls)
-    errors = Counter(call.name for episode in episodes for call in episode.tool_calls if call.error)
-    return {
-        f"tools/{name}/{kind}": counts[name]
-        for name in tools
-        for kind, counts in (("calls", calls), ("errors", errors))
-    }
+def _source_metrics(source: str, harvest: Harvest, scored: list[Episode]) -> dict[str, float]:
+    def count(episodes: Iterable[Episode]) -> int:
+        return sum(episode.source == source for episode in episodes)
+
+    metrics: dict[str, float] = {"episodes": count(harvest.episodes)}
+    metrics |= {state: count(harvest.dropped.get(state, ())) for state in DROPPED}
+    if own := [episode for episode in scored if episode.source == source]:
+        metrics |= behaviour(own) | {"seconds": fmean(episode.seconds for episode in own)}
+    return {f"source/{source}/{name}": value for name, value in metrics.items()}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from freewheel.check.findings import Finding
 from freewheel.engines.remote import WorkerEngine
 from freewheel.engines.router import Router
 from freewheel.errors import InputError, RunError
@@ -15,6 +16,7 @@ from freewheel.recipe.loading import dump_recipe
 from freewheel.recipe.recipe import Recipe
 from freewheel.rollout.player import Player
 from freewheel.rollout.stage import Stages
+from freewheel.run.checking import check_before_training
 from freewheel.run.crew import Crew, describe_workers, hire
 from freewheel.run.eval_loop import EvalLoop
 from freewheel.run.failure_watch import FailureWatch
@@ -27,6 +29,7 @@ from freewheel.run.starting_model import Model, StartingModel
 from freewheel.run.time_accounts import TimeAccounts
 from freewheel.run.together import together
 from freewheel.run.train_loop import TrainLoop
+from freewheel.run.usage import Usage
 from freewheel.runtime.worker import Worker
 from freewheel.schedule.scheduler import Scheduler, Shape
 from freewheel.store.episodes import EpisodeWriter
@@ -44,13 +47,16 @@ async def _check_and_train(recipe: Recipe) -> dict[str, Any]:
     folder, resolved = RunFolder(Path(recipe.run.dir)), dump_recipe(recipe)
     folder.check_unused()
     async with AsyncExitStack() as cleanup:
-        stages = Stages(cleanup, trial=recipe.check.enabled)
-        sources = [await stages.open(settings) for settings in recipe.source]
-        evaluations = [await stages.open(settings) for settings in recipe.eval]
+        stages = Stages()
+        sources = [await stages.load(settings) for settings in recipe.source]
+        evaluations = [await stages.load(settings) for settings in recipe.eval]
+        resources = {stage.settings.name: stage.resources() for stage in sources}
         starting_model = StartingModel(recipe, sources)
-        # The inputs are sound as far as can be told without torch. Only now does any process start.
+        # The inputs are sound as far as can be told without running them. Only now does any process start.
+        await stages.start(cleanup, trial=recipe.check.enabled)
         progress = cleanup.enter_context(Progress(recipe.run.steps))
         crew = await cleanup.enter_async_context(hire(recipe))
+        findings = await check_before_training(recipe, sources, evaluations, progress)
         model = await starting_model.prepare(crew, progress)
         players = {stage.settings.name: model.player(stage, recipe.rollout.temperature) for stage in sources}
         examiners = {
@@ -65,7 +71,12 @@ async def _check_and_train(recipe: Recipe) -> dict[str, Any]:
         await together(*(worker.report() for worker in (trainer, *engines)))
         folder.create(resolved)
         progress.say(f"Run folder: {folder.path}")
-        run = Run(recipe, folder, progress, Cast(crew, model, players, examiners, trainer, engines))
+        run = Run(
+            recipe,
+            folder,
+            progress,
+            Cast(crew, model, players, examiners, trainer, engines, resources, findings),
+        )
         summary = await run.complete()
         progress.on_summary(summary)
         return summary
@@ -81,6 +92,8 @@ class Cast:
     examiners: dict[str, Player]
     trainer: Worker
     engines: list[Worker]
+    resources: dict[str, list[str]]
+    findings: list[Finding]
 
 
 class Run:
@@ -93,7 +106,11 @@ class Run:
         self._accounts = TimeAccounts(recipe, journal)
         cast.crew.on_spans = self._accounts.add
         self._router = Router([WorkerEngine(worker) for worker in cast.engines])
-        self._failures = FailureWatch(journal, recipe.trainer.batch_size, time.monotonic)
+        self._failures = FailureWatch(journal, len(recipe.source), recipe.tools.patience)
+        tools = {name: list(player.stage.host.tools) for name, player in cast.players.items()}
+        self._usage = Usage(tools, cast.resources, journal)
+        for finding in cast.findings:
+            journal.event("check", str(finding))
         shape = Shape(
             recipe.run.steps,
             recipe.groups_per_batch,
@@ -144,9 +161,7 @@ class Run:
             folder=self._folder,
             store=self._store,
             journal=self._journal,
-            tools=list(
-                dict.fromkeys(name for player in cast.players.values() for name in player.stage.host.tools)
-            ),
+            usage=self._usage,
         )
         await together(training.run(), beside=[self._rollouts.run(), *map(_raise_on_death, workers)])
         await together(*(worker.report() for worker in workers))
@@ -166,7 +181,8 @@ class Run:
         }
         if error is not None:
             summary["error"] = error
-        self._folder.write_summary(summary)
+        self._folder.write_json(self._folder.usage, self._usage.counts())
+        self._folder.write_json(self._folder.summary, summary)
         self._journal.event(status, error or f"The run {status} after {self._journal.step} steps.")
         return summary
 

@@ -95,7 +95,7 @@ class EvalLoop:
                     longest = max(player.token_limit for player in self._players.values())
                     self._workers = await self._crew.evaluators(self._model.folder, longest)
                     self._journal.event("workers", describe_workers(self._workers))
-                await together(self._evaluate(job), beside=[self._watch()])
+                await together(self._evaluate(job), beside=[*map(self._watch, self._workers)])
                 return
             except Exception as error:  # whatever it is, it must not cost the training
                 cause = (
@@ -130,13 +130,6 @@ class EvalLoop:
             )
             job.due.pop(0)
 
-    async def _watch(self) -> None:
-        """Counts ticks, not seconds, so that a pause of the whole run isn't blamed on the evaluator."""
-        timeout, tick = self._recipe.evaluator.timeout, 0.25
-        quiet = dict.fromkeys(self._workers, 0.0)
-        while True:
-            await asyncio.sleep(tick)
-            for worker in quiet:
-                quiet[worker] = min(quiet[worker] + tick, worker.silence)
-                if quiet[worker] > timeout:
-                    raise WorkerDied(f"The {worker.name} gave no sign of life for {timeout:g} s.")
+    async def _watch(self, worker: Worker) -> None:
+        await worker.fall_silent(timeout := self._recipe.evaluator.timeout)
+        raise WorkerDied(f"The {worker.name} gave no sign of life for {timeout:g} s.")

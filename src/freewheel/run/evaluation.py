@@ -24,11 +24,11 @@ def run_evaluation(recipe: Recipe) -> dict[str, dict[str, float]]:
 
 async def _evaluate(recipe: Recipe) -> dict[str, dict[str, float]]:
     async with AsyncExitStack() as cleanup:
-        stages = Stages(cleanup, trial=recipe.check.enabled)
-        teacher = recipe.warm_start.source if recipe.warm_start else None
-        sources = [await stages.open(settings) for settings in recipe.source if settings.name == teacher]
-        evaluations = [await stages.open(settings) for settings in recipe.eval]
+        stages, teachers = Stages(), recipe.warm_start.sources if recipe.warm_start else []
+        sources = [await stages.load(settings) for settings in recipe.source if settings.name in teachers]
+        evaluations = [await stages.load(settings) for settings in recipe.eval]
         starting_model = StartingModel(recipe, sources)
+        await stages.start(cleanup, trial=recipe.check.enabled)
         progress = cleanup.enter_context(Progress(0, stderr=True))
         crew = await cleanup.enter_async_context(hire(recipe))
         model = await starting_model.prepare(crew, progress)

@@ -1,38 +1,28 @@
 """Decides whether failing episodes are bad luck, an outage to sit out, or the end of the run."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Awaitable, Callable
 
 from freewheel.errors import RunError
 from freewheel.records import Episode
 from freewheel.store.journal import Journal
 
 REPORTED = 5
-OUTAGE_SECONDS = 120.0
-MAX_PAUSE_SECONDS = 10.0
-# A skip takes no time, so many can come in a row while sound episodes are still running.
-SKIP_WEIGHT = 1 / 32
+MAX_SKIPS_IN_A_ROW = 4096
+FIRST_WAIT_SECONDS, MAX_WAIT_SECONDS = 0.5, 30.0
+PROBES = 4
 
 
 class FailureWatch:
-    """An environment that has never worked is given up on at once. One that has gets time to come back."""
-
-    def __init__(self, journal: Journal, batch_size: int, clock: Callable[[], float]) -> None:
-        self._journal, self._batch_size, self._clock = journal, batch_size, clock
-        self._limit = max(128, 8 * batch_size)
+    def __init__(self, journal: Journal, sources: int, patience: float) -> None:
+        self._journal, self._sources, self._patience = journal, sources, patience
         self._has_worked = False
-        self._failures, self._in_a_row = 0, 0.0
-        self._outage_began: float | None = None
+        self._failures = self._skips_in_a_row = 0
+        self._paused_since: dict[str, float] = {}
         self.skipped_tasks: set[tuple[str, str]] = set()
 
-    @property
-    def pause(self) -> float:
-        """Seconds to wait before starting an episode. It grows with an outage, so tasks aren't burnt."""
-        if self._outage_began is None or self._in_a_row < self._batch_size:
-            return 0.0
-        return min(MAX_PAUSE_SECONDS, 0.1 + self._clock() - self._outage_began)
-
     def succeeded(self) -> None:
-        self._has_worked, self._in_a_row, self._outage_began = True, 0, None
+        self._has_worked, self._skips_in_a_row = True, 0
 
     def failed(self, episode: Episode) -> None:
         self._failures += 1
@@ -42,9 +32,6 @@ class FailureWatch:
                 f"Episode {episode.id} ({_task(episode)}) failed, {self._failures} so far: {episode.error}"
             )
             self._journal.event("episode_failed", message)
-        if self._has_worked and self._outage_began is None:
-            self._outage_began = self._clock()
-        self._count(episode, 1)
 
     def skipped(self, episode: Episode) -> None:
         if (key := (episode.source, episode.task.id)) not in self.skipped_tasks:
@@ -52,16 +39,38 @@ class FailureWatch:
             if len(self.skipped_tasks) <= REPORTED:
                 message = f"Skipped {_task(episode)}: {episode.error} (max_episode_tokens)."
                 self._journal.event("task_skipped", message)
-        self._count(episode, SKIP_WEIGHT)
-
-    def _count(self, episode: Episode, weight: float) -> None:
-        self._in_a_row += weight
-        may_recover = self._outage_began is not None and self._clock() - self._outage_began < OUTAGE_SECONDS
-        if self._in_a_row >= self._limit and not may_recover:
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise RunError(
-                f"At least {self._limit} episodes in a row gave nothing to train on. "
-                f"The last, on {_task(episode)}: {episode.error}"
+                f"{MAX_SKIPS_IN_A_ROW} episodes in a row were skipped. The last, on {_task(episode)}: "
+                f"{episode.error}. Raise max_episode_tokens."
             )
+
+    async def sit_out(self, last: Episode, probe: Callable[[], Awaitable[Episode]]) -> None:
+        """Return when a paused source works again. If none has for `patience` seconds, end the run."""
+        source, clock, wait = last.source, asyncio.get_running_loop().time, FIRST_WAIT_SECONDS
+        self._paused_since[source] = clock()
+        self._journal.event(
+            "source_paused",
+            f"Nearly every episode of {source} fails, so it is paused. The last: {last.error}",
+        )
+        while (left := self._time_left(clock())) > 0:
+            await asyncio.sleep(min(wait, left))
+            failures = [
+                each for each in await asyncio.gather(*(probe() for _ in range(PROBES))) if each.error
+            ]
+            if len(failures) <= PROBES // 4:
+                seconds = clock() - self._paused_since.pop(source)
+                self._journal.event("source_resumed", f"{source} works again, after {seconds:.0f} s.")
+                return
+            last, wait = failures[-1], min(2 * wait, MAX_WAIT_SECONDS)
+        advice = " To sit out longer outages, raise tools.patience." if self._has_worked else ""
+        raise RunError(f"Nearly every episode fails. The last, on {_task(last)}: {last.error}.{advice}")
+
+    def _time_left(self, now: float) -> float:
+        if len(self._paused_since) < self._sources:
+            return float("inf")
+        return max(self._paused_since.values()) + self._patience - now if self._has_worked else 0.0
 
 
 def _task(episode: Episode) -> str:

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from freewheel.engines.router import Router
@@ -11,6 +12,7 @@ from freewheel.records import Episode, Task
 from freewheel.rollout.player import Player, PromptTooLong
 from freewheel.rollout.tasks import cycle
 from freewheel.run.failure_watch import FailureWatch
+from freewheel.schedule.breaker import Breaker
 from freewheel.schedule.groups import Group, Slot
 from freewheel.schedule.scheduler import Batch, Scheduler
 from freewheel.store.episodes import WAITING, EpisodeWriter
@@ -24,6 +26,15 @@ class Harvest:
     batch: Batch
     episodes: list[Episode]
     dropped: dict[str, list[Episode]] = field(default_factory=dict)
+
+    @property
+    def played(self) -> list[Episode]:
+        return [*self.episodes, *(each for episodes in self.dropped.values() for each in episodes)]
+
+    @property
+    def scored(self) -> list[Episode]:
+        """Filtered groups count, or the reward would never show that a task has been solved."""
+        return self.episodes + [each for each in self.dropped.get("filtered", ()) if each.reward is not None]
 
 
 class RolloutLoop:
@@ -45,6 +56,9 @@ class RolloutLoop:
         self._tasks = {name: cycle(player.stage.tasks, f"{seed}/{name}") for name, player in players.items()}
         self._task_of: WeakKeyDictionary[Group, Task] = WeakKeyDictionary()
         self._running: dict[Slot, tuple[Episode, asyncio.Task[None]]] = {}
+        self._breakers = {name: Breaker(scheduler.group_size) for name in players}
+        self._tickets: WeakKeyDictionary[Slot, int] = WeakKeyDictionary()
+        self._outages: dict[str, asyncio.Task[None]] = {}
         self._ended: deque[Slot] = deque()
         self._waiting: dict[Slot, Episode] = {}
         self._dropped: dict[str, list[Episode]] = {}
@@ -57,6 +71,7 @@ class RolloutLoop:
                 await self._wake.wait()
                 self._wake.clear()
                 self._collect()
+                self._end_outages()
                 self._obey()
                 self._buffer_changed.set()
         finally:
@@ -84,7 +99,10 @@ class RolloutLoop:
 
     def _obey(self) -> None:
         while self._scheduler.to_start:
-            self._start(self._scheduler.to_start.popleft())
+            slot = self._scheduler.to_start.popleft()
+            if slot.fate is None:  # otherwise its source was paused before it could start
+                self._tickets[slot] = self._breakers[slot.group.source].start()
+                self._start(slot)
         while self._scheduler.to_drop:
             slot = self._scheduler.to_drop.popleft()
             assert slot.fate is not None
@@ -99,7 +117,8 @@ class RolloutLoop:
         if group not in self._task_of:
             self._task_of[group] = next(self._tasks[group.source])
         episode = Episode(self._task_of[group], slot.id, group.source, group.id)
-        playing = asyncio.create_task(self._play(episode))
+        renew = partial(self._scheduler.restart, slot)
+        playing = asyncio.create_task(self._players[group.source].play(episode, self._router, renew))
         self._running[slot] = episode, playing
         self.started += 1
 
@@ -109,10 +128,21 @@ class RolloutLoop:
 
         playing.add_done_callback(note_end)
 
-    async def _play(self, episode: Episode) -> None:
-        if pause := self._failures.pause:
-            await asyncio.sleep(pause)
-        await self._players[episode.source].play(episode, self._router)
+    def _trips(self, slot: Slot, episode: Episode) -> bool:
+        self._failures.failed(episode)
+        source = episode.source
+        return source not in self._outages and self._breakers[source].trips_on_failure(self._tickets[slot])
+
+    async def _probe(self, source: str) -> Episode:
+        self._start(slot := self._scheduler.probe(source))
+        episode, playing = self._running[slot]
+        await asyncio.wait([playing])
+        return episode
+
+    def _end_outages(self) -> None:
+        for source in [source for source, outage in self._outages.items() if outage.done()]:
+            self._outages.pop(source).result()
+            self._scheduler.resume(source)
 
     def _collect(self) -> None:
         """Store the episodes that have ended, and only then let the scheduler see them."""
@@ -122,6 +152,7 @@ class RolloutLoop:
         )
         episodes = {slot: self._running.pop(slot)[0] for slot in states}
         self._ended.clear()
+        tripped = {}
         for slot, episode in episodes.items():
             if episode.reward is not None and states[slot] == WAITING:
                 self._waiting[slot] = episode
@@ -130,8 +161,17 @@ class RolloutLoop:
                 continue
             self._dropped.setdefault(states[slot], []).append(episode)
             if slot.fate is None:
-                (self._failures.skipped if states[slot] == "filtered" else self._failures.failed)(episode)
                 self._scheduler.fail(slot)
+                if states[slot] == "filtered":
+                    self._failures.skipped(episode)
+                elif self._trips(slot, episode):
+                    tripped[episode.source] = episode
+        for source, last in tripped.items():
+            self._scheduler.pause(source)
+            self._outages[source] = asyncio.create_task(
+                self._failures.sit_out(last, partial(self._probe, source))
+            )
+            self._outages[source].add_done_callback(lambda _: self._wake.set())
 
     def _state_of(self, slot: Slot) -> str:
         episode, playing = self._running[slot]
@@ -141,14 +181,15 @@ class RolloutLoop:
             return slot.fate or "filtered"
         if error is not None:
             raise error
-        return slot.fate or (WAITING if episode.error is None else "failed")
+        return "failed" if episode.error else slot.fate or WAITING
 
     async def _abandon(self) -> None:
         """Cancel what is running, let each environment close, and store what there is."""
-        for _, playing in self._running.values():
-            playing.cancel()
+        tasks = [*self._outages.values(), *(playing for _, playing in self._running.values())]
+        for task in tasks:
+            task.cancel()
         try:
-            await asyncio.gather(*(playing for _, playing in self._running.values()), return_exceptions=True)
+            await asyncio.gather(*tasks, return_exceptions=True)
         finally:
             left = [(episode, slot.fate or "unused") for slot, (episode, _) in self._running.items()]
             self._store.add(left, self._journal.step)

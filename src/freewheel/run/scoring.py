@@ -7,12 +7,11 @@ from statistics import fmean, stdev
 
 from freewheel.engines.router import Router
 from freewheel.recipe.rollout import EvalSettings
-from freewheel.records import Episode
+from freewheel.records import PASSING_REWARD, Episode
 from freewheel.rollout.player import Player, PromptTooLong
 from freewheel.run.batch_metrics import behaviour
 from freewheel.run.together import together
 
-PASSING_REWARD = 1.0
 Z_95 = 1.96
 
 

@@ -26,7 +26,7 @@ class SignalWatch:
             self._check_signal(step, harvest)
 
     def _check_weights(self, step: int, harvest: Harvest) -> None:
-        for episode in harvest.episodes + harvest.dropped.get("filtered", []):
+        for episode in harvest.scored:
             self._parts[episode.source].update(episode.reward_parts)
         if step == min(WARN_AFTER_STEPS, self._recipe.run.steps):
             for source in self._recipe.source:
@@ -37,7 +37,7 @@ class SignalWatch:
 
     def _check_signal(self, step: int, harvest: Harvest) -> None:
         by_group = defaultdict(set)
-        for episode in harvest.episodes + harvest.dropped.get("filtered", []):
+        for episode in harvest.scored:
             if episode.reward is not None:
                 by_group[episode.group].add(episode.reward)
                 self._rewards.add(episode.reward)

@@ -1,9 +1,7 @@
 """The model that a run starts from: as published, or built and warm-started once and then cached."""
 
 import hashlib
-import inspect
 import json
-import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +10,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from freewheel.cache import cache_root
 from freewheel.chat.renderer import Renderer
 from freewheel.envs.loading import overrides
+from freewheel.envs.sources import hashes
 from freewheel.errors import InputError
 from freewheel.model.folder import POLICY_FILES, context_length, find_model, read_config
 from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
@@ -56,14 +56,13 @@ class StartingModel:
         self._seed = recipe.run.seed if settings is None or settings.seed is None else settings.seed
         self._published = None if name == TINY else Model.read(find_model(name), recipe)
         self._conversations = read_conversations(Path(settings.data)) if settings and settings.data else []
-        self._teacher = next(
-            (each for each in sources if settings and each.settings.name == settings.source), None
-        )
-        if self._teacher and not overrides(env := self._teacher.host.env, "demonstrate"):
-            raise InputError(
-                f"warm_start.source: {env.__name__} has no demonstrations. "
-                "Add `def demonstrate(self, task)`, or use warm_start.data."
-            )
+        self._teachers = [each for each in sources if settings and each.settings.name in settings.sources]
+        for env in (teacher.host.env for teacher in self._teachers):
+            if not overrides(env, "demonstrate"):
+                raise InputError(
+                    f"warm_start.source: {env.__name__} has no demonstrations. "
+                    "Add `def demonstrate(self, task)`, or use warm_start.data."
+                )
 
     async def prepare(self, crew: Crew, progress: Progress) -> Model:
         if self._published and not self._settings:
@@ -81,14 +80,14 @@ class StartingModel:
             await self._build_tiny(destination, [], crew)
             return
         count = self._settings.episodes
-        conversations = (
-            await demonstrate_all(self._teacher, count) if self._teacher else self._conversations[:count]
-        )
+        conversations = self._conversations[:count]
+        for teacher in self._teachers:
+            conversations += await demonstrate_all(teacher, count)
         with tempfile.TemporaryDirectory(dir=destination) as scratch:
             try:
                 origin = self._published or await self._build_tiny(Path(scratch), conversations, crew)
-                limits = self._teacher.settings if self._teacher else self._recipe.rollout
-                limit = min(origin.context, limits.max_episode_tokens)
+                limits = [teacher.settings.max_episode_tokens for teacher in self._teachers]
+                limit = min(origin.context, max(limits, default=self._recipe.rollout.max_episode_tokens))
                 lessons = Lessons(self._settings, conversations, origin.renderer, limit, self._seed)
                 await imitate(crew, self._recipe, lessons, origin.folder, destination, progress)
             except TemplateError as error:
@@ -115,23 +114,22 @@ class StartingModel:
         if self._settings:
             parts += [self._settings.model_dump(exclude={"data", "seed"}), recipe.trainer.dtype]
             parts += [recipe.rollout.max_episode_tokens, [vars(each) for each in self._conversations]]
-        if teacher := self._teacher:
-            parts.append(teacher.settings.model_dump(include={"options", "max_turns", "max_episode_tokens"}))
-            parts += [teacher.schemas, [dict(task) for task in teacher.tasks], _source_code(teacher.host.env)]
+        for teacher in self._teachers:
+            parts.append(
+                teacher.settings.model_dump(
+                    include={
+                        "options",
+                        "max_turns",
+                        "max_episode_tokens",
+                        "keep_tool_results",
+                        "tool_max_output",
+                    }
+                )
+            )
+            parts += [
+                teacher.schemas,
+                [dict(task) for task in teacher.tasks],
+                teacher.host.env.__name__,
+                hashes(teacher.host.sources),
+            ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "freewheel"
-    return Path(os.environ.get("FREEWHEEL_CACHE") or default).absolute()
-
-
-def _source_code(env: type) -> list[str]:
-    """The files that define an environment, and those beside them that they import from."""
-    files = set()
-    for ancestor in env.__mro__[:-1]:
-        module = inspect.getmodule(ancestor)
-        if own := getattr(module, "__file__", None):
-            used = [getattr(inspect.getmodule(member), "__file__", None) for member in vars(module).values()]
-            files |= {Path(file) for file in [own, *used] if file and Path(file).parent == Path(own).parent}
-    return [env.__name__, *sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)]

@@ -68,7 +68,7 @@ def find_bottleneck(
     if controller > max(SATURATED / 2, stepping, generating):
         return (
             "controller",
-            "Environments and rewards run in it. Make them cheaper, or move their work to a server.",
+            "Environments with tools.workers = 0 run in it, so give them workers. Else shorten results.",
         )
     if engines and recipe.schedule.staleness_bound == 0 and stepping + generating > SATURATED:
         return "taking turns", 'Set schedule.mode = "async" and schedule.max_staleness above 0.'

@@ -1,17 +1,17 @@
 """Runs coroutines side by side without leaving one behind."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 
-async def together(*work: Coroutine[Any, Any, Any], beside: Sequence[Coroutine[Any, Any, Any]] = ()) -> None:
+async def together(*work: Awaitable[Any], beside: Sequence[Awaitable[Any]] = ()) -> None:
     """Wait for all of `work` while `beside` runs too. The first error in either ends both and is raised.
 
     Unlike a TaskGroup this raises the error itself, not a group that holds its many echoes.
     """
-    needed = {asyncio.create_task(each) for each in work}
-    pending = needed | {asyncio.create_task(each) for each in beside}
+    needed = {asyncio.ensure_future(each) for each in work}
+    pending = needed | {asyncio.ensure_future(each) for each in beside}
     everything = list(pending)
     try:
         while needed & pending:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from freewheel.algorithms.diagnostics import mismatch
@@ -17,6 +16,7 @@ from freewheel.run.rollout_loop import Harvest, RolloutLoop
 from freewheel.run.signal_watch import SignalWatch
 from freewheel.run.step_plan import plan_step
 from freewheel.run.time_accounts import TimeAccounts
+from freewheel.run.usage import REPORT_EVERY_STEPS, Usage
 from freewheel.runtime.worker import Worker
 from freewheel.store.episodes import EpisodeWriter
 from freewheel.store.folder import RunFolder
@@ -40,7 +40,7 @@ class TrainLoop:
     folder: RunFolder
     store: EpisodeWriter
     journal: Journal
-    tools: Collection[str]
+    usage: Usage
     _counted: TokenCounts = field(default_factory=TokenCounts)
     _stepping_short: bool = False
 
@@ -62,12 +62,16 @@ class TrainLoop:
             self.journal.step = step
 
             now = time.monotonic()
-            row = batch_metrics(harvest, record, self.tools) | self._throughput(now - last_row_at)
+            row = batch_metrics(harvest, record, self.usage.tools) | self._throughput(now - last_row_at)
             row |= {f"train/{name}": value for name, value in result.metrics.items()}
             row |= {"train/packed_tokens": result.packed_tokens, "time/train": trained - started}
             self.journal.metrics(step, row | {"time/publish": now - trained})
             last_row_at = now
             self._report_oddities(harvest, result)
+            self.usage.add(harvest.played)
+            if step % REPORT_EVERY_STEPS == 0 or step == self.recipe.run.steps:
+                self.usage.report_unused()
+                self.folder.write_json(self.folder.usage, self.usage.counts())
             if step % self.recipe.checkpoint.every == 0 and step < self.recipe.run.steps:
                 await self._checkpoint(step)
             watch.check(step, harvest)

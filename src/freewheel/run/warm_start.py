@@ -45,7 +45,9 @@ class Lessons:
             self._random.shuffle(order)
             fitted = 0
             for each in order:
-                if traces := transcribe(self._renderer, each.messages, each.schemas, self._limit):
+                if traces := transcribe(
+                    self._renderer, each.messages, each.schemas, self._limit, each.keep_tool_results
+                ):
                     fitted += 1
                     yield traces
             if not fitted:

@@ -19,7 +19,12 @@ from freewheel.runtime.worker import Worker, WorkerDied
 class LocalRuntime:
     """Use it with `with`. `preload` names modules to import once for all workers."""
 
-    def __init__(self, preload: Sequence[str] = (), environment: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self,
+        preload: Sequence[str] = (),
+        environment: Mapping[str, str] = {},
+        server: str = "freewheel.runtime.serving:Server",
+    ) -> None:
         self._control, theirs = socket.socketpair()
         self._control.setblocking(False)
         self._asking = asyncio.Lock()
@@ -32,7 +37,7 @@ class LocalRuntime:
         with theirs:
             # Its own session keeps Ctrl-C away from the workers: the controller decides how they end.
             self._nursery = subprocess.Popen(
-                [sys.executable, "-P", "-c", launch, str(theirs.fileno()), *preload],
+                [sys.executable, "-P", "-c", launch, str(theirs.fileno()), server, *preload],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,

@@ -8,21 +8,22 @@ import contextlib
 import gc
 import importlib
 import os
+import pkgutil
 import signal
 import socket
 import struct
 import sys
 import traceback
-
-from freewheel.runtime.serving import Server
+from typing import Any
 
 NUMBER = struct.Struct("!q")
 FORK = 0
 """The request for a new worker, sent with its socket. Any other number is a worker to kill and reap."""
 
 
-def main(control: socket.socket, preload: list[str]) -> None:
+def main(control: socket.socket, server_name: str, preload: list[str]) -> None:
     gc.disable()
+    server = pkgutil.resolve_name(server_name)
     for module in preload:
         importlib.import_module(module)
     # Frozen objects are never visited by the collector, so their pages stay shared after a fork.
@@ -36,7 +37,7 @@ def main(control: socket.socket, preload: list[str]) -> None:
                 break
             (pid,) = NUMBER.unpack(request)
             if pid == FORK:
-                children.add(answer := _fork(control, descriptors[0]))
+                children.add(answer := _fork(control, descriptors[0], server))
             else:
                 children.remove(pid)
                 _end(answer := pid)
@@ -46,13 +47,14 @@ def main(control: socket.socket, preload: list[str]) -> None:
     os._exit(0)
 
 
-def _fork(control: socket.socket, descriptor: int) -> int:
+def _fork(control: socket.socket, descriptor: int, server: Any) -> int:
     if pid := os.fork():
         os.close(descriptor)
         return pid
     try:
         control.close()
-        Server(socket.socket(fileno=descriptor)).serve()
+        os.set_inheritable(descriptor, False)
+        server(socket.socket(fileno=descriptor)).serve()
     except BaseException:
         traceback.print_exc()
     os._exit(1)
@@ -61,8 +63,10 @@ def _fork(control: socket.socket, descriptor: int) -> int:
 def _end(pid: int) -> None:
     # Children are reaped only here, so the pid can't have passed to another process.
     os.kill(pid, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)  # if it leads a group, what it started
     os.waitpid(pid, 0)
 
 
 if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
+    main(socket.socket(fileno=int(sys.argv[1])), sys.argv[2], sys.argv[3:])

@@ -36,6 +36,13 @@ class Service:
         raise NotImplementedError
 
 
+def as_command_error(error: Exception) -> Exception:
+    if isinstance(error, InputError | RunError):
+        return error
+    traceback.print_exception(error)
+    return RunError(f"{type(error).__name__}: {error}")
+
+
 class Server:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -64,13 +71,9 @@ class Server:
         except ConnectionError:
             os._exit(0)
         except Exception as error:
-            if not isinstance(error, InputError | RunError):
-                if "out of memory" in str(error):
-                    error = RunError(f"It ran out of memory. {self._out_of_memory_advice}")
-                else:
-                    traceback.print_exc()
-                    error = RunError(f"{type(error).__name__}: {error}")
-            self._send(encode(error))
+            if "out of memory" in str(error):
+                error = RunError(f"It ran out of memory. {self._out_of_memory_advice}")
+            self._send(encode(as_command_error(error)))
             os._exit(1)
 
     def _handle(self, call: int | None, method: str, args: tuple[Any, ...]) -> None:

@@ -11,6 +11,8 @@ from freewheel.records import Span
 from freewheel.runtime.serving import REPORT
 from freewheel.runtime.wire import Decoder, encode
 
+TICK_SECONDS = 0.25
+
 
 class WorkerDied(RunError):
     """A worker crashed, was killed or stopped answering."""
@@ -25,6 +27,7 @@ class Worker(asyncio.Protocol):
         """Resolves to the error that every call then raises."""
         self.on_spans: Callable[[list[Span]], None] = lambda spans: None
         """Given the worker's new spans, which come with each heartbeat."""
+        self.on_notice: Callable[[Any], None] = lambda notice: None
         self._last_heard = time.monotonic()
         self._decoder, self._calls = Decoder(), itertools.count()
         self._pending: dict[int, asyncio.Future[Any]] = {}
@@ -35,6 +38,13 @@ class Worker(asyncio.Protocol):
     def silence(self) -> float:
         """Seconds since it last sent anything. A live worker sends a heartbeat even while it computes."""
         return time.monotonic() - self._last_heard
+
+    async def fall_silent(self, seconds: float) -> None:
+        """Return once it has. This counts ticks, so that a pause of the whole run isn't blamed on it."""
+        quiet = 0.0
+        while quiet <= seconds:
+            await asyncio.sleep(TICK_SECONDS)
+            quiet = min(quiet + TICK_SECONDS, self.silence)
 
     def call(self, method: str, *args: Any) -> asyncio.Future[Any]:
         answer = asyncio.get_running_loop().create_future()
@@ -50,9 +60,9 @@ class Worker(asyncio.Protocol):
         """Call without waiting for an answer."""
         self._post((None, method, args))
 
-    async def report(self) -> None:
-        """Wait until it has handled every earlier call and sent its spans."""
-        await self.call(REPORT)
+    def report(self) -> asyncio.Future[None]:
+        """Resolves once it has handled every earlier call and sent its spans."""
+        return self.call(REPORT)
 
     def give_up(self, error: Exception) -> None:
         if self.death.done():
@@ -76,7 +86,9 @@ class Worker(asyncio.Protocol):
                 self.give_up(WorkerDied(f"The {self.name} failed. {message}"))
             elif isinstance(message, list):
                 self.on_spans(message)
-            elif not (answer := self._pending.pop(message[0])).done():
+            elif message[0] is None:
+                self.on_notice(message[1])
+            elif (answer := self._pending.pop(message[0], None)) and not answer.done():
                 answer.set_result(message[1])
 
     def connection_lost(self, error: Exception | None) -> None:

@@ -1,6 +1,6 @@
 """How many groups to have under way, and from which source the next one comes."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping
 
 # A wait below this share of a step's time is noise, not hunger.
@@ -33,15 +33,21 @@ class SourceMix:
 
     def __init__(self, weights: Mapping[str, float]) -> None:
         self._weights = weights
-        self._dealt: Counter[str] = Counter()
+        self._dealt = dict.fromkeys(weights, 0.0)
         self._owed: deque[str] = deque()
+        self.paused: set[str] = set()
 
-    def next(self) -> str:
-        if self._owed:
-            return self._owed.popleft()
-        source = min(self._weights, key=lambda name: (self._dealt[name] + 0.5) / self._weights[name])
-        self._dealt[source] += 1
-        return source
+    def next(self) -> str | None:
+        while self._owed:
+            if (source := self._owed.popleft()) not in self.paused:
+                return source
+        # A paused source is dealt and passed over, so it is not owed a flood when it comes back.
+        while len(self.paused) < len(self._weights):
+            source = min(self._weights, key=lambda name: (self._dealt[name] + 0.5) / self._weights[name])
+            self._dealt[source] += 1
+            if source not in self.paused:
+                return source
+        return None
 
     def replace(self, source: str) -> None:
         self._owed.append(source)

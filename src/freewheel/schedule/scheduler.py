@@ -9,7 +9,7 @@ from freewheel.recipe.schedule import ScheduleSettings
 from freewheel.records import FinalState
 from freewheel.schedule.admission import SourceMix, Window
 from freewheel.schedule.buffer import Buffer
-from freewheel.schedule.groups import Group, Slot
+from freewheel.schedule.groups import NEVER, Group, Slot
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,10 @@ class Scheduler:
         return len(self._buffer)
 
     @property
+    def group_size(self) -> int:
+        return self._shape.group_size
+
+    @property
     def has_batch(self) -> bool:
         return self._buffer.choose(self._next_version) is not None
 
@@ -77,9 +81,31 @@ class Scheduler:
         slot.status, slot.reward, slot.deadline = "finished", reward, oldest_version + self._bound
         self._settle(slot.group)
 
+    def restart(self, slot: Slot) -> None:
+        """Its episode has begun again, through no fault of its own, so its tokens are all new."""
+        slot.deadline = self._published + self._bound
+
     def fail(self, slot: Slot) -> None:
         slot.status = "failed"
         self._settle(slot.group)
+
+    def pause(self, source: str) -> None:
+        """Cancel a source's running slots, and give its places to the others until it resumes."""
+        self._mix.paused.add(source)
+        for group in self._buffer:
+            if group.source == source and (running := [s for s in group.slots if s.status == "running"]):
+                self._drop(running, "unused")
+                for slot in running:
+                    slot.status = "failed"
+                self._settle(group)
+
+    def resume(self, source: str) -> None:
+        self._mix.paused.remove(source)
+        self._admit()
+
+    def probe(self, source: str) -> Slot:
+        """A slot that only tries a paused source out. It holds no place, and is never trained on."""
+        return Slot(next(self._slot_ids), Group(next(self._group_ids), source), NEVER, False, fate="unused")
 
     def take(self) -> Batch | None:
         """The next batch, if the trainer may step now. Call it only once the last step is published."""
@@ -109,8 +135,8 @@ class Scheduler:
     def _admit(self) -> None:
         last_version = min(self._published + self._bound, self._shape.steps - 1)
         ceiling = (last_version - self._next_version + 1) * self._shape.batch_groups
-        while len(self._buffer) < min(self._window.groups, ceiling):
-            group = Group(next(self._group_ids), self._mix.next())
+        while len(self._buffer) < min(self._window.groups, ceiling) and (source := self._mix.next()):
+            group = Group(next(self._group_ids), source)
             waits = self._settings.stragglers == "wait"
             group.slots = [self._start(group, protected=waits) for _ in range(self._shape.group_size)]
             self._buffer.update(group)

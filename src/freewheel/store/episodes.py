@@ -1,7 +1,6 @@
 """episodes.db: every episode of a run, and the redo log of its steps."""
 
 import json
-import reprlib
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +8,8 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from freewheel.errors import InputError
-from freewheel.records import Episode, FinalState, StepRecord, Trace
+from freewheel.jsonable import as_json
+from freewheel.records import Episode, FinalState, StepRecord, Task, ToolCall, Trace
 from freewheel.store.blobs import pack_traces, unpack_traces
 from freewheel.store.folder import FORMAT, check_format
 
@@ -37,7 +37,10 @@ CREATE TABLE episodes (
 CREATE INDEX episodes_by_step ON episodes (step);
 CREATE TABLE steps (step INTEGER PRIMARY KEY, record TEXT NOT NULL);
 """
-_DETAILS = ("reward_parts", "turn_rewards", "messages", "info", "touched", "error", "seconds")
+_DETAILS = (
+    *("reward_parts", "turn_rewards", "credits", "reward_version"),
+    *("messages", "final_text", "info", "touched", "restarts", "error", "seconds"),
+)
 
 
 class EpisodeWriter:
@@ -140,6 +143,16 @@ class EpisodeReader:
             details = json.loads(row.pop("details"))
             yield row | details | {"traces": traces}
 
+    def scored(self) -> Iterator[Episode]:
+        """The training episodes that have a reward, with each group's together."""
+        query = """SELECT * FROM episodes WHERE evaluation = '' AND reward NOT NULL ORDER BY "group", id"""
+        for row in self._db.execute(query):
+            details = json.loads(row["details"])
+            details["task"] = Task(details["task"])
+            details["tool_calls"] = [ToolCall(**call) for call in details["tool_calls"]]
+            columns = {name: row[name] for name in ("id", "source", "group", "ending", "reward")}
+            yield Episode(**details, **columns, traces=unpack_traces(row["traces"]))
+
     def names(self, column: Literal["evaluation", "source"]) -> list[str]:
         return [name for (name,) in self._db.execute(f"SELECT DISTINCT {column} FROM episodes") if name]
 
@@ -161,12 +174,4 @@ def _details(episode: Episode) -> str:
     try:
         return json.dumps(details, allow_nan=False)
     except (TypeError, ValueError, RuntimeError):
-        # An episode is worth more than the exact form of something odd in its `info`.
-        return json.dumps({name: _as_json(value) for name, value in details.items()})
-
-
-def _as_json(value: Any) -> Any:
-    try:
-        return json.loads(json.dumps(value, default=repr, skipkeys=True), parse_constant=lambda _: None)
-    except (ValueError, RuntimeError):
-        return reprlib.repr(value)
+        return json.dumps({name: as_json(value) for name, value in details.items()})

@@ -22,6 +22,7 @@ class RunFolder:
         self.events = path / "events.jsonl"
         self.spans = path / "spans.jsonl"
         self.summary = path / "summary.json"
+        self.usage = path / "usage.json"
         self.episodes = path / "episodes.db"
         self._checkpoints = path / "checkpoints"
 
@@ -53,10 +54,11 @@ class RunFolder:
                 f"run.dir: {self.path} can't be made: {error.strerror}. Choose another."
             ) from None
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        partial = self.summary.with_suffix(".partial")
-        partial.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
-        partial.replace(self.summary)
+    @staticmethod
+    def write_json(path: Path, content: dict[str, Any]) -> None:
+        partial = path.with_suffix(".partial")
+        partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        partial.replace(path)
 
     def checkpoint_steps(self) -> list[int]:
         numbers = (path.name.removeprefix("step_") for path in self._checkpoints.glob("step_*"))

@@ -83,7 +83,6 @@ class Vault(Env):
         )
         # Not seeded by the task: an episode that was slow once need not be slow when it is tried again.
         self._latency_rng = random.Random()
-        self._opened = False
         return f"{RULES if self._settings.instructions else GOAL}\n{json.dumps(self._world.look())}"
 
     @tool
@@ -131,12 +130,12 @@ class Vault(Env):
             vault_id: The vault's id, exactly as it is listed.
             code: The six digits that the terminal gave.
         """
-        self._opened = await self._act(self._world.opens_vault, vault_id, code)
+        opened = self.info["opened"] = await self._act(self._world.opens_vault, vault_id, code)
         self.finish()
-        return "The vault opens." if self._opened else "The vault stays shut."
+        return "The vault opens." if opened else "The vault stays shut."
 
     async def reward(self, episode: Episode) -> float:
-        return float(self._opened)
+        return float(self.info.get("opened", False))
 
     def demonstrate(self, task: Task) -> Script:
         return play(task["seed"], VaultOptions.model_validate(self.options).habits)

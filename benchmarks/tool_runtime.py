@@ -1,0 +1,112 @@
+"""Tool calls through worker processes: how many a second, and what becomes of episodes amid faults."""
+
+import asyncio
+import os
+import random
+import time
+from collections import Counter
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+
+import freewheel as fw
+from freewheel.chat.hermes import format_call
+from freewheel.recipe.loading import load_recipe
+from freewheel.records import Episode
+from freewheel.rollout.scripted import play_script, saying
+from freewheel.rollout.stage import Stages
+from freewheel.run.interrupts import run_interruptibly
+
+CONCURRENCY, CALLS_AN_EPISODE, TIMEOUT = 256, 10, 2.0
+FAULTS = {"raise": 0.01, "hang": 0.00005, "kill": 0.00005}
+
+
+class Trivial(fw.Env):
+    @classmethod
+    def tasks(cls, split: str, options: dict[str, Any]) -> list[dict[str, Any]]:
+        return [{}]
+
+    def reset(self, task: fw.Task) -> str:
+        return "Go."
+
+    @fw.tool
+    def act(self, how: str) -> str:
+        """A plain method, so each call also crosses to its episode's thread."""
+        if how == "raise":
+            raise ConnectionError("planted")
+        while how == "hang":
+            pass
+        if how == "kill":
+            os._exit(1)
+        return how
+
+    def reward(self, episode: fw.Episode) -> float:
+        return 1
+
+
+def megabytes() -> float:
+    total = 0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total / 1e6
+
+
+async def drive(calls: int, faults: dict[str, float]) -> tuple[Counter[str], float, list[float]]:
+    source = {
+        "env": f"{Path(__file__).absolute()}:Trivial",
+        "name": "vault",
+        "tool_workers": 2,
+        "tool_timeout": TIMEOUT,
+    }
+    stages, chance, counts, memory = Stages(), random.Random(0), Counter[str](), list[float]()
+    stage = await stages.load(load_recipe("vault-grpo", {"source": [source]}).source[0])
+
+    async def play() -> None:
+        while counts["calls"] < calls:
+            plan = chance.choices(
+                [*faults, "work"], [*faults.values(), 1 - sum(faults.values())], k=CALLS_AN_EPISODE
+            )
+            episode, planted = Episode(stage.tasks[0]), next((how for how in plan if how != "work"), "sound")
+            counts["started"] += 1
+            await play_script(
+                stage, episode, saying(format_call("act", {"how": how}) for how in plan), scored=True
+            )
+            assert (episode.reward is None) != (episode.error is None)
+            counts.update(
+                {
+                    f"{planted}, {'failed' if episode.error else 'finished'}": 1,
+                    "calls": len(episode.tool_calls),
+                }
+            )
+            counts["restarts"] += episode.restarts
+            if counts["calls"] >= (len(memory) + 1) * calls / 10:
+                memory.append(megabytes())
+
+    async with AsyncExitStack() as cleanup:
+        await stages.start(cleanup, trial=False)
+        started = time.perf_counter()
+        await asyncio.gather(*(play() for _ in range(CONCURRENCY)))
+        return counts, time.perf_counter() - started, memory
+
+
+def main() -> None:
+    speeds = [
+        counts["calls"] / seconds
+        for counts, seconds, _ in (run_interruptibly(drive(30_000, {})) for _ in range(3))
+    ]
+    print(f"With no faults: {median(speeds):,.0f} calls a second ({min(speeds):,.0f} to {max(speeds):,.0f})")
+    counts, seconds, memory = run_interruptibly(drive(100_000, FAULTS))
+    print(f"With faults, in {seconds:.0f} s: {dict(sorted(counts.items()))}")
+    assert counts["started"] == sum(count for name, count in counts.items() if "," in name)
+    sound = counts["sound, finished"] / (counts["sound, finished"] + counts["sound, failed"])
+    print(f"Episodes with no planted fault that finished: {sound:.2%}")
+    print(f"Megabytes in all processes, after each tenth: {' '.join(f'{each:.0f}' for each in memory)}")
+    print(f"Processes left: {len(psutil.Process().children(recursive=True))}")
+
+
+if __name__ == "__main__":
+    main()

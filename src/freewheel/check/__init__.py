@@ -1,0 +1,1 @@
+"""Tests environments and rewards with scripts in place of a model."""

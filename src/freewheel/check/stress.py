@@ -1,0 +1,122 @@
+"""Drives an environment with many episodes at once, and reads how its tools and hooks bore it."""
+
+import asyncio
+import itertools
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from freewheel.check.findings import Finding, Load, ToolReading
+from freewheel.check.made_up import made_up_turns
+from freewheel.envs.loading import overrides
+from freewheel.recipe.rollout import PlaySettings
+from freewheel.records import Episode, ToolCall, latencies
+from freewheel.rollout.scripted import demonstration, play_script, saying
+from freewheel.rollout.stage import Stage
+
+GRAVE_SHARE = 0.02
+GRAVE_UNSCORED_SHARE = 0.8
+JUDGED_EPISODES = 8
+"""A judge costs money, so only this many episodes are scored where there is one."""
+
+
+async def drive(
+    stage: Stage[PlaySettings], played: list[Episode], *, concurrency: int, count: int, seconds: float
+) -> None:
+    """Add up to `count` episodes to `played`, demonstrations and made-up ones by turns. None starts late."""
+    numbers, deadline = iter(range(len(played), len(played) + count)), time.monotonic() + seconds
+    has_script = overrides(stage.host.env, "demonstrate")
+
+    async def play_some() -> None:
+        for number in itertools.takewhile(lambda _: time.monotonic() < deadline, numbers):
+            # A prime stride reaches all through a file, and not only its top.
+            task = stage.tasks[number // 2 * 7919 % len(stage.tasks)]
+            made_up = saying(made_up_turns(stage, task, number // (1 + has_script)))
+            script = demonstration if has_script and number % 2 else made_up
+            scored = stage.settings.reward.judge is None or number < JUDGED_EPISODES
+            await play_script(stage, episode := Episode(task, number), script, scored=scored)
+            episode.messages.clear()
+            played.append(episode)
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(concurrency):
+            group.create_task(play_some())
+
+
+def read_load(stage: Stage[PlaySettings], played: Sequence[Episode], concurrency: int) -> Load:
+    readings = {}
+    for name in stage.host.tools:
+        calls = _calls_to(name, played)
+        seconds = [call.seconds for call in calls if call.valid]
+        p50, p99 = latencies(seconds) if seconds else (None, None)
+        crashes, timeouts = (sum(call.fault == fault for call in calls) for fault in ("crash", "timeout"))
+        readings[name] = ToolReading(
+            len(calls),
+            sum(call.error for call in calls),
+            crashes,
+            timeouts,
+            sum(call.retries for call in calls),
+            p50,
+            p99,
+        )
+    return Load(concurrency, len(played), sum(episode.error is not None for episode in played), readings)
+
+
+def find_faults(
+    stage: Stage[PlaySettings], played: Sequence[Episode], *, thorough: bool
+) -> Iterator[Finding]:
+    by_cause: dict[tuple[str, str], list[Episode]] = defaultdict(list)
+    for episode in played:
+        if episode.error:
+            last = episode.tool_calls[-1] if episode.tool_calls else None
+            hook = re.match(r"its worker was lost in \w+|the episode|\w*", episode.error)
+            by_cause[
+                (last.name, last.fault) if last and last.fault else ("", hook[0] if hook else "")
+            ].append(episode)
+    for (tool, cause), episodes in by_cause.items():
+        total = len(_calls_to(tool, played) if tool else played)
+        if cause == "unscored":
+            total = len(episodes) + sum(episode.reward is not None for episode in played)
+        first = episodes[0]
+        given = f", given {first.tool_calls[-1].arguments!r:.100}" if tool else ""
+        what = f"calls to {tool}" if tool else "episodes"
+        seen = f"{len(episodes)} of {total} {what} failed. On task {first.task.id}{given}: {first.error}"
+        timed_out = cause in ("timeout", "the episode")
+        limit = GRAVE_UNSCORED_SHARE if cause == "unscored" else GRAVE_SHARE
+        # A run may never need demonstrations, and a warm start that does refuses by itself.
+        grave = len(episodes) >= max(2, limit * total) and (thorough or cause != "demonstrate")
+        yield Finding(
+            "timeout" if timed_out else "fault", stage.settings.key, seen, _mend(tool, timed_out), grave
+        )
+
+
+def find_doubts(where: str, load: Load, played: Sequence[Episode]) -> Iterator[Finding]:
+    for name, tool in load.tools.items():
+        if tool.retries:
+            seen = f"{tool.calls} calls to {name} needed {tool.retries} retries"
+            yield Finding(
+                "fault", where, seen, "Retries hide that, but each holds up its episode.", grave=False
+            )
+        if not any(call.valid for call in _calls_to(name, played)):
+            mend = "Call it in `demonstrate`."
+            yield Finding(
+                "design", where, f"no valid call to {name} was made, so it is untested", mend, grave=False
+            )
+
+
+def _mend(tool: str, timed_out: bool) -> str:
+    if timed_out:
+        return (
+            "Give what it waits for a time limit of its own, lower tools.concurrency, or raise the time-out."
+        )
+    if tool:
+        return (
+            "If the arguments are at fault, raise fw.ToolError so that the model is told. If a service is "
+            "flaky and the call is safe to repeat, mark it @fw.tool(idempotent=True)."
+        )
+    return "It must work for every task and whatever the model does, or those episodes drop out of training."
+
+
+def _calls_to(tool: str, played: Sequence[Episode]) -> list[ToolCall]:
+    return [call for episode in played for call in episode.tool_calls if call.name == tool]

@@ -1,0 +1,44 @@
+"""How `freewheel rescore` prints its result."""
+
+from dataclasses import asdict
+from typing import Any
+
+from freewheel.run.rescoring import Rescoring
+from freewheel.terminal import printable
+
+SHOWN = 20
+
+
+def rescoring_as_json(result: Rescoring) -> dict[str, Any]:
+    return {
+        "episodes": result.episodes,
+        "groups": result.groups,
+        "old_reward": result.old_total / result.episodes,
+        "new_reward": result.new_total / result.episodes,
+        "old_versions": sorted(result.old_versions),
+        "new_versions": sorted(result.new_versions),
+        "unscored": dict(result.unscored),
+        "changes": [asdict(change) for change in result.changes],
+    }
+
+
+def format_rescoring(result: Rescoring) -> str:
+    facts = rescoring_as_json(result)
+    moved = [change for change in result.changes if change.old_rank != change.new_rank]
+    rewarded = sum(change.old_reward != change.new_reward for change in result.changes)
+    lines = [
+        f"Reward version {', '.join(facts['old_versions'])} -> {', '.join(facts['new_versions'])}",
+        f"Mean reward {facts['old_reward']:.3f} -> {facts['new_reward']:.3f} over {result.episodes} episodes",
+        f"{rewarded} changed reward. {len(moved)} changed rank, "
+        f"in {len({change.group for change in moved})} of {result.groups} groups.",
+        *(f"{count} could not be scored: {cause}" for cause, count in result.unscored.most_common(3)),
+    ]
+    moved.sort(key=lambda change: -abs(change.new_rank - change.old_rank))
+    lines += [
+        f"  episode {each.id} ({each.source}, task {each.task_id}): rank {each.old_rank} -> {each.new_rank}, "
+        f"reward {each.old_reward:g} -> {each.new_reward:g}"
+        for each in moved[:SHOWN]
+    ]
+    if len(moved) > SHOWN:
+        lines.append(f"  and {len(moved) - SHOWN} more; --json lists all.")
+    return printable("\n".join(lines))

@@ -1,0 +1,1 @@
+"""Reads users' files: text, and rows in any of the usual formats."""

@@ -1,0 +1,80 @@
+"""Rows from Parquet files and Hugging Face data sets. Each comes with its number."""
+
+import datetime
+import decimal
+import json
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from freewheel.datafiles.json_rows import Rows, check_nesting
+from freewheel.errors import InputError, suggest
+from freewheel.extras import need
+
+
+def read_parquet(path: Path) -> Rows:
+    parquet = need("pyarrow.parquet", "datasets", f"Reading {path}")
+    try:
+        yield from _plain_rows(parquet.ParquetFile(path).iter_batches(), str(path))
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Paths in a recipe are relative to the recipe.") from None
+    except (OSError, ValueError, NotImplementedError) as error:
+        raise InputError(f"{path} can't be read as Parquet: {error}") from None
+
+
+def read_dataset(name: str, split: str) -> Rows:
+    """`name` is a folder, or a hub name with an optional `:configuration`."""
+    need("huggingface_hub", "datasets", f"Reading {name}").constants.HF_HUB_DISABLE_TELEMETRY = True
+    datasets = need("datasets", "datasets", f"Reading {name}")
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    try:
+        if any((Path(name) / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
+            found = datasets.load_from_disk(name)
+        else:
+            found = datasets.load_dataset(*([name] if Path(name).is_dir() else name.split(":", 1)))
+    except Exception as error:  # the library has errors of many unrelated kinds
+        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        raise InputError(
+            f"The data set {name} can't be loaded ({reason}). Check its name and your access."
+        ) from None
+    if isinstance(found, dict):
+        split = "validation" if split == "val" and split not in found and "validation" in found else split
+        if split not in found:
+            raise InputError(
+                f"The data set {name} has no split '{split}'. Set `split`. {suggest(split, found)}"
+            )
+        found = found[split]
+    return _plain_rows(found.with_format("arrow").iter(batch_size=2**14), name)
+
+
+def _plain_rows(batches: Iterable[Any], name: str) -> Rows:
+    types, number = need("pyarrow", "datasets", name).types, 0
+    already_plain = (
+        types.is_string,
+        types.is_large_string,
+        types.is_integer,
+        types.is_float64,
+        types.is_boolean,
+    )
+    for batch in batches:
+        odd = [each.name for each in batch.schema if not any(test(each.type) for test in already_plain)]
+        for row in batch.to_pylist():
+            number += 1
+            for column in odd:
+                try:
+                    check_nesting([row[column]])
+                    row[column] = json.loads(json.dumps(row[column], default=_as_text))
+                except (TypeError, ValueError) as error:
+                    raise InputError(
+                        f"{name}, row {number}, column '{column}': {error}. Drop the column."
+                    ) from None
+            yield number, row
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, decimal.Decimal | datetime.timedelta | uuid.UUID):
+        return str(value)
+    raise TypeError(f"JSON can't hold its {type(value).__name__}")

@@ -1,0 +1,1 @@
+"""Questions about CSV and Parquet files, answered with SQL."""

@@ -1,0 +1,84 @@
+"""Where an environment's episodes run, in workers or in this process, and how one survives a lost worker."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from freewheel.envs.env import Env
+from freewheel.envs.instance import Answer, EnvFault, Instance
+from freewheel.envs.loading import overrides
+from freewheel.envs.pool import ISOLATING_SUSPICION, WorkerLost, WorkerPool, env_runtime
+from freewheel.envs.prepared import Prepared, prepare
+from freewheel.envs.session import Link, Session
+from freewheel.envs.sources import find_sources
+from freewheel.envs.throttle import Throttle
+from freewheel.envs.tools import find_tools
+from freewheel.recipe.rollout import PlaySettings
+
+Result = TypeVar("Result")
+
+
+class Host:
+    """Making one starts nothing. Episodes can be played inside `async with host.running()`."""
+
+    def __init__(self, env: type[Env], settings: PlaySettings) -> None:
+        self.env, self.settings, self.tools = env, settings, find_tools(env)
+        self.sources = find_sources(env)
+        self.throttle = Throttle(settings.tool_concurrency, settings.tool_rate)
+        self.place: WorkerPool | _Here
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Host"]:
+        if not self.settings.tool_workers:
+            async with prepare(self.env, self.settings) as prepared:
+                self.place = _Here(prepared)
+                yield self
+            return
+        with env_runtime() as runtime:
+            awaits_close = overrides(self.env, "close")
+            async with WorkerPool(
+                runtime, self.settings, self.sources, awaits_close=awaits_close
+            ) as self.place:
+                yield self
+
+    async def play(self, work: Callable[[Session], Awaitable[Result]], seconds: float) -> Result:
+        """Run `work` on a new instance, and again from the start if another episode costs it its worker."""
+        suspicion, deadline = 0, asyncio.get_running_loop().time() + seconds
+        try:
+            async with asyncio.timeout_at(deadline) as limit:
+                while True:
+                    link = await self.place.link(isolated=suspicion >= ISOLATING_SUSPICION)
+                    try:
+                        async with Session(
+                            link, self.env, self.tools, self.settings, self.throttle, deadline
+                        ) as session:
+                            return await work(session)
+                    except WorkerLost as lost:
+                        suspicion += lost.suspicion
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise EnvFault(f"the episode took over {seconds:g} s (episode_timeout)") from None
+
+
+class _Here:
+    def __init__(self, prepared: Prepared) -> None:
+        self._prepared = prepared
+
+    async def link(self, *, isolated: bool) -> Link:
+        return _DirectLink(Instance(self._prepared))
+
+
+class _DirectLink:
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+
+    async def ask(self, request: str, *args: Any) -> Answer:
+        return await self._instance.answer(request, *args)
+
+    async def interrupt(self) -> bool:
+        return await self._instance.caller.settle(0)  # a thread can't be stopped, only left behind
+
+    async def close(self, seconds: float) -> Answer:
+        return await self._instance.answer("close")

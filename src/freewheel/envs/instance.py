@@ -1,0 +1,204 @@
+"""One episode's environment object, wherever it lives. Its faults are told from the model's mistakes."""
+
+import asyncio
+import copy
+import inspect
+import json
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from pydantic_core import to_jsonable_python
+
+from freewheel.chat.hermes import format_call
+from freewheel.chat.messages import as_messages
+from freewheel.envs.caller import Caller
+from freewheel.envs.env import Env, ToolError
+from freewheel.envs.loading import describe_fault, overrides
+from freewheel.envs.prepared import Prepared
+from freewheel.errors import Unscored
+from freewheel.jsonable import as_json
+from freewheel.records import Episode, Message, Task
+
+FINAL_PART = "reward"
+"""The name of the part when `reward` returns a bare number."""
+Parts: TypeAlias = list[tuple[str, float]]
+Outcome: TypeAlias = Literal["done", "refused", "invalid"]
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=lambda part: to_jsonable_python(part, fallback=str))
+
+
+class EnvFault(Exception):
+    """The environment, not the model, went wrong. The episode fails and is never scored."""
+
+
+@dataclass
+class Answer:
+    """What a request gave, and what the environment noted meanwhile. It holds only plain data."""
+
+    value: Any = None
+    fault: str | None = None
+    finished: bool = False
+    credits: Parts = field(default_factory=list)
+    touched: list[str] = field(default_factory=list)
+    info: Any = None
+    """Sent only when the episode may be over, since it can be large."""
+
+
+class Instance:
+    def __init__(self, prepared: Prepared, on_busy: Callable[[bool], None] = lambda busy: None) -> None:
+        self._prepared, self.caller = prepared, Caller(on_busy)
+        self._env: Env
+        self._made = self._restored = False
+        self._touches_sent = 0
+        self._script: Any = None
+
+    async def answer(self, request: str, *args: Any) -> Answer:
+        answer = Answer()
+        try:
+            if not self._made and request != "close":
+                await self._make()
+            answer.value = await getattr(self, f"_{request}")(*args)
+            if self._made:
+                credits, self._env._credits = self._env._credits, []
+                answer.credits = [(str(name), _finite("add_reward", name, value)) for name, value in credits]
+        except EnvFault as fault:
+            answer.fault = str(fault)
+        if self._made:
+            answer.finished, answer.touched = self._env._finished, self._env._touched[self._touches_sent :]
+            self._touches_sent += len(answer.touched)
+            if answer.fault or request in ("reward", "close"):
+                answer.info = as_json(self._env.info)
+        return answer
+
+    async def _make(self) -> None:
+        prepared = self._prepared
+        try:
+            self._env = Env.__new__(prepared.env)
+        except TypeError as error:
+            raise _fault(f"making {prepared.env.__name__}", error) from None
+        options = copy.deepcopy(prepared.settings.options)
+        vars(self._env).update(options=options, shared=prepared.shared, _judge=prepared.judge)
+        if overrides(prepared.env, "__init__"):
+            await self._hook("__init__")
+        self._made = True
+
+    async def _reset(self, task: Task) -> list[Message]:
+        # A copy, since a group's episodes share their task.
+        return _messages_from("reset", await self._hook("reset", copy.deepcopy(task)))
+
+    async def _respond(self, text: str) -> list[Message]:
+        response = await self._hook("respond", text)
+        return [] if response is None else _messages_from("respond", response)
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> tuple[str, Outcome]:
+        tool, limit = self._prepared.tools[name], self._prepared.settings.tool_max_output
+        try:
+            checked = tool.check(arguments)
+        except ValueError as mistake:
+            return _as_text(f"Error: bad call to {name}: {mistake}.", limit), "invalid"
+        except Exception as error:  # from a validator of the user's own
+            raise _fault(f"checking the arguments of {name}", error) from None
+        try:
+            return _as_text(await self.caller.call(getattr(self._env, tool.method), **checked), limit), "done"
+        except ToolError as error:
+            return _as_text(f"Error: {error}", limit), "refused"
+        except BaseException as error:
+            self._env._credits = []  # or a retry would be paid for this attempt too
+            if isinstance(error, Exception):
+                raise _fault(f"the tool {name}", error) from None
+            raise
+
+    async def _restore(self, info: dict[str, Any], touched: list[str]) -> None:
+        self._env.info, self._env._touched, self._touches_sent = info, touched, len(touched)
+        self._restored = True  # it is never reset, so it has nothing to close
+
+    async def _reward(self, episode: Episode) -> Parts:
+        episode.info, episode.touched = self._env.info, self._env._touched
+        score = await self._hook("reward", episode)
+        parts = score if isinstance(score, Mapping) else {FINAL_PART: score}
+        return [(str(name), _finite("reward", name, value)) for name, value in parts.items()]
+
+    async def _demonstrate(self, task: Task, result: Any) -> str | None:
+        """The text of the next scripted turn, given the last one's result."""
+
+        def send() -> Any:
+            with suppress(StopIteration):
+                return self._script.send(result)
+
+        try:
+            self._script = self._script or self._env.demonstrate(copy.deepcopy(task))
+            if inspect.isasyncgen(self._script):
+                turn = await self._script.asend(result)
+            else:
+                # A script beside plain hooks may use what they hold, so it runs on their thread.
+                turn = await self.caller.call(send) if self.caller.has_thread else send()
+        except StopAsyncIteration:
+            return None
+        except Exception as error:
+            raise _fault("demonstrate", error) from None
+        return None if turn is None else _turn_text(turn)
+
+    async def _close(self) -> None:
+        seconds = self._prepared.settings.tool_timeout
+        try:
+            if self._made and not self._restored and overrides(self._prepared.env, "close"):
+                # What a cancelled call is still opening can only be closed once that call has returned.
+                await self.caller.settle(seconds)
+                async with asyncio.timeout(seconds):
+                    await self._hook("close")
+        except TimeoutError:
+            raise EnvFault(f"close took over {seconds:g} s") from None
+        finally:
+            self.caller.release()
+
+    async def _hook(self, name: str, *args: Any) -> Any:
+        if not callable(method := getattr(self._env, name)):
+            raise EnvFault(f"the attribute self.{name} hides the method {name}. Rename the attribute")
+        try:
+            return await self.caller.call(method, *args)
+        except Exception as error:
+            raise _fault(name, error) from None
+
+
+def _fault(where: str, error: Exception) -> EnvFault:
+    if isinstance(error, Unscored):
+        return EnvFault(f"unscored: {error}")
+    return EnvFault(f"{where} raised {describe_fault(error)}")
+
+
+def _messages_from(hook: str, value: Any) -> list[Message]:
+    try:
+        return list(as_json(as_messages(value)))
+    except ValueError as error:
+        raise EnvFault(f"{hook} returned something wrong: {error}") from None
+
+
+def _turn_text(turn: Any) -> str:
+    try:
+        return "\n".join(
+            part if isinstance(part, str) else format_call(part["name"], part.get("arguments", {}))
+            for part in (turn if isinstance(turn, list) else [turn])
+        )
+    except (KeyError, TypeError, AttributeError):
+        raise EnvFault(
+            f"demonstrate yielded {turn!r:.80}. "
+            'Yield text, {"name": ..., "arguments": {...}} or a list of those'
+        ) from None
+
+
+def _as_text(result: Any, limit: int) -> str:
+    text = result if isinstance(result, str) else _ENCODER.encode(result)
+    if len(text) > limit:  # both ends are kept, since an error comes last
+        head, tail = text[: limit - limit // 2], text[len(text) - limit // 2 :]
+        text = f"{head}\n[{len(text) - limit} characters cut]\n{tail}"
+    # Half of a surrogate pair, as from a file name in an unknown encoding, can't be tokenised.
+    return text.encode(errors="replace").decode()
+
+
+def _finite(hook: str, name: str, value: Any) -> float:
+    with suppress(TypeError, ValueError, RuntimeError, OverflowError):  # as from an array of several
+        if not isinstance(value, str | bytes) and math.isfinite(number := float(value)):
+            return number
+    raise EnvFault(f"{hook} gave {value!r:.60} for '{name}', which is no finite number")

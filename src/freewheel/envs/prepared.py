@@ -1,0 +1,63 @@
+"""An environment class whose `setup` has been entered in this process."""
+
+import copy
+import inspect
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from freewheel.envs.env import Env
+from freewheel.envs.loading import describe_fault
+from freewheel.envs.tools import Tool, find_tools
+from freewheel.errors import InputError
+from freewheel.recipe.rollout import PlaySettings
+from freewheel.terminal import printable
+
+if TYPE_CHECKING:
+    from freewheel.rewards.judge import Judge
+
+
+@dataclass(frozen=True)
+class Prepared:
+    env: type[Env]
+    tools: dict[str, Tool]
+    settings: PlaySettings
+    shared: Any
+    judge: "Judge | None"
+
+
+@asynccontextmanager
+async def prepare(env: type[Env], settings: PlaySettings) -> AsyncIterator[Prepared]:
+    # `setup` is never told of the run's errors, so it can neither swallow one nor skip its clean-up.
+    entered, judge = AsyncExitStack(), None
+    try:
+        if settings.reward.judge:
+            from freewheel.rewards.judge import Judge  # its HTTP client is slow to import
+
+            entered.push_async_callback((judge := Judge(settings.reward.judge)).close)
+        try:
+            shared = await _enter(entered, env.setup(copy.deepcopy(settings.options)))
+        except Exception as error:
+            raise InputError(f"{env.__name__}.setup failed: {describe_fault(error)}") from None
+        yield Prepared(env, find_tools(env), settings, shared, judge)
+    finally:
+        try:
+            await entered.aclose()
+        except Exception as error:
+            message = f"{env.__name__}.setup failed on leaving: {describe_fault(error)}"
+            logging.getLogger("freewheel").warning(printable(message))
+
+
+async def _enter(stack: AsyncExitStack, manager: Any) -> Any:
+    """A generator or a context manager, plain or `async`."""
+    if inspect.isawaitable(manager):
+        manager = await manager
+    if inspect.isgenerator(manager):
+        return stack.enter_context(contextmanager(lambda: manager)())
+    if inspect.isasyncgen(manager):
+        return await stack.enter_async_context(asynccontextmanager(lambda: manager)())
+    if hasattr(manager, "__aenter__"):
+        return await stack.enter_async_context(manager)
+    return stack.enter_context(manager)

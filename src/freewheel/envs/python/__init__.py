@@ -1,0 +1,1 @@
+"""Maths with a stateful Python tool, in a sandbox."""

@@ -1,0 +1,1 @@
+"""Questions that take several look-ups in a corpus."""

@@ -1,0 +1,50 @@
+"""A made-up corpus of ships, ports and islands, which no model can answer from memory."""
+
+import random
+from functools import cache
+from typing import Any
+
+SHIPS, PORTS, ISLANDS = 240, 60, 20
+SYLLABLES = "ba dor el fen gar hol ith jun kel lom mar nor os pel quin ras sul tor ul ven".split()
+CROPS = (
+    "barley rice olives figs tea cotton flax millet grapes dates lemons pepper oats hops cocoa ginger "
+    "almonds maize lentils saffron"
+).split()
+
+
+@cache
+def archipelago() -> tuple[list[dict[str, str]], list[dict[str, Any]]]:
+    """The passages, and questions of two and three hops, each with the titles that lead to its answer."""
+    chance = random.Random(0)
+    every_name = [f"{a}{b}{c}".title() for a in SYLLABLES for b in SYLLABLES for c in SYLLABLES]
+    names = iter(chance.sample(every_name, SHIPS + PORTS + ISLANDS))
+    crop_of = {next(names): crop for crop in CROPS[:ISLANDS]}
+    island_of = {next(names): chance.choice(list(crop_of)) for _ in range(PORTS)}
+    founded = dict(zip(island_of, chance.sample(range(1400, 1900), PORTS), strict=True))
+    port_of = {next(names): chance.choice(list(island_of)) for _ in range(SHIPS)}
+    texts = {name: f"{name} is an island. Its main crop is {crop}." for name, crop in crop_of.items()}
+    for name, island in island_of.items():
+        texts[name] = (
+            f"{name} is a port. It was founded in {founded[name]}. It lies on the island of {island}."
+        )
+    for name, port in port_of.items():
+        texts[name] = f"{name} is a ship of {chance.randint(2, 4)} masts. Its home port is {port}."
+    questions = []
+    for ship, port in port_of.items():
+        island, home = island_of[port], f"the home port of the ship {ship}"
+        questions += [
+            {"question": f"On which island is {home}?", "answer": island, "hops": [ship, port]},
+            {
+                "question": f"In which year was {home} founded?",
+                "answer": str(founded[port]),
+                "hops": [ship, port],
+            },
+            {
+                "question": f"What is the main crop of the island that has {home}?",
+                "answer": crop_of[island],
+                "hops": [ship, port, island],
+            },
+        ]
+    return [
+        {"id": f"p{number}", "title": title, "text": texts[title]} for number, title in enumerate(texts)
+    ], questions

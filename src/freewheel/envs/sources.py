@@ -1,0 +1,73 @@
+"""An environment's source files as they were when it was loaded. A run keeps to these, whatever is edited."""
+
+import ast
+import hashlib
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import resolve_name
+from pathlib import Path
+from types import CodeType, ModuleType
+
+LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[1]), "<")
+_pinned: dict[str, bytes] = {}
+
+
+def read_source(path: Path) -> bytes:
+    return _pinned.get(str(path)) or path.read_bytes()
+
+
+def find_sources(env: type) -> dict[str, bytes]:
+    """The files that define it, and what those import from their own package or from no library."""
+    sources: dict[str, bytes] = {}
+    modules = [sys.modules.get(ancestor.__module__) for ancestor in env.__mro__[:-2]]
+    while modules:
+        module = modules.pop()
+        file = getattr(module, "__file__", None) or ""
+        if module and file.endswith(".py") and file not in sources and Path(file).is_file():
+            sources[file] = read_source(Path(file))
+            modules += [each for each in _imports(module, sources[file]) if _is_own(each, module)]
+    return sources
+
+
+def hashes(sources: Mapping[str, bytes]) -> list[str]:
+    return sorted(hashlib.sha256(source).hexdigest() for source in sources.values())
+
+
+def pin_sources(sources: Mapping[str, bytes]) -> None:
+    """Have this process import these in place of what is on disk."""
+    _pinned.update(sources)
+    sys.meta_path.insert(0, _PinnedFinder)
+
+
+def _imports(module: ModuleType, source: bytes) -> Iterator[ModuleType]:
+    # Only at the top level: what a function imports may not be loaded yet.
+    for node in ast.parse(source).body:
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
+        if isinstance(node, ast.ImportFrom):
+            origin = resolve_name("." * node.level + (node.module or ""), module.__package__)
+            names = [origin, *(f"{origin}.{name}" for name in names)]
+        yield from (sys.modules[name] for name in names if name in sys.modules)
+
+
+def _is_own(module: ModuleType, importer: ModuleType) -> bool:
+    same_package = module.__name__.partition(".")[0] == importer.__name__.partition(".")[0]
+    return same_package or not (getattr(module, "__file__", None) or "<").startswith(LIBRARIES)
+
+
+class _PinnedLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(_pinned[self.path], self.path)
+
+
+class _PinnedFinder:
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.origin not in _pinned:
+            return None
+        spec.loader = _PinnedLoader(name, spec.origin)
+        return spec

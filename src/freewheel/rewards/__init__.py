@@ -1,0 +1,1 @@
+"""Ways to score an episode that environments share."""

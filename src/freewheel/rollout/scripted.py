@@ -1,0 +1,66 @@
+"""Plays an episode whose turns come from a script instead of a model."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeAlias
+
+from freewheel.chat.hermes import parse_reply
+from freewheel.envs.instance import EnvFault
+from freewheel.envs.session import Session
+from freewheel.recipe.rollout import PlaySettings
+from freewheel.records import Episode
+from freewheel.rollout.stage import Stage
+from freewheel.rollout.turns import credit, react, score
+
+Script: TypeAlias = Callable[[Session], Callable[[Any], Awaitable[str | None]]]
+"""Given a session, a function from the last turn's result to the next turn's text, or None."""
+
+
+def demonstration(session: Session) -> Callable[[Any], Awaitable[str | None]]:
+    return session.demonstrate
+
+
+def saying(turns: Iterable[str]) -> Script:
+    fixed = list(turns)
+
+    def script(session: Session) -> Callable[[Any], Awaitable[str | None]]:
+        left = iter(fixed)
+
+        async def next_turn(result: Any) -> str | None:
+            return next(left, None)
+
+        return next_turn
+
+    return script
+
+
+async def play_script(stage: Stage[PlaySettings], episode: Episode, script: Script, *, scored: bool) -> None:
+    """Fill in `episode`. If the environment goes wrong it gets an `error`."""
+
+    async def converse(session: Session) -> float | None:
+        # A worked example in the prompt is context, as it is in a real episode.
+        episode.messages += [
+            message | {"weight": 0} if message["role"] == "assistant" else message
+            for message in await session.reset(episode)
+        ]
+        next_turn, result = script(session), None
+        while not episode.ending and episode.turns < stage.settings.max_turns:
+            if (text := await next_turn(result)) is None:
+                break
+            reply = parse_reply(text)
+            episode.messages.append(reply.as_message(len(episode.tool_calls)))
+            episode.turn_rewards.append(0.0)
+            reaction = await react(session, reply, episode)
+            episode.messages += reaction.messages
+            episode.final_text, episode.ending = reply.text, reaction.ending
+            credit(episode, session.take_credits())
+            results = [message["content"] for message in reaction.messages]
+            result = results[0] if len(results) == 1 else results
+        if not episode.turns:
+            raise EnvFault("demonstrate yielded no turn")
+        episode.ending = episode.ending or "max_turns"
+        return await score(session, episode, stage.settings.reward.weights) if scored else None
+
+    try:
+        await stage.play(episode, converse)
+    except EnvFault as fault:
+        episode.error = str(fault)

@@ -1,0 +1,118 @@
+"""Scores a run's stored episodes with the reward as it is now. The run folder is only read."""
+
+import asyncio
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, closing
+from dataclasses import dataclass, field
+from functools import partial
+
+from freewheel.envs.instance import EnvFault
+from freewheel.envs.session import Session
+from freewheel.errors import InputError, RunError
+from freewheel.recipe.recipe import Recipe
+from freewheel.recipe.rollout import PlaySettings
+from freewheel.records import Episode
+from freewheel.rollout.stage import Stage, Stages
+from freewheel.rollout.turns import score
+from freewheel.run.interrupts import run_interruptibly
+from freewheel.run.together import together
+from freewheel.store.episodes import EpisodeReader
+from freewheel.store.folder import RunFolder
+
+GROUPS_AT_ONCE = 8
+
+
+@dataclass
+class Change:
+    id: int
+    source: str
+    group: int
+    task_id: str
+    old_reward: float
+    new_reward: float
+    old_rank: int
+    new_rank: int
+    """1 is the best of the group, and equal rewards share a rank."""
+
+
+@dataclass
+class Rescoring:
+    episodes: int = 0
+    groups: int = 0
+    old_total: float = 0.0
+    new_total: float = 0.0
+    old_versions: set[str] = field(default_factory=set)
+    new_versions: set[str] = field(default_factory=set)
+    changes: list[Change] = field(default_factory=list)
+    """The episodes whose reward or rank is not what it was."""
+    unscored: Counter[str] = field(default_factory=Counter)
+
+    def add(self, group: list[tuple[Episode, float, float]]) -> None:
+        self.episodes, self.groups = self.episodes + len(group), self.groups + bool(group)
+        for episode, old, new in group:
+            self.old_total, self.new_total = self.old_total + old, self.new_total + new
+            old_rank = 1 + sum(other > old for _, other, _ in group)
+            new_rank = 1 + sum(other > new for _, _, other in group)
+            if (old, old_rank) != (new, new_rank):
+                where = (episode.id, episode.source, episode.group, episode.task.id)
+                self.changes.append(Change(*where, old, new, old_rank, new_rank))
+
+
+def rescore(folder: RunFolder, recipe: Recipe, source: str | None) -> Rescoring:
+    return run_interruptibly(_rescore(folder, recipe, source))
+
+
+async def _rescore(folder: RunFolder, recipe: Recipe, only: str | None) -> Rescoring:
+    result = Rescoring()
+    async with AsyncExitStack() as cleanup:
+        reader = cleanup.enter_context(closing(EpisodeReader(folder.episodes)))
+        wanted, loader = [only] if only else reader.names("source"), Stages()
+        stages = {
+            each.name: await loader.load(each, with_tasks=False)
+            for each in recipe.source
+            if each.name in wanted
+        }
+        if not stages:
+            raise InputError(f"The recipe has no source named {' or '.join(wanted) or 'as in the run'}.")
+        await loader.start(cleanup, trial=False)
+        episodes = (episode for episode in reader.scored() if episode.source in stages)
+        groups = (list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.group))
+
+        async def work() -> None:
+            for group in groups:
+                scores = await asyncio.gather(*(_score_again(each, stages, result) for each in group))
+                result.add([each for each in scores if each])
+
+        await together(*(work() for _ in range(GROUPS_AT_ONCE)))
+    if not result.episodes and result.unscored:
+        raise RunError(
+            f"No episode could be scored again: {result.unscored.most_common(1)[0][0]}. "
+            "`reset` and the tools don't run here, so `reward` must read only `episode` and `self.info`."
+        )
+    if not result.episodes:
+        raise InputError(f"{folder.path} holds no scored episode.")
+    result.changes.sort(key=lambda change: change.id)
+    return result
+
+
+async def _score_again(
+    episode: Episode, stages: Mapping[str, Stage[PlaySettings]], result: Rescoring
+) -> tuple[Episode, float, float] | None:
+    stage, old = stages[episode.source], episode.reward
+    assert old is not None
+    episode.reward = None
+    try:
+        new = await stage.host.play(partial(_reward, episode, stage.settings), stage.settings.episode_timeout)
+    except EnvFault as fault:
+        result.unscored[str(fault)] += 1
+        return None
+    result.old_versions.add(str(episode.reward_version))
+    result.new_versions.add(stage.reward_version)
+    return episode, old, new
+
+
+async def _reward(episode: Episode, settings: PlaySettings, session: Session) -> float:
+    await session.restore(episode)
+    return await score(session, episode, settings.reward.weights)

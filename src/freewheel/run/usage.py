@@ -1,0 +1,92 @@
+"""How tools and resources are used: metrics for each step, counts for the run, and word of what isn't."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from freewheel.records import Episode, ToolCall, latencies
+from freewheel.store.journal import Journal
+
+REPORT_EVERY_STEPS = 20
+NAMED = 10
+MAX_NAMES = 100_000
+"""Past this many, only the resources that are known already are counted."""
+
+
+def tool_metrics(episodes: Sequence[Episode], tools: Mapping[str, Collection[str]]) -> dict[str, float]:
+    """`tools` names each source's. A tool is judged only by the episodes of sources that offer it."""
+    metrics: dict[str, float] = {}
+    # Only real tools get a key: the model can make up any name.
+    for tool in dict.fromkeys(name for names in tools.values() for name in names):
+        calls: list[ToolCall] = []
+        rewards: dict[bool, list[float]] = {True: [], False: []}
+        offered, users = [episode for episode in episodes if tool in tools[episode.source]], 0
+        for episode in offered:
+            own = [call for call in episode.tool_calls if call.name == tool]
+            calls += own
+            users += bool(own)
+            if episode.reward is not None:
+                rewards[bool(own)].append(episode.reward)
+        row: dict[str, float] = {
+            "calls": len(calls),
+            "errors": sum(call.error for call in calls),
+            "faults": sum(call.fault is not None for call in calls),
+            "retries": sum(call.retries for call in calls),
+        }
+        if offered:
+            row["episode_share"] = users / len(offered)
+        if seconds := [call.seconds for call in calls if call.valid and call.seconds]:
+            row["seconds_p50"], row["seconds_p99"] = latencies(seconds)
+        row |= {
+            f"reward_{word}": fmean(rewards[used])
+            for word, used in (("with", True), ("without", False))
+            if rewards[used]
+        }
+        metrics |= {f"tools/{tool}/{name}": value for name, value in row.items()}
+    return metrics
+
+
+class Usage:
+    def __init__(
+        self, tools: Mapping[str, Collection[str]], resources: Mapping[str, Collection[str]], journal: Journal
+    ) -> None:
+        self.tools, self._journal = tools, journal
+        self._calls = {source: Counter(dict.fromkeys(names, 0)) for source, names in tools.items()}
+        self._touches = {source: Counter(dict.fromkeys(names, 0)) for source, names in resources.items()}
+        self._called_lately: dict[str, set[str]] = defaultdict(set)
+        self._reported: dict[tuple[str, str], list[str]] = {}
+
+    def add(self, episodes: Sequence[Episode]) -> None:
+        for episode in episodes:
+            names = [call.name for call in episode.tool_calls if call.valid]
+            self._calls[episode.source].update(names)
+            self._called_lately[episode.source].update(names)
+            touches = self._touches[episode.source]
+            touches.update(name for name in episode.touched if name in touches or len(touches) < MAX_NAMES)
+
+    def report_unused(self) -> None:
+        """Tools that fell out of use since the last report, and resources that have never been touched."""
+        for source, called in self._called_lately.items():
+            idle = [name for name in self.tools[source] if name not in called]
+            untouched = [name for name, count in self._touches[source].items() if not count]
+            self._report("unused_tools", source, idle, "has lately not called these tools")
+            self._report(
+                "unused_resources", source, untouched, f"has never touched {len(untouched)} of its resources"
+            )
+        self._called_lately.clear()
+
+    def counts(self) -> dict[str, Any]:
+        return {
+            source: {
+                "tools": dict(calls.most_common()),
+                "resources": dict(self._touches[source].most_common()),
+            }
+            for source, calls in self._calls.items()
+        }
+
+    def _report(self, kind: str, source: str, names: list[str], what: str) -> None:
+        if names and names != self._reported.get((kind, source)):
+            more = ", and more (see usage.json)" if len(names) > NAMED else ""
+            self._journal.event(kind, f"In {source} the model {what}: {', '.join(names[:NAMED])}{more}.")
+        self._reported[kind, source] = names

@@ -1,0 +1,43 @@
+"""A JSON server on loopback that answers as a test tells it to."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@contextmanager
+def serving(answer):
+    """`answer(body)` gives a status, a JSON value and headers. The server has `url` and `requests`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.requests.append({"path": self.path, "headers": self.headers, "body": body})
+            status, value, headers = answer(body)
+            content = json.dumps(value).encode()
+            self.send_response(status)
+            for name, text in {"Content-Length": str(len(content)), **headers}.items():
+                self.send_header(name, text)
+            self.end_headers()
+            self.wfile.write(content)
+
+        def log_message(self, *_):
+            pass
+
+    ThreadingHTTPServer.request_queue_size = 128
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.requests = f"http://127.0.0.1:{server.server_port}/v1", []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def says(text):
+    return 200, {"choices": [{"message": {"content": text}}]}, {}
+
+
+def verdict(score, reason="fine"):
+    return says(json.dumps({"reason": reason, "score": score}))

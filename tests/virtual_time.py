@@ -1,0 +1,25 @@
+"""An event loop whose clock jumps to the next timer, so that waits take no time."""
+
+import asyncio
+import selectors
+
+
+class _Skipping(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "deadlock: nothing is due"
+        self.now += timeout
+        return super().select(0)
+
+
+def run_virtually(main):
+    selector = _Skipping()
+    loop = asyncio.SelectorEventLoop(selector)
+    loop.time = lambda: selector.now
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        return runner.run(main)
+
+
+def now():
+    return asyncio.get_running_loop().time()
