@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/freewheel train vault-ppo
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -40,7 +40,7 @@ def test_a_run_mixes_its_sources_by_weight_and_improves_on_both(run):
     )
     for name in ("letters", "digits"):
         rewards = [row[key] for row in run.steps if (key := f"source/{name}/reward") in row]
-        assert fmean(rewards[-5:]) > fmean(rewards[:3]) + 0.3
+        assert fmean(rewards[:2]) < 0.35 and fmean(rewards[-5:]) > 0.5
 
 
 def test_what_goes_unused_is_named_once(run):

@@ -160,7 +160,8 @@ def test_sync_mode_learns_with_no_lag_from_python(tmp_path):
     assert summary == run.summary
     run.assert_counts_add_up()
     assert {row["train/staleness_max"] for row in run.steps} == {0}
-    assert run.steps[-1]["train/reward"] > run.steps[0]["train/reward"] + 0.3
+    # It may settle on spelling out a special token, of which 58% are letters.
+    assert run.steps[0]["train/reward"] < 0.35 and run.steps[-1]["train/reward"] > 0.55
     # Retention keeps what a replay from the oldest checkpoint needs, and nothing older.
     assert {each["trained_step"] for each in run.episodes()} == set(range(21, 26))
     assert not psutil.Process().children()
