@@ -19,6 +19,7 @@ class WarmStartSettings(OptimizerSettings):
     excerpt_batch_size: Positive = 32
     excerpt_turns: Positive = 2
     lr: Amount = 1e-5
+    threads: Positive | None = None
     seed: Seed | None = None
 
     @property

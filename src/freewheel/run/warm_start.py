@@ -71,7 +71,7 @@ async def imitate(
     assert settings is not None
     optimizer = {key: getattr(settings, key) for key in OptimizerSettings.model_fields}
     trainer = await crew.trainer(origin, recipe.trainer.model_copy(update=optimizer), None)
-    threads = recipe.trainer.threads or (await crew.placement()).cores
+    threads = settings.threads or recipe.trainer.threads or (await crew.placement()).cores
     steps = settings.excerpt_steps + settings.steps
     stepping = None
 
