@@ -1,18 +1,22 @@
 """Compares scheduling modes on the tiny model, in paired runs that train until they reach a reward."""
 
 import argparse
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean, median
 
+import tomli_w
 from measure import Measured, print_header, print_row, train
+
+from freewheel.recipe.loading import BUILT_IN
 
 UNTIMED_STEPS = 20
 # Reached when the mean training reward of so many steps passes it. No task is played twice in a run.
 TARGET_REWARD, TARGET_STEPS = 0.9, 10
 # The rate is lowered so that `sync` takes about 100 steps to the target.
-SLOW_LEARNER = ["trainer.lr=2.5e-4", "run.steps=400", "checkpoint.every=400", "warm_start.seed=0"]
+SLOW_LEARNER = ["trainer.lr=2.5e-4", "run.steps=400", "checkpoint.every=400"]
 HYBRID, ASYNC, SYNC = (["eval=[]", f"schedule.mode={mode}"] for mode in ("hybrid", "async", "sync"))
 LATENCY = [f"source.vault.options.{option}" for option in ("latency_median=0.1", "latency_sigma=1.5")]
 
@@ -23,7 +27,7 @@ class Comparison:
     sides: dict[str, list[str]]
     """The first is the baseline."""
     mostly_asleep: bool = False
-    """If true the baseline's seeds run at once: each uses a few hundredths of a core for twenty minutes."""
+    """If true the baseline's seeds run at once: each waits for tools nearly all of its twenty minutes."""
 
 
 COMPARISONS = {
@@ -41,10 +45,10 @@ def steps_to_target(run: Measured) -> int | None:
     return next((step for step in steps if fmean(rewards[step - TARGET_STEPS : step]) >= TARGET_REWARD), None)
 
 
-def measure(overrides: list[str], seed: int) -> dict[str, float]:
+def measure(recipe: str, overrides: list[str], seed: int) -> dict[str, float]:
     to_target = not any(override.startswith("run.steps=") for override in overrides)
     overrides = [*SLOW_LEARNER, *overrides, f"run.seed={seed}"]
-    with train("vault-ppo", overrides, lambda run: to_target and steps_to_target(run)) as run:
+    with train(recipe, overrides, lambda run: to_target and steps_to_target(run)) as run:
         rows, summary, reached = run.rows(), run.summary, steps_to_target(run)
     workers = [summary["workers"][name] for name in ("trainer", "engine")]
     generating, training = (sum(shares[name] for shares in workers) for name in ("generating", "training"))
@@ -65,8 +69,10 @@ def measure(overrides: list[str], seed: int) -> dict[str, float]:
     return figures
 
 
-def compare(comparison: Comparison, seeds: range) -> None:
-    runners = {side: partial(measure, comparison.shared + own) for side, own in comparison.sides.items()}
+def compare(recipe: str, comparison: Comparison, seeds: range) -> None:
+    runners = {
+        side: partial(measure, recipe, comparison.shared + own) for side, own in comparison.sides.items()
+    }
     baseline = next(iter(runners))
     results: dict[str, list[dict[str, float]]] = {side: [] for side in runners}
     if comparison.mostly_asleep:
@@ -89,11 +95,15 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(COMPARISONS):
         parser.error(f"there is no comparison named {unknown.pop()}")
-    with train("vault-ppo", [*SLOW_LEARNER, "run.steps=1", "eval=[]"]):
-        pass  # so that the warm start is cached
-    for name in arguments.names or COMPARISONS:
-        print(f"\n{name}: medians, with ranges\n", flush=True)
-        compare(COMPARISONS[name], range(arguments.pairs))
+    with train("vault-ppo", ["run.steps=1", "eval=[]"]) as first:
+        # Every run starts from this one warm start, whatever its seed and its environment's options.
+        table = tomllib.loads((BUILT_IN / "vault-ppo.toml").read_text())
+        del table["warm_start"]
+        table["model"] = {"name": str(first.folder / "checkpoints" / "step_0")}
+        (recipe := first.folder / "warm.toml").write_text(tomli_w.dumps(table))
+        for name in arguments.names or COMPARISONS:
+            print(f"\n{name}: medians, with ranges\n", flush=True)
+            compare(str(recipe), COMPARISONS[name], range(arguments.pairs))
 
 
 if __name__ == "__main__":
