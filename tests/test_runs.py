@@ -199,9 +199,11 @@ def test_an_episode_continues_across_a_sync(tmp_path):
         eventually(lambda: len(list(tmp_path.glob("spoke-*"))) == 8)
         os.kill(trainer, signal.SIGCONT)
         assert process.wait() == 0
-    second_batch = run.episodes(step=2)
-    assert len(second_batch) == 8
-    assert all(set(sampled_versions(each)) == {0, 1} and len(each["traces"]) == 1 for each in second_batch)
+    # By id, since episodes that start later may be trained on before these.
+    held = [each for each in run.episodes(state="trained") if 8 <= each["id"] < 16]
+    assert len(held) == 8
+    assert all(min(sampled_versions(each)) == 0 < max(sampled_versions(each)) for each in held)
+    assert all(len(each["traces"]) == 1 for each in held)
 
 
 @pytest.mark.parametrize("blow", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
