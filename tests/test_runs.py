@@ -179,7 +179,7 @@ def test_tokens_are_sampled_while_the_trainer_is_in_a_step(tmp_path):
         (trainer,) = run.pids("trainer")
         os.kill(trainer, signal.SIGSTOP)  # so its first step lasts until it is woken
         gate.touch()
-        eventually(lambda: count("steps") == 1 and count("episodes") == 16)
+        eventually(lambda: count("steps") == 1 and count("episodes") == 24)  # 8 began after the step did
         assert not run.steps
         os.kill(trainer, signal.SIGCONT)
         assert process.wait() == 0
