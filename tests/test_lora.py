@@ -4,7 +4,15 @@ from statistics import fmean
 
 import pytest
 import torch
-from models import CPU, action_logprobs, branching_traces, make_record, plain_model, step_with_gradients
+from models import (
+    CPU,
+    action_logprobs,
+    branching_traces,
+    make_record,
+    plain_model,
+    save_model,
+    step_with_gradients,
+)
 from peft import AutoPeftModelForCausalLM
 from pytest import approx
 from runs import RunFiles, freewheel, write_recipe
@@ -110,3 +118,15 @@ def test_a_lora_run_learns_resumes_without_its_cache_and_exports_merged_or_not(t
         len(tasks) == 16 and {row["task_id"]: row["first_solved"] for row in tasks if row["passes"]} == first
     )
     assert sum(row["train/tasks_first_solved"] for row in run.steps) == len(first)
+
+
+@pytest.mark.parametrize("published_in", [torch.bfloat16, torch.float32])
+def test_generation_from_frozen_weights_gives_the_trainers_logits(tmp_path, published_in):
+    folder = save_model(tmp_path, "llama", intermediate_size=2048, mlp_bias=True, initializer_range=0.05)
+    plain_model(folder).to(published_in).save_pretrained(folder)
+    layer = Policy(folder, CPU, torch.float32, LORA).model.model.layers[0].mlp.up_proj.base_layer
+    inputs = torch.randn(1, 5, layer.in_features, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.linear(inputs.double(), layer.weight.double(), layer.bias.double())
+    with torch.inference_mode():
+        # Rounding fp32 weights to 16 bits would be off by 1e-4 or so.
+        assert (layer(inputs) - expected).abs().max() < 5e-6
