@@ -24,29 +24,29 @@ keys: .venv/installed
 	$(BIN)/python tools/key_reference.py
 
 chaos: .venv/installed
-	$(BIN)/python tests/chaos.py
+	PYTHONPATH=tests $(BIN)/python -m support.chaos
 
 test-gpu: .venv/installed
 	$(BIN)/pytest -m gpu
 
 test-kernels: .venv/triton
-	TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR)/$< $(BIN)/pytest tests/test_interpreted_kernels.py
+	TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR)/$< $(BIN)/pytest tests/integration/model/test_interpreted_kernels.py
 
 gpu-report: .venv/installed
 	$(BIN)/python benchmarks/gpu_report.py $(PARTS)
 
 test-cluster: .venv/installed
-	tests/isolated.sh $(BIN)/pytest -m cluster -rP
+	tests/support/isolated.sh $(BIN)/pytest -m cluster -rP
 
 test-vllm: .venv/installed
 	$(BIN)/python -c "from freewheel.model.folder import find_model; find_model('HuggingFaceTB/SmolLM2-135M-Instruct')"
-	tests/isolated.sh $(BIN)/pytest -m vllm -rP --timeout 3600
+	tests/support/isolated.sh $(BIN)/pytest -m vllm -rP --timeout 3600
 
 test-sglang: .venv/sglang
-	FREEWHEEL_SGLANG_SOURCE=$(CURDIR)/$< $(BIN)/pytest tests/test_engine_contract.py -k sglang
+	FREEWHEEL_SGLANG_SOURCE=$(CURDIR)/$< $(BIN)/pytest tests/integration/engines/test_engine_contract.py -k sglang
 
 test-install: .venv/installed
-	PYTHON=$(PYTHON) tests/install.sh
+	PYTHON=$(PYTHON) tests/support/install.sh
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/versus_trl.py calculator

@@ -17,13 +17,13 @@ from typing import Any
 from measure import print_header, print_row
 
 from freewheel.cache import cache_root
-from freewheel.envs.bfcl.env import Bfcl
-from freewheel.recipe.loading import load_recipe
-from freewheel.recipe.recipe import Recipe
+from freewheel.commands.frozen_model import frozen_model
+from freewheel.config.loading import load_recipe
+from freewheel.config.recipe import Recipe
+from freewheel.envs.builtin.bfcl.env import Bfcl
+from freewheel.monitoring.eval_scores import Z_95
 from freewheel.records import Episode
-from freewheel.run.frozen import frozen_model
-from freewheel.run.scoring import Z_95
-from freewheel.run.together import together
+from freewheel.runtime.concurrency import run_concurrently
 from freewheel.store.episodes import EpisodeReader
 from freewheel.store.files import write_json
 from freewheel.store.folder import RunFolder
@@ -73,17 +73,17 @@ async def play(recipe: Recipe, results: Results, path: Path) -> None:
     settings = recipe.eval[0]
     async with AsyncExitStack() as cleanup:
         frozen = await frozen_model(recipe, [(settings, settings)], cleanup)
-        player = frozen.players[0]
-        left = enumerate(task for task in player.stage.tasks if task.id not in results)
+        runner = frozen.runners[0]
+        left = enumerate(task for task in runner.task_source.tasks if task.id not in results)
 
         async def play_some() -> None:
             for number, task in left:
                 episode = Episode(task, number, settings.name, number)
-                await player.play(episode, frozen.router)
+                await runner.play(episode, frozen.router)
                 results[task.id] = result(task, episode.reward, episode.tool_calls, episode.error)
                 write_json(path, results)
 
-        await frozen.serve(together(*(play_some() for _ in range(frozen.concurrency))))
+        await frozen.serve(run_concurrently(*(play_some() for _ in range(frozen.concurrency))))
 
 
 def print_comparison(before: Results, after: Results) -> None:

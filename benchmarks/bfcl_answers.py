@@ -8,10 +8,10 @@ import sys
 from collections import defaultdict
 from contextlib import AsyncExitStack
 
-from freewheel.recipe.loading import load_recipe
+from freewheel.config.loading import load_recipe
 from freewheel.records import Episode
 from freewheel.rollout.scripted import demonstration, play_script, saying
-from freewheel.rollout.stage import Stages
+from freewheel.rollout.task_source import TaskSources
 
 MAX_TURNS = 40
 
@@ -20,16 +20,16 @@ async def play(categories: list[str]) -> dict[str, list[tuple[Episode, Episode]]
     """By category, each task's episode with BFCL's answer and its episode with empty turns."""
     overrides = {"source.0.options": {"categories": categories}, "source.0.split": "all"}
     settings = load_recipe("bfcl", overrides | {"source.0.max_turns": MAX_TURNS}).source[0]
-    stages = Stages()
-    stage = await stages.load(settings)
+    task_sources = TaskSources()
+    task_source = await task_sources.load(settings)
     played = defaultdict(list)
     async with AsyncExitStack() as cleanup:
-        await stages.start(cleanup, trial=False)
-        for task in stage.tasks:
+        await task_sources.start(cleanup, trial=False)
+        for task in task_source.tasks:
             own = Episode(task)
             empty = Episode(task)
-            await play_script(stage, own, demonstration, scored=True)
-            await play_script(stage, empty, saying([""] * MAX_TURNS), scored=True)
+            await play_script(task_source, own, demonstration, scored=True)
+            await play_script(task_source, empty, saying([""] * MAX_TURNS), scored=True)
             played[task["category"]].append((own, empty))
     return played
 

@@ -5,7 +5,7 @@ import json
 import openai
 
 from freewheel import ToolError
-from freewheel.envs.calculator import evaluate
+from freewheel.envs.builtin.calculator import evaluate
 
 CLIENT = openai.AsyncOpenAI(api_key="unset")
 

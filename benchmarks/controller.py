@@ -13,19 +13,19 @@ from typing import Any
 import freewheel as fw
 from freewheel.chat.hermes import format_call
 from freewheel.chat.renderer import Renderer
+from freewheel.config.loading import load_recipe
+from freewheel.controller.rollout_loop import RolloutLoop
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.router import Router
 from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
-from freewheel.recipe.loading import load_recipe
-from freewheel.rollout.player import Player
-from freewheel.rollout.stage import Stages
-from freewheel.run.books import Books
-from freewheel.run.failure_watch import FailureWatch
-from freewheel.run.interrupts import run_interruptibly
-from freewheel.run.rollout_loop import RolloutLoop
+from freewheel.monitoring.failures import FailureMonitor
+from freewheel.rollout.runner import RolloutRunner
+from freewheel.rollout.task_source import TaskSources
+from freewheel.runtime.interrupts import run_interruptibly
 from freewheel.runtime.wire import encode
 from freewheel.schedule.scheduler import Scheduler, Shape
 from freewheel.store.folder import RunFolder
+from freewheel.store.run_store import RunStore
 
 TURNS = 40_960
 
@@ -75,20 +75,20 @@ async def seconds_per_turn(in_flight: int, turns: int, scratch: Path) -> float:
         [*renderer.vocabulary.encode(format_call("count", {"step": 1})), renderer.end_of_turn]
     )
     async with AsyncExitStack() as cleanup:
-        stages = Stages()
-        player = Player(await stages.load(recipe.source[0]), renderer, 10**6, recipe.rollout)
-        await stages.start(cleanup, trial=False)
+        task_sources = TaskSources()
+        runner = RolloutRunner(await task_sources.load(recipe.source[0]), renderer, 10**6, recipe.rollout)
+        await task_sources.start(cleanup, trial=False)
         scheduler = Scheduler(
             recipe.schedule, Shape(steps, in_flight // 8, 8, False), {"vault": 1}, time.monotonic
         )
-        books = Books(folder)
+        run_store = RunStore(folder)
         rollouts = RolloutLoop(
             scheduler,
-            {"vault": player},
+            {"vault": runner},
             Router([engine]),
-            books.database,
-            books.journal,
-            FailureWatch(books.journal, 1, 0),
+            run_store.database,
+            run_store.journal,
+            FailureMonitor(run_store.journal, 1, 0),
             0,
         )
         running = asyncio.create_task(rollouts.run())

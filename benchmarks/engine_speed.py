@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
+from freewheel.config.sections.workers import InferenceSettings
 from freewheel.engines.embedded.engine import EmbeddedEngine
 from freewheel.engines.protocol import Request
 from freewheel.model.folder import find_model
 from freewheel.model.policy import Policy
-from freewheel.recipe.workers import InferenceSettings
 
 QWEN3_06B = {
     "vocab_size": 151_936,

@@ -17,10 +17,10 @@ import httpx2
 import openai
 from measure import print_header, print_row, train
 
-from freewheel.envs.agents.wire import ChatAnswer, completion
-from freewheel.envs.calculator import Calculator
-from freewheel.envs.vault import Vault, world
-from freewheel.recipe.loading import load_recipe
+from freewheel.config.loading import load_recipe
+from freewheel.envs.builtin.calculator import Calculator
+from freewheel.envs.builtin.vault import Vault, world
+from freewheel.gateway.openai_chat import ChatAnswer, completion
 
 REPEATS = 3
 

@@ -20,8 +20,11 @@ from measure import print_header, print_row
 ROOT = Path(__file__).parents[1]
 PART_SECONDS = 480
 TESTS = {
-    "kernels": ["tests/test_gpu_kernels.py", "tests/test_gpu.py"],
-    "runs": ["tests/test_gpu_runs.py", "tests/test_gpu_scaling.py"],
+    "kernels": ["tests/integration/model/test_gpu_kernels.py", "tests/integration/model/test_gpu.py"],
+    "runs": [
+        "tests/integration/controller/test_gpu_runs.py",
+        "tests/integration/workers/test_gpu_scaling.py",
+    ],
 }
 MEASUREMENTS = {
     "training": "gpu.training:measure",

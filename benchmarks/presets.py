@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from measure import print_header, print_row, train
 
-from freewheel.recipe.algorithm import PRESETS
+from freewheel.config.sections.algorithm import PRESETS
 
 VARIANTS = [
     *(f"algorithm.name={name}" for name in PRESETS),

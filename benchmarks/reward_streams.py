@@ -9,10 +9,10 @@ from typing import Literal
 
 import numpy as np
 
-from freewheel.health.alarms import ALARMS
-from freewheel.health.monitor import Monitor
-from freewheel.recipe.loading import load_recipe
-from freewheel.run.batch_metrics import CLIPPED_SHARE
+from freewheel.config.loading import load_recipe
+from freewheel.monitoring.batch_metrics import CLIPPED_SHARE
+from freewheel.monitoring.health.alarms import ALARMS
+from freewheel.monitoring.health.monitor import Monitor
 
 STEPS = 200
 GROUP = 8

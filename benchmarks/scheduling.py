@@ -10,7 +10,7 @@ from statistics import fmean, median
 import tomli_w
 from measure import Measured, print_header, print_row, train
 
-from freewheel.recipe.loading import BUILT_IN
+from freewheel.config.loading import BUILT_IN
 
 UNTIMED_STEPS = 20
 # Reached when the mean training reward of so many steps passes it. No task is played twice in a run.

@@ -27,21 +27,21 @@ from vllm_server import HOST, serving
 
 from freewheel.chat.messages import call_arguments
 from freewheel.chat.reply import Reply
-from freewheel.envs.instance import EnvFault
-from freewheel.envs.session import Session
+from freewheel.commands.export.model_card import SERVED_NAME
+from freewheel.commands.export.run import export_policy
+from freewheel.commands.frozen_model import frozen_model
+from freewheel.config.loading import load_recipe
+from freewheel.config.recipe import Recipe
+from freewheel.config.sections.rollout import EvalSettings
+from freewheel.controller.eval_episodes import play_all
+from freewheel.envs.runtime.instance import EnvFault
+from freewheel.envs.runtime.session import Session
 from freewheel.model.folder import base_of
-from freewheel.recipe.loading import load_recipe
-from freewheel.recipe.recipe import Recipe
-from freewheel.recipe.rollout import EvalSettings
+from freewheel.monitoring.eval_scores import Z_95
 from freewheel.records import Episode, Message, ToolCall
-from freewheel.rollout.stage import Stage, Stages
+from freewheel.rollout.task_source import TaskSource, TaskSources
 from freewheel.rollout.turns import credit, react, score
-from freewheel.run.eval_episodes import play_all
-from freewheel.run.export import export_policy
-from freewheel.run.frozen import frozen_model
-from freewheel.run.model_card import SERVED_NAME
-from freewheel.run.pinning import as_trained
-from freewheel.run.scoring import Z_95
+from freewheel.startup.pinned_model import as_trained
 from freewheel.store.folder import RunFolder
 
 CONCURRENCY = 16
@@ -63,25 +63,27 @@ async def play_own(recipe: Recipe, settings: EvalSettings) -> tuple[list[Episode
     """As `freewheel eval` does. Also the tools that every episode has."""
     async with AsyncExitStack() as cleanup:
         frozen = await frozen_model(recipe, [(settings, settings)], cleanup)
-        (player,) = frozen.players
-        work = play_all(settings, player, frozen.router, itertools.count(), frozen.concurrency)
-        return await frozen.serve(work), [tool.schema for tool in player.stage.host.tools.values()]
+        (runner,) = frozen.runners
+        work = play_all(settings, runner, frozen.router, itertools.count(), frozen.concurrency)
+        return await frozen.serve(work), [tool.schema for tool in runner.task_source.host.tools.values()]
 
 
 async def play_served(settings: EvalSettings, own: list[Episode], port: int) -> list[Served]:
-    stages = Stages()
-    stage = await stages.load(settings)
+    task_sources = TaskSources()
+    task_source = await task_sources.load(settings)
     played = [Served(Episode(each.task, each.id, each.source, each.group)) for each in own]
     room = asyncio.Semaphore(CONCURRENCY)
     async with AsyncExitStack() as cleanup:
-        await stages.start(cleanup, trial=False)
+        await task_sources.start(cleanup, trial=False)
         client = httpx2.AsyncClient(base_url=f"http://{HOST}:{port}/v1", timeout=None, trust_env=False)
         await cleanup.enter_async_context(client)
 
         async def play(served: Served) -> None:
             async with room:
                 try:
-                    await stage.play(served.episode, lambda session: converse(stage, session, served, client))
+                    await task_source.play(
+                        served.episode, lambda session: converse(task_source, session, served, client)
+                    )
                 except EnvFault as fault:
                     served.episode.error = str(fault)
 
@@ -89,9 +91,11 @@ async def play_served(settings: EvalSettings, own: list[Episode], port: int) -> 
     return played
 
 
-async def converse(stage: Stage[EvalSettings], session: Session, served: Served, client: Any) -> float:
+async def converse(
+    task_source: TaskSource[EvalSettings], session: Session, served: Served, client: Any
+) -> float:
     episode = served.episode
-    settings = stage.settings
+    settings = task_source.settings
     episode.messages += await session.reset(episode)
     while episode.ending is None:
         request = {

@@ -10,10 +10,10 @@ import pyarrow
 import pyarrow.parquet
 from measure import print_header, print_row
 
+from freewheel.config.loading import load_recipe
 from freewheel.envs.env import Env
-from freewheel.recipe.loading import load_recipe
 from freewheel.rollout.tasks import load_tasks
-from freewheel.run.interrupts import run_interruptibly
+from freewheel.runtime.interrupts import run_interruptibly
 
 TASKS = 1_000_000
 

@@ -14,11 +14,11 @@ import psutil
 
 import freewheel as fw
 from freewheel.chat.hermes import format_call
-from freewheel.recipe.loading import load_recipe
+from freewheel.config.loading import load_recipe
 from freewheel.records import Episode
 from freewheel.rollout.scripted import play_script, saying
-from freewheel.rollout.stage import Stages
-from freewheel.run.interrupts import run_interruptibly
+from freewheel.rollout.task_source import TaskSources
+from freewheel.runtime.interrupts import run_interruptibly
 
 CONCURRENCY, CALLS_AN_EPISODE, TIMEOUT = 256, 10, 2.0
 FAULTS = {"raise": 0.01, "hang": 0.00005, "kill": 0.00005}
@@ -62,18 +62,21 @@ async def drive(calls: int, faults: dict[str, float]) -> tuple[Counter[str], flo
         "tool_workers": 2,
         "tool_timeout": TIMEOUT,
     }
-    stages, chance, counts, memory = Stages(), random.Random(0), Counter[str](), list[float]()
-    stage = await stages.load(load_recipe("vault-grpo", {"source": [source]}).source[0])
+    task_sources, chance, counts, memory = TaskSources(), random.Random(0), Counter[str](), list[float]()
+    task_source = await task_sources.load(load_recipe("vault-grpo", {"source": [source]}).source[0])
 
     async def play() -> None:
         while counts["calls"] < calls:
             plan = chance.choices(
                 [*faults, "work"], [*faults.values(), 1 - sum(faults.values())], k=CALLS_AN_EPISODE
             )
-            episode, planted = Episode(stage.tasks[0]), next((how for how in plan if how != "work"), "sound")
+            episode, planted = (
+                Episode(task_source.tasks[0]),
+                next((how for how in plan if how != "work"), "sound"),
+            )
             counts["started"] += 1
             await play_script(
-                stage, episode, saying(format_call("act", {"how": how}) for how in plan), scored=True
+                task_source, episode, saying(format_call("act", {"how": how}) for how in plan), scored=True
             )
             assert (episode.reward is None) != (episode.error is None)
             counts.update(
@@ -87,7 +90,7 @@ async def drive(calls: int, faults: dict[str, float]) -> tuple[Counter[str], flo
                 memory.append(megabytes())
 
     async with AsyncExitStack() as cleanup:
-        await stages.start(cleanup, trial=False)
+        await task_sources.start(cleanup, trial=False)
         started = time.perf_counter()
         await asyncio.gather(*(play() for _ in range(CONCURRENCY)))
         return counts, time.perf_counter() - started, memory

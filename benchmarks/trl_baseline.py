@@ -21,12 +21,12 @@ from huggingface_hub import constants as hub_constants
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from freewheel.envs.calculator import Calculator, evaluate
+from freewheel.config.loading import load_recipe
+from freewheel.config.recipe import Recipe
+from freewheel.envs.builtin.calculator import Calculator, evaluate
+from freewheel.envs.builtin.vault import Vault
+from freewheel.envs.builtin.vault.world import Refusal, World
 from freewheel.envs.env import ToolError
-from freewheel.envs.vault import Vault
-from freewheel.envs.vault.world import Refusal, World
-from freewheel.recipe.loading import load_recipe
-from freewheel.recipe.recipe import Recipe
 from freewheel.records import Episode, Message, Task
 
 VAULT_COMPLETION_TOKENS = 512

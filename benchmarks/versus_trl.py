@@ -14,8 +14,8 @@ from statistics import median
 from measure import print_header, print_row, run_watching_memory, train
 
 from freewheel.chat.renderer import Renderer
+from freewheel.config.loading import load_recipe
 from freewheel.model.folder import find_model, read_config
-from freewheel.recipe.loading import load_recipe
 
 # Steps to time, and the micro-batch with which TRL was fastest.
 WORKLOADS = {"calculator": (6, 4), "vault-grpo": (10, 16), "vault-ppo": (10, 16)}

@@ -14,10 +14,10 @@ from engine_speed import random_prompts, tokens_per_second
 from measure import print_header, print_row
 from vllm_server import HOST, serving
 
+from freewheel.config.sections.workers import InferenceSettings
 from freewheel.engines.embedded.engine import EmbeddedEngine
 from freewheel.model.folder import find_model
 from freewheel.model.policy import Policy
-from freewheel.recipe.workers import InferenceSettings
 from freewheel.runtime.memory import KEEP_FREED_MEMORY
 
 MODEL, REQUESTS, PROMPT_TOKENS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 32, 64

@@ -2,8 +2,9 @@ import os
 
 import pytest
 import torch
-from models import save_model
-from workers import open_shop
+
+from support.models import save_model
+from support.workers import open_shop
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 torch.set_num_threads(1)  # for models this small, more only get in each other's way

@@ -13,9 +13,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from freewheel.recipe.inheritance import inherited_limits
-from freewheel.recipe.recipe import Recipe
-from freewheel.recipe.rollout import PlaySettings
+from freewheel.config.inheritance import inherited_limits
+from freewheel.config.recipe import Recipe
+from freewheel.config.sections.rollout import PlaySettings
 
 PAGE = Path(__file__).parent.parent / "docs" / "keys.md"
 INTRODUCTION = """\

@@ -9,11 +9,11 @@ import random
 from collections.abc import Iterator
 from statistics import median
 
+from freewheel.config.sections.workers import InferenceSettings
 from freewheel.engines.embedded.engine import EmbeddedEngine
 from freewheel.engines.embedded.state_cache import bytes_per_state
 from freewheel.engines.protocol import Request
 from freewheel.model.policy import Policy
-from freewheel.recipe.workers import InferenceSettings
 from gpu.setup import Setup
 
 WORKLOADS = [(8, 8192), (32, 1024), (64, 2048), (128, 2048)]

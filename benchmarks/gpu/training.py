@@ -7,9 +7,9 @@ from statistics import median
 
 import torch
 
+from freewheel.config.sections.algorithm import AlgorithmSettings
+from freewheel.config.sections.workers import TrainerSettings
 from freewheel.model.policy import Policy
-from freewheel.recipe.algorithm import AlgorithmSettings
-from freewheel.recipe.workers import TrainerSettings
 from freewheel.records import StepRecord, StepResult, Trace
 from freewheel.trainer.plan import cut_micro_batches
 from freewheel.trainer.prefixes import in_prefix_order

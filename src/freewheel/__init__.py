@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from freewheel.envs.agents.endpoint import Endpoint
 from freewheel.envs.env import Env, ToolError, tool
 from freewheel.errors import InputError, RunError, Unscored
+from freewheel.gateway.endpoint import Endpoint
 from freewheel.records import Episode, Task
 
 __all__ = [
@@ -39,8 +39,8 @@ def train(
         RunError: The run started but failed. Its folder holds the summary.
     """
     # Imported late, so that an environment's `import freewheel` stays quick.
-    from freewheel.recipe.loading import load_recipe
-    from freewheel.run.controller import run_training
+    from freewheel.commands.train import run_training
+    from freewheel.config.loading import load_recipe
 
     return run_training(load_recipe(recipe, overrides))
 
@@ -52,6 +52,6 @@ def resume(run: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, 
         run: The run's folder.
         overrides: Changes to the run's recipe, such as `{"run.steps": 300}`.
     """
-    from freewheel.run.controller import resume_training
+    from freewheel.commands.train import resume_training
 
     return resume_training(Path(run), overrides)

@@ -139,7 +139,7 @@ class AddedTool:
 
 
 @dataclass(frozen=True)
-class Errand:
+class ProposedTask:
     """An episode's task for another source: to be attempted so many times, or with 0 to be trained on."""
 
     source: str
@@ -147,7 +147,7 @@ class Errand:
     samples: int
 
     @classmethod
-    def of(cls, source: str, row: Mapping[str, Any], samples: int) -> "Errand":
+    def of(cls, source: str, row: Mapping[str, Any], samples: int) -> "ProposedTask":
         return cls(source, Task(json.loads(json.dumps(dict(row), allow_nan=False))), samples)
 
 
@@ -184,7 +184,7 @@ class Episode:
     exceeded: Exceeded | None = None
     """Set with `error` if a limit caused it. It is not stored."""
     seconds: float = 0.0
-    errands: list[Errand] = field(default_factory=list)
+    errands: list[ProposedTask] = field(default_factory=list)
     """They are not stored."""
     added_tools: list[AddedTool] = field(default_factory=list)
 
@@ -231,7 +231,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class Invitation:
+class BroadcastInit:
     """All that an engine needs to join a trainer's broadcast."""
 
     size: int

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from freewheel.algorithms.objectives import bounded_exp
 from freewheel.algorithms.sequences import Sequences
-from freewheel.recipe.algorithm import AlgorithmSettings
+from freewheel.config.sections.algorithm import AlgorithmSettings
 
 
 def importance_weights(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from freewheel.algorithms.sequences import Sequences
-from freewheel.recipe.algorithm import AlgorithmSettings
+from freewheel.config.sections.algorithm import AlgorithmSettings
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from freewheel.chat.hermes import format_turn
 from freewheel.chat.messages import call_arguments
 from freewheel.chat.reply import THINK_OPEN, Schemas, parse_reply
 from freewheel.chat.vocabulary import Vocabulary
+from freewheel.config.sections.model import BUILT_IN_FORMAT
 from freewheel.errors import InputError
-from freewheel.recipe.model import BUILT_IN_FORMAT
 from freewheel.records import Message
 
 SAID = "said7f3a"

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from freewheel.check.findings import Report
+from freewheel.commands.check.findings import Report
 from freewheel.terminal import printable
 
 

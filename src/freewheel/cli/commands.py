@@ -87,7 +87,7 @@ def evaluate(
 ) -> None:
     """Score a model on a recipe's evaluations. Given a run folder, score its best healthy checkpoint."""
     from freewheel.cli.scores import format_scores, recipe_to_score
-    from freewheel.run.evaluation import run_evaluation
+    from freewheel.commands.evaluate import run_evaluation
 
     scores = run_evaluation(recipe_to_score(recipe, overrides or [], checkpoint, step))
     print(json.dumps(scores, indent=2) if as_json else format_scores(scores))
@@ -102,8 +102,8 @@ def check(
 ) -> None:
     """Stress-test a recipe's environments and rewards, with no model."""
     from freewheel.cli.check_report import format_report, report_as_json
-    from freewheel.recipe.loading import load_recipe
-    from freewheel.run.checking import run_check
+    from freewheel.commands.check.run import run_check
+    from freewheel.config.loading import load_recipe
 
     report = run_check(load_recipe(recipe, overrides or ()), seconds)
     print(_as_json(report_as_json(report)) if as_json else format_report(report))
@@ -128,8 +128,8 @@ def curate(
 ) -> None:
     """Keep the tasks that the starting model solves only sometimes, as train.jsonl and val.jsonl."""
     from freewheel.cli.task_lists import format_curated
-    from freewheel.recipe.loading import load_recipe
-    from freewheel.run import curation
+    from freewheel.commands import curate as curation
+    from freewheel.config.loading import load_recipe
 
     selection = curation.Selection(samples, fewest, samples - 1 if most is None else most, val_share, enough)
     try:
@@ -181,8 +181,8 @@ def rescore(
 ) -> None:
     """Score a run's episodes with the reward as it is now, and show which ones change rank."""
     from freewheel.cli.rankings import format_rescoring, rescoring_as_json
-    from freewheel.recipe.loading import load_recipe
-    from freewheel.run import rescoring
+    from freewheel.commands import rescore as rescoring
+    from freewheel.config.loading import load_recipe
     from freewheel.store.folder import RunFolder
 
     folder = RunFolder.existing(run)
@@ -201,7 +201,7 @@ def export(
     merge: Annotated[bool, typer.Option("--merge", help="Add LoRA adapters into their model.")] = False,
 ) -> None:
     """Write a run's policy as a folder that transformers and vLLM load."""
-    from freewheel.run.export import export_policy
+    from freewheel.commands.export.run import export_policy
     from freewheel.store.folder import RunFolder
 
     choice = export_policy(run, out, step, best=best, merge=merge)
@@ -272,8 +272,8 @@ def episodes(
 
 
 def _secrets_of_run(recipe: Path) -> set[str]:
-    from freewheel.recipe.sharing import secrets_of
-    from freewheel.recipe.stored import parse_stored
+    from freewheel.config.sharing import secrets_of
+    from freewheel.config.stored import parse_stored
 
     try:
         return secrets_of(parse_stored(recipe.read_text(encoding="utf-8")) if recipe.exists() else {})
@@ -292,8 +292,8 @@ def dashboard(
 ) -> None:
     """Show runs in a browser: curves, episodes, tools, rewards and devices."""
     from freewheel.dashboard.report import save_report
+    from freewheel.dashboard.run_reader import watch
     from freewheel.dashboard.server import serve
-    from freewheel.dashboard.watched import watch
 
     if html is None:
         serve(watch(runs), host, port)
@@ -305,7 +305,7 @@ def dashboard(
 @app.command()
 def trace(run: RunArgument, out: Annotated[Path, typer.Argument(help="A new JSON file.")]) -> None:
     """Write what each worker did when, as a trace that Perfetto opens."""
-    from freewheel.run.export import export_trace
+    from freewheel.commands.export.run import export_trace
 
     export_trace(run, out)
     print(f"Wrote {out}. Open it at https://ui.perfetto.dev")

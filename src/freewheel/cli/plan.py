@@ -11,7 +11,7 @@ import typer
 from freewheel.errors import InputError
 
 if TYPE_CHECKING:
-    from freewheel.plan.splits import Option
+    from freewheel.commands.plan.splits import Option
 
 NEEDED_COSTS = ("decode_seconds", "token_seconds", "prefill_seconds", "train_seconds")
 HEADER = (
@@ -69,10 +69,10 @@ def plan(
     ] = False,
 ) -> None:
     """Simulate each way to split devices between trainers and engines, and estimate what fits in memory."""
-    from freewheel.plan.costs import Costs, measure
-    from freewheel.plan.splits import compare_splits
-    from freewheel.plan.workload import Workload
-    from freewheel.recipe.loading import load_recipe
+    from freewheel.commands.plan.costs import Costs, measure
+    from freewheel.commands.plan.splits import compare_splits
+    from freewheel.commands.plan.workload import Workload
+    from freewheel.config.loading import load_recipe
     from freewheel.store.folder import RunFolder
 
     loaded = load_recipe(recipe, overrides or (), plays=False)

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from freewheel.run.rescoring import Rescoring
+from freewheel.commands.rescore import Rescoring
 from freewheel.terminal import printable
 
 SHOWN = 20

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 from urllib.parse import unquote
 
+from freewheel.config.loading import load_recipe
+from freewheel.config.recipe import Recipe
 from freewheel.errors import InputError
-from freewheel.recipe.loading import load_recipe
-from freewheel.recipe.recipe import Recipe
-from freewheel.run.chosen import choose_checkpoint
-from freewheel.run.pinning import as_trained
+from freewheel.monitoring.stored_health import choose_checkpoint
+from freewheel.startup.pinned_model import as_trained
 from freewheel.store.folder import RunFolder
 from freewheel.terminal import printable
 

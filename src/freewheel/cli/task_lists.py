@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from freewheel.terminal import printable
 
 if TYPE_CHECKING:
-    from freewheel.run.curation import Curated
+    from freewheel.commands.curate import Curated
 
 
 def format_curated(curated: "Curated", samples: int, out: Path) -> str:

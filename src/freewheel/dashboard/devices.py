@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
+from freewheel.config.recipe import Recipe
 from freewheel.dashboard.episodes import spread
-from freewheel.dashboard.watched import WatchedRun
-from freewheel.recipe.recipe import Recipe
-from freewheel.run.time_accounts import find_bottleneck, shares_of
+from freewheel.dashboard.run_reader import RunReader
+from freewheel.monitoring.step_times import find_bottleneck, shares_of
 
 SLICES, TICKS = 800, 400
 
 
-def device_usage(run: WatchedRun, first: int, last: int) -> dict[str, Any]:
+def device_usage(run: RunReader, first: int, last: int) -> dict[str, Any]:
     with run.caught_up():
         steps, ends = run.metrics.column("time/elapsed")
         _, durations = run.metrics.column("time/step")
@@ -51,7 +51,7 @@ def device_usage(run: WatchedRun, first: int, last: int) -> dict[str, Any]:
     }
 
 
-def _bottleneck(run: WatchedRun, shares: dict[str, dict[str, float]]) -> dict[str, str] | None:
+def _bottleneck(run: RunReader, shares: dict[str, dict[str, float]]) -> dict[str, str] | None:
     """Only the summary has the controller's own share, so this never names the controller."""
     try:
         recipe = Recipe.model_validate(run.recipe())

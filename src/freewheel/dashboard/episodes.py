@@ -4,8 +4,8 @@ import sqlite3
 from collections import defaultdict
 from typing import Any
 
+from freewheel.dashboard.run_reader import RunReader
 from freewheel.dashboard.tokens import spell_out
-from freewheel.dashboard.watched import WatchedRun
 from freewheel.errors import InputError
 from freewheel.records import NOT_SAMPLED
 from freewheel.store.blobs import unpack_traces
@@ -16,14 +16,14 @@ PAGE, SIBLINGS, GROUPS_OF_A_TASK, AUDITS, EXCERPT = 50, 64, 200, 2000, 200
 _BRIEF = ("id", "evaluation", "source", "task_id", "group", "state", "ending", "reward", "audit")
 
 
-def find(run: WatchedRun, chosen: Filter, text: str, order: Order, after: Cursor | None) -> dict[str, Any]:
+def find(run: RunReader, chosen: Filter, text: str, order: Order, after: Cursor | None) -> dict[str, Any]:
     with run.database() as db:
         page = Search(db).page(chosen, text, order, after, PAGE)
     episodes = [in_brief(_shareable(run, each), text) for each in page.episodes]
     return {"episodes": episodes, "next": page.next, "searched": page.searched}
 
 
-def count(run: WatchedRun, chosen: Filter) -> dict[str, Any]:
+def count(run: RunReader, chosen: Filter) -> dict[str, Any]:
     with run.database() as db:
         return dict(zip(("count", "reward"), Search(db).tally(chosen), strict=True))
 
@@ -43,7 +43,7 @@ def in_brief(episode: dict[str, Any], text: str = "") -> dict[str, Any]:
     }
 
 
-def whole(run: WatchedRun, number: int, evaluated: bool) -> dict[str, Any]:
+def whole(run: RunReader, number: int, evaluated: bool) -> dict[str, Any]:
     with run.database() as db:
         row = _row(db, number, evaluated)
         traces = unpack_traces(row["traces"])
@@ -54,7 +54,7 @@ def whole(run: WatchedRun, number: int, evaluated: bool) -> dict[str, Any]:
         }
 
 
-def tokens(run: WatchedRun, number: int, evaluated: bool) -> dict[str, Any]:
+def tokens(run: RunReader, number: int, evaluated: bool) -> dict[str, Any]:
     with run.database() as db:
         row = _row(db, number, evaluated)
         traces = unpack_traces(row["traces"])
@@ -62,13 +62,13 @@ def tokens(run: WatchedRun, number: int, evaluated: bool) -> dict[str, Any]:
     return spell_out(run, traces, run.secrets().including(quoted))
 
 
-def group(run: WatchedRun, number: int, evaluated: bool) -> list[dict[str, Any]]:
+def group(run: RunReader, number: int, evaluated: bool) -> list[dict[str, Any]]:
     with run.database() as db:
         siblings = Search(db).siblings(_row(db, number, evaluated), SIBLINGS)
     return [_shareable(run, each) for each in siblings]
 
 
-def task_history(run: WatchedRun, chosen: Filter) -> dict[str, Any]:
+def task_history(run: RunReader, chosen: Filter) -> dict[str, Any]:
     """The groups that played one task. Of many, an even sample that has the first and the last."""
     with run.database() as db:
         plays = Search(db).plays(chosen)
@@ -86,7 +86,7 @@ def task_history(run: WatchedRun, chosen: Filter) -> dict[str, Any]:
     }
 
 
-def audits(run: WatchedRun, chosen: Filter) -> list[list[float]]:
+def audits(run: RunReader, chosen: Filter) -> list[list[float]]:
     with run.database() as db:
         return [list(row) for row in Search(db).audits(chosen, AUDITS)]
 
@@ -96,7 +96,7 @@ def spread(count: int, most: int) -> list[int]:
     return sorted({round(index * (count - 1) / (most - 1)) for index in range(most)}) if count else []
 
 
-def _shareable(run: WatchedRun, episode: dict[str, Any]) -> dict[str, Any]:
+def _shareable(run: RunReader, episode: dict[str, Any]) -> dict[str, Any]:
     """An episode that an earlier release stored doesn't list the secrets that it quotes."""
     return without_secrets(episode, run.secrets())
 

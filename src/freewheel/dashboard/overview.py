@@ -3,14 +3,14 @@
 from functools import partial
 from typing import Any
 
-from freewheel.dashboard.watched import WatchedRun
-from freewheel.recipe.sharing import shareable_event, shareable_settings
+from freewheel.config.sharing import shareable_event, shareable_settings
+from freewheel.dashboard.run_reader import RunReader
 from freewheel.store.episodes import DROPPED
 
 RATE_STEPS = 20
 
 
-def describe(run: WatchedRun) -> dict[str, Any]:
+def describe(run: RunReader) -> dict[str, Any]:
     with run.caught_up():
         metrics, happenings, recipe, summary = run.metrics, run.happenings, run.recipe(), run.summary()
         steps, times = metrics.column("time/elapsed")

@@ -9,8 +9,8 @@ from typing import Any
 
 from freewheel.dashboard.episodes import in_brief, spread
 from freewheel.dashboard.page import as_json_text, build_page
-from freewheel.dashboard.questions import answer
-from freewheel.dashboard.watched import WatchedRun
+from freewheel.dashboard.routes import answer
+from freewheel.dashboard.run_reader import RunReader
 from freewheel.errors import InputError
 
 STEPS_SAMPLED, EPISODE_BYTES = 16, 6_000_000
@@ -19,7 +19,7 @@ TIMELINE_STEPS = 20
 SIGNATURE = '<meta name="generator" content="Freewheel">'
 
 
-def save_report(runs: Sequence[WatchedRun], out: Path) -> None:
+def save_report(runs: Sequence[RunReader], out: Path) -> None:
     try:
         if out.is_file() and SIGNATURE not in out.read_text(errors="replace"):
             raise InputError(
@@ -32,7 +32,7 @@ def save_report(runs: Sequence[WatchedRun], out: Path) -> None:
 
 
 class _Saver:
-    def __init__(self, run: WatchedRun, room: int) -> None:
+    def __init__(self, run: RunReader, room: int) -> None:
         self._run, self._room = run, room
         self._about = self._ask("run")
         self._episodes: dict[tuple[bool, int], dict[str, Any]] = {}

@@ -15,8 +15,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from freewheel.dashboard.page import as_json_text, build_page
-from freewheel.dashboard.questions import answer
-from freewheel.dashboard.watched import WatchedRun
+from freewheel.dashboard.routes import answer
+from freewheel.dashboard.run_reader import RunReader
 from freewheel.errors import InputError
 from freewheel.terminal import printable
 
@@ -29,7 +29,7 @@ HEADERS = {
 }
 
 
-def serve(runs: Sequence[WatchedRun], host: str, port: int | None) -> None:
+def serve(runs: Sequence[RunReader], host: str, port: int | None) -> None:
     """Until Ctrl-C. With no `port` it takes the usual one, or any if that is in use."""
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
@@ -46,7 +46,7 @@ def serve(runs: Sequence[WatchedRun], host: str, port: int | None) -> None:
             uvicorn.Server(config).run([listener])
 
 
-def _application(runs: Sequence[WatchedRun]) -> Starlette:
+def _application(runs: Sequence[RunReader]) -> Starlette:
     def page(_: Request) -> Response:
         return HTMLResponse(build_page(), headers=HEADERS)
 

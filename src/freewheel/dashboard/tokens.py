@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from freewheel.dashboard.watched import WatchedRun
+from freewheel.dashboard.run_reader import RunReader
 from freewheel.errors import InputError
 from freewheel.records import Trace
 from freewheel.redaction import HIDDEN, Secrets
@@ -20,7 +20,7 @@ LONGEST_CHARACTER = 4
 """In bytes, and so in tokens."""
 
 
-def spell_out(run: WatchedRun, traces: Sequence[Trace], secrets: Secrets) -> dict[str, Any]:
+def spell_out(run: RunReader, traces: Sequence[Trace], secrets: Secrets) -> dict[str, Any]:
     tokenizer, fault = None, None
     try:
         tokenizer = _tokenizer(run)
@@ -48,7 +48,7 @@ def _spell(trace: Trace, tokenizer: Tokenizer | None, secrets: Secrets) -> dict[
 
 
 @lru_cache(maxsize=1)  # a large vocabulary takes over 100 MB
-def _tokenizer(run: WatchedRun) -> Tokenizer:
+def _tokenizer(run: RunReader) -> Tokenizer:
     checkpoints = run.folder.checkpoints
     files = [checkpoints.path(step) / "tokenizer.json" for step in reversed(checkpoints.steps())]
     if not (file := next(filter(Path.is_file, files), None)):

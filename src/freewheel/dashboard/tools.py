@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from freewheel.dashboard.curves import Metrics, Numbers
-from freewheel.dashboard.watched import WatchedRun
+from freewheel.dashboard.run_reader import RunReader
 from freewheel.envs.tool_labels import OTHERS
 
 LISTED = 200
 COUNTS = ("calls", "errors", "faults", "retries")
 
 
-def tool_usage(run: WatchedRun, first: int, last: int) -> dict[str, Any]:
+def tool_usage(run: RunReader, first: int, last: int) -> dict[str, Any]:
     with run.caught_up():
         keys = [key for key in run.metrics.keys if key.startswith("tools/") and key.endswith("/calls")]
         names = [key.removeprefix("tools/").removesuffix("/calls") for key in keys]

@@ -11,22 +11,22 @@ from types import ModuleType
 
 from pydantic import ValidationError
 
-from freewheel.envs.agents.agent import command_agent, function_agent
+from freewheel.config.sections.rollout import PlaySettings
+from freewheel.envs.agent import command_agent, function_agent
 from freewheel.envs.env import TOOL_MARK, Env
-from freewheel.envs.sources import LIBRARIES, has_source, import_from, read_source
+from freewheel.envs.source_files import LIBRARIES, has_source, import_from, read_source
 from freewheel.errors import InputError, suggest
 from freewheel.extras import need_installed
 from freewheel.network import exempt_from_proxy
-from freewheel.recipe.rollout import PlaySettings
 
 BUILT_IN = {
-    "bfcl": "freewheel.envs.bfcl.env:Bfcl",
-    "calculator": "freewheel.envs.calculator:Calculator",
-    "data": "freewheel.envs.data.env:Data",
-    "python": "freewheel.envs.python.env:Python",
-    "search": "freewheel.envs.search.env:Search",
-    "search-proposer": "freewheel.envs.search.proposer:Proposer",
-    "vault": "freewheel.envs.vault:Vault",
+    "bfcl": "freewheel.envs.builtin.bfcl.env:Bfcl",
+    "calculator": "freewheel.envs.builtin.calculator:Calculator",
+    "data": "freewheel.envs.builtin.data.env:Data",
+    "python": "freewheel.envs.builtin.python.env:Python",
+    "search": "freewheel.envs.builtin.search.env:Search",
+    "search-proposer": "freewheel.envs.builtin.search.proposer:Proposer",
+    "vault": "freewheel.envs.builtin.vault:Vault",
 }
 ADAPTERS = {
     "gem": "freewheel.envs.adapters.gem:Gem",

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
+from freewheel.config.sections.rollout import McpSettings
 from freewheel.envs.env import ToolError, ToolMark
 from freewheel.envs.json_schema import ArgumentSchema
 from freewheel.envs.tools import Tool
 from freewheel.errors import InputError, suggest
 from freewheel.extras import need
-from freewheel.recipe.rollout import McpSettings
 from freewheel.redaction import name_command, name_url
 
 INVALID_PARAMS = -32602

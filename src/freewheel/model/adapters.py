@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from freewheel.config.sections.model import LoraSettings
 from freewheel.errors import InputError, suggest
 from freewheel.extras import need
 from freewheel.model.folder import ADAPTER_WEIGHTS
-from freewheel.recipe.model import LoraSettings
 
 
 class Adapters:

@@ -7,9 +7,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from freewheel.config.stored import starting_folder
 from freewheel.errors import InputError
 from freewheel.model.hub import HubModel
-from freewheel.recipe.stored import starting_folder
 
 CHAT_FILES = (
     "tokenizer*",

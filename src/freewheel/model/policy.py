@@ -13,20 +13,20 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, GenerationConfig, GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils import logging
 
+from freewheel.config.sections.model import LoraSettings
 from freewheel.errors import InputError
 from freewheel.model.adapters import Adapters, merged, stored_name
 from freewheel.model.attention.interface import Attend
 from freewheel.model.attention.tree import Window
 from freewheel.model.compiling import compile_layers
+from freewheel.model.cpu_linear import speed_up_decoding
 from freewheel.model.experts import autocast_experts
 from freewheel.model.folder import CHAT_FILES, base_of, copy_files, read_config, refusal
 from freewheel.model.ranks import ALONE, local
 from freewheel.model.recurrent.interface import Recurrence
 from freewheel.model.recurrent.layout import StateName
 from freewheel.model.routing import find_routing
-from freewheel.model.skinny_linear import speed_up_decoding
 from freewheel.model.verification import Unsupported, adopt_packing
-from freewheel.recipe.model import LoraSettings
 
 logging.disable_progress_bar()
 Outputs = TypeVar("Outputs")

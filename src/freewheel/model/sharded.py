@@ -13,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from freewheel.config.sections.model import LoraSettings
 from freewheel.errors import InputError
 from freewheel.model.adapters import initial_value, is_adapter, stored_name
 from freewheel.model.folder import (
@@ -27,7 +28,6 @@ from freewheel.model.folder import (
 from freewheel.model.policy import Outputs, Policy
 from freewheel.model.ranks import Ranks, local
 from freewheel.model.stored import Piece, map_tensors, pieces_of
-from freewheel.recipe.model import LoraSettings
 
 
 class _Root(nn.Module):

@@ -6,8 +6,8 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from freewheel.config.sections.model import TinySettings
 from freewheel.model.tiny_tokenizer import PADDING, TURN_END
-from freewheel.recipe.model import TinySettings
 
 
 def save_tiny_weights(folder: Path, shape: TinySettings, seed: int, has_experts: bool) -> None:

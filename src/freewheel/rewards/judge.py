@@ -15,8 +15,8 @@ from typing import Any
 
 import httpx2
 
+from freewheel.config.sections.rollout import JudgeSettings
 from freewheel.errors import InputError, Unscored
-from freewheel.recipe.rollout import JudgeSettings
 from freewheel.records import Episode
 
 TOO_SLOW = "did not answer in time"

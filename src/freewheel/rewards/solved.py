@@ -7,8 +7,8 @@ one to 1. So one part of the reward decides, and where it isn't plain which, the
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
+from freewheel.config.sections.rollout import PlaySettings
 from freewheel.errors import InputError, suggest
-from freewheel.recipe.rollout import PlaySettings
 from freewheel.records import FINAL_PART, PASSING_REWARD, Episode
 
 OUTCOME_NAMES = ("solved", "correct", "correctness", "success", "passed", "accuracy", "answer", "outcome")

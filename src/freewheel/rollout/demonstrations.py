@@ -9,12 +9,12 @@ from typing import Any
 
 from freewheel.chat.messages import as_messages
 from freewheel.chat.transcript import is_trained_turn
+from freewheel.config.sections.rollout import PlaySettings
 from freewheel.datafiles.json_rows import read_json_lines
 from freewheel.errors import InputError
-from freewheel.recipe.rollout import PlaySettings
 from freewheel.records import AddedTool, Episode, Message, Task
 from freewheel.rollout.scripted import demonstration, play_script
-from freewheel.rollout.stage import Stage
+from freewheel.rollout.task_source import TaskSource
 
 CONCURRENCY = 32
 
@@ -51,24 +51,26 @@ def read_conversations(path: Path) -> list[Conversation]:
     return conversations
 
 
-async def demonstrate_all(stage: Stage[PlaySettings], count: int | None) -> list[Conversation]:
+async def demonstrate_all(task_source: TaskSource[PlaySettings], count: int | None) -> list[Conversation]:
     """One demonstration of each of the first `count` tasks, going round again if there are fewer."""
     places = asyncio.Semaphore(CONCURRENCY)
-    schemas = stage.schemas
+    schemas = task_source.schemas
 
     async def one(task: Task) -> Conversation:
         episode = Episode(task)
         async with places:
-            await play_script(stage, episode, demonstration, scored=False)
+            await play_script(task_source, episode, demonstration, scored=False)
         if episode.error:
             raise InputError(
                 f"warm_start.source: the demonstration of task {task.id} failed: {episode.error}"
             )
         last = max(index for index, message in enumerate(episode.messages) if is_trained_turn(message))
-        added = episode.added_tools if stage.settings.tool_schemas else []
-        return Conversation(episode.messages[: last + 1], schemas, stage.settings.keep_tool_results, added)
+        added = episode.added_tools if task_source.settings.tool_schemas else []
+        return Conversation(
+            episode.messages[: last + 1], schemas, task_source.settings.keep_tool_results, added
+        )
 
-    tasks = itertools.islice(itertools.cycle(stage.tasks), count or len(stage.tasks))
+    tasks = itertools.islice(itertools.cycle(task_source.tasks), count or len(task_source.tasks))
     running = [asyncio.create_task(one(task)) for task in tasks]
     try:
         return await asyncio.gather(*running)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from freewheel.chat.reply import parse_reply
-from freewheel.envs.agents.wire import ChatAnswer, ChatCall
-from freewheel.envs.instance import EnvFault
-from freewheel.envs.session import Session
-from freewheel.recipe.rollout import PlaySettings
+from freewheel.config.sections.rollout import PlaySettings
+from freewheel.envs.runtime.instance import EnvFault
+from freewheel.envs.runtime.session import Session
+from freewheel.gateway.openai_chat import ChatAnswer, ChatCall
 from freewheel.records import Episode
-from freewheel.rollout.gateway import out_of_turns, serve_agent
-from freewheel.rollout.stage import Stage
+from freewheel.rollout.agent_calls import out_of_turns, serve_agent
+from freewheel.rollout.task_source import TaskSource
 from freewheel.rollout.turns import credit, react, score
 
 LAST_WORDS = "I don't know."
@@ -57,7 +57,9 @@ def saying(turns: Iterable[str]) -> Script:
     return script
 
 
-async def play_script(stage: Stage[PlaySettings], episode: Episode, script: Script, *, scored: bool) -> None:
+async def play_script(
+    task_source: TaskSource[PlaySettings], episode: Episode, script: Script, *, scored: bool
+) -> None:
     """Fill in `episode`. If the environment goes wrong it gets an `error`."""
 
     async def converse(session: Session) -> float | None:
@@ -67,7 +69,7 @@ async def play_script(stage: Stage[PlaySettings], episode: Episode, script: Scri
             for message in await session.reset(episode)
         ]
         next_turn, result = script(session), None
-        while not episode.ending and episode.turns < stage.settings.max_turns:
+        while not episode.ending and episode.turns < task_source.settings.max_turns:
             if (text := await next_turn(result)) is None:
                 break
             reply = parse_reply(text)
@@ -82,7 +84,7 @@ async def play_script(stage: Stage[PlaySettings], episode: Episode, script: Scri
         if not episode.turns:
             raise EnvFault("demonstrate yielded no turn")
         episode.ending = episode.ending or "max_turns"
-        return await score(session, episode, stage.settings.reward.weights) if scored else None
+        return await score(session, episode, task_source.settings.reward.weights) if scored else None
 
     async def serve(session: Session) -> float | None:
         await session.reset(episode)
@@ -92,8 +94,8 @@ async def play_script(stage: Stage[PlaySettings], episode: Episode, script: Scri
 
         async def answer(call: ChatCall) -> ChatAnswer:
             nonlocal call_numbers
-            if episode.turns >= stage.settings.max_turns:
-                raise out_of_turns(stage.settings.max_turns)
+            if episode.turns >= task_source.settings.max_turns:
+                raise out_of_turns(task_source.settings.max_turns)
             episode.turn_rewards.append(0.0)
             scene.schemas = [] if call.max_tool_calls == 0 else call.tools
             text = await next_turn(call.messages[-1]["content"])
@@ -105,9 +107,9 @@ async def play_script(stage: Stage[PlaySettings], episode: Episode, script: Scri
 
         await serve_agent(session, answer)
         episode.ending = "answered"
-        return await score(session, episode, stage.settings.reward.weights) if scored else None
+        return await score(session, episode, task_source.settings.reward.weights) if scored else None
 
     try:
-        await stage.play(episode, serve if stage.settings.agent else converse)
+        await task_source.play(episode, serve if task_source.settings.agent else converse)
     except EnvFault as fault:
         episode.error = str(fault)

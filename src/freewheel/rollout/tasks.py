@@ -8,13 +8,13 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from freewheel.config.sections.rollout import PlaySettings
 from freewheel.datafiles.columns import with_columns
 from freewheel.datafiles.json_rows import check_nesting
 from freewheel.datafiles.rows import read_rows
 from freewheel.envs.env import Env
 from freewheel.envs.loading import describe_fault, overrides
 from freewheel.errors import InputError
-from freewheel.recipe.rollout import PlaySettings
 from freewheel.records import Task
 from freewheel.terminal import printable
 
@@ -77,7 +77,7 @@ async def _load(settings: PlaySettings, env: type[Env], limit: int | None) -> li
     return [_generated_task(row, f"{where}, task {number}") for number, row in enumerate(made, start=1)]
 
 
-class Deck:
+class TaskSampler:
     """Deals every task once, in a new order each time round, without end. `position` is all its state."""
 
     def __init__(self, tasks: Sequence[Task], seed: str, position: int = 0) -> None:

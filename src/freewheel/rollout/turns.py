@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from freewheel.chat.reply import Reply, call_id
-from freewheel.envs.instance import Parts
-from freewheel.envs.session import Session
+from freewheel.envs.runtime.instance import Parts
+from freewheel.envs.runtime.session import Session
 from freewheel.records import Ending, Episode, Message, total_reward
 
 
 @dataclass
-class Reaction:
+class EnvResponse:
     messages: list[Message]
     ending: Ending | None
 
 
-async def react(session: Session, reply: Reply, episode: Episode) -> Reaction:
+async def react(session: Session, reply: Reply, episode: Episode) -> EnvResponse:
     """Run a turn's calls in order and add them to the episode's, or ask `respond` if it has none."""
     reaction = await _answer(session, reply, episode)
     session.offer_new_tools()
@@ -24,10 +24,10 @@ async def react(session: Session, reply: Reply, episode: Episode) -> Reaction:
     return reaction
 
 
-async def _answer(session: Session, reply: Reply, episode: Episode) -> Reaction:
+async def _answer(session: Session, reply: Reply, episode: Episode) -> EnvResponse:
     if not reply.calls or session.only_responds:  # or a call would be a way to skip a move
         messages = await session.respond(reply.text)
-        return Reaction(messages, "finished" if session.finished else None if messages else "answered")
+        return EnvResponse(messages, "finished" if session.finished else None if messages else "answered")
     results: list[Message] = []
     for call in reply.calls:
         results.append({"role": "tool", "tool_call_id": call_id(len(episode.tool_calls))})
@@ -36,9 +36,9 @@ async def _answer(session: Session, reply: Reply, episode: Episode) -> Reaction:
             await session.call(call)
         results[-1]["content"] = call.result
         if session.finished:
-            return Reaction(results, "finished")
+            return EnvResponse(results, "finished")
     gave_up = session.ends_without_valid_call and not any(call.valid for call in reply.calls)
-    return Reaction(results, "answered" if gave_up else None)
+    return EnvResponse(results, "answered" if gave_up else None)
 
 
 def credit(episode: Episode, parts: Parts) -> None:

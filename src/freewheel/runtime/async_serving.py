@@ -9,7 +9,7 @@ import threading
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from freewheel.runtime.serving import HEARTBEAT_SECONDS, REPORT, START, Beat, as_command_error
+from freewheel.runtime.serving import HEARTBEAT_SECONDS, REPORT, START, Heartbeat, as_command_error
 from freewheel.runtime.wire import Decoder, encode
 
 
@@ -37,7 +37,7 @@ class AsyncServer:
 
     def _beat(self) -> None:
         """From the loop itself, so silence means that it is blocked."""
-        self._send(Beat([], 0))
+        self._send(Heartbeat([], 0))
         asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._beat)
 
     def _read(self) -> None:

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
+from freewheel.config.sections.cluster import ClusterSettings
 from freewheel.errors import InputError
 from freewheel.extras import need
-from freewheel.recipe.cluster import ClusterSettings
-from freewheel.runtime.protocol import Seat
+from freewheel.runtime.protocol import ResourceBundle
 
 CONNECT_SECONDS = 5.0
 PLACING_SECONDS = 15.0
@@ -26,7 +26,7 @@ class Cluster:
     def __init__(self, ray: Any, settings: ClusterSettings) -> None:
         self.ray, self.patience = ray, max(settings.wait, PLACING_SECONDS)
         self._may_grow = settings.wait > 0
-        self._reserved: list[Seat] = []
+        self._reserved: list[ResourceBundle] = []
 
     @property
     def nodes(self) -> list[tuple[int, int]]:
@@ -36,25 +36,31 @@ class Cluster:
         return [size for size in sizes if size[0]]
 
     @asynccontextmanager
-    async def reserve(self, seats: Sequence[Seat]) -> AsyncIterator[dict[str, tuple[Any, int]]]:
+    async def reserve(self, bundles: Sequence[ResourceBundle]) -> AsyncIterator[dict[str, tuple[Any, int]]]:
         """For each seat its placement group and bundle. One that may be lost alone has its own group."""
-        wanted, nodes = [*self._reserved, *seats], self.nodes
-        have, needed = _total(nodes), _total([(seat.cpus, seat.gpus) for seat in wanted])
-        fits = all(any(cpus >= seat.cpus and gpus >= seat.gpus for cpus, gpus in nodes) for seat in seats)
+        wanted, nodes = [*self._reserved, *bundles], self.nodes
+        have, needed = _total(nodes), _total([(bundle.cpus, bundle.gpus) for bundle in wanted])
+        fits = all(
+            any(cpus >= bundle.cpus and gpus >= bundle.gpus for cpus, gpus in nodes) for bundle in bundles
+        )
         if not self._may_grow and not (fits and needed[0] <= have[0] and needed[1] <= have[1]):
             raise self._shortage("is too small", wanted)
-        packed = [seat for seat in seats if seat.packed]
+        packed = [bundle for bundle in bundles if bundle.packed]
         # The largest first, or small ones would leave no node with room for them.
-        alone = sorted((seat for seat in seats if not seat.packed), key=lambda seat: (-seat.gpus, -seat.cpus))
+        alone = sorted(
+            (bundle for bundle in bundles if not bundle.packed),
+            key=lambda bundle: (-bundle.gpus, -bundle.cpus),
+        )
         groups, places = [], dict[str, tuple[Any, int]]()
         try:
             async with asyncio.timeout(self.patience):
-                for members in filter(None, [packed, *([seat] for seat in alone)]):
-                    bundles = [
-                        {"CPU": seat.cpus} | ({"GPU": seat.gpus} if seat.gpus else {}) for seat in members
+                for members in filter(None, [packed, *([bundle] for bundle in alone)]):
+                    amounts = [
+                        {"CPU": bundle.cpus} | ({"GPU": bundle.gpus} if bundle.gpus else {})
+                        for bundle in members
                     ]
-                    groups.append(group := self.ray.util.placement_group(bundles, strategy="PACK"))
-                    places |= {seat.name: (group, index) for index, seat in enumerate(members)}
+                    groups.append(group := self.ray.util.placement_group(amounts, strategy="PACK"))
+                    places |= {bundle.name: (group, index) for index, bundle in enumerate(members)}
                 for group in groups:
                     while not await asyncio.to_thread(group.wait, 1):
                         pass
@@ -63,21 +69,21 @@ class Cluster:
             if isinstance(error, TimeoutError):
                 raise self._shortage(f"found no room within {self.patience:g} s", wanted) from None
             raise
-        self._reserved += seats
+        self._reserved += bundles
         try:
             yield places
         finally:
-            self._reserved = [seat for seat in self._reserved if seat not in seats]
+            self._reserved = [bundle for bundle in self._reserved if bundle not in bundles]
             self._release(groups)
 
     def _release(self, groups: list[Any]) -> None:
         for group in groups:
             self.ray.util.remove_placement_group(group)
 
-    def _shortage(self, problem: str, seats: Sequence[Seat]) -> InputError:
+    def _shortage(self, problem: str, bundles: Sequence[ResourceBundle]) -> InputError:
         nodes = self.nodes
-        (cpus, gpus), needed = _total(nodes), _total([(seat.cpus, seat.gpus) for seat in seats])
-        largest = max(seats, key=lambda seat: (seat.gpus, seat.cpus))
+        (cpus, gpus), needed = _total(nodes), _total([(bundle.cpus, bundle.gpus) for bundle in bundles])
+        largest = max(bundles, key=lambda bundle: (bundle.gpus, bundle.cpus))
         return InputError(
             f"The cluster {problem}. The run needs {needed[0]} CPUs and {needed[1]} GPUs, of which the "
             f"{largest.name} needs {largest.cpus} and {largest.gpus} on one node. "

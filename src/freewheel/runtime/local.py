@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from freewheel.network import LOOPBACK, Address, free_port
-from freewheel.runtime.nursery import FORK, NUMBER, SHOW_STACKS
-from freewheel.runtime.protocol import Seat, Setup
+from freewheel.runtime.fork_server import FORK, NUMBER, SHOW_STACKS
+from freewheel.runtime.protocol import ResourceBundle, Setup
 from freewheel.runtime.serving import START
 from freewheel.runtime.ticks import pass_awake
 from freewheel.runtime.worker import Worker, WorkerDied
@@ -24,7 +24,7 @@ STACK_SECONDS = 0.1
 End = TypeVar("End", bound=Worker)
 
 
-class _Nursery:
+class _ForkServer:
     """The controller's end of the process that forks workers."""
 
     def __init__(self, setup: Setup, stacks: IO[bytes]) -> None:
@@ -34,7 +34,7 @@ class _Nursery:
         package_parent = str(Path(__file__).parents[2])
         # -P keeps a user's own `tokenize.py` or `torch/` in the working folder from shadowing a library.
         launch = f"import runpy, sys; sys.path.append({package_parent!r}); "
-        launch += "runpy.run_module('freewheel.runtime.nursery', run_name='__main__')"
+        launch += "runpy.run_module('freewheel.runtime.fork_server', run_name='__main__')"
         descriptors = [theirs.fileno(), stacks.fileno()]
         with theirs:
             # Its own session keeps Ctrl-C away from the workers: the controller decides how they end.
@@ -81,7 +81,7 @@ class LocalRuntime:
     def __init__(self, setup: Setup | None = None) -> None:
         self._stacks = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._launch = (setup or Setup(), self._stacks)
-        self._nursery = _Nursery(*self._launch)
+        self._fork_server = _ForkServer(*self._launch)
         self._asking = asyncio.Lock()
         self._requests: set[asyncio.Task[Any]] = set()
         self.workers: list[Worker] = []
@@ -98,11 +98,11 @@ class LocalRuntime:
         finally:
             for worker in self.workers:
                 worker.give_up(WorkerDied(f"The {worker.name} was shut down."))
-            self._nursery.close(seconds=10)
+            self._fork_server.close(seconds=10)
             self._stacks.close()
 
     async def start(
-        self, name: str, service: str, *args: Any, seat: str = "", patient: bool = False
+        self, name: str, service: str, *args: Any, bundle: str = "", patient: bool = False
     ) -> Worker:
         worker = await self.fork(name, Worker)
         worker.tell(START, service, *args)
@@ -112,7 +112,7 @@ class LocalRuntime:
         worker: End = await self._see_through(self._fork(name, kind))
         return worker
 
-    async def free_address(self, seat: str) -> Address:
+    async def free_address(self, bundle: str) -> Address:
         return LOOPBACK, free_port(LOOPBACK)
 
     async def check_shared(self, folder: Path, what: str, *, is_written: bool) -> None:
@@ -147,7 +147,7 @@ class LocalRuntime:
             for _ in range(2):
                 ours, theirs = socket.socketpair()
                 with theirs:
-                    pid = await self._nursery.ask(FORK, theirs.fileno())
+                    pid = await self._fork_server.ask(FORK, theirs.fileno())
                 if pid is not None:
                     self.workers.append(worker := kind(name, pid))
                     await asyncio.get_running_loop().create_unix_connection(lambda: worker, sock=ours)
@@ -160,16 +160,16 @@ class LocalRuntime:
         async with self._asking:
             if worker in self.workers:
                 self.workers.remove(worker)
-                if await self._nursery.ask(worker.pid) is None:
+                if await self._fork_server.ask(worker.pid) is None:
                     self._replace_nursery()
 
     def _replace_nursery(self) -> None:
         for worker in self.workers:
             worker.give_up(WorkerDied(f"The {worker.name} was lost with the process that forked it."))
         self.workers.clear()
-        self._nursery.close(seconds=0)
-        self._nursery = _Nursery(*self._launch)
+        self._fork_server.close(seconds=0)
+        self._fork_server = _ForkServer(*self._launch)
 
 
-def on_this_machine(setup: Setup, seats: Sequence[Seat]) -> LocalRuntime:
+def on_this_machine(setup: Setup, bundles: Sequence[ResourceBundle]) -> LocalRuntime:
     return LocalRuntime(setup)

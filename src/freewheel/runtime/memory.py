@@ -15,7 +15,7 @@ def release_freed_memory() -> None:
         trim(0)
 
 
-class Sweeper:
+class GarbageCollector:
     """Frees reference cycles, such as a cancelled episode's, in at most `SWEEPING_SHARE` of the time.
 
     Python itself leaves old ones until they number a quarter of all objects.

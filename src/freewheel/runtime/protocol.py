@@ -11,7 +11,7 @@ from freewheel.runtime.worker import Worker
 
 
 @dataclass(frozen=True)
-class Seat:
+class ResourceBundle:
     """Cores and GPUs of one node, reserved for some workers. A single machine reserves nothing."""
 
     name: str
@@ -37,11 +37,11 @@ class Runtime(Protocol):
     """How many starts are waiting for a node, each within a limit of its own."""
 
     async def start(
-        self, name: str, service: str, *args: Any, seat: str = "", patient: bool = False
+        self, name: str, service: str, *args: Any, bundle: str = "", patient: bool = False
     ) -> Worker:
         """Start a worker that hosts `service`, given as `module:Class`. Calls queue until it is built.
 
-        With no `seat`, any will do. If its seat's node is gone, a `patient` one waits for another for ever.
+        With no `bundle`, any will do. If its seat's node is gone, a `patient` one waits for another for ever.
         """
 
     async def stop(self, worker: Worker) -> None: ...
@@ -49,11 +49,11 @@ class Runtime(Protocol):
     async def stacks(self) -> dict[str, str]:
         """Where each thread of each worker is. It works on one that holds the GIL, not on a stopped one."""
 
-    async def free_address(self, seat: str) -> Address:
+    async def free_address(self, bundle: str) -> Address:
         """One that a worker in that seat can listen on, and the others can reach."""
 
     async def check_shared(self, folder: Path, what: str, *, is_written: bool) -> None:
         """Raises unless every worker sees the folder."""
 
 
-OpenRuntime: TypeAlias = Callable[[Setup, Sequence[Seat]], AbstractAsyncContextManager[Runtime]]
+OpenRuntime: TypeAlias = Callable[[Setup, Sequence[ResourceBundle]], AbstractAsyncContextManager[Runtime]]

@@ -26,7 +26,7 @@ HEARTBEAT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Beat:
+class Heartbeat:
     spans: list[Span]
     progress: int
     costs: dict[str, float] = field(default_factory=dict)
@@ -159,7 +159,7 @@ class Server:
             self._send_beat()
 
     def _send_beat(self) -> None:
-        self._send(encode(Beat(self._spans.take(), self._service.progress, self._service.costs)))
+        self._send(encode(Heartbeat(self._spans.take(), self._service.progress, self._service.costs)))
 
     def _send(self, data: bytes) -> None:
         try:

@@ -11,7 +11,7 @@ from typing import Any, cast
 from freewheel.errors import InputError, RunError
 from freewheel.network import LOOPBACK
 from freewheel.records import Span
-from freewheel.runtime.serving import REPORT, Beat
+from freewheel.runtime.serving import REPORT, Heartbeat
 from freewheel.runtime.ticks import stand_still
 from freewheel.runtime.wire import Decoder, encode
 
@@ -104,7 +104,7 @@ class Worker(asyncio.Protocol):
                 self.give_up(message)
             elif isinstance(message, RunError):
                 self.give_up(WorkerDied(f"The {self.name} failed. {message}"))
-            elif isinstance(message, Beat):
+            elif isinstance(message, Heartbeat):
                 self.progress += message.progress != self._last_beat
                 self._last_beat, self.costs = message.progress, message.costs
                 for span in message.spans:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from freewheel.recipe.schedule import ScheduleSettings
+from freewheel.config.sections.schedule import ScheduleSettings
 from freewheel.records import FinalState
 from freewheel.schedule.admission import SourceMix, Window
 from freewheel.schedule.buffer import Buffer

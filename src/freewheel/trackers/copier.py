@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from freewheel.recipe.sharing import secrets_of, shareable_event, shareable_settings
-from freewheel.recipe.stored import parse_stored
-from freewheel.recipe.trackers import WandbSettings
-from freewheel.recipe.variables import as_plain, expand
+from freewheel.config.sections.trackers import WandbSettings
+from freewheel.config.sharing import secrets_of, shareable_event, shareable_settings
+from freewheel.config.stored import parse_stored
+from freewheel.config.variables import as_plain, expand
 from freewheel.redaction import Secrets
 from freewheel.store.files import write_json
 from freewheel.store.folder import RunFolder

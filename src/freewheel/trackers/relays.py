@@ -8,8 +8,8 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
+from freewheel.config.sections.trackers import TrackerSettings
 from freewheel.extras import need_installed
-from freewheel.recipe.trackers import TrackerSettings
 from freewheel.store.folder import RunFolder
 
 FIRST_RETRY_SECONDS, LAST_SECONDS = 30.0, 30.0

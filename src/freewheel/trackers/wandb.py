@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
+from freewheel.config.sections.trackers import WandbSettings
 from freewheel.extras import need
-from freewheel.recipe.trackers import WandbSettings
 from freewheel.store.folder import RunFolder
 
 

@@ -11,9 +11,9 @@ from freewheel.algorithms.corrections import importance_weights, second_moment_m
 from freewheel.algorithms.normalizers import NORMALIZERS
 from freewheel.algorithms.objectives import OBJECTIVES, Objective, Tokens, clipped_value_loss, reference_kl
 from freewheel.algorithms.sequences import Sequences
-from freewheel.recipe.algorithm import AlgorithmSettings
+from freewheel.config.sections.algorithm import AlgorithmSettings
 from freewheel.records import SequenceId, Trace
-from freewheel.trainer.credit import Credit
+from freewheel.trainer.advantages import Advantages
 from freewheel.trainer.packing import Pack, action_positions
 
 Traces = Sequence[Sequence[Trace]]
@@ -52,7 +52,7 @@ class PolicyLoss:
     def __init__(
         self,
         settings: AlgorithmSettings,
-        credit: Credit,
+        credit: Advantages,
         traces: Traces,
         *,
         trains_policy: bool = True,

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from freewheel.config.sections.workers import TrainerSettings
 from freewheel.model.policy import Policy
 from freewheel.model.ranks import local
-from freewheel.recipe.workers import TrainerSettings
 from freewheel.trainer.muon import Muon
 
 

@@ -13,7 +13,7 @@ IMBALANCE = 1.1
 """A group is split, at the cost of its shared prefix, only while a rank has over this times its share."""
 
 
-def deal_minibatches(groups: Sequence[int], count: int, epochs: int, seed: int) -> list[list[int]]:
+def partition_minibatches(groups: Sequence[int], count: int, epochs: int, seed: int) -> list[list[int]]:
     """The episodes of each update. Groups stay whole, since their episodes share a prefix."""
     members: dict[int, list[int]] = defaultdict(list)
     for index, group in enumerate(groups):
@@ -36,7 +36,7 @@ def informative_episodes(groups: Sequence[int], rewards: Sequence[float]) -> Col
     return {index for index, group in enumerate(groups) if len(seen[group]) > 1}
 
 
-def deal_micro_batches(
+def partition_micro_batches(
     traces: Sequence[Sequence[Trace]], episodes: Sequence[int], groups: Sequence[int], budget: int, ranks: int
 ) -> list[list[SequenceId]]:
     """Rounds of one micro-batch for each rank, laid end to end. Where a rank has run out, its is empty."""

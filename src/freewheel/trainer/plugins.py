@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from freewheel.algorithms.objectives import Tokens
+from freewheel.config.sections.algorithm import AlgorithmSettings
 from freewheel.errors import InputError, suggest
-from freewheel.recipe.algorithm import AlgorithmSettings
 
 SIGNATURES = {"advantage": "rewards", "objective": "logprobs, old_logprobs, advantages"}
 

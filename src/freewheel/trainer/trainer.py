@@ -7,24 +7,24 @@ from pathlib import Path
 
 import torch
 
+from freewheel.config.sections.algorithm import AlgorithmSettings, is_plugin
+from freewheel.config.sections.workers import TrainerSettings
 from freewheel.errors import InputError
 from freewheel.model.folder import VALUE_HEAD_FILE
 from freewheel.model.policy import Policy
 from freewheel.model.stored import map_tensors
 from freewheel.model.value_head import ValueHead
-from freewheel.recipe.algorithm import AlgorithmSettings, is_plugin
-from freewheel.recipe.workers import TrainerSettings
 from freewheel.records import SequenceId, StepRecord, StepResult, Trace
+from freewheel.trainer.advantages import Advantages
+from freewheel.trainer.algorithm_inputs import AlgorithmInputs
 from freewheel.trainer.average import MovingAverage
-from freewheel.trainer.credit import Credit
 from freewheel.trainer.losses import ImitationLoss, PerToken, PolicyLoss, Predictions, Traces
-from freewheel.trainer.materials import Materials
 from freewheel.trainer.optimizer import Optimizer
 from freewheel.trainer.packing import Pack
 from freewheel.trainer.passes import Passes
 from freewheel.trainer.plugins import Plugin
-from freewheel.trainer.readings import Readings
 from freewheel.trainer.saving import AVERAGE_FILE, OPTIMIZER_FILE, SavedState
+from freewheel.trainer.token_metrics import TokenMetrics
 
 MicroBatches = Sequence[Sequence[SequenceId]]
 
@@ -41,22 +41,24 @@ class Trainer:
         settings: TrainerSettings,
         algorithm: AlgorithmSettings | None,
         dtype: torch.dtype,
-        materials: Materials | None = None,
+        algorithm_inputs: AlgorithmInputs | None = None,
     ) -> None:
-        materials = materials or Materials()
+        algorithm_inputs = algorithm_inputs or AlgorithmInputs()
         self.policy, self._algorithm, self._dtype = policy, algorithm, dtype
         self._ranks = policy.ranks
         self.critic = ValueHead(policy) if algorithm and algorithm.has_critic else None
-        if self.critic and materials.value_head:
-            self.critic.load(*materials.value_head)
+        if self.critic and algorithm_inputs.value_head:
+            self.critic.load(*algorithm_inputs.value_head)
         self.optimizer = Optimizer(policy, settings, self.critic)
         self.average: MovingAverage | None = None
         self._reference = (
-            self._load_reference(materials.reference) if algorithm and algorithm.kl_weight else None
+            self._load_reference(algorithm_inputs.reference) if algorithm and algorithm.kl_weight else None
         )
         parts = {"advantage": algorithm.advantage, "objective": algorithm.objective} if algorithm else {}
         self._plugins = {
-            key: Plugin(key, part, materials.plugins[part]) for key, part in parts.items() if is_plugin(part)
+            key: Plugin(key, part, algorithm_inputs.plugins[part])
+            for key, part in parts.items()
+            if is_plugin(part)
         }
         self.passes = 0
         if settings.compile:
@@ -71,7 +73,7 @@ class Trainer:
         torch.manual_seed(record.seed)
         self._configure(record)
         loss = self._policy_loss(record, traces) if self._algorithm else ImitationLoss(traces)
-        result, readings = StepResult(), Readings(version=record.step - 1)
+        result, readings = StepResult(), TokenMetrics(version=record.step - 1)
         losses: list[float] = []
         norms: list[float] = []
         for micro_batches, episodes in zip(record.updates, record.minibatches, strict=False):
@@ -188,7 +190,7 @@ class Trainer:
         """It is given what must be known of the whole batch before any update changes the weights."""
         settings, plugins, trains_policy = self._algorithm, self._plugins, not self._warms_up_critic(record)
         assert settings is not None
-        credit = Credit(
+        credit = Advantages(
             settings, record, traces, plugins["advantage"].advantages if "advantage" in plugins else None
         )
         objective = plugins["objective"].objective if "objective" in plugins else None
@@ -246,7 +248,12 @@ class Trainer:
 
     @torch.no_grad()
     def _observe_probe(
-        self, probe: SequenceId, temperature: float, traces: Traces, result: StepResult, readings: Readings
+        self,
+        probe: SequenceId,
+        temperature: float,
+        traces: Traces,
+        result: StepResult,
+        readings: TokenMetrics,
     ) -> None:
         """A step with no gradient still reports entropy and mismatch, from one sequence."""
         predictions = self.predict(self.pack([probe], traces), temperature)

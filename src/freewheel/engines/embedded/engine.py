@@ -8,7 +8,8 @@ from itertools import islice
 import numpy as np
 import torch
 
-from freewheel.engines.embedded.guessing import guess
+from freewheel.config.sections.workers import InferenceSettings
+from freewheel.engines.embedded.drafting import guess
 from freewheel.engines.embedded.kv_cache import KVCache
 from freewheel.engines.embedded.prefix_tree import Path, PrefixTree
 from freewheel.engines.embedded.sampling import Ask, Draw, sample
@@ -17,7 +18,6 @@ from freewheel.engines.protocol import Completion, Request
 from freewheel.model.attention.tree import Segment
 from freewheel.model.head import log_distribution
 from freewheel.model.policy import Policy
-from freewheel.recipe.workers import InferenceSettings
 
 # Slots kept free for each running sequence when another is admitted, so that it isn't evicted at once.
 HEADROOM = 16

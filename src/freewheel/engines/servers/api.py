@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from freewheel.config.sections.model import LoraSettings
+from freewheel.config.sections.workers import InferenceSettings
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.servers.http import Connections
-from freewheel.recipe.model import LoraSettings
-from freewheel.recipe.workers import InferenceSettings
-from freewheel.records import Invitation
+from freewheel.records import BroadcastInit
 
 
 @dataclass(frozen=True)
@@ -135,11 +135,11 @@ class ServerApi(ABC):
     async def unload_adapter(self, name: str) -> None: ...
 
     @abstractmethod
-    async def join(self, invitation: Invitation) -> None:
+    async def join(self, broadcast_init: BroadcastInit) -> None:
         """Leave any earlier broadcast's group, and join this one's."""
 
     @abstractmethod
-    async def receive(self, invitation: Invitation) -> None:
+    async def receive(self, broadcast_init: BroadcastInit) -> None:
         """Take every bucket of one broadcast."""
 
     @abstractmethod

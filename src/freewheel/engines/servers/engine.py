@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from freewheel.engines.pace import PaceFit
+from freewheel.engines.cost_model import CostModel
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.servers.api import ServerApi
 from freewheel.errors import RunError
-from freewheel.records import Invitation, Snapshot
+from freewheel.records import BroadcastInit, Snapshot
 
 Answer = TypeVar("Answer")
 ABORT_AGAIN_SECONDS = 0.1
@@ -21,7 +21,7 @@ ABORT_AGAIN_SECONDS = 0.1
 class ServerEngine:
     def __init__(self, api: ServerApi) -> None:
         self._api = api
-        self._invitation: Invitation | None = None
+        self._broadcast_init: BroadcastInit | None = None
         self._version, self._revision = 0, -1
         self._open: dict[str, asyncio.Future[object]] = {}
         self.changing = asyncio.Lock()
@@ -29,7 +29,7 @@ class ServerEngine:
         self.changes = 0
         self._is_asleep = False
         self._crowd_seconds, self._crowd_at = 0.0, time.monotonic()
-        self.pace = PaceFit()
+        self.pace = CostModel()
 
     @property
     def is_generating(self) -> bool:
@@ -69,10 +69,10 @@ class ServerEngine:
         first, *rest = range(len(tokens) - count, len(tokens))
         return [await logprob(first), *await asyncio.gather(*map(logprob, rest))]  # the first fills the cache
 
-    async def join(self, invitation: Invitation) -> None:
+    async def join(self, broadcast_init: BroadcastInit) -> None:
         async with self.changing:
-            await self._api.join(invitation)
-            self._invitation = invitation
+            await self._api.join(broadcast_init)
+            self._broadcast_init = broadcast_init
 
     async def load(self, snapshot: Snapshot) -> None:
         api = self._api
@@ -107,8 +107,8 @@ class ServerEngine:
             return
         await api.pause()
         if snapshot.transport == "broadcast":
-            assert self._invitation is not None
-            await api.receive(self._invitation)
+            assert self._broadcast_init is not None
+            await api.receive(self._broadcast_init)
         else:
             await api.load_folder(snapshot.path)
         await api.resume()

@@ -11,7 +11,7 @@ import numpy as np
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.servers.api import ServerApi
 from freewheel.engines.servers.http import ServerError
-from freewheel.records import Invitation
+from freewheel.records import BroadcastInit
 
 MARGIN = 8
 """It refuses a prompt that comes within a few tokens of its context length."""
@@ -148,28 +148,32 @@ class Sglang(ServerApi):
     async def unload_adapter(self, name: str) -> None:
         await self.http.post("/unload_lora_adapter", {"lora_name": name})
 
-    async def join(self, invitation: Invitation) -> None:
+    async def join(self, broadcast_init: BroadcastInit) -> None:
         with suppress(ServerError):  # a broadcast that broke off leaves its session open
             await self.http.post("/end_weight_update", {})
         if self._group:
             await self.http.post("/destroy_weights_update_group", {"group_name": self._group})
         body = {
-            "master_address": invitation.address[0],
-            "master_port": invitation.address[1],
+            "master_address": broadcast_init.address[0],
+            "master_port": broadcast_init.address[1],
             "rank_offset": 1,
-            "world_size": invitation.size,
-            "group_name": invitation.name,
-            "backend": invitation.backend,
+            "world_size": broadcast_init.size,
+            "group_name": broadcast_init.name,
+            "backend": broadcast_init.backend,
         }
         await self.http.post("/init_weights_update_group", body)
-        self._group = invitation.name
+        self._group = broadcast_init.name
 
-    async def receive(self, invitation: Invitation) -> None:
+    async def receive(self, broadcast_init: BroadcastInit) -> None:
         await self.http.post("/begin_weight_update", {})
-        for bucket in invitation.buckets:
+        for bucket in broadcast_init.buckets:
             names, shapes = zip(*bucket, strict=True)
-            body = {"names": names, "shapes": shapes, "dtypes": [invitation.dtype] * len(names)}
-            options = {"group_name": invitation.name, "load_format": "flattened_bucket", "flush_cache": False}
+            body = {"names": names, "shapes": shapes, "dtypes": [broadcast_init.dtype] * len(names)}
+            options = {
+                "group_name": broadcast_init.name,
+                "load_format": "flattened_bucket",
+                "flush_cache": False,
+            }
             await self.http.post("/update_weights_from_distributed", body | options)
         await self.http.post("/end_weight_update", {})
 

@@ -15,7 +15,7 @@ from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.servers.api import ServerApi
 from freewheel.engines.servers.http import ServerError
 from freewheel.engines.servers.untying import untied
-from freewheel.records import Invitation
+from freewheel.records import BroadcastInit
 
 GENERATE = "/inference/v1/generate"
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -181,14 +181,14 @@ class Vllm(ServerApi):
     async def unload_adapter(self, name: str) -> None:
         await self.http.post("/v1/unload_lora_adapter", {"lora_name": name})
 
-    async def join(self, invitation: Invitation) -> None:
+    async def join(self, broadcast_init: BroadcastInit) -> None:
         with suppress(ServerError):  # a broadcast that broke off leaves its session open
             await self.http.post("/finish_weight_update", {})
         await self.http.post("/shutdown_weight_transfer_engine")
         info = {
-            "nccl_unique_id_b64": base64.b64encode(invitation.nccl_id).decode(),
+            "nccl_unique_id_b64": base64.b64encode(broadcast_init.nccl_id).decode(),
             "rank_offset": 1,
-            "world_size": invitation.size,
+            "world_size": broadcast_init.size,
             # It cuts a message where this many bytes are passed. Our buckets are cut already.
             "packed": True,
             "packed_buffer_size_bytes": 2**62,
@@ -196,11 +196,11 @@ class Vllm(ServerApi):
         }
         await self.http.post("/init_weight_transfer_engine", {"init_info": info})
 
-    async def receive(self, invitation: Invitation) -> None:
+    async def receive(self, broadcast_init: BroadcastInit) -> None:
         await self.http.post("/start_weight_update")
-        for bucket in invitation.buckets:
+        for bucket in broadcast_init.buckets:
             names, shapes = zip(*bucket, strict=True)
-            info = {"names": names, "shapes": shapes, "dtype_names": [invitation.dtype] * len(names)}
+            info = {"names": names, "shapes": shapes, "dtype_names": [broadcast_init.dtype] * len(names)}
             await self.http.post("/update_weights", {"update_info": info})
         await self.http.post("/finish_weight_update", {})
 

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from freewheel.envs.builtin.question import seeds_of
 from freewheel.envs.env import Env
-from freewheel.envs.question import seeds_of
 from freewheel.errors import InputError, suggest
 from freewheel.extras import need
 from freewheel.records import Episode, Task

@@ -12,14 +12,14 @@ from typing import Any, ClassVar
 
 from freewheel.datafiles.columnar import import_datasets
 from freewheel.envs.adapters.gem import make_game
+from freewheel.envs.builtin.question import VAL_TASKS, seeds_of
 from freewheel.envs.env import Env, ToolError
-from freewheel.envs.python.sandbox import Interpreter, SandboxOptions
-from freewheel.envs.question import VAL_TASKS, seeds_of
 from freewheel.errors import InputError, suggest
 from freewheel.extras import need
 from freewheel.records import Episode, Task
 from freewheel.rewards.truths import accepted_answers
 from freewheel.rewards.verifiers import exact_match, same_maths
+from freewheel.sandbox.interpreter import Interpreter, SandboxOptions
 
 NO_CODE_REWARD = -0.1  # as in GEM
 TEST_SECONDS = 10

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from freewheel.envs.builtin.question import final_answer, seeds_of
 from freewheel.envs.env import Env
-from freewheel.envs.question import final_answer, seeds_of
 from freewheel.errors import InputError, suggest
 from freewheel.extras import need
 from freewheel.records import Episode, Message, Task

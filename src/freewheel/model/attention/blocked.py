@@ -26,7 +26,7 @@ class Launch:
     own: int
     other: int
     warps: int
-    stages: int
+    task_sources: int
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ def _run(
         OWN=launch.own,
         OTHER=launch.other,
         num_warps=launch.warps,
-        num_stages=launch.stages,
+        num_stages=launch.task_sources,
     )
 
 

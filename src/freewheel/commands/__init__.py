@@ -1,0 +1,1 @@
+"""What each command does. `cli` parses the flags and prints the results."""

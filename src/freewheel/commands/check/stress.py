@@ -1,0 +1,149 @@
+"""Drives an environment with many episodes at once, and reads how its tools and hooks bore it."""
+
+import asyncio
+import itertools
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from freewheel.commands.check.findings import Finding, Load, ToolReading
+from freewheel.commands.check.generated_calls import made_up_script
+from freewheel.config.sections.rollout import PlaySettings
+from freewheel.envs.loading import overrides
+from freewheel.envs.tool_labels import ToolLabels
+from freewheel.records import Episode, ToolCall, latencies
+from freewheel.rollout.scripted import demonstration, play_script
+from freewheel.rollout.task_source import TaskSource
+
+GRAVE_SHARE = 0.02
+GRAVE_UNSCORED_SHARE = 0.8
+ADDED = "added tools"
+JUDGED_EPISODES = 8
+"""A judge costs money, so only this many episodes are scored where there is one."""
+
+
+async def drive(
+    task_source: TaskSource[PlaySettings],
+    played: list[Episode],
+    *,
+    concurrency: int,
+    count: int,
+    seconds: float,
+) -> None:
+    """Add up to `count` episodes to `played`, demonstrations and made-up ones by turns. None starts late."""
+    numbers, deadline = iter(range(len(played), len(played) + count)), time.monotonic() + seconds
+    has_script = overrides(task_source.host.env, "demonstrate")
+
+    async def play_some() -> None:
+        for number in itertools.takewhile(lambda _: time.monotonic() < deadline, numbers):
+            # A prime stride reaches all through a file, and not only its top.
+            task = task_source.tasks[number // 2 * 7919 % len(task_source.tasks)]
+            made_up = made_up_script(task_source, task, number // (1 + has_script))
+            script = demonstration if has_script and number % 2 else made_up
+            scored = task_source.settings.reward.judge is None or number < JUDGED_EPISODES
+            await play_script(task_source, episode := Episode(task, number), script, scored=scored)
+            episode.messages.clear()
+            played.append(episode)
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(concurrency):
+            group.create_task(play_some())
+
+
+def read_load(task_source: TaskSource[PlaySettings], played: Sequence[Episode], concurrency: int) -> Load:
+    readings = {}
+    for name, calls in _calls_by_label(task_source, played).items():
+        seconds = [call.seconds for call in calls if call.valid]
+        p50, p99 = latencies(seconds) if seconds else (None, None)
+        crashes, timeouts = (sum(call.fault == fault for call in calls) for fault in ("crash", "timeout"))
+        readings[name] = ToolReading(
+            len(calls),
+            sum(call.error for call in calls),
+            crashes,
+            timeouts,
+            sum(call.retries for call in calls),
+            p50,
+            p99,
+        )
+    return Load(concurrency, len(played), sum(episode.error is not None for episode in played), readings)
+
+
+def find_faults(
+    task_source: TaskSource[PlaySettings], played: Sequence[Episode], *, thorough: bool
+) -> Iterator[Finding]:
+    by_cause: dict[tuple[str, str], list[Episode]] = defaultdict(list)
+    for episode in played:
+        if episode.error:
+            last = episode.tool_calls[-1] if episode.tool_calls else None
+            hook = re.match(r"its worker was lost in \w+|the episode|\w*", episode.error)
+            if last and last.fault:
+                # Together, or a fault that all of them have would pass as a rare one of each.
+                tool = last.name if last.name in task_source.host.tools else ADDED
+                by_cause[tool, last.fault].append(episode)
+            else:
+                by_cause["", hook[0] if hook else ""].append(episode)
+    for (tool, cause), episodes in by_cause.items():
+        total = len(_calls_to(tool, played) if tool else played)
+        if cause == "unscored":
+            total = len(episodes) + sum(episode.reward is not None for episode in played)
+        first = episodes[0]
+        given = f", given {first.tool_calls[-1].arguments!r:.100}" if tool else ""
+        what = f"calls to {tool}" if tool else "episodes"
+        seen = f"{len(episodes)} of {total} {what} failed. On task {first.task.id}{given}: {first.error}"
+        timed_out = cause in ("timeout", "the episode")
+        limit = GRAVE_UNSCORED_SHARE if cause == "unscored" else GRAVE_SHARE
+        # A run may never need demonstrations, and a warm start that does refuses by itself.
+        grave = len(episodes) >= max(2, limit * total) and (thorough or cause != "demonstrate")
+        yield Finding(
+            "timeout" if timed_out else "fault", task_source.settings.key, seen, _mend(tool, timed_out), grave
+        )
+
+
+def find_doubts(where: str, load: Load) -> Iterator[Finding]:
+    for name, tool in load.tools.items():
+        if tool.retries:
+            seen = f"{tool.calls} calls to {name} needed {tool.retries} retries"
+            yield Finding(
+                "fault", where, seen, "Retries hide that, but each holds up its episode.", grave=False
+            )
+        if tool.seconds_p50 is None:
+            mend = "Call it in `demonstrate`."
+            yield Finding(
+                "design", where, f"no valid call to {name} was made, so it is untested", mend, grave=False
+            )
+
+
+def _mend(tool: str, timed_out: bool) -> str:
+    if timed_out:
+        return (
+            "Give what it waits for a time limit of its own, lower tools.concurrency, or raise the time-out."
+        )
+    if tool:
+        return (
+            "If the arguments are at fault, raise fw.ToolError so that the model is told. If a service is "
+            "flaky and the call is safe to repeat, mark it @fw.tool(idempotent=True)."
+        )
+    return "It must work for every task and whatever the model does, or those episodes drop out of training."
+
+
+def _calls_to(tool: str, played: Sequence[Episode]) -> list[ToolCall]:
+    calls = []
+    for episode in played:
+        names = {each.name for each in episode.added_tools} if tool == ADDED else {tool}
+        calls += [call for call in episode.tool_calls if call.name in names]
+    return calls
+
+
+def _calls_by_label(
+    task_source: TaskSource[PlaySettings], played: Sequence[Episode]
+) -> dict[str, list[ToolCall]]:
+    """An added tool is listed once it is called, since an episode may add more than it has turns for."""
+    labels = ToolLabels()
+    calls: dict[str, list[ToolCall]] = {name: [] for name in task_source.host.tools}
+    for episode in played:
+        label_of = {name: name for name in task_source.host.tools} | labels.of(episode)
+        for call in episode.tool_calls:
+            if call.name in label_of:
+                calls.setdefault(label_of[call.name], []).append(call)
+    return calls

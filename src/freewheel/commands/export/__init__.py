@@ -1,0 +1,1 @@
+"""`freewheel export`."""

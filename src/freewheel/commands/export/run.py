@@ -1,0 +1,90 @@
+"""Writes parts of a run in the formats of other programs."""
+
+import json
+import shutil
+from pathlib import Path
+
+from freewheel.commands.export.model_card import write_model_card
+from freewheel.commands.export.served_model import configure_as_trained
+from freewheel.config.loading import load_recipe
+from freewheel.config.recipe import Recipe
+from freewheel.config.sections.cluster import ClusterSettings
+from freewheel.errors import InputError
+from freewheel.model.folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    POLICY_FILES,
+    VALUE_HEAD_FILE,
+    base_of,
+    copy_files,
+    read_json,
+)
+from freewheel.model.hub import HubModel
+from freewheel.monitoring.health.checkpoint_choice import CheckpointChoice
+from freewheel.monitoring.stored_health import choose_checkpoint
+from freewheel.runtime.interrupts import run_interruptibly
+from freewheel.startup.pinned_model import PinnedModel, as_trained
+from freewheel.store.checkpoints import held
+from freewheel.store.files import built_aside, write_json
+from freewheel.store.folder import RunFolder
+from freewheel.store.timeline import trace_events
+from freewheel.workers.startup import hire
+
+
+def export_policy(
+    run: Path, destination: Path, step: int | None, *, best: bool = False, merge: bool = False
+) -> CheckpointChoice:
+    """The value head stays in a file of its own, as vLLM requires."""
+    folder = RunFolder.existing(run)
+    choice = choose_checkpoint(folder, step, best=best)
+    checkpoint = folder.checkpoints.find(choice.step)
+    base = base_of(checkpoint)
+    if merge and base is None:
+        raise InputError(f"{run} trained all its weights, so there is nothing to merge. Leave out --merge.")
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise InputError(f"{destination} is already in use and won't be overwritten. Choose another folder.")
+    recipe = load_recipe(folder.recipe, plays=False)
+    dtype = PinnedModel.read(folder, recipe).dtype
+    try:
+        with held(checkpoint), built_aside(destination.resolve()) as partial:
+            if merge:
+                run_interruptibly(_merge(recipe, checkpoint, partial))
+            elif base:
+                _copy_adapters(checkpoint, base, partial)
+            copy_files((*POLICY_FILES, VALUE_HEAD_FILE), checkpoint, partial)
+            renderer = configure_as_trained(partial, as_trained(recipe, folder), dtype)
+            card = write_model_card(partial, folder, recipe, choice.step, renderer, dtype)
+            for file in partial.iterdir():
+                shutil.copymode(card, file)  # safetensors writes files that only their owner can read
+    except OSError as error:
+        raise InputError(f"{destination} can't be written: {error.strerror}.") from None
+    return choice
+
+
+async def _merge(recipe: Recipe, checkpoint: Path, destination: Path) -> None:
+    async with hire(recipe.model_copy(update={"cluster": ClusterSettings()})) as manager:
+        await manager.errand("merge", checkpoint.absolute(), destination)
+
+
+def _copy_adapters(checkpoint: Path, base: Path, destination: Path) -> None:
+    """They name their model by its commit on the hub, or else by its folder."""
+    published = HubModel.cached_in(base)
+    naming = {
+        "base_model_name_or_path": published.name if published else str(base.absolute()),
+        "revision": published.revision if published else None,
+    }
+    write_json(destination / ADAPTER_CONFIG, read_json(checkpoint / ADAPTER_CONFIG) | naming)
+    copy_files((ADAPTER_WEIGHTS,), checkpoint, destination)
+
+
+def export_trace(run: Path, destination: Path) -> None:
+    events = trace_events(RunFolder.existing(run).spans)
+    try:
+        with destination.open("x", encoding="utf-8") as file:
+            file.write('{"traceEvents": [')
+            file.writelines(
+                f"{',' * bool(number)}\n{json.dumps(event)}" for number, event in enumerate(events)
+            )
+            file.write("]}\n")
+    except OSError as error:
+        raise InputError(f"{destination} can't be written: {error.strerror}. Choose another file.") from None

@@ -1,0 +1,71 @@
+"""Rewrites an export's template and configuration, so that other programs run the model as training did."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from freewheel.chat.renderer import Renderer
+from freewheel.chat.template_files import TEMPLATE_FILE, TOOL_USE_FILE
+from freewheel.config.recipe import Recipe
+from freewheel.config.sections.rollout import SourceSettings
+from freewheel.model.folder import read_json
+from freewheel.store.files import write_json, write_text
+
+
+def configure_as_trained(folder: Path, recipe: Recipe, dtype: str) -> Renderer:
+    """`folder` holds a checkpoint's files. Returns the renderer that training used."""
+    model = recipe.model
+    renderer = Renderer.from_folder(folder, model.template_options, model.name, model.tool_format)
+    _write_template(folder, recipe, renderer)
+    stop_tokens = [renderer.end_of_turn, *sorted(renderer.stop_tokens - {renderer.end_of_turn})]
+    if (folder / "config.json").is_file():  # adapters have none
+        config = read_json(folder / "config.json")
+        config.pop("torch_dtype", None)
+        write_json(folder / "config.json", config | {"dtype": dtype})
+    _write_generation_config(folder, recipe, stop_tokens)
+    return renderer
+
+
+def prompt_settings(source: SourceSettings) -> dict[str, Any]:
+    """Those that change what the model sees, under the names of the exported template's variables."""
+    return {
+        "tool_schemas": source.tool_schemas,
+        "keep_tool_results": None if source.agent else source.keep_tool_results,
+    }
+
+
+def _write_template(folder: Path, recipe: Recipe, renderer: Renderer) -> None:
+    first, *others = map(prompt_settings, recipe.source)
+    template = renderer.template.for_export(
+        recipe.model.template_options,
+        shows_schemas=first["tool_schemas"],
+        keep_results=first["keep_tool_results"],
+        varies=any(each != first for each in others),
+    )
+    write_text(folder / TEMPLATE_FILE, template)
+    # Any other template would be taken in its place by some program.
+    shutil.rmtree((folder / TOOL_USE_FILE).parent, ignore_errors=True)
+    settings = _read_if_present(folder / "tokenizer_config.json")
+    settings.pop("chat_template", None)
+    if (folder / "tokenizer.json").is_file():
+        # Training read that file as it is. A model's own class would replace its rules for splitting text.
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    write_json(folder / "tokenizer_config.json", settings)
+
+
+def _write_generation_config(folder: Path, recipe: Recipe, stop_tokens: list[int]) -> None:
+    """Servers take their defaults from it, so the publisher's penalties and temperature must go."""
+    published = _read_if_present(folder / "generation_config.json")
+    config = {key: value for key, value in published.items() if key in ("bos_token_id", "pad_token_id")}
+    config["eos_token_id"] = stop_tokens
+    sampling = recipe.rollout
+    if published.get("do_sample"):
+        config["do_sample"] = True
+        config["temperature"] = sampling.temperature
+        config["top_p"] = sampling.top_p
+        config["top_k"] = sampling.support_limit or 0
+    write_json(folder / "generation_config.json", config)
+
+
+def _read_if_present(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}

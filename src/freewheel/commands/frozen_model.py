@@ -1,0 +1,65 @@
+"""A model that only plays, outside any run: for `eval` and `curate`."""
+
+import asyncio
+from collections.abc import Coroutine, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from freewheel.config.recipe import Recipe
+from freewheel.config.sections.rollout import PlaySettings, SamplingSettings
+from freewheel.engines.remote import WorkerEngine
+from freewheel.engines.router import Router
+from freewheel.monitoring.progress import Progress
+from freewheel.records import Snapshot
+from freewheel.rollout.runner import RolloutRunner
+from freewheel.rollout.task_source import TaskSources
+from freewheel.runtime.concurrency import run_concurrently
+from freewheel.runtime.worker import Worker
+from freewheel.startup.starting_model import Model, StartingModel
+from freewheel.store.checkpoints import held
+from freewheel.workers.startup import hire
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class FrozenModel:
+    model: Model
+    runners: list[RolloutRunner]
+    workers: list[Worker]
+    router: Router
+    concurrency: int
+    progress: Progress
+
+    async def serve(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Await `work`, unless a worker dies first."""
+        task = asyncio.create_task(work)
+        await run_concurrently(task, beside=[worker.raise_on_death() for worker in self.workers])
+        return task.result()
+
+
+async def frozen_model(
+    recipe: Recipe, plays: Sequence[tuple[PlaySettings, SamplingSettings]], cleanup: AsyncExitStack
+) -> FrozenModel:
+    """The model that training would start from, with a player for each of `plays`."""
+    cleanup.enter_context(held(Path(recipe.model.name)))
+    task_sources, teachers = TaskSources(), recipe.warm_start.sources if recipe.warm_start else []
+    sources = [await task_sources.load(settings) for settings in recipe.source if settings.name in teachers]
+    played = [(await task_sources.load(settings), sampling) for settings, sampling in plays]
+    starting_model = StartingModel(recipe, sources)
+    manager = await cleanup.enter_async_context(hire(recipe, only_plays=True))
+    await task_sources.start(cleanup, manager.open_runtime, trial=recipe.check.enabled)
+    progress = cleanup.enter_context(Progress(0, stderr=True))
+    model = await starting_model.prepare(manager, progress)
+    runners = [model.runner(task_source, sampling) for task_source, sampling in played]
+    workers = await manager.evaluators(
+        model.folder, max(runner.token_limit for runner in runners), alone=True
+    )
+    router = Router([WorkerEngine(worker) for worker in workers])
+    if recipe.evaluator.urls:  # they may hold any weights
+        await asyncio.gather(
+            *(each.call("load", Snapshot(0, str(model.folder), 0, transport="disk")) for each in workers)
+        )
+    return FrozenModel(model, runners, workers, router, recipe.evaluator.max_running * len(workers), progress)

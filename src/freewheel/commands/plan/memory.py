@@ -1,0 +1,108 @@
+"""Estimates what a device has to hold, from a model's configuration alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from freewheel.config.recipe import Recipe
+from freewheel.config.sections.algorithm import AlgorithmSettings
+from freewheel.config.sections.model import LoraSettings
+from freewheel.errors import InputError
+
+GB = 2**30
+HEAD_BYTES = 3 * 4 * 2**28
+"""A chunk of logits in fp32, with its log-probabilities and their gradient."""
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """In numbers, not bytes."""
+
+    layers: int
+    width: int
+    tables: int
+    """The embeddings and the output head."""
+    layer: float
+    activations: float
+    """What one layer keeps of one token for the backward pass."""
+    keys: int
+    """And values, of one token."""
+    context: int
+
+    @property
+    def parameters(self) -> float:
+        return self.tables + self.layers * self.layer
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "ModelSize":
+        try:
+            layers, width, heads = (
+                config[key] for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
+            )
+            vocabulary, mlp = config["vocab_size"], config["intermediate_size"]
+        except KeyError as error:
+            raise InputError(
+                f"model.name: its config.json has no {error}, so its size can't be estimated."
+            ) from None
+        head = config.get("head_dim") or width // heads
+        queries, keys = heads * head, 2 * (config.get("num_key_value_heads") or heads) * head
+        held = used = mlp
+        if (
+            experts := config.get("num_experts")
+            or config.get("num_local_experts")
+            or config.get("n_routed_experts")
+        ):
+            each = config.get("moe_intermediate_size") or mlp
+            held, used = experts * each, config["num_experts_per_tok"] * (each + width // 2)
+        return cls(
+            layers=layers,
+            width=width,
+            tables=vocabulary * width * (1 if config.get("tie_word_embeddings") else 2),
+            layer=width * (2 * queries + keys + 3 * held),
+            activations=10 * width + 5 * (queries + keys) + 4 * used,
+            keys=layers * keys,
+            context=config.get("max_position_embeddings") or 2**31,
+        )
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In GB, on each device, computing in bf16."""
+
+    trainer: float
+    engine: float
+    """With room for one longest episode, which is the least that it can run with."""
+    lent: float
+
+
+def resting_bytes(algorithm: AlgorithmSettings | None, lora: LoraSettings | None) -> int:
+    """For each parameter between steps. Adapters are too small to count."""
+    if algorithm is None:
+        return 12
+    reference = 2 * (algorithm.kl_weight > 0 and (algorithm.reference is not None or not lora))
+    # The weights and Adam's two averages, and the moving average.
+    return reference + (2 if lora else 12 + 4 * (algorithm.objective == "ewma"))
+
+
+def estimate(recipe: Recipe, size: ModelSize, ranks: int) -> Memory:
+    settings = recipe.trainer
+    longest = min(size.context, max(source.max_episode_tokens for source in recipe.source))
+    resting = resting_bytes(recipe.algorithm, recipe.lora)
+    gradients = 0 if recipe.lora else 4
+    # Two gathered layers, the tables, and the whole gradient of the larger of the two.
+    gathered = 2 * (2 * size.layer + size.tables) + 6 * max(size.layer, size.tables) if ranks > 1 else 0
+    # For each token: what waits for the backward pass, and what only the pass that is running needs.
+    saved = size.layers * (4 * size.width if settings.activation_checkpointing else 2 * size.activations)
+    running = saved + 4 * size.activations * settings.activation_checkpointing
+    one_pass = running * max(settings.micro_batch_tokens, longest)
+    # A held prefix also keeps its keys and values in bf16, and their gradients in fp32.
+    beside_prefix = (saved + 6 * size.keys) * longest + running * settings.micro_batch_tokens // 2
+    working = gathered + max(one_pass, beside_prefix) + HEAD_BYTES
+    cache = 2 * longest * (size.keys + size.width)
+    engine = (2 * size.parameters + cache) / recipe.engine.tensor_parallel
+    shard = size.parameters / ranks
+    shares_weights = ranks == 1 and not recipe.engine.is_server
+    return Memory(
+        trainer=(shard * (resting + gradients) + working) / GB,
+        engine=engine / GB,
+        lent=(shard * resting + (cache if shares_weights else engine)) / GB,
+    )

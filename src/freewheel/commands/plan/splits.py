@@ -1,0 +1,92 @@
+"""Every sensible way to share devices between trainers and engines, each with its forecast."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from freewheel.commands.plan.costs import Costs
+from freewheel.commands.plan.memory import Memory, ModelSize, estimate
+from freewheel.commands.plan.simulation import Forecast, Mode, Simulation, Split
+from freewheel.commands.plan.workload import Workload
+from freewheel.config.recipe import Recipe
+from freewheel.config.sections.model import TINY, TINY_MOE
+from freewheel.config.sections.workers import SLEEPER_SHARE, SPLIT_SHARE, USABLE_SHARE, WHOLE_SHARE
+from freewheel.errors import InputError
+from freewheel.model.folder import find_config
+
+MODES: tuple[Mode, ...] = ("sync", "async", "hybrid")
+EVERY_SPLIT_UP_TO = 8
+TRAINER_SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
+EPISODES_FOR_A_POOL = 100_000
+
+
+@dataclass(frozen=True)
+class Option:
+    split: Split
+    forecast: Forecast
+    memory: Memory
+    too_large: str | None
+    """The first of its parts that does not fit."""
+
+
+def compare_splits(
+    recipe: Recipe,
+    costs: Costs,
+    workload: Workload,
+    *,
+    devices: int,
+    device_gb: float,
+    trainers: list[int],
+    steps: int,
+) -> list[Option]:
+    """With no `trainers`, every count of them is tried, or on many devices a few shares."""
+    width, size = recipe.engine.tensor_parallel, ModelSize.of(_config(recipe))
+    if any(not 1 <= count <= devices for count in trainers):
+        raise InputError(f"--trainers must be from 1 to the {devices} of --devices.")
+    shares = [max(1, round(devices * share / width)) * width for share in TRAINER_SHARES]
+    counts = trainers or (range(1, devices + 1) if devices <= EVERY_SPLIT_UP_TO else shares)
+    splits = [
+        Split(mode, count, (devices - count) // width)
+        for count in sorted({min(count, devices) for count in counts})
+        for mode in MODES
+        if (devices - count >= width if mode == "async" else count % width == 0)
+    ]
+    if not splits:
+        raise InputError(
+            f"No split of {devices} devices has room for an engine of {width} (engine.tensor_parallel)."
+        )
+    simulate = partial(_simulate, recipe, costs, workload, steps)
+    if len(splits) * steps * recipe.trainer.batch_size < EPISODES_FOR_A_POOL:
+        forecasts = list(map(simulate, splits))
+    else:
+        with ProcessPoolExecutor(
+            min(len(splits), os.cpu_count() or 1), multiprocessing.get_context("fork")
+        ) as pool:
+            forecasts = list(pool.map(simulate, splits))
+    options = []
+    for split, forecast in zip(splits, forecasts, strict=True):
+        memory = estimate(recipe, size, split.trainers)
+        engine, lends = recipe.engine, split.mode != "async"
+        own_share = engine.memory_share or (SPLIT_SHARE if recipe.eval else WHOLE_SHARE)
+        sleeps = lends and engine.is_server and not engine.urls
+        overflows = {
+            "trainer": memory.trainer > USABLE_SHARE * device_gb,
+            "engine": split.engines and memory.engine > own_share * device_gb,
+            "lent copy": lends and memory.lent > USABLE_SHARE * device_gb,
+            "lent server": sleeps and memory.engine > (engine.lent_share or SLEEPER_SHARE) * device_gb,
+        }
+        options.append(Option(split, forecast, memory, next(filter(overflows.get, overflows), None)))
+    return options
+
+
+def _simulate(recipe: Recipe, costs: Costs, workload: Workload, steps: int, split: Split) -> Forecast:
+    return Simulation(recipe, costs, workload, split, steps).run()
+
+
+def _config(recipe: Recipe) -> dict[str, Any]:
+    if recipe.model.name not in (TINY, TINY_MOE):
+        return find_config(recipe.model.name, recipe.model.revision)
+    return recipe.model.tiny.as_config(has_experts=recipe.model.name == TINY_MOE)

@@ -1,0 +1,135 @@
+"""Scores a run's stored episodes with the reward as it is now. The run folder is only read."""
+
+import asyncio
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, closing
+from dataclasses import dataclass, field
+from functools import partial
+
+from freewheel.config.recipe import Recipe
+from freewheel.config.sections.rollout import PlaySettings
+from freewheel.envs.runtime.episode_state import state_read_by_reward
+from freewheel.envs.runtime.instance import EnvFault
+from freewheel.envs.runtime.session import Session
+from freewheel.errors import InputError, RunError
+from freewheel.records import Episode
+from freewheel.rollout.task_source import TaskSource, TaskSources
+from freewheel.rollout.turns import score
+from freewheel.runtime.concurrency import run_concurrently
+from freewheel.runtime.interrupts import run_interruptibly
+from freewheel.store.episodes import EpisodeReader
+from freewheel.store.folder import RunFolder
+
+GROUPS_AT_ONCE = 8
+
+
+@dataclass
+class Change:
+    id: int
+    source: str
+    group: int
+    task_id: str
+    old_reward: float
+    new_reward: float
+    old_rank: int
+    new_rank: int
+    """1 is the best of the group, and equal rewards share a rank."""
+
+
+@dataclass
+class Rescoring:
+    episodes: int = 0
+    groups: int = 0
+    old_total: float = 0.0
+    new_total: float = 0.0
+    old_versions: set[str] = field(default_factory=set)
+    new_versions: set[str] = field(default_factory=set)
+    changes: list[Change] = field(default_factory=list)
+    """The episodes whose reward or rank is not what it was."""
+    unscored: Counter[str] = field(default_factory=Counter)
+
+    def add(self, group: list[tuple[Episode, float, float]]) -> None:
+        self.episodes, self.groups = self.episodes + len(group), self.groups + bool(group)
+        for episode, old, new in group:
+            self.old_total, self.new_total = self.old_total + old, self.new_total + new
+            old_rank = 1 + sum(other > old for _, other, _ in group)
+            new_rank = 1 + sum(other > new for _, _, other in group)
+            if (old, old_rank) != (new, new_rank):
+                where = (episode.id, episode.source, episode.group, episode.task.id)
+                self.changes.append(Change(*where, old, new, old_rank, new_rank))
+
+
+def rescore(folder: RunFolder, recipe: Recipe, source: str | None) -> Rescoring:
+    return run_interruptibly(_rescore(folder, recipe, source))
+
+
+async def _rescore(folder: RunFolder, recipe: Recipe, only: str | None) -> Rescoring:
+    result = Rescoring()
+    async with AsyncExitStack() as cleanup:
+        reader = cleanup.enter_context(closing(EpisodeReader(folder.episodes)))
+        wanted, loader = [only] if only else reader.names("source"), TaskSources()
+        task_sources = {
+            each.name: await loader.load(each, with_tasks=False)
+            for each in recipe.source
+            if each.name in wanted
+        }
+        if not task_sources:
+            raise InputError(f"The recipe has no source named {' or '.join(wanted) or 'as in the run'}.")
+        await loader.start(cleanup, trial=False)
+        episodes = _that_can_be_scored(reader.scored(), task_sources, result)
+        groups = (list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.group))
+
+        async def work() -> None:
+            for group in groups:
+                scores = await asyncio.gather(*(_score_again(each, task_sources, result) for each in group))
+                result.add([each for each in scores if each])
+
+        await run_concurrently(*(work() for _ in range(GROUPS_AT_ONCE)))
+    if not result.episodes and result.unscored:
+        raise RunError(
+            f"No episode could be scored again: {result.unscored.most_common(1)[0][0]}. "
+            "`reset` and the tools don't run here, so `reward` must read only `episode` and `self.info`."
+        )
+    if not result.episodes:
+        raise InputError(f"{folder.path} holds no scored episode.")
+    result.changes.sort(key=lambda change: change.id)
+    return result
+
+
+def _that_can_be_scored(
+    episodes: Iterable[Episode], task_sources: Mapping[str, TaskSource[PlaySettings]], result: Rescoring
+) -> Iterator[Episode]:
+    """A reward that reads an episode's state would here read the state's defaults, and be wrong."""
+    hosts = {name: task_source.host for name, task_source in task_sources.items()}
+    state = {name: state_read_by_reward(host.env, host.sources.values()) for name, host in hosts.items()}
+    for episode in episodes:
+        if names := state.get(episode.source):
+            read = ", ".join(f"self.{name}" for name in names)
+            result.unscored[f"the reward of {episode.source} reads {read}, which is not stored"] += 1
+        elif episode.source in task_sources:
+            yield episode
+
+
+async def _score_again(
+    episode: Episode, task_sources: Mapping[str, TaskSource[PlaySettings]], result: Rescoring
+) -> tuple[Episode, float, float] | None:
+    task_source, old = task_sources[episode.source], episode.reward
+    assert old is not None
+    episode.reward = None
+    try:
+        new = await task_source.host.play(
+            partial(_reward, episode, task_source.settings), task_source.settings.episode_timeout
+        )
+    except EnvFault as fault:
+        result.unscored[str(fault)] += 1
+        return None
+    result.old_versions.add(str(episode.reward_version))
+    result.new_versions.add(task_source.reward_version)
+    return episode, old, new
+
+
+async def _reward(episode: Episode, settings: PlaySettings, session: Session) -> float:
+    await session.restore(episode)
+    return await score(session, episode, settings.reward.weights)

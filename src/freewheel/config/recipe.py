@@ -1,0 +1,133 @@
+"""A whole recipe, and the rules that span its sections."""
+
+from collections import Counter
+from typing import Annotated, Self
+
+from pydantic import Field, PrivateAttr, model_validator
+
+from freewheel.config.sections.algorithm import AlgorithmSettings, is_plugin
+from freewheel.config.sections.base import Section
+from freewheel.config.sections.cluster import ClusterSettings
+from freewheel.config.sections.health import HealthSettings
+from freewheel.config.sections.model import LoraSettings, ModelSettings
+from freewheel.config.sections.rollout import (
+    CurriculumSettings,
+    EvalSettings,
+    RolloutSettings,
+    SourceSettings,
+    ToolSettings,
+)
+from freewheel.config.sections.run import CheckpointSettings, CheckSettings, RunSettings, StoreSettings
+from freewheel.config.sections.schedule import ScheduleSettings
+from freewheel.config.sections.trackers import TrackerSettings
+from freewheel.config.sections.warm_start import WarmStartSettings
+from freewheel.config.sections.workers import EngineSettings, EvaluatorSettings, TrainerSettings
+from freewheel.errors import suggest
+
+
+class Recipe(Section):
+    run: RunSettings = RunSettings()
+    model: ModelSettings
+    lora: LoraSettings | None = None
+    rollout: RolloutSettings = RolloutSettings()
+    tools: ToolSettings = ToolSettings()
+    source: Annotated[list[SourceSettings], Field(min_length=1)]
+    curriculum: CurriculumSettings = CurriculumSettings()
+    eval: list[EvalSettings] = Field(default_factory=list)
+    check: CheckSettings = CheckSettings()
+    warm_start: WarmStartSettings | None = None
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    trainer: TrainerSettings = TrainerSettings()
+    engine: EngineSettings = EngineSettings()
+    evaluator: EvaluatorSettings = EvaluatorSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    store: StoreSettings = StoreSettings()
+    health: HealthSettings = HealthSettings()
+    trackers: TrackerSettings = TrackerSettings()
+    _variables: dict[tuple[str | int, ...], str] = PrivateAttr(default_factory=dict)
+    """For each setting that was given as `"$NAME"`, that name."""
+
+    @model_validator(mode="after")
+    def _batch_holds_whole_groups(self) -> Self:
+        batch, group = self.trainer.batch_size, self.rollout.group_size
+        if batch % group:
+            nearest = max(1, round(batch / group)) * group
+            raise ValueError(
+                f"trainer.batch_size ({batch}) must be a multiple of rollout.group_size ({group}). "
+                f"Try trainer.batch_size={nearest}."
+            )
+        if self.trainer.minibatches > self.groups_per_batch:
+            raise ValueError(
+                f"trainer.minibatches ({self.trainer.minibatches}) is more than the "
+                f"{self.groups_per_batch} groups of a batch. Lower it, or raise trainer.batch_size."
+            )
+        compares = not (self.algorithm.has_critic or is_plugin(self.algorithm.advantage))
+        if group == 1 and (compares or self.algorithm.filter_groups or self.curriculum.enabled):
+            raise ValueError(
+                "this algorithm or curriculum compares the episodes of a group, "
+                "so rollout.group_size must be at least 2."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _names_resolve(self) -> Self:
+        for section, entries in (("source", self.source), ("eval", self.eval)):
+            for name, count in Counter(entry.name for entry in entries).items():
+                if count > 1:
+                    raise ValueError(f"{count} [[{section}]] tables are named '{name}'. Give each its own.")
+        names = [source.name for source in self.source]
+        for wanted in self.warm_start.sources if self.warm_start else ():
+            if wanted not in names:
+                raise ValueError(
+                    f"warm_start.source: no source is named '{wanted}'. {suggest(wanted, names)}"
+                )
+        parts = (self.checkpoint.best or "train/").split("/")
+        known = {"eval": [each.name for each in self.eval], "source": names}.get(parts[0])
+        if known is not None and parts[1] not in known:
+            raise ValueError(
+                f"checkpoint.best: no {parts[0]} is named '{parts[1]}'. {suggest(parts[1], known)}"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _weights_can_travel(self) -> Self:
+        engine = self.engine
+        if engine.weights == "memory" and (engine.is_server or self.cluster.address):
+            raise ValueError(
+                'engine.weights = "memory" reaches only embedded engines on this machine. Leave the key out.'
+            )
+        if engine.weights == "broadcast" and engine.is_server and self.lora:
+            raise ValueError('a server takes LoRA adapters only from disk. Set engine.weights = "disk".')
+        if engine.keep_cache_syncs and engine.is_server:
+            raise ValueError("engine.keep_cache_syncs is only for embedded engines. Leave it out.")
+        for url, count in Counter(each.rstrip("/") for each in engine.urls + self.evaluator.urls).items():
+            if count > 1:
+                raise ValueError(
+                    f"{url} is named twice in engine.urls and evaluator.urls, but a server holds one version "
+                    "at a time. Give each worker its own."
+                )
+        return self
+
+    @property
+    def lends(self) -> bool:
+        """Whether the trainer's device generates while it waits. With no engine, it has to."""
+        return self.schedule.mode != "async" or self.engine.workers == 0
+
+    @property
+    def needs_its_start(self) -> bool:
+        """Whether a resume needs the starting model too, to adapt it or as the reference."""
+        return self.lora is not None or (self.algorithm.kl_weight > 0 and self.algorithm.reference is None)
+
+    @property
+    def main_reward(self) -> str:
+        return f"eval/{self.eval[0].name}/reward" if self.eval else "train/reward"
+
+    @property
+    def best_metric(self) -> str:
+        return self.checkpoint.best or self.main_reward
+
+    @property
+    def groups_per_batch(self) -> int:
+        return self.trainer.batch_size // self.rollout.group_size

@@ -1,0 +1,97 @@
+"""The `[model]` and `[lora]` sections."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from freewheel.config.sections.base import Positive, PositiveAmount, Section
+
+TINY, TINY_MOE = "tiny", "tiny-moe"
+BUILT_IN_FORMAT = "built-in"
+
+
+class TinySettings(Section):
+    """The shape of `model.name = "tiny"` or `"tiny-moe"`."""
+
+    layers: Positive = 3
+    """The shape of `"tiny"` and `"tiny-moe"`, as are the other keys here."""
+    width: Positive = 64
+    """A multiple of twice `heads`."""
+    heads: Positive = 2
+    """Attention heads."""
+    mlp_width: Positive = 128
+    """The experts of a token share it."""
+    vocabulary: Annotated[int, Field(ge=259)] = 512
+    """The size of the tokenizer that a warm start trains."""
+    context: Positive = 8192
+    """Tokens."""
+    experts: Positive = 8
+    """For `"tiny-moe"`."""
+    experts_per_token: Positive = 2
+    """For `"tiny-moe"`."""
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError(f"width ({self.width}) must be a multiple of twice heads ({self.heads})")
+        if self.experts_per_token > min(self.experts, self.mlp_width):
+            raise ValueError(
+                f"experts_per_token ({self.experts_per_token}) must be at most experts and mlp_width"
+            )
+        return self
+
+    def as_config(self, *, has_experts: bool) -> dict[str, Any]:
+        """Its shape in transformers' words."""
+        mixture = {
+            "num_experts": self.experts,
+            "num_experts_per_tok": self.experts_per_token,
+            "moe_intermediate_size": self.mlp_width // self.experts_per_token,
+            "norm_topk_prob": True,
+        }
+        return (mixture if has_experts else {}) | {
+            "vocab_size": self.vocabulary,
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.width,
+            "intermediate_size": self.mlp_width,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.heads,
+            "head_dim": self.width // self.heads,
+            "max_position_embeddings": self.context,
+            "tie_word_embeddings": True,
+        }
+
+
+class ModelSettings(Section):
+    name: Annotated[str, Field(min_length=1)]
+    """Required. A hub name, a folder, `"tiny"` or `"tiny-moe"`. A folder of LoRA adapters is merged into its
+    model."""
+    revision: str = ""
+    """A branch, tag or commit of a model on the hub. A run records its commit, and keeps to it."""
+    template_options: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as `{ enable_thinking = false }`."""
+    tool_format: Literal["auto", "hermes", "xml", "glm", "llama", "mistral", "olmo", "lfm", "built-in"] = (
+        "auto"
+    )
+    """How the model [writes tool calls](environments.md#prompts). By default its chat template tells."""
+    tiny: TinySettings = TinySettings()
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self.name not in (TINY, TINY_MOE) and not Path(self.name).is_absolute()
+
+    @model_validator(mode="after")
+    def _revision_is_of_a_hub_model(self) -> Self:
+        if self.revision and not self.is_on_hub:
+            raise ValueError(f"revision is for a model on the hub, which {self.name} is not. Leave it out")
+        return self
+
+
+class LoraSettings(Section):
+    rank: Positive = 16
+    """Setting this or any other key of the table turns [LoRA](algorithms.md#lora) on."""
+    alpha: PositiveAmount = 32.0
+    """Adapters are scaled by `alpha / rank`."""
+    targets: list[str] = Field(default_factory=list)
+    """Names such as `["q_proj", "v_proj"]`. If empty, every linear layer but the output head. A mixture's
+    experts and routers stay frozen."""

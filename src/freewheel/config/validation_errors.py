@@ -1,0 +1,78 @@
+"""Turns pydantic's complaints into one sentence that names the key."""
+
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from freewheel.config.sharing import is_private, map_values
+from freewheel.errors import suggest
+from freewheel.redaction import HIDDEN
+
+PATTERN_ADVICE = {
+    "name": "use letters, digits, '_' and '-', and start with a letter",
+    "url": 'write the API\'s base, such as "http://127.0.0.1:8000/v1"',
+    "devices": 'write "cpu" or "cuda:N"',
+    "best": 'name a metric, such as "eval/val/reward"',
+    "webhook": 'write a URL, or "$NAME" for a variable that holds one',
+    "urls": 'write a server\'s address with no path or password, such as "http://127.0.0.1:8000"',
+    "project": "use up to 128 characters, and none of / \\ # ? % :",
+    "[key]": "the keys are step numbers, as in { 100 = 0.5 }",
+}
+
+
+def explain(error: ValidationError, model: type[BaseModel], given: dict[str, Any]) -> str:
+    # A misspelt key also makes the right one look missing, so it is the one to report.
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    location, value = problem["loc"], problem["input"]
+    key = _spell(location, given)
+    words = [part for part in location if isinstance(part, str)]
+    if isinstance(value, str) and is_private(location):
+        value = HIDDEN
+    elif isinstance(value, list | dict):
+        value = map_values(value, lambda _, each: HIDDEN if isinstance(each, str) else each)
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"unknown key '{key}'. {_nearest_key(model, words)}"
+        case "missing":
+            return f"'{key}' is required. Add it."
+        case "value_error":
+            reason = problem["msg"].removeprefix("Value error, ")
+            return f"{key}: {reason}" if key else reason
+        case "model_type" | "dict_type":
+            return f"'{key}' must be a table of keys, not {value!r}."
+        case "string_pattern_mismatch":
+            return f"{key} = {value!r}: {PATTERN_ADVICE[words[-1]]}."
+    return f"{key} = {value!r}: {problem['msg'].replace('Input should', 'it must')}."
+
+
+def _spell(location: tuple[int | str, ...], node: Any) -> str:
+    """Write a location as an override would, with names in place of indices."""
+    parts = []
+    for part in location:
+        if isinstance(node, list):
+            node = dict(enumerate(node))
+        node = node.get(part) if isinstance(node, dict) else None
+        named = isinstance(part, int) and isinstance(node, dict) and "name" in node
+        parts.append(str(node["name"] if named else part))
+    return ".".join(parts)
+
+
+def _nearest_key(root: type[BaseModel], words: list[str]) -> str:
+    *parents, unknown = words
+    model = root
+    for parent in parents:
+        model = _sections(model)[parent]
+    homes = [name for name, section in _sections(root).items() if unknown in section.model_fields]
+    advice = suggest(unknown, model.model_fields)
+    if homes and not advice.startswith("Did"):
+        return f"It belongs in {' or '.join(f'[{home}]' for home in homes)}."
+    return advice
+
+
+def _sections(model: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    return {
+        name: kind
+        for name, field in model.model_fields.items()
+        for kind in (field.annotation, *get_args(field.annotation))
+        if isinstance(kind, type) and issubclass(kind, BaseModel)
+    }

@@ -1,0 +1,180 @@
+"""A run folder that is being watched. Any of its files may be missing, half written or damaged."""
+
+import json
+import os
+import sqlite3
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from freewheel.config.sharing import secrets_of
+from freewheel.config.stored import parse_stored
+from freewheel.dashboard.curves import Metrics
+from freewheel.dashboard.events import RunEvents
+from freewheel.dashboard.task_map import TaskMap
+from freewheel.dashboard.timeline import Timeline
+from freewheel.errors import InputError
+from freewheel.redaction import Secrets
+from freewheel.store.files import LOCK_FILE, is_locked
+from freewheel.store.folder import RunFolder
+from freewheel.store.format import check_format
+from freewheel.store.reading import SILENT_SECONDS, open_to_read
+from freewheel.store.tail import Tail
+
+ENDED = ("finished", "stopped", "failed")
+
+
+class RunReader:
+    def __init__(self, folder: RunFolder, name: str) -> None:
+        self.folder, self.name = folder, name
+        self.metrics, self.happenings = Metrics(Tail(folder.metrics)), RunEvents(Tail(folder.events))
+        self.timeline, self.task_map = Timeline(Tail(folder.spans)), TaskMap()
+        self._faults: dict[Path, str] = {}
+        self._secrets = Secrets()
+        self._recipe_stamp: tuple[float, int] | None = None
+        self._lock = threading.RLock()
+
+    @contextmanager
+    def caught_up(self) -> Iterator[None]:
+        """The logs are up to date, and stay as they are during the block."""
+        with self._lock:
+            for log in (self.metrics, self.happenings, self.timeline):
+                with self._noting_faults(log.tail.path):
+                    self.inside(log.tail.path)
+                    log.catch_up()
+            with self._noting_faults(self.folder.episodes):
+                if self.folder.is_run:
+                    with self.database() as db:
+                        self.task_map.catch_up(db)
+            yield
+
+    @contextmanager
+    def database(self) -> Iterator[sqlite3.Connection]:
+        path = self.folder.episodes
+        for suffix in ("", "-wal", "-shm", "-journal"):
+            self.inside(path.with_name(path.name + suffix))
+        if not path.exists():
+            raise InputError(f"{self.name} has no {path.name}, so it has no episodes to show.")
+        try:
+            with closing(open_to_read(path)) as db:
+                yield db
+        except (sqlite3.DatabaseError, json.JSONDecodeError, zlib.error) as error:
+            raise InputError(f"{path} can't be read: {error}.") from None
+
+    def inside(self, path: Path) -> Path:
+        """A folder that came from someone else may hold links to anywhere."""
+        if not Path(os.path.realpath(path)).is_relative_to(self.folder.path):
+            raise InputError(f"{path} is a link out of the run folder, and is not read.")
+        return path
+
+    def recipe(self) -> dict[str, Any]:
+        return self._table(self.folder.recipe, parse_stored)
+
+    def secrets(self) -> Secrets:
+        """What its events and episodes may quote, and must not show."""
+        with self._lock:
+            if (stamp := _stamp(self.folder.recipe)) != self._recipe_stamp:
+                self._secrets.add(secrets_of(self.recipe()))
+                self._recipe_stamp = stamp
+            return self._secrets
+
+    def summary(self) -> dict[str, Any]:
+        return self._table(self.folder.summary, _parse_json)
+
+    def usage(self) -> dict[str, Any]:
+        return self._table(self.folder.usage, _parse_json)
+
+    def best(self) -> dict[str, Any]:
+        return self._table(self.folder.checkpoints.best_file, _parse_json)
+
+    def status(self) -> str:
+        if (status := self.summary().get("status")) in ENDED:
+            return str(status)
+        alive: bool | None = False
+        with self._noting_faults(lock := self.folder.path / LOCK_FILE):
+            self.inside(lock)
+            alive = is_locked(self.folder.path)
+        if alive is None:
+            logs = (self.folder.metrics, self.folder.events, self.folder.spans)
+            alive = time.time() - max(_stamp(log)[0] for log in logs) < SILENT_SECONDS
+        return "running" if alive else "crashed"
+
+    def pulse(self) -> dict[str, str]:
+        """Cheap to take, and each part changes when there is news of its kind."""
+        folder = self.folder
+        logs = (folder.metrics, folder.events, folder.usage, folder.recipe, folder.checkpoints.best_file)
+        return {"logs": str([self.status(), *map(_stamp, logs)]), "spans": str(_stamp(folder.spans))}
+
+    def faults(self) -> list[str]:
+        tails = (self.metrics.tail, self.happenings.tail, self.timeline.tail)
+        damaged = [
+            f"{each.path.name} has damaged lines, left out: {each.damaged}." for each in tails if each.damaged
+        ]
+        return [*self._faults.values(), *damaged]
+
+    def _table(self, path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
+        with self._noting_faults(path), suppress(FileNotFoundError):
+            return dict(parse(self.inside(path).read_text(encoding="utf-8")))
+        return {}
+
+    @contextmanager
+    def _noting_faults(self, path: Path) -> Iterator[None]:
+        """One bad file must not hide the others, so what is wrong with it is shown beside them."""
+        with self._lock:
+            self._faults.pop(path, None)
+            try:
+                yield
+            except (InputError, OSError, ValueError, TypeError) as error:
+                account = str(error) if isinstance(error, InputError) else f"{path} can't be read: {error}."
+                self._faults[path] = account.replace(f"{self.folder.path}{os.sep}", "")
+
+
+def watch(paths: Sequence[Path]) -> list[RunReader]:
+    """Reads all that the runs have logged, so that the first view is as quick as the rest."""
+    folders = [*{folder.path: folder for folder in map(_run_folder, paths)}.values()]
+    runs = [RunReader(folder, _name(folder.path, [each.path for each in folders])) for folder in folders]
+    for run in runs:
+        with run.caught_up():
+            if isinstance(found := run.summary().get("format"), int):
+                check_format(found, run.folder.summary)
+    return runs
+
+
+def _run_folder(path: Path) -> RunFolder:
+    """What a crash or a partial copy left of a run counts as one."""
+    folder = RunFolder(Path(os.path.realpath(path)))
+    try:
+        if folder.is_run or (
+            folder.recipe.is_file() and (folder.metrics.is_file() or (path / LOCK_FILE).is_file())
+        ):
+            return folder
+        if path.is_dir() and any(RunFolder(child).is_run for child in path.iterdir()):
+            raise InputError(
+                f"{path} is not a run folder, but holds some. To show them all, name {path / '*'}."
+            )
+        return RunFolder.existing(path)
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}.") from None
+
+
+def _name(path: Path, among: list[Path]) -> str:
+    """The shortest end of its path that no other run has."""
+    depth = 1
+    while sum(other.parts[-depth:] == path.parts[-depth:] for other in among) > 1:
+        depth += 1
+    return "/".join(path.parts[-depth:])
+
+
+def _stamp(path: Path) -> tuple[float, int]:
+    with suppress(OSError):  # reading it says what is wrong
+        found = path.lstat()
+        return found.st_mtime, found.st_size
+    return 0, 0
+
+
+def _parse_json(text: str) -> Any:
+    return json.loads(text, parse_constant=lambda _: None)

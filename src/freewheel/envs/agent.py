@@ -1,0 +1,42 @@
+"""An agent's function or command, dressed as an environment class so that it is hosted like any other."""
+
+import inspect
+import os
+import shutil
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, ClassVar
+
+from freewheel.envs.agent_command import run_command
+from freewheel.envs.env import Env
+from freewheel.errors import InputError
+from freewheel.gateway.endpoint import Endpoint
+from freewheel.records import Task
+from freewheel.redaction import name_command
+
+
+class Agent(Env):
+    run: ClassVar[Callable[[Task, Endpoint], Any]]
+
+
+@cache
+def function_agent(function: Callable[..., Any]) -> type[Agent]:
+    try:
+        inspect.signature(function).bind("task", "endpoint")
+    except (TypeError, ValueError):
+        raise InputError("an agent has the wrong signature. Write `async def run(task, endpoint)`.") from None
+    # Its module is the function's, so that the function's files are the ones that are pinned and sent.
+    members = {"run": staticmethod(function), "__module__": function.__module__}
+    return type(getattr(function, "__name__", "agent"), (Agent,), members)
+
+
+@cache
+def command_agent(*command: str, variables: tuple[str, ...] = ()) -> type[Agent]:
+    if not shutil.which(command[0]):
+        raise InputError(f"the agent's program '{command[0]}' is not found, or can't be run. Give its path.")
+    for name in variables:
+        if name not in os.environ:
+            raise InputError(f"variables: {name} is not set. Export it, or take it off the list.")
+    run = partial(run_command, command, passed=variables)
+    name = name_command([os.path.basename(command[0]), *command[1:]])
+    return type(name, (Agent,), {"run": staticmethod(run)})

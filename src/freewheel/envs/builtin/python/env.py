@@ -1,0 +1,66 @@
+"""The `python` environment."""
+
+from collections.abc import AsyncIterator, Generator, Sequence
+from typing import Any
+
+from freewheel.datafiles.columns import column
+from freewheel.envs.builtin.python.problems import problems
+from freewheel.envs.builtin.question import final_answer, prompt, split_of, truths
+from freewheel.envs.builtin.worked_example import worked_example
+from freewheel.envs.env import Env, tool
+from freewheel.records import Episode, Message, Task
+from freewheel.rewards.markup import true_answer
+from freewheel.rewards.symbolic import require_verifier
+from freewheel.rewards.verifiers import same_maths
+from freewheel.sandbox.interpreter import Interpreter, SandboxOptions
+
+SYSTEM = (
+    "Solve the problem. You can run code with the python tool; variables last between calls. "
+    "End with the answer alone, or inside \\boxed{}."
+)
+EXAMPLE = worked_example(
+    "What is 12 to the power 5, plus 7?", [("python", {"code": "print(12 ** 5 + 7)"}, "248839")], "248839"
+)
+
+
+class Python(Env):
+    @classmethod
+    def tasks(cls, split: str, options: dict[str, Any]) -> Sequence[dict[str, str]]:
+        return split_of(problems(), split)
+
+    @classmethod
+    async def setup(cls, options: dict[str, Any]) -> AsyncIterator[SandboxOptions]:
+        """Refuses now, and not at the first call, if the sandbox or the grader is missing."""
+        settings = SandboxOptions.model_validate(options)
+        interpreter = Interpreter(settings)
+        await interpreter.run("")
+        await interpreter.close()
+        require_verifier()
+        yield settings
+
+    async def reset(self, task: Task) -> list[Message]:
+        self._interpreter = Interpreter(self.shared)
+        return prompt(SYSTEM, EXAMPLE, task, self.shared)
+
+    @tool
+    async def python(self, code: str) -> str:
+        """Run Python code, and see what it prints. There is no network.
+
+        Args:
+            code: One or more statements.
+        """
+        return await self._interpreter.run(code) or "(nothing was printed)"
+
+    def reward(self, episode: Episode) -> dict[str, float]:
+        return {"correct": max(same_maths(final_answer(episode), truth) for truth in truths(episode.task))}
+
+    async def close(self) -> None:
+        await self._interpreter.close()
+
+    def demonstrate(self, task: Task) -> Generator[dict[str, Any] | str, str, None]:
+        """A task with no `code` is answered outright."""
+        code = column(task, "code")
+        if not code:
+            yield true_answer(truths(task)[0])
+        else:
+            yield (yield {"name": "python", "arguments": {"code": code}})

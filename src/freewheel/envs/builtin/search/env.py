@@ -1,0 +1,161 @@
+"""The `search` environment."""
+
+import re
+from collections.abc import AsyncIterator, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import httpx2
+from pydantic import Field
+
+from freewheel.datafiles.columns import column
+from freewheel.envs.builtin.question import (
+    QuestionOptions,
+    final_answer,
+    prompt,
+    question_of,
+    split_of,
+    truths,
+)
+from freewheel.envs.builtin.search.archipelago import archipelago, guided_questions
+from freewheel.envs.builtin.search.corpus import Bm25, Passage, Retriever, read_corpus
+from freewheel.envs.builtin.worked_example import worked_example
+from freewheel.envs.env import Env, ToolError, tool
+from freewheel.errors import InputError
+from freewheel.records import Episode, Message, Task
+from freewheel.rewards.markup import true_answer
+from freewheel.rewards.verifiers import exact_match, f1
+from freewheel.rewards.words import holds
+
+SYSTEM = "Find the answer with the search and read tools; it may take several steps. "
+GUIDANCE = "If a passage does not hold the answer, search again for the name that it gives. Never guess. "
+ENDING = "End with the answer alone"
+CITING = ", followed by the ids of at most {count} passages that show it, each in square brackets"
+CITATION = re.compile(r"\[([^\[\]]+)\]")
+MAX_CITATIONS = 3
+EXAMPLE_CALLS = [
+    ("search", {"query": "Avocet"}, "[x1] Avocet: Avocet is a ship of 3 masts. Its home port is Brill."),
+    ("search", {"query": "Brill"}, "[x2] Brill: Brill is a port. It lies on the island of Corran."),
+]
+
+
+class SearchOptions(QuestionOptions):
+    corpus: str | None = None
+    retriever: str | None = Field(default=None, pattern=r"^https?://")
+    results: int = Field(default=3, ge=1)
+    snippet: int = Field(default=200, ge=0)
+    """Characters of each passage that `search` shows."""
+    metric: Literal["exact", "f1"] = "exact"
+    citations: bool = False
+    guided: bool = False
+    """Whether the prompt and the generated questions say what to look up."""
+
+
+@dataclass(frozen=True)
+class Library:
+    options: SearchOptions
+    passages: dict[str, Passage]
+    finder: Bm25 | Retriever
+
+
+class Search(Env):
+    Options = SearchOptions
+    shared: Library
+
+    @classmethod
+    def tasks(cls, split: str, options: dict[str, Any]) -> Sequence[dict[str, Any]]:
+        if options.get("corpus") or options.get("retriever"):
+            raise InputError(
+                "the built-in questions are about the built-in corpus. Set `tasks` to a file of yours"
+            )
+        guided = cls.Options.model_validate(options).guided
+        return split_of(guided_questions() if guided else archipelago()[1], split)
+
+    @classmethod
+    def resources(cls, options: dict[str, Any]) -> list[str]:
+        return list(passages_of(cls.Options.model_validate(options)))
+
+    @classmethod
+    async def setup(cls, options: dict[str, Any]) -> AsyncIterator[Library]:
+        passages = passages_of(settings := cls.Options.model_validate(options))
+        if settings.retriever is None:
+            yield Library(settings, passages, Bm25(list(passages.values())))
+            return
+        async with httpx2.AsyncClient(timeout=None) as client:  # the tool has a time-out
+            yield Library(settings, passages, Retriever(settings.retriever, client))
+
+    async def reset(self, task: Task) -> list[Message]:
+        self._found: dict[str, Passage] = {}
+        options = self.shared.options
+        ending = ENDING + CITING.format(count=MAX_CITATIONS) * options.citations + "."
+        system = SYSTEM + GUIDANCE * options.guided + ending
+        question = "On which island is the home port of the ship Avocet?"
+        example = worked_example(question, EXAMPLE_CALLS, "Corran" + " [x2]" * options.citations)
+        messages = prompt(system, example, task, options)
+        self._truths = [true_answer(truth) for truth in truths(task)]
+        return messages
+
+    @tool(idempotent=True)
+    async def search(self, query: str) -> str:
+        """Find passages, and see the start of each with its id.
+
+        Args:
+            query: A few words.
+        """
+        if not query.strip():
+            raise ToolError("the query is empty")
+        options = self.shared.options
+        found = await self.shared.finder.find(query, options.results)
+        return "\n".join(self._show(passage, options.snippet) for passage in found) or "Nothing was found."
+
+    @tool(idempotent=True)
+    async def read(self, id: str) -> str:
+        """Read a whole passage.
+
+        Args:
+            id: As search gave it.
+        """
+        name = id.strip(" []")
+        if (passage := self._found.get(name) or self.shared.passages.get(name)) is None:
+            raise ToolError(f"there is no passage '{name}'")
+        return self._show(passage, len(passage.text))
+
+    async def reward(self, episode: Episode) -> dict[str, float]:
+        options, text, accepted = self.shared.options, final_answer(episode), truths(episode.task)
+        answer = CITATION.sub("", text) if options.citations else text
+        parts = {
+            "answer": max((f1 if options.metric == "f1" else exact_match)(answer, each) for each in accepted)
+        }
+        if options.citations:
+            cited = set(CITATION.findall(text))
+            shown = len(cited) <= MAX_CITATIONS and not cited.isdisjoint(self.info.get("evidence", ()))
+            # Scaled by the answer, or citing whatever the first search gave would pay.
+            parts["cited"] = parts["answer"] * shown
+        return parts
+
+    def demonstrate(self, task: Task) -> Generator[dict[str, Any] | str, str, None]:
+        """Searches for each of a task's `hops`, or else for its question, and reads the last best hit."""
+        hops = column(task, "hops")
+        for query in hops if isinstance(hops, list) and hops else [question_of(task)[-1]["content"]]:
+            hits = yield {"name": "search", "arguments": {"query": str(query)}}
+        if best := CITATION.match(hits):
+            yield {"name": "read", "arguments": {"id": best[1]}}
+        yield true_answer(truths(task)[0]) + (f" {best[0]}" if best and self.shared.options.citations else "")
+
+    def _show(self, passage: Passage, characters: int) -> str:
+        self.touch(passage.id)
+        self._found[passage.id] = passage
+        if any(holds(f"{passage.title} {passage.text}", truth) for truth in self._truths):
+            self.info["evidence"] = sorted({*self.info.get("evidence", ()), passage.id})
+        text = (
+            passage.text
+            if len(passage.text) <= characters
+            else f"{' '.join(passage.text[:characters].split())}..."
+        )
+        return f"[{passage.id}] {passage.title}: {text}" if passage.title else f"[{passage.id}] {text}"
+
+
+def passages_of(options: SearchOptions) -> dict[str, Passage]:
+    if options.corpus:
+        return read_corpus(options.corpus)
+    return {} if options.retriever else {row["id"]: Passage.from_row(row) for row in archipelago()[0]}

@@ -1,0 +1,117 @@
+"""The `search-proposer` environment: sets questions for a source that plays `search`."""
+
+from collections.abc import Generator, Sequence
+from statistics import fmean
+from typing import Any
+
+from pydantic import Field
+
+from freewheel.datafiles.columns import column
+from freewheel.envs.builtin.question import split_of
+from freewheel.envs.builtin.search.archipelago import archipelago
+from freewheel.envs.builtin.search.corpus import Passage
+from freewheel.envs.builtin.search.env import CITATION, MAX_CITATIONS, Search, SearchOptions, passages_of
+from freewheel.envs.env import ToolError, tool
+from freewheel.errors import InputError
+from freewheel.records import PASSING_REWARD, Episode, Message, Task
+from freewheel.rewards.words import holds, words
+
+SYSTEM = "Set a question that takes several searches to answer, starting from this passage."
+MAX_ANSWER_WORDS = 6
+JUDGE_PASS = 0.5
+
+
+class ProposerOptions(SearchOptions):
+    solver: str = "solve"
+    """The source that answers."""
+    attempts: int = Field(default=4, ge=2)
+    judge: bool = False
+    """Whether the source's judge must also find that the evidence supports the answer."""
+
+
+class Proposer(Search):
+    Options = ProposerOptions
+
+    @classmethod
+    def tasks(cls, split: str, options: dict[str, Any]) -> Sequence[dict[str, Any]]:
+        passages = passages_of(settings := ProposerOptions.model_validate(options))
+        if not passages:
+            raise InputError("questions start from passages. Set the option `corpus`")
+        if settings.corpus:
+            return split_of([{"passage": id} for id in passages], split)
+        # The built-in questions are only for demonstrations. The model sees just the passage.
+        ids = {passage.title: id for id, passage in passages.items()}
+        return split_of([{"passage": ids[row["hops"][0]], "example": row} for row in archipelago()[1]], split)
+
+    async def reset(self, task: Task) -> list[Message]:
+        self._found, self._truths = {}, []
+        self._start = start = self.shared.passages[str(column(task, "passage"))]
+        return [
+            {"role": "system", "content": SYSTEM},
+            {"role": "user", "content": self._show(start, len(start.text))},
+        ]
+
+    @tool
+    async def propose(self, question: str, answer: str, evidence: list[str]) -> str:
+        """Set your question. This ends the episode.
+
+        Args:
+            question: It names what the first passage is about, and doesn't give the answer away.
+            answer: A few words from the last passage.
+            evidence: The ids of the passages that lead from the question to the answer, in order.
+        """
+        self.finish()
+        ids = [each.strip(" []") for each in evidence]
+        if not 1 <= len(ids) <= MAX_CITATIONS or not all(each in self._found for each in ids):
+            raise ToolError(f"the evidence must be from 1 to {MAX_CITATIONS} passages that you have seen")
+        if ids[0] != self._start.id:  # or one question, learned by heart, would do for every task
+            raise ToolError("the evidence must begin with the passage that you were given")
+        if flaw := _flaw(question, answer, [self._found[each] for each in ids]):
+            raise ToolError(flaw)
+        self.info["proposal"] = {"question": question, "answer": answer}
+        self.info["support"] = "\n".join(self._found[each].text for each in ids)
+        self.request_attempts(self._options.solver, self.info["proposal"], self._options.attempts)
+        return "The question is set."
+
+    async def reward(self, episode: Episode) -> dict[str, float]:
+        if "proposal" not in self.info or (
+            self._options.judge and await self.judge(episode, reference=self.info["support"]) < JUDGE_PASS
+        ):
+            return {"supported": 0.0, "challenge": 0.0}
+        # Attempts that were stored in format 1 have only their reward.
+        passes = [bool(each.get("solved", each["reward"] >= PASSING_REWARD)) for each in self.attempts]
+        solved = fmean(passes or [0])
+        if solved:  # one that nobody answers may have no right answer
+            self.offer_task(self._options.solver, self.info["proposal"])
+        return {"supported": 1.0, "challenge": 4 * solved * (1 - solved)}
+
+    def demonstrate(self, task: Task) -> Generator[dict[str, Any] | str, str, None]:
+        if "example" not in task:
+            raise InputError("only the built-in corpus has questions to demonstrate with")
+        example, evidence = task["example"], [task["passage"]]
+        for query in example["hops"][1:]:
+            evidence += CITATION.findall((yield {"name": "search", "arguments": {"query": query}}))[:1]
+        yield {
+            "name": "propose",
+            "arguments": {"question": example["question"], "answer": example["answer"], "evidence": evidence},
+        }
+
+    @property
+    def _options(self) -> ProposerOptions:
+        options = self.shared.options
+        assert isinstance(options, ProposerOptions)
+        return options
+
+
+def _flaw(question: str, answer: str, evidence: list[Passage]) -> str | None:
+    """By their words alone. Each passage is found by its title, so the one before must name that."""
+    if not 1 <= len(words(answer)) <= MAX_ANSWER_WORDS:
+        return f"the answer must have from 1 to {MAX_ANSWER_WORDS} words"
+    if holds(question, answer):
+        return "the question gives its answer away"
+    if not holds(evidence[-1].text, answer):
+        return "the last passage does not hold the answer"
+    for lead, passage in zip([question, *(each.text for each in evidence)], evidence, strict=False):
+        if passage.title and not holds(lead, passage.title):
+            return f"nothing before the passage {passage.id} leads to it"
+    return None

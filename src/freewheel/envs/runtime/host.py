@@ -1,0 +1,104 @@
+"""Where an environment's episodes run, in workers or in this process, and how one survives a lost worker."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from freewheel.config.sections.rollout import PlaySettings
+from freewheel.envs.env import Env
+from freewheel.envs.loading import overrides
+from freewheel.envs.runtime.instance import EnvFault, EnvResult, Instance, make_instance
+from freewheel.envs.runtime.pool import ISOLATING_SUSPICION, SETUP, WorkerLost, WorkerPool
+from freewheel.envs.runtime.prepared import PreparedEnv, prepare
+from freewheel.envs.runtime.session import Link, Session
+from freewheel.envs.runtime.throttle import Throttle
+from freewheel.envs.source_files import find_sources
+from freewheel.envs.tools import Tool, find_tools
+from freewheel.runtime.local import on_this_machine
+from freewheel.runtime.protocol import OpenRuntime, ResourceBundle
+
+Result = TypeVar("Result")
+
+
+class EnvHost:
+    """Making one starts nothing. Episodes can be played inside `async with host.running()`."""
+
+    def __init__(self, env: type[Env], settings: PlaySettings) -> None:
+        self.env, self.settings = env, settings
+        self.tools: dict[str, Tool] = {**find_tools(env)}
+        """Those of MCP servers join them once it is running."""
+        self.agent_tools: dict[str, None] = {}
+        """The names of those that an agent has offered the model so far."""
+        self.sources = find_sources(env)
+        self.throttle = Throttle(settings.tool_concurrency, settings.tool_rate)
+        self.place: WorkerPool | _Here
+        self.on_worker_lost: Callable[[str], None] = lambda cause: None
+
+    @property
+    def tool_names(self) -> Collection[str]:
+        """For an agent, it grows."""
+        return self.agent_tools if self.settings.agent else self.tools
+
+    @asynccontextmanager
+    async def running(self, open_runtime: OpenRuntime = on_this_machine) -> AsyncIterator["EnvHost"]:
+        if not self.settings.tool_workers:
+            async with prepare(self.env, self.settings) as prepared:
+                self.place = _Here(prepared)
+                self.tools |= prepared.mcp.tools
+                yield self
+            return
+        bundles = [
+            ResourceBundle(f"worker {index} of {self.settings.name}")
+            for index in range(self.settings.tool_workers)
+        ]
+        async with open_runtime(SETUP, bundles) as runtime:
+            awaits_close = overrides(self.env, "close") or not all(each.shared for each in self.settings.mcp)
+            async with WorkerPool(runtime, self.settings, self.sources, awaits_close=awaits_close) as pool:
+                self.place, pool.on_lost = pool, lambda cause: self.on_worker_lost(cause)
+                self.tools |= await pool.ask_first("mcp_tools")
+                yield self
+
+    async def stacks(self) -> dict[str, str]:
+        return await self.place.runtime.stacks() if isinstance(self.place, WorkerPool) else {}
+
+    async def play(self, work: Callable[[Session], Awaitable[Result]], seconds: float) -> Result:
+        """Run `work` on a new instance, and again from the start if another episode costs it its worker."""
+        suspicion, deadline = 0, asyncio.get_running_loop().time() + seconds
+        try:
+            async with asyncio.timeout_at(deadline) as limit:
+                while True:
+                    link = await self.place.link(isolated=suspicion >= ISOLATING_SUSPICION)
+                    try:
+                        async with Session(
+                            link, self.env, self.tools, self.settings, self.throttle, deadline
+                        ) as session:
+                            return await work(session)
+                    except WorkerLost as lost:
+                        suspicion += lost.suspicion
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise EnvFault(f"the episode took over {seconds:g} s (episode_timeout)", "time") from None
+
+
+class _Here:
+    def __init__(self, prepared: PreparedEnv) -> None:
+        self._prepared = prepared
+
+    async def link(self, *, isolated: bool) -> Link:
+        return _DirectLink(make_instance(self._prepared))
+
+
+class _DirectLink:
+    def __init__(self, instance: Instance) -> None:
+        self._instance = instance
+
+    async def ask(self, request: str, *args: Any) -> EnvResult:
+        return await self._instance.answer(request, *args)
+
+    async def interrupt(self) -> bool:
+        return await self._instance.caller.settle(0)  # a thread can't be stopped, only left behind
+
+    async def close(self, seconds: float) -> EnvResult:
+        return await self._instance.answer("close")

@@ -1,0 +1,125 @@
+"""What a step's episodes say about the policy and the schedule."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+from typing import get_args
+
+from freewheel.controller.rollout_loop import RolloutBatch
+from freewheel.monitoring.health.history import SELF_PLAY
+from freewheel.monitoring.usage import Usage, tool_metrics
+from freewheel.records import Ending, Episode, StepRecord
+from freewheel.store.episodes import DROPPED
+
+CLIPPED_SHARE = 0.04
+"""Of the rewards at each end, for the statistics that outliers don't move."""
+FEWEST_CLIPPED = 8
+
+
+def batch_metrics(rollout_batch: RolloutBatch, record: StepRecord, usage: Usage) -> dict[str, float]:
+    trained, dropped = rollout_batch.episodes, rollout_batch.dropped
+    sequences = {name for update in record.updates for names in update for name in names}
+    metrics: dict[str, float] = {
+        "train/episodes": len(trained),
+        "train/backward_episodes": len({episode for episode, _ in sequences}),
+        "train/tokens": sum(len(trained[episode].traces[trace]) for episode, trace in sequences),
+        "train/lr": record.lr,
+        "time/wait": rollout_batch.batch.waited,
+    }
+    metrics |= {f"schedule/{state}": len(dropped.get(state, ())) for state in DROPPED}
+    metrics["schedule/restarts"] = sum(each.restarts for each in rollout_batch.played)
+    staleness = [record.step - 1 - episode.oldest_version for episode in trained] or [0]
+    metrics |= {"train/staleness_max": max(staleness), "train/staleness_mean": fmean(staleness)}
+    for state, episodes in (("trained", trained), ("stale", dropped.get("stale"))):
+        if episodes:
+            metrics[f"schedule/{state}_length"] = fmean(episode.action_tokens for episode in episodes)
+    if scored := rollout_batch.scored:
+        metrics |= {f"train/{name}": value for name, value in behaviour(scored).items()}
+    for source in usage.tools:
+        metrics |= _source_metrics(source, rollout_batch, scored)
+    return metrics | tool_metrics(rollout_batch.played, usage.tools, usage.labels)
+
+
+def behaviour(episodes: list[Episode]) -> dict[str, float]:
+    """Means over scored episodes, for training and evaluation alike."""
+    endings = Counter(episode.ending for episode in episodes)
+    parts = sorted({name for episode in episodes for name in episode.reward_parts})
+    metrics = {
+        "reward": fmean(episode.reward for episode in episodes if episode.reward is not None),
+        "turns": fmean(episode.turns for episode in episodes),
+        "action_tokens": fmean(episode.action_tokens for episode in episodes),
+        "tool_calls": fmean(sum(call.valid for call in episode.tool_calls) for episode in episodes),
+        "invalid_calls": fmean(sum(not call.valid for call in episode.tool_calls) for episode in episodes),
+    }
+    metrics |= _spread(episodes) | _audits(episodes)
+    metrics |= {f"ending/{ending}": endings[ending] / len(episodes) for ending in get_args(Ending)}
+    return metrics | {
+        f"reward_parts/{name}": fmean(episode.reward_parts.get(name, 0.0) for episode in episodes)
+        for name in parts
+    }
+
+
+def _spread(episodes: list[Episode]) -> dict[str, float]:
+    by_group = defaultdict(list)
+    for episode in episodes:
+        by_group[episode.group].append(episode.reward or 0.0)
+    groups = list(by_group.values())
+    std, error = _std_and_error(groups)
+    informative = fmean(min(group) < max(group) for group in groups)
+    metrics = {"reward_std": std, "reward_error": error, "informative_groups": informative}
+    ordered = sorted(reward for group in groups for reward in group)
+    if len(ordered) < FEWEST_CLIPPED:
+        return metrics
+    tail = math.ceil(CLIPPED_SHARE * len(ordered))
+    clipped = [[min(max(each, ordered[tail]), ordered[-1 - tail]) for each in group] for group in groups]
+    clipped_std, clipped_error = _std_and_error(clipped)
+    if clipped_std < std / 1.5:
+        metrics["reward_clipped"] = fmean(reward for group in clipped for reward in group)
+        metrics |= {"reward_clipped_std": clipped_std, "reward_clipped_error": clipped_error}
+    return metrics
+
+
+def _std_and_error(groups: list[list[float]]) -> tuple[float, float]:
+    std = _deviation([reward for group in groups for reward in group])
+    # By groups, since the episodes of one task are far from independent.
+    error = _deviation([*map(fmean, groups)]) / math.sqrt(len(groups) - 1) if len(groups) > 1 else std
+    return std, error
+
+
+def _audits(episodes: list[Episode]) -> dict[str, float]:
+    audits = [episode.audit for episode in episodes if episode.audit is not None]
+    failed = sum(episode.audit_error is not None for episode in episodes)
+    counts: dict[str, float] = {"audited": len(audits), "audit_failed": failed} if audits or failed else {}
+    return counts | ({"audit": fmean(audits), "audit_std": _deviation(audits)} if audits else {})
+
+
+def _deviation(values: list[float]) -> float:
+    mean = fmean(values)
+    return (
+        math.hypot(*(value - mean for value in values)) / math.sqrt(len(values))
+        if len({*values}) > 1
+        else 0.0
+    )
+
+
+def _source_metrics(source: str, rollout_batch: RolloutBatch, scored: list[Episode]) -> dict[str, float]:
+    def count(episodes: Iterable[Episode]) -> int:
+        return sum(episode.source == source for episode in episodes)
+
+    metrics: dict[str, float] = {"episodes": count(rollout_batch.episodes)}
+    metrics |= {state: count(rollout_batch.dropped.get(state, ())) for state in DROPPED}
+    if own := [episode for episode in scored if episode.source == source]:
+        metrics |= behaviour(own) | {"scored": len(own), "seconds": fmean(episode.seconds for episode in own)}
+    if any(source in _in_self_play(episode) for episode in rollout_batch.played):
+        metrics[SELF_PLAY] = 1
+    return {f"source/{source}/{name}": value for name, value in metrics.items()}
+
+
+def _in_self_play(episode: Episode) -> set[str]:
+    """The sources whose reward it makes depend on the policy's own play: its own, and those it gave tasks."""
+    others = {errand.source for errand in episode.errands}
+    match episode.info.get("attempts"):
+        case [{"task": _, "reward": _, "final_text": _}, *_]:  # as `request_attempts` leaves them
+            others.add(episode.source)
+    return {episode.source, *others} if others else set()

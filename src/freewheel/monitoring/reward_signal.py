@@ -1,0 +1,75 @@
+"""Notices a reward that tells no episodes apart, or is weighted by a wrong name."""
+
+from collections import defaultdict
+
+from freewheel.config.recipe import Recipe
+from freewheel.controller.rollout_loop import RolloutBatch
+from freewheel.errors import RunError, suggest
+from freewheel.store.run_store import RunStore
+
+WARN_AFTER_STEPS = 3
+SEEN_SIGNAL = "seen_signal"
+
+
+class RewardSignalMonitor:
+    """Only the start of a run is watched: rewards that become equal later mean that the task is solved."""
+
+    def __init__(self, recipe: Recipe, run_store: RunStore) -> None:
+        self._recipe, self._journal, self._database = recipe, run_store.journal, run_store.database
+        self._seen_signal = bool(self._database.note(SEEN_SIGNAL))
+        self._stepping_short = False
+        self._rewards: set[float] = set()
+        self._parts: dict[str, set[str]] = defaultdict(set)
+
+    def check(self, step: int, rollout_batch: RolloutBatch) -> None:
+        self._check_length(rollout_batch)
+        if step <= WARN_AFTER_STEPS:
+            self._check_weights(step, rollout_batch)
+        if not self._seen_signal:
+            self._check_signal(step, rollout_batch)
+
+    def _check_length(self, rollout_batch: RolloutBatch) -> None:
+        short = rollout_batch.batch.empty_places > 0
+        if short and not self._stepping_short:
+            self._journal.event(
+                "short_batch",
+                f"Over {self._recipe.schedule.max_filtered_groups} groups in a row had equal rewards "
+                f"and were filtered, so this step has {len(rollout_batch.episodes)} episodes. "
+                "The tasks may be too easy or too hard.",
+            )
+        self._stepping_short = short
+
+    def _check_weights(self, step: int, rollout_batch: RolloutBatch) -> None:
+        for episode in rollout_batch.scored:
+            self._parts[episode.source].update(episode.reward_parts)
+        if step == min(WARN_AFTER_STEPS, self._recipe.run.steps):
+            for source in self._recipe.source:
+                parts = self._parts[source.name]
+                for name in sorted(source.reward.weights.keys() - parts) if parts else ():
+                    message = f"source.{source.name}.reward.weights names '{name}', which no episode has had."
+                    self._journal.event("unknown_reward_part", f"{message} {suggest(name, parts)}")
+
+    def _check_signal(self, step: int, rollout_batch: RolloutBatch) -> None:
+        by_group = defaultdict(set)
+        for episode in rollout_batch.scored:
+            if episode.reward is not None:
+                by_group[episode.group].add(episode.reward)
+                self._rewards.add(episode.reward)
+        # A critic compares episodes across groups; a group advantage only within one.
+        compared = [self._rewards] if self._recipe.algorithm.has_critic else by_group.values()
+        self._seen_signal = any(len(rewards) > 1 for rewards in compared)
+        if self._seen_signal:
+            self._database.set_note(SEEN_SIGNAL, True)
+            return
+        seen = "the episodes of each group all scored the same"
+        if len(self._rewards) == 1:
+            seen = f"every episode scored {min(self._rewards):g}"
+        message = (
+            f"No useful reward in {step} steps: {seen}, so there is nothing to learn from. Read some with "
+            "`freewheel episodes`, then check the reward, change the tasks' difficulty or add a [warm_start]."
+        )
+        run = self._recipe.run
+        if step == min(WARN_AFTER_STEPS, run.steps, run.patience):
+            self._journal.event("no_signal", message)
+        if run.patience <= step < run.steps:
+            raise RunError(f"{message} To wait longer, raise run.patience.")

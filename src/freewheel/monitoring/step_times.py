@@ -1,0 +1,93 @@
+"""Where the time of the training steps went, and what held them back."""
+
+import time
+from collections import defaultdict
+from typing import Any
+
+from freewheel.config.recipe import Recipe
+from freewheel.records import Span
+from freewheel.store.journal import Journal
+
+ACTIVITIES = ("generating", "training", "syncing", "switching", "checkpointing")
+SATURATED = 0.8
+
+
+class StepTimes:
+    """Counts from the first weights being published to the last step's end, so not start-up."""
+
+    def __init__(self, recipe: Recipe, journal: Journal) -> None:
+        self._recipe, self._journal = recipe, journal
+        self._seconds: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(ACTIVITIES, 0.0))
+        self._start = self._end = float("inf")
+        self._controller_seconds, self._first_step = 0.0, journal.step
+
+    def open(self) -> None:
+        self._start, self._controller_seconds = time.monotonic(), -time.process_time()
+
+    def close(self) -> None:
+        if self._start < float("inf") == self._end:
+            self._end = time.monotonic()
+            self._controller_seconds += time.process_time()
+
+    def add(self, worker: str, spans: list[Span]) -> None:
+        seconds = self._seconds[worker]
+        if spans:
+            self._journal.spans(worker, spans)
+        for span in spans:
+            if (inside := min(span.end, self._end) - max(span.start, self._start)) > 0:
+                seconds[span.activity] += span.busy * inside / (span.end - span.start)
+
+    def summary(self) -> dict[str, Any]:
+        self.close()
+        if self._journal.step == self._first_step:
+            return {}
+        elapsed = self._end - self._start
+        workers = {
+            worker: shares_of({name: each / elapsed for name, each in seconds.items()})
+            for worker, seconds in self._seconds.items()
+        }
+        controller = round(self._controller_seconds / elapsed, 4)
+        name, advice = find_bottleneck(workers, controller, self._recipe)
+        return {
+            "training_seconds": round(elapsed, 3),
+            "workers": workers | {"controller": {"busy": controller}},
+            "bottleneck": {"name": name, "advice": advice},
+        }
+
+
+def shares_of(activities: dict[str, float]) -> dict[str, float]:
+    """A worker's share of time in every activity, with how much it was `busy` and `idle` in all."""
+    busy = sum(activities.values())
+    shares = {"busy": busy, "idle": 1 - busy} | dict.fromkeys(ACTIVITIES, 0.0) | activities
+    return {name: round(share, 4) for name, share in shares.items()}
+
+
+def find_bottleneck(
+    workers: dict[str, dict[str, float]], controller: float, recipe: Recipe
+) -> tuple[str, str]:
+    trainer = workers.get("trainer") or shares_of({})
+    engines = [shares["busy"] for name, shares in workers.items() if name.startswith("engine")]
+    stepping = trainer["busy"] - trainer["generating"]
+    generating = max([*engines, trainer["generating"]])
+    if trainer["checkpointing"] > max(0.2, trainer["training"]):
+        return "checkpointing", "Raise checkpoint.every."
+    if controller > max(SATURATED / 2, stepping, generating):
+        return (
+            "controller",
+            "Environments with tools.workers = 0 run in it, so give them workers. Else shorten results.",
+        )
+    if engines and recipe.schedule.staleness_bound == 0 and stepping + generating > SATURATED:
+        return "taking turns", 'Set schedule.mode = "async" and schedule.max_staleness above 0.'
+    # With no engine of its own a run trains and generates on one device, and their shares add up.
+    if (max(stepping, generating) if engines else trainer["busy"]) < SATURATED * 0.75:
+        in_sync = recipe.schedule.mode == "sync"
+        cure = 'Set schedule.mode = "async"' if in_sync else "Raise schedule.max_staleness"
+        return "environment", f"Episodes mostly wait for tools. {cure} to run more at once."
+    if stepping >= generating:
+        return (
+            "training",
+            "Give the trainer more (trainer.threads, trainer.devices), or lower trainer.epochs.",
+        )
+    if recipe.lends:
+        return "generation", "Raise engine.workers, or lower rollout.max_turn_tokens."
+    return "generation", 'Set schedule.mode = "hybrid", or raise engine.workers.'

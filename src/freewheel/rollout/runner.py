@@ -1,0 +1,217 @@
+"""Plays one episode: the model and the environment take turns until one of them, or a limit, ends it."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from jinja2 import TemplateError
+
+from freewheel.chat.oversize import as_stored
+from freewheel.chat.renderer import Renderer
+from freewheel.chat.transcript import Transcript
+from freewheel.config.sections.rollout import PlaySettings, SamplingSettings
+from freewheel.engines.protocol import Completion, Request
+from freewheel.envs.runtime.instance import EnvFault
+from freewheel.envs.runtime.session import Session
+from freewheel.errors import suggest
+from freewheel.records import Ending, Episode, Exceeded
+from freewheel.rewards.solved import SolvedRule, SolvedUnclear, parts_of
+from freewheel.rollout.agent_calls import Conversations, serve_agent
+from freewheel.rollout.recorded import Sampler
+from freewheel.rollout.task_source import TaskSource
+from freewheel.rollout.turns import credit, react, score
+
+GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+class PromptTooLong(Exception):
+    """The task's prompt leaves no room for an answer, so the task is skipped."""
+
+
+class RolloutRunner:
+    def __init__(
+        self,
+        task_source: TaskSource[PlaySettings],
+        renderer: Renderer,
+        context: int,
+        sampling: SamplingSettings,
+        audit_share: float = 0.0,
+        records_routes: bool = False,
+    ) -> None:
+        self.task_source, self._audit_share = task_source, audit_share
+        self.token_limit = min(task_source.settings.max_episode_tokens, context)
+        self._settings = task_source.settings
+        self._solved_rule = SolvedRule(task_source.settings)
+        self.peers: Mapping[str, RolloutRunner] = {}
+        """The sources that its episodes may have tasks for."""
+        self._renderer, self._sampling, self._records_routes = renderer, sampling, records_routes
+
+    async def play(
+        self,
+        episode: Episode,
+        router: Sampler,
+        on_restart: Callable[[], None] = lambda: None,
+        *,
+        is_attempt: bool = False,
+    ) -> None:
+        """Fill in `episode`. If the environment goes wrong it gets an `error`, and never a reward."""
+        started = time.monotonic()
+        try:
+            with router.episode(episode.group):
+                await self.task_source.play(
+                    episode, lambda session: self._play(episode, session, router, is_attempt), on_restart
+                )
+        except TemplateError as error:
+            episode.error = f"the chat template refused the environment's messages: {error}"
+        except EnvFault as fault:
+            episode.error = str(fault)
+            # Before its first turn the policy has done nothing.
+            episode.exceeded = fault.exceeded if episode.turns else None
+        finally:
+            episode.seconds = time.monotonic() - started
+
+    def request(self, prompt: Sequence[int], budget: int, routed: int = 0, *, priority: int = 0) -> Request:
+        """`routed` tokens of the prompt have their routes already."""
+        sampling = self._sampling
+        return Request(
+            prompt,
+            budget,
+            sampling.temperature,
+            self._renderer.stop_tokens,
+            priority,
+            sampling.support_limit,
+            sampling.top_p,
+            routed if self._records_routes else None,
+        )
+
+    async def _play(self, episode: Episode, session: Session, router: Sampler, is_attempt: bool) -> float:
+        await (self._serve if self._settings.agent else self._converse)(episode, session, router)
+        if any(errand.samples for errand in episode.errands):
+            if is_attempt:
+                raise EnvFault("an attempt can't request attempts of its own")
+            await self._attempt_errands(episode, session, router)
+        reward = await score(session, episode, self._settings.reward.weights)
+        if any(errand.samples for errand in episode.errands):
+            raise EnvFault(
+                "request_attempts came too late. Call it in a tool or in `respond`, before `reward`"
+            )
+        self._check_errands(episode)
+        # Multiples of the golden ratio pick evenly from every run of ids, and so from every group.
+        if not is_attempt and episode.id * GOLDEN_RATIO % 1 < self._audit_share:
+            await session.audit()
+        return reward
+
+    async def _serve(self, episode: Episode, session: Session, router: Sampler) -> None:
+        was_cut_short = False
+
+        async def sample(context: Sequence[int], budget: int, routed: int) -> Completion:
+            nonlocal was_cut_short
+            request = self.request(context, budget, routed, priority=episode.group)
+            completion = await router.generate(episode.group, request)
+            was_cut_short = completion.finish == "length"
+            return completion
+
+        conversations, heard = Conversations(self._renderer, self._settings, self.token_limit, sample), None
+        await session.reset(episode)
+        try:
+            heard = await serve_agent(session, conversations.answer)
+        except EnvFault as fault:
+            refused = conversations.refused
+            if refused is None:
+                if was_cut_short and fault.exceeded is None:
+                    fault.exceeded = "max_tokens"
+                raise
+            if not conversations.never_fit:
+                advice = "To give such an episode a reward of your own, catch that error in the agent"
+                limit: Exceeded = "max_turns" if refused.code == "max_turns_exceeded" else "max_tokens"
+                raise EnvFault(f"{fault}. {advice}", limit) from None
+        finally:
+            self.task_source.host.agent_tools |= conversations.tools
+            conversations.fill_in(episode, heard)
+        if conversations.never_fit:
+            raise PromptTooLong(f"its prompt does not fit in {self.token_limit} tokens")
+
+    async def _attempt_errands(self, episode: Episode, session: Session, router: Sampler) -> None:
+        self._check_errands(episode)
+        errands, episode.errands = episode.errands, [each for each in episode.errands if not each.samples]
+        attempts = [
+            Episode(each.task, episode.id, each.source, episode.group)
+            for each in errands
+            for _ in range(each.samples)
+        ]
+
+        async def attempt(each: Episode) -> None:
+            try:
+                await self.peers[each.source].play(each, router, is_attempt=True)
+            except PromptTooLong as error:
+                each.error = str(error)
+
+        async with asyncio.TaskGroup() as group:
+            for each in attempts:
+                group.create_task(attempt(each))
+        if not (scored := [each for each in attempts if not each.error]):
+            raise EnvFault(f"every attempt failed: {attempts[0].error}")
+        await session.note_attempts([self.peers[each.source].describe_attempt(each) for each in scored])
+
+    def describe_attempt(self, attempt: Episode) -> dict[str, Any]:
+        is_solved = None
+        with suppress(SolvedUnclear):  # the train loop asks the user
+            (is_solved,) = self._solved_rule.judge([parts_of(attempt)])
+        return {
+            "task": dict(attempt.task),
+            "reward": attempt.reward,
+            "solved": is_solved,
+            "final_text": attempt.final_text,
+        }
+
+    def _check_errands(self, episode: Episode) -> None:
+        if episode.errands and not self.peers:
+            raise EnvFault("it has a task for another source, and only a training run plays those")
+        for source in {errand.source for errand in episode.errands} - self.peers.keys():
+            raise EnvFault(
+                f"it has a task for '{source}', which is no source here. {suggest(source, self.peers)}"
+            )
+
+    async def _converse(self, episode: Episode, session: Session, router: Sampler) -> None:
+        prompt = await session.reset(episode)
+        transcript = Transcript(
+            self._renderer,
+            session.schemas,
+            self.token_limit,
+            episode.messages,
+            episode.traces,
+            self._settings.keep_tool_results,
+            shows_schemas=self._settings.tool_schemas,
+        )
+        if not transcript.observe(prompt):
+            raise PromptTooLong(f"its prompt does not fit in {self.token_limit} tokens")
+        while episode.ending is None:
+            episode.ending = await self._take_turn(episode, session, transcript, router)
+            credit(episode, session.take_credits())
+
+    async def _take_turn(
+        self, episode: Episode, session: Session, transcript: Transcript, router: Sampler
+    ) -> Ending | None:
+        budget = min(self._settings.max_turn_tokens, transcript.room)
+        # Older groups go first: they are nearest to going stale, and their earlier turns are still cached.
+        request = self.request(transcript.context, budget, transcript.routed, priority=episode.group)
+        completion = await router.generate(episode.group, request)
+        reply = transcript.add_sampled(
+            completion.tokens,
+            completion.logprobs,
+            completion.versions,
+            completion.supports,
+            completion.routes,
+        )
+        episode.turn_rewards.append(0.0)
+        episode.final_text = reply.text
+        if completion.finish == "length":
+            return "max_tokens"
+        reaction = await react(session, reply, episode)
+        if reaction.ending or episode.turns >= self._settings.max_turns:
+            episode.messages += as_stored(reaction.messages, self.token_limit)
+            return reaction.ending or "max_turns"
+        transcript.offer(session.schemas)
+        return None if transcript.observe(reaction.messages) else "max_tokens"

@@ -1,0 +1,98 @@
+"""The Ray actor that holds one seat. It forks its workers just as a single machine does, and relays for them.
+
+So a worker is the same process everywhere, a restart costs no new import of torch, and the only traffic
+between the controller and a node is Ray's own.
+"""
+
+import asyncio
+import os
+import time
+import zlib
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from freewheel.network import free_port
+from freewheel.runtime.local import LocalRuntime
+from freewheel.runtime.protocol import Setup
+from freewheel.runtime.worker import Worker
+
+LOOKS, SECONDS_BETWEEN_LOOKS = 10, 0.3
+
+
+@cache
+def code_fingerprint() -> int:
+    checksum = 0
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+        checksum = zlib.crc32(file.read_bytes(), checksum)
+    return checksum
+
+
+class _Relay(Worker):
+    def __init__(self, name: str, pid: int) -> None:
+        super().__init__(name, pid)
+        self._received, self._news = bytearray(), asyncio.Event()
+        self.death.add_done_callback(lambda _: self._news.set())
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        self._news.set()
+
+    def write(self, data: bytes) -> None:
+        if not self.death.done():
+            self._transport.write(data)
+
+    async def read(self) -> bytes:
+        while not self._received and not self.death.done():
+            self._news.clear()
+            await self._news.wait()
+        data, self._received = bytes(self._received), bytearray()
+        return data
+
+
+class RayActor:
+    async def open(self, setup: Setup, variables: dict[str, str], folder: str) -> tuple[str, int]:
+        """Returns its node's address, and which code it runs."""
+        from ray.util import get_node_ip_address
+
+        os.environ.update(variables)
+        with suppress(OSError):  # where the node has it, relative paths mean what they mean to the user
+            os.chdir(folder)
+        self._runtime, self._relays = LocalRuntime(setup), dict[int, _Relay]()
+        return get_node_ip_address(), code_fingerprint()
+
+    async def clock(self) -> float:
+        return time.monotonic()
+
+    async def fork(self, name: str) -> int:
+        relay = await self._runtime.fork(name, _Relay)
+        self._relays[relay.pid] = relay
+        return relay.pid
+
+    async def write(self, pid: int, data: bytes) -> None:
+        if pid in self._relays:
+            self._relays[pid].write(data)
+
+    async def read(self, pid: int) -> bytes:
+        """Empty once the worker has gone."""
+        return await self._relays[pid].read() if pid in self._relays else b""
+
+    async def stop(self, pid: int) -> None:
+        if pid in self._relays:
+            await self._runtime.stop(self._relays.pop(pid))
+
+    async def stacks(self) -> dict[str, str]:
+        return await self._runtime.stacks()
+
+    async def free_port(self, host: str) -> int:
+        return free_port(host)
+
+    async def sees(self, files: list[Path]) -> bool:
+        for _ in range(LOOKS):  # a network file system may be a moment behind
+            if all(map(os.path.exists, files)):
+                return True
+            await asyncio.sleep(SECONDS_BETWEEN_LOOKS)
+        return False
+
+    async def close(self) -> None:
+        await self._runtime.__aexit__()

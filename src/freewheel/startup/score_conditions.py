@@ -1,0 +1,181 @@
+"""Fingerprints of all that can alter scores, so that a resume can tell which earlier scores still compare."""
+
+import ast
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from freewheel.config.recipe import Recipe
+from freewheel.config.sections.rollout import EvalSettings, JudgeSettings, PlaySettings, SamplingSettings
+from freewheel.monitoring.health.history import CHANGED, CONDITIONS_CHANGED
+from freewheel.records import Task
+from freewheel.redaction import without_credentials
+from freewheel.rollout.task_source import TaskSource
+from freewheel.store.database import Database
+from freewheel.store.ledger import Ledger
+
+NOTE = "scored_under"
+SCORING_KEYS = {
+    "options",
+    "tool_schemas",
+    "max_turns",
+    "max_turn_tokens",
+    "max_episode_tokens",
+    "keep_tool_results",
+    "tool_max_output",
+    "episode_timeout",
+    "tool_timeout",
+}
+READS_DOCSTRINGS = (b"add_tool", b"__doc__", b"getdoc")
+Documented = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class ScoreConditions:
+    """One fingerprint for each scope of metrics: `source/<name>`, `eval/<name>`, and `train` for the mix."""
+
+    def __init__(self, recipe: Recipe, task_sources: Sequence[TaskSource[PlaySettings]]) -> None:
+        """The stages must have been started, so that their tools are known."""
+        self._recipe = recipe
+        self._task_sources = task_sources
+        self._now = {_scope(task_source): _fingerprint(recipe, task_source) for task_source in task_sources}
+        total = sum(source.weight for source in recipe.source)
+        mix = {each.name: [self._now[f"source/{each.name}"], each.weight / total] for each in recipe.source}
+        self._now["train"] = _digest(mix)
+        self.training_scopes = [scope for scope in self._now if not scope.startswith("eval/")]
+
+    def changed(self, database: Database) -> list[str]:
+        """The scopes that have no row of metrics under their present conditions."""
+        noted = self._noted(database)
+        return [scope for scope, now in self._now.items() if noted.get(scope) != now]
+
+    @contextmanager
+    def marking(self, database: Database, scopes: Collection[str]) -> Iterator[dict[str, float]]:
+        """The marks for a row of these scopes' metrics. They are given again unless the block stores it."""
+        noted = self._noted(database)
+        now = {scope: self._now[scope] for scope in scopes}
+        marks: dict[str, float] = {
+            f"{CHANGED}{scope}": 1 for scope in scopes if noted.get(scope, now[scope]) != now[scope]
+        }
+        yield marks | ({CONDITIONS_CHANGED: 1} if marks else {})
+        if noted | now != database.note(NOTE):
+            database.set_note(NOTE, noted | now)
+
+    def _noted(self, database: Database) -> dict[str, str]:
+        noted = database.note(NOTE)
+        return self._from_format_1(database) if noted is None else dict(noted)
+
+    def _from_format_1(self, database: Database) -> dict[str, str]:
+        """Such a run noted one hash, which missed edits to tasks. Its episodes show what their tasks were."""
+        if (noted := database.note("conditions")) is None:
+            return {}
+        recipe = self._recipe
+        limits = {"max_turns", "max_turn_tokens", "max_episode_tokens", "keep_tool_results"}
+        parts: list[object] = [recipe.rollout.top_p, recipe.rollout.top_k, recipe.curriculum.enabled]
+        for task_source in self._task_sources:
+            parts.append(task_source.reward_version)
+            parts.append(task_source.settings.model_dump(include={*limits, "temperature", "weight"}))
+            parts.append([each.id for each in task_source.tasks[:: len(task_source.tasks) // 100 + 1]])
+        if hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16] != noted:
+            return dict.fromkeys(self._now, "")
+        edited = [
+            _scope(task_source)
+            for task_source in self._task_sources
+            if _has_edited_tasks(task_source, database)
+        ]
+        if any(scope in self.training_scopes for scope in edited):
+            edited.append("train")
+        return self._now | dict.fromkeys(edited, "")
+
+
+def _scope(task_source: TaskSource[PlaySettings]) -> str:
+    return task_source.settings.key.replace(".", "/", 1)
+
+
+def _fingerprint(recipe: Recipe, task_source: TaskSource[PlaySettings]) -> str:
+    """Files count by their content, so a project that has moved is the same."""
+    settings = task_source.settings
+    reward = settings.reward
+    parts = settings.model_dump(include=SCORING_KEYS)
+    if settings.env and ":" not in settings.env:  # a built-in's files are its data, and never its output
+        parts["options"] = {name: _content_or_text(value) for name, value in settings.options.items()}
+    sampling = settings if isinstance(settings, EvalSettings) else recipe.rollout
+    parts |= sampling.model_dump(include=set(SamplingSettings.model_fields))
+    if isinstance(settings, EvalSettings):
+        parts["solved"] = [reward.solved, reward.solved_at]
+    else:
+        parts["curriculum"] = recipe.curriculum.enabled and recipe.curriculum.revisit
+    commands = [settings.agent] if isinstance(settings.agent, list) else []
+    commands += [server.command or [server.url] for server in settings.mcp]
+    return _digest(
+        without_credentials(parts)
+        | {
+            "env": task_source.host.env.__name__,
+            "code": _code(task_source),
+            "commands": [[*map(_word_of_command, each)] for each in without_credentials(commands)],
+            "tools": {name: tool.schema for name, tool in task_source.host.tools.items()},
+            "weights": {part: weight for part, weight in reward.weights.items() if weight != 1},
+            "judges": [_judged_by(reward.judge), _judged_by(reward.audit_judge)],
+            # A sum, since the order of the rows doesn't matter.
+            "tasks": sum(int(_digest(dict(task)), 16) for task in task_source.tasks),
+        }
+    )
+
+
+def _code(task_source: TaskSource[PlaySettings]) -> list[str]:
+    sources = task_source.host.sources.values()
+    # The docstrings of an environment's declared tools count through their schemas.
+    keeps_docstrings = bool(task_source.settings.agent) or any(
+        word in source for source in sources for word in READS_DOCSTRINGS
+    )
+    return sorted(_meaning(source, keeps_docstrings=keeps_docstrings) for source in sources)
+
+
+def _meaning(source: bytes, *, keeps_docstrings: bool) -> str:
+    """Python code without its comments and its layout."""
+    tree = ast.parse(source)
+    for node in () if keeps_docstrings else ast.walk(tree):
+        if isinstance(node, Documented) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return _digest(ast.unparse(tree))
+
+
+def _word_of_command(word: Any) -> Any:
+    """A folder is where a command works, as in `uv --directory`. It may be huge, and hold the run itself."""
+    return word if isinstance(word, str) and os.path.isdir(word) else _content_or_text(word)
+
+
+def _content_or_text(word: Any) -> Any:
+    """Loading a recipe makes the paths of the project's files absolute."""
+    if not isinstance(word, str) or not os.path.isabs(word) or not os.path.exists(word):
+        return word
+    path = Path(word)
+    if path.is_dir():
+        files = (file for file in path.rglob("[!.]*") if file.is_file())
+        return {str(file.relative_to(path)): _content_or_text(str(file)) for file in files}
+    if path.suffix == ".py":
+        with suppress(SyntaxError):  # it may be meant for another version of Python
+            return _meaning(path.read_bytes(), keeps_docstrings=True)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _judged_by(judge: JudgeSettings | None) -> dict[str, Any] | None:
+    return judge.model_dump(include={"model", "rubric", "reference"}) if judge else None
+
+
+def _has_edited_tasks(task_source: TaskSource[PlaySettings], database: Database) -> bool:
+    rows: dict[str, list[Task]] = defaultdict(list)
+    for task in task_source.tasks:
+        rows[task.id].append(task)
+    is_evaluation = isinstance(task_source.settings, EvalSettings)
+    played = Ledger(database).last_played_tasks(task_source.settings.name, of_evaluation=is_evaluation)
+    return any(task.id in rows and task not in rows[task.id] for task in played)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

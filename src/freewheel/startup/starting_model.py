@@ -1,0 +1,194 @@
+"""The model that a run starts from: as published, or built and warm-started once and then cached."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from freewheel.cache import cache_root
+from freewheel.chat.renderer import Renderer
+from freewheel.config.recipe import Recipe
+from freewheel.config.sections.model import TINY, TINY_MOE
+from freewheel.config.sections.rollout import PlaySettings, SamplingSettings, SourceSettings
+from freewheel.envs.loading import overrides
+from freewheel.envs.source_files import hashes
+from freewheel.errors import InputError
+from freewheel.extras import need_installed
+from freewheel.model.folder import (
+    BASE_FOLDER,
+    POLICY_FILES,
+    context_length,
+    copy_files,
+    find_model,
+    fingerprint,
+    read_config,
+)
+from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
+from freewheel.monitoring.progress import Progress
+from freewheel.rollout.demonstrations import Conversation, demonstrate_all, read_conversations
+from freewheel.rollout.runner import RolloutRunner
+from freewheel.rollout.task_source import TaskSource
+from freewheel.startup.warm_start import WarmStartBatches, imitate
+from freewheel.store.checkpoints import STATE_FILE
+from freewheel.store.files import built_aside
+from freewheel.store.folder import RunFolder
+from freewheel.workers.manager import WorkerManager
+
+CACHE_FORMAT = 1
+TOKENIZER_CONVERSATIONS = 1000
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+    renderer: Renderer
+    context: int
+
+    @classmethod
+    def read(cls, folder: Path, recipe: Recipe) -> "Model":
+        renderer = Renderer.from_folder(
+            folder, recipe.model.template_options, recipe.model.name, recipe.model.tool_format
+        )
+        return cls(folder, renderer, context_length(read_config(folder)))
+
+    def runner(
+        self,
+        task_source: TaskSource[PlaySettings],
+        sampling: SamplingSettings,
+        audit_share: float = 0.0,
+        routes: bool = False,
+    ) -> RolloutRunner:
+        if task_source.host.tools and self.renderer.template.refuses_tools:
+            raise self.renderer.template.refusal()
+        return RolloutRunner(task_source, self.renderer, self.context, sampling, audit_share, routes)
+
+
+def keep_start(model: Model, run: RunFolder) -> None:
+    """Give a run its own copy of a starting model that only the cache holds, since that may be deleted."""
+    if model.folder.is_relative_to(cache_root()) and not kept_start(run):
+        with built_aside(run.path / BASE_FOLDER) as partial:
+            copy_files(POLICY_FILES, model.folder, partial)
+
+
+def kept_start(run: RunFolder) -> Path | None:
+    return base if (base := run.path / BASE_FOLDER).is_dir() else None
+
+
+def _is_from_a_run(folder: Path) -> bool:
+    """Whether it is a checkpoint, an export, a run's copy of its start, or a cached warm start."""
+    card = folder / "README.md"
+    return (
+        (folder / STATE_FILE).is_file()
+        or (card.is_file() and b"Freewheel trained it" in card.read_bytes())
+        or RunFolder(folder.parent).is_run
+        or folder.is_relative_to(cache_root() / "models")
+    )
+
+
+class StartingModel:
+    """Making one checks everything that it needs, with no worker. `prepare` then does the work."""
+
+    def __init__(self, recipe: Recipe, sources: Sequence[TaskSource[SourceSettings]]) -> None:
+        self._recipe, self._settings = recipe, recipe.warm_start
+        name, settings = recipe.model.name, recipe.warm_start
+        self._seed = recipe.run.seed if settings is None or settings.seed is None else settings.seed
+        if recipe.lora:
+            need_installed("peft", "lora", "[lora]")
+        is_built = name in (TINY, TINY_MOE)
+        self._published = None if is_built else Model.read(find_model(name, recipe.model.revision), recipe)
+        is_trained = self._published is not None and _is_from_a_run(self._published.folder)
+        if settings and is_trained and not settings.on_checkpoints:
+            self._settings = settings = None
+        self._conversations = read_conversations(Path(settings.data)) if settings and settings.data else []
+        self._teachers = [each for each in sources if settings and each.settings.name in settings.sources]
+        for env in (teacher.host.env for teacher in self._teachers):
+            if not overrides(env, "demonstrate"):
+                raise InputError(
+                    f"warm_start.source: {env.__name__} has no demonstrations. "
+                    "Add `def demonstrate(self, task)`, or use warm_start.data."
+                )
+
+    async def prepare(self, manager: WorkerManager, progress: Progress) -> Model:
+        if self._published and not self._settings:
+            if self._recipe.warm_start:
+                progress.say(
+                    f"{self._recipe.model.name} comes from a run, so it gets no warm start. "
+                    "To give it one, set warm_start.on_checkpoints = true."
+                )
+            return self._published
+        folder = cache_root() / "models" / self._cache_key()
+        if not folder.is_dir():
+            with built_aside(folder) as partial:
+                await self._build(partial, manager, progress)
+        elif self._settings:
+            progress.say(f"Using the cached warm start in {folder}")
+        return Model.read(folder, self._recipe)
+
+    async def _build(self, destination: Path, manager: WorkerManager, progress: Progress) -> None:
+        if self._settings is None:
+            await self._build_tiny(destination, [], manager)
+            return
+        count = self._settings.episodes
+        conversations = self._conversations[:count]
+        for teacher in self._teachers:
+            conversations += await demonstrate_all(teacher, count)
+        with tempfile.TemporaryDirectory(dir=destination) as scratch:
+            try:
+                origin = self._published or await self._build_tiny(Path(scratch), conversations, manager)
+                limits = [teacher.settings.max_episode_tokens for teacher in self._teachers]
+                limit = min(origin.context, max(limits, default=self._recipe.rollout.max_episode_tokens))
+                batches = WarmStartBatches(self._settings, conversations, origin.renderer, limit, self._seed)
+                await imitate(manager, self._recipe, batches, origin.folder, destination, progress)
+            except TemplateError as error:
+                raise InputError(f"warm_start: the chat template refused a conversation: {error}") from None
+
+    async def _build_tiny(
+        self, folder: Path, conversations: Sequence[Conversation], manager: WorkerManager
+    ) -> Model:
+        shape = self._recipe.model.tiny
+        save_tiny_tokenizer(folder)
+        if conversations:
+            template = Renderer.from_folder(folder, {}, TINY).template
+            spread = conversations[:: max(1, len(conversations) // TOKENIZER_CONVERSATIONS)]
+            texts = (template.render(each.messages, each.all_schemas, prompt=False) for each in spread)
+            save_tiny_tokenizer(folder, texts, shape.vocabulary)
+        await manager.errand("build_tiny", folder, shape, self._seed, self._recipe.model.name == TINY_MOE)
+        return Model.read(folder, self._recipe)
+
+    def _cache_key(self) -> str:
+        """A hash of all that decides the result, so that an edited file or setting never hits a stale one."""
+        recipe = self._recipe
+        parts: list[Any] = [CACHE_FORMAT, self._seed, recipe.model.model_dump(exclude={"revision"})]
+        if self._published:
+            parts.append(fingerprint(self._published.folder))
+            # What "auto" stands for changes when a release learns another format.
+            template = self._published.renderer.template
+            parts += [template.tool_format, template.spells_out_tools]
+        if self._settings:
+            parts += [self._settings.model_dump(exclude={"data", "seed", "on_checkpoints"})]
+            parts.append(recipe.trainer.dtype)
+            parts += [recipe.rollout.max_episode_tokens, [vars(each) for each in self._conversations]]
+        for teacher in self._teachers:
+            parts.append(
+                teacher.settings.model_dump(
+                    include={
+                        "options",
+                        "max_turns",
+                        "max_episode_tokens",
+                        "keep_tool_results",
+                        "tool_max_output",
+                    }
+                )
+            )
+            parts += [
+                teacher.schemas,
+                [dict(task) for task in teacher.tasks],
+                teacher.host.env.__name__,
+                hashes(teacher.host.sources),
+            ]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]

@@ -1,0 +1,124 @@
+"""Supervised training before the reinforcement learning, through the same trainer."""
+
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from freewheel.chat.renderer import Renderer
+from freewheel.chat.transcript import is_trained_turn, transcribe
+from freewheel.config.recipe import Recipe
+from freewheel.config.sections.warm_start import WarmStartSettings
+from freewheel.config.sections.workers import OptimizerSettings
+from freewheel.errors import InputError, RunError
+from freewheel.monitoring.progress import Progress
+from freewheel.records import StepRecord, StepResult, Trace
+from freewheel.rollout.demonstrations import Conversation
+from freewheel.trainer.plan import partition_micro_batches
+from freewheel.workers.manager import WorkerManager
+
+
+class WarmStartBatches:
+    """The batches of a warm start: first short excerpts, then whole conversations."""
+
+    def __init__(
+        self,
+        settings: WarmStartSettings,
+        conversations: Sequence[Conversation],
+        renderer: Renderer,
+        limit: int,
+        seed: int,
+    ) -> None:
+        self._settings, self._conversations = settings, conversations
+        self._renderer, self._limit = renderer, limit
+        self._random = random.Random(seed)
+
+    def __iter__(self) -> Iterator[list[list[Trace]]]:
+        settings, wholes = self._settings, self._wholes()
+        for _ in range(settings.excerpt_steps):
+            yield [self._excerpt() for _ in range(settings.excerpt_batch_size)]
+        for _ in range(settings.steps):
+            yield [next(wholes) for _ in range(settings.batch_size)]
+
+    def _wholes(self) -> Iterator[list[Trace]]:
+        order = list(self._conversations)
+        while True:
+            self._random.shuffle(order)
+            fitted = 0
+            for each in order:
+                if traces := transcribe(
+                    self._renderer,
+                    each.messages,
+                    each.schemas,
+                    self._limit,
+                    each.keep_tool_results,
+                    each.added_tools,
+                ):
+                    fitted += 1
+                    yield traces
+            if not fitted:
+                raise InputError(
+                    f"warm_start: no conversation has a first turn that fits in {self._limit} tokens."
+                )
+
+    def _excerpt(self) -> list[Trace]:
+        """A few consecutive turns, each with what the model saw just before it, and nothing earlier."""
+        messages = self._random.choice(self._conversations).messages
+        ends = [0, *(index + 1 for index, message in enumerate(messages) if is_trained_turn(message))]
+        turns = self._random.randint(1, min(self._settings.excerpt_turns, len(ends) - 1))
+        first = self._random.randrange(len(ends) - turns)
+        return transcribe(self._renderer, messages[ends[first] : ends[first + turns]], (), self._limit)
+
+
+async def imitate(
+    manager: WorkerManager,
+    recipe: Recipe,
+    batches: WarmStartBatches,
+    origin: Path,
+    destination: Path,
+    progress: Progress,
+) -> None:
+    settings = recipe.warm_start
+    assert settings is not None
+    optimizer = {key: getattr(settings, key) for key in OptimizerSettings.model_fields}
+    trainer = await manager.trainer(origin, recipe.trainer.model_copy(update=optimizer), None)
+    threads = settings.threads or (await manager.placement()).threads_alone
+    steps = settings.excerpt_steps + settings.steps
+    stepping = None
+
+    async def finish(step: int) -> None:
+        if stepping is not None:
+            result: StepResult = await stepping
+            if result.non_finite_updates:
+                raise RunError(f"The warm start diverged at step {step}. Lower warm_start.lr.")
+            progress.on_warm_start(step, steps, result.metrics["loss"])
+
+    for step, traces in enumerate(batches, start=1):
+        episodes, scale = list(range(len(traces))), settings.lr_scale(step, steps)
+        record = StepRecord(
+            step=step,
+            episodes=episodes,
+            groups=episodes,
+            rewards=[],
+            updates=[
+                partition_micro_batches(
+                    traces, episodes, episodes, recipe.trainer.micro_batch_tokens, recipe.trainer.ranks
+                )
+            ],
+            minibatches=[episodes],
+            lr_scale=scale,
+            lr=settings.lr * scale,
+            temperature=1.0,
+            seed=step,
+            threads=threads,
+        )
+        # Queued before the last step is awaited, so that tokenising overlaps training.
+        queued = trainer.step(record, traces)
+        try:
+            await finish(step - 1)
+        except BaseException:
+            queued.cancel()
+            raise
+        stepping = queued
+    await finish(steps)
+    await trainer.call("save_policy", destination)
+    await manager.dismiss(*trainer.members)

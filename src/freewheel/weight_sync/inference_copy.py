@@ -1,0 +1,57 @@
+"""The whole model that one rank of a sharded trainer generates from while it is lent."""
+
+import psutil
+import torch
+
+from freewheel.config.sections.model import LoraSettings
+from freewheel.config.sections.workers import USABLE_SHARE
+from freewheel.engines.embedded.kv_cache import bytes_per_token
+from freewheel.errors import InputError
+from freewheel.model.policy import Policy
+from freewheel.model.ranks import local
+
+
+def room_to_lend(
+    sharded: Policy,
+    dtype: torch.dtype,
+    longest: int,
+    resting_bytes: int,
+    neighbours: float,
+    share: float | None,
+) -> float:
+    """The share of a rank's device that its copy and cache may have. It raises if they can't fit."""
+    if sharded.device.type == "cuda":
+        memory = torch.cuda.get_device_properties(sharded.device).total_memory
+    else:
+        memory = psutil.virtual_memory().total
+    count = sum(map(torch.numel, sharded.model.parameters()))
+    room = min(share or 1, USABLE_SHARE - neighbours - count * resting_bytes / sharded.ranks.count / memory)
+    needed = count * dtype.itemsize + longest * bytes_per_token(sharded, dtype)
+    if needed > room * memory:
+        raise InputError(
+            f"A lent rank needs {needed / 2**30:.3g} GB for a whole copy of the model and one episode, "
+            f"and has {max(0, room) * memory / 2**30:.3g} GB beside its shard. "
+            'Set schedule.mode = "async" with engines of their own, raise trainer.workers, '
+            "or lend to a server with engine.tensor_parallel."
+        )
+    return room
+
+
+class InferenceCopy:
+    """It has memory only between `fill` and `empty`."""
+
+    def __init__(self, sharded: Policy, dtype: torch.dtype, lora: LoraSettings | None) -> None:
+        self.policy, self._ranks = Policy(sharded.folder, sharded.device, dtype, lora), sharded.ranks
+        sources = dict(sharded.model.named_parameters())
+        self._pairs = [(each, sources[name]) for name, each in self.policy.model.named_parameters()]
+        self.empty()
+
+    @torch.no_grad()
+    def fill(self) -> None:
+        """All ranks do this together."""
+        for parameter, source in self._pairs:
+            parameter.data = self._ranks.whole(local(source).to(parameter.dtype), len(source))
+
+    def empty(self) -> None:
+        for parameter, _ in self._pairs:
+            parameter.data = parameter.new_empty(()).expand(parameter.shape)

@@ -1,0 +1,51 @@
+"""What a trainer's rank or an engine is told when it starts."""
+
+from dataclasses import dataclass
+
+from freewheel.config.sections.algorithm import AlgorithmSettings
+from freewheel.config.sections.model import LoraSettings
+from freewheel.config.sections.workers import (
+    EngineSettings,
+    EvaluatorSettings,
+    InferenceSettings,
+    TrainerSettings,
+)
+from freewheel.network import LOOPBACK, Address
+from freewheel.trainer.algorithm_inputs import AlgorithmInputs
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    settings: InferenceSettings
+    longest: int
+    """The most tokens that an episode may have."""
+    seed: int
+    lora: LoraSettings | None = None
+    snapshot_dtype: str = "float32"
+    routes: bool = False
+    """This and the rest are what a server has to be started with."""
+    supports: bool = False
+    broadcast: bool = False
+    sleeps: bool = False
+    on_cluster: bool = False
+
+    @property
+    def section(self) -> str:
+        return "evaluator" if isinstance(self.settings, EvaluatorSettings) else "engine"
+
+
+@dataclass(frozen=True)
+class TrainerSpec:
+    settings: TrainerSettings
+    algorithm: AlgorithmSettings | None
+    snapshot_dtype: str = "float32"
+    engine: EngineSpec | None = None
+    """Set if it generates while it is lent."""
+    lent_share: float | None = None
+    algorithm_inputs: AlgorithmInputs | None = None
+    lora: LoraSettings | None = None
+    broadcast: EngineSettings | None = None
+    """Those of the engines that it broadcasts to."""
+    rank: int = 0
+    address: Address = (LOOPBACK, 0)
+    """Where the ranks meet."""

@@ -1,0 +1,132 @@
+"""Shaping never changes whether a task counts as solved: the answer is right, or the recipe is asked."""
+
+import json
+
+import pytest
+
+from freewheel.commands.curate import _passes_by_totals
+from freewheel.monitoring.eval_scores import score
+from freewheel.records import Episode, Task
+from freewheel.rewards.solved import SolvedRule, SolvedUnclear
+
+from support.chats import eval_settings
+from support.runs import RunFiles, freewheel, write_recipe
+
+
+def judge(rewards, env="test", **reward):
+    return SolvedRule(eval_settings(env=env, reward=reward)).judge(rewards)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "settings"),
+    [
+        ({"correct": 1, "length": -0.01}, {"correct": 0, "length": -0.01}, {}),
+        ({"correct": 1, "format": 1}, {"correct": 0, "format": 1}, {}),
+        ({"Correct": 2, "format": 1}, {"format": 1}, {}),
+        ({"correct": 1}, {"correct": 0}, {"weights": {"correct": 0.5}}),
+        ({"answer": 1, "cited": 0}, {"answer": 0.6, "cited": 0.6}, {}),
+        ({"reward": 1, "turn": -0.03}, {"reward": 0, "turn": -0.01}, {}),
+        ({"exact": 1, "length": -0.2}, {"exact": 0, "length": 0}, {}),
+        ({"exact": 1, "tokens": 40}, {"exact": 0, "tokens": 9}, {"weights": {"tokens": -0.001}}),
+        ({"exact": 1, "style": 0}, {"exact": 0, "style": 1}, {"solved": "exact"}),
+        ({"reward": 1}, {"reward": -1}, {}),
+        ({"reward": 10}, {"reward": 0.1}, {}),
+        ({"reward": 0.99}, {"reward": 0.6}, {"solved_at": 0.9}),
+        ({"reward": -3}, {"reward": -30}, {"solved_at": -10}),
+        ({"reward": 1}, {"reward": 0.8}, {"env": "reasoning-gym:maze"}),
+    ],
+)
+def test_a_right_answer_is_solved_and_a_wrong_one_is_not(right, wrong, settings):
+    assert judge([right, wrong, {}], **settings) == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "key"),
+    [
+        ([{"exact": 0, "format": 1}], "solved to one of: exact, format"),
+        ([{"exact": -1, "format": 1}], "solved to one of"),
+        ([{"format": 1}, {"exact": 1, "format": 1}], "solved to one of"),
+        ([{"exact": -0.5, "format": 1}], "solved to one of"),
+        ([{"format_ok": 1}], "solved to one of"),
+        ([{"reward": 0, "turn": 1}], "solved to one of"),
+        ([{"reward": 0.99}, {"reward": 0}], "solved_at"),
+        ([{"reward": 0.99}, {"reward": 1}], "solved_at"),
+        ([{"reward": 0.7}, {"reward": 0.1}], "solved_at"),
+        ([{"correct": 0.99}], "solved_at"),
+        ([{"reward": 2}, {"reward": 1}], "solved_at"),
+    ],
+)
+def test_the_recipe_is_asked_where_the_rewards_do_not_say(rewards, key):
+    with pytest.raises(SolvedUnclear, match=f"eval.val.reward.{key}"):
+        judge(rewards)
+
+
+def test_a_count_of_mistakes_is_not_taken_for_the_outcome():
+    with pytest.raises(SolvedUnclear):
+        judge([{"mistakes": 1}, {"mistakes": 0}], weights={"mistakes": -1})
+
+
+def test_a_graded_score_is_solved_at_full_marks():
+    scores = [0, 0.25, 0.375, 0.625, 0.875, 1]
+    assert judge([{"reward": each} for each in scores]) == [False] * 5 + [True]
+    with pytest.raises(SolvedUnclear):
+        judge([{"reward": each} for each in (0.99, *scores)])
+
+
+def evaluated(parts, **reward):
+    episode = Episode(Task({}), reward=sum(parts.values()), reward_parts=parts)
+    return score([episode], eval_settings(reward=reward))
+
+
+def test_pass_at_1_goes_by_the_outcome():
+    assert evaluated({"correct": 1, "length": -0.01}).metrics["pass@1"] == 1
+    assert evaluated({"correct": 0, "format": 1}).metrics["pass@1"] == 0
+
+
+@pytest.mark.parametrize(("reward", "words"), [({}, "isn't clear"), ({"solved": "exakt"}, "mean 'exact'")])
+def test_an_evaluation_keeps_its_reward_when_it_can_give_no_pass_rate(reward, words):
+    scores = evaluated({"exact": 0, "format": 1}, **reward)
+    assert scores.metrics["reward"] == 1 and "pass@1" not in scores.metrics and words in scores.question
+
+
+def test_a_sweep_with_totals_alone_is_kept_where_they_are_clear():
+    assert _passes_by_totals({"a": [1, 0, 1], "b": [0, 0.1, 0]}, eval_settings()) == {"a": 2, "b": 0}
+    assert _passes_by_totals({"a": [1, 0, 1], "b": [2, 0, 0]}, eval_settings()) == {}
+
+
+SHAPED = """
+import freewheel as fw
+
+
+class Shaped(fw.Env):
+    '''Task n is solved by n of 4 tries. Every answer gets the format point.'''
+
+    @classmethod
+    def tasks(cls, split, options):
+        return [{"id": number} for number in range(5)]
+
+    def reset(self, task):
+        return "Go."
+
+    def reward(self, episode):
+        return {"exact": episode.id % 4 < episode.task["id"], "format": 1, "length": -0.01}
+"""
+
+
+@pytest.mark.long
+def test_curate_and_the_record_of_tasks_ask_and_then_go_by_the_named_part(tmp_path):
+    (tmp_path / "shaped.py").write_text(SHAPED)
+    recipe = write_recipe(tmp_path, source={"env": "shaped.py:Shaped"}, check={"enabled": False})
+    named = "source.toy.reward.solved=exact"
+    assert "Set source.toy.reward.solved" in freewheel("curate", recipe, tmp_path / "out", status=2).stderr
+    freewheel("curate", recipe, tmp_path / "out", named, "--val-share=0")
+    kept = (tmp_path / "out" / "train.jsonl").read_text().splitlines()
+    assert [json.loads(line)["id"] for line in kept] == [1, 2, 3]
+
+    freewheel("train", recipe, "run.steps=3")
+    run = RunFiles(tmp_path / "run")
+    assert len(run.events("solved_unclear")) == 1
+    assert "never solved" not in freewheel("tasks", run.path).stdout
+    freewheel("resume", run.path, named, "run.steps=8")
+    rows = map(json.loads, freewheel("tasks", run.path, "--jsonl").stdout.splitlines())
+    assert {row["task_id"]: row["pass_rate"] for row in rows} == {str(n): n / 4 for n in range(5)}

@@ -1,0 +1,261 @@
+import math
+import random
+from array import array
+from collections import Counter
+from contextlib import closing
+from itertools import pairwise
+
+import pytest
+import torch
+from pytest import approx
+
+from freewheel.config.sections.workers import EngineSettings
+from freewheel.engines.embedded.budget import cache_capacity
+from freewheel.engines.embedded.drafting import guess
+from freewheel.engines.protocol import Request
+from freewheel.errors import InputError, RunError
+from freewheel.model.folder import find_model
+from freewheel.model.policy import Policy
+from freewheel.records import Snapshot
+from freewheel.weight_sync.flat_file import FlatFiles
+from freewheel.weight_sync.snapshot_pool import SnapshotPool
+from freewheel.workers.placement import WorkerPlacement
+from freewheel.workers.services.engine import EngineService
+from freewheel.workers.specs import EngineSpec
+
+from support.models import (
+    CPU,
+    Bench,
+    branching_traces,
+    make_record,
+    make_trainer,
+    plain_logprobs,
+    plain_model,
+    random_tokens,
+    save_model,
+    trace_of,
+    worst_gap,
+)
+
+SHARED = random_tokens(30, 0)
+PROMPTS = [SHARED + random_tokens(count, count) for count in (1, 5, 5, 40)] + [random_tokens(1, 9)]
+
+
+def test_logprobs_equal_plain_transformers_and_the_trainers(each_model):
+    completions = Bench(each_model, prefill_tokens=16).generate(PROMPTS, 12, temperature=0.7)
+    assert worst_gap(plain_model(each_model), PROMPTS, completions, 0.7) < 1e-4
+
+    traces = [[trace_of(prompt, each.tokens)] for prompt, each in zip(PROMPTS, completions, strict=True)]
+    trainer = make_trainer(each_model)
+    pack = trainer.pack([(episode, 0) for episode in range(len(traces))], traces)
+    for (episode, _), logprobs in pack.by_sequence(trainer.predict(pack, 0.7).logprobs_A).items():
+        assert logprobs.tolist() == approx(completions[episode].logprobs, abs=1e-4)
+
+
+def test_greedy_decoding_equals_generate(each_model):
+    plain = plain_model(each_model)
+    for prompt, completion in zip(PROMPTS, Bench(each_model).generate(PROMPTS, 8, 0, stop=[2]), strict=True):
+        expected = plain.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0, len(prompt) :]
+        assert completion.tokens == expected.tolist()
+
+
+def fix_logits(policy, logits):
+    fixed = torch.full((policy.vocabulary_size,), -1e4)
+    fixed[: len(logits)] = torch.tensor(logits)
+    policy.model.lm_head.register_forward_hook(lambda _, __, output: output * 0 + fixed)
+
+
+def test_logprobs_are_taken_after_temperature_in_engine_and_trainer(model):
+    bench, trainer = Bench(model), make_trainer(model)
+    fix_logits(bench.policy, [2, 1, 0])
+    fix_logits(trainer.policy, [2, 1, 0])
+    completions = bench.generate([[5]] * 4000, 1, temperature=0.5)
+    assert next(each.logprobs[0] for each in completions if each.tokens == [0]) == approx(-0.1429, abs=1e-4)
+    counts = Counter(each.tokens[0] for each in completions)
+    assert [counts[token] / 4000 for token in range(3)] == approx([0.8668, 0.1173, 0.0159], abs=0.015)
+    assert counts.keys() == {0, 1, 2}
+    pack = trainer.pack([(0, 0)], [[trace_of([5], [0])]])
+    assert trainer.predict(pack, 0.5).logprobs_A.item() == approx(-0.1429, abs=1e-4)
+
+
+def test_a_guess_is_what_followed_the_longest_recent_match():
+    assert list(guess(array("i", [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 8, 3, 4]))) == [7, 8]
+    assert list(guess(array("i", [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 1, 2, 3, 4]))) == [5, 6, 9, 3]
+    assert not guess(array("i", [1, 2, 3, 4])) and not guess(array("i", [1]))
+
+
+@pytest.mark.parametrize("capacity", [4096, 70])
+def test_guessing_saves_steps_and_changes_no_probability(model, capacity):
+    prompts = [[0, 1, 2, 0, 0, 1, 0, 0, 0, 0, 2, 0, 0, 5 + index % 50] for index in range(120)]
+
+    def run(guess_tokens):
+        bench, steps = Bench(model, capacity, guess_tokens=guess_tokens, max_running=4), []
+        bench.policy.model.lm_head.register_forward_hook(
+            lambda _, __, logits: steps.append(1) or logits + bias
+        )
+        return bench.generate(prompts, 24), len(steps)
+
+    bias = torch.tensor([2.0, 1.0, 0.0] + [-1e4] * 256)
+    (guessed, steps), (plain, plain_steps) = run(64), run(0)
+    assert steps < 0.9 * plain_steps and {len(each.tokens) for each in guessed} == {24}
+    reference = plain_model(model)
+    reference.lm_head.register_forward_hook(lambda _, __, logits: logits + bias)
+    assert worst_gap(reference, prompts, guessed) < 1e-4
+    pairs, plain_pairs = (
+        Counter(pair for each in done for pair in pairwise(each.tokens)) for done in (guessed, plain)
+    )
+    assert all(abs(pairs[pair] - plain_pairs[pair]) / pairs.total() < 0.05 for pair in pairs)
+
+
+def test_draws_follow_the_probabilities_across_the_whole_vocabulary(model):
+    bench, wanted = Bench(model), {3: 0.1, 127: 0.2, 128: 0.3, 200: 0.15, 258: 0.25}
+    fix_logits(bench.policy, [math.log(wanted.get(token, 1e-30)) for token in range(259)])
+    counts = Counter(each.tokens[0] for each in bench.generate([[5]] * 4000, 1))
+    assert {token: count / 4000 for token, count in counts.items()} == approx(wanted, abs=0.025)
+
+
+def test_a_stop_token_ends_a_request_and_is_returned(model):
+    bench = Bench(model)
+    fix_logits(bench.policy, [0, 50])
+    stopped, ran_out = bench.generate([[5]], 4, stop=[1]) + bench.generate([[5]], 4)
+    assert (stopped.tokens, stopped.finish) == ([1], "stop")
+    assert (ran_out.tokens, ran_out.finish) == ([1] * 4, "length")
+
+
+def test_logits_that_are_not_finite_are_an_error(model):
+    bench = Bench(model)
+    fix_logits(bench.policy, [float("nan")])
+    with pytest.raises(RunError, match="not finite"):
+        bench.generate([[5]], 1)
+
+
+def test_a_later_turn_prefills_only_its_new_tokens(model):
+    bench = Bench(model)
+    (first,) = bench.generate([SHARED], 6)
+    bench.computed.clear()
+    prompt = SHARED + first.tokens + random_tokens(9, 1)
+    (second,) = bench.generate([prompt], 3)
+    assert bench.computed == [1 + 9, 1, 1]  # the last sampled token had not been read yet
+    assert (first.prefilled, second.prefilled) == (30, 10)
+    assert worst_gap(plain_model(model), [prompt], [second]) < 1e-4
+
+
+def test_equal_prefixes_are_computed_once_while_prefilling_and_decoding(model):
+    bench = Bench(model)
+    bench.generate([[*SHARED, 7]] * 4 + [[*SHARED, 8]] * 4, 3, temperature=0)
+    assert bench.computed == [30 + 2, 2, 2]
+
+
+def test_a_request_joins_and_leaves_while_others_run(model):
+    bench = Bench(model)
+    long = bench.submit(SHARED, 20)
+    bench.engine.step()
+    short = bench.submit(PROMPTS[-1], 2)
+    bench.engine.step()
+    bench.engine.step()
+    assert short in bench.done and long not in bench.done
+    bench.engine.abort(long)
+    assert (len(bench.done[long].tokens), bench.done[long].finish) == (3, "abort")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_results_stay_exact_when_the_cache_is_too_small(model, seed):
+    chance = random.Random(seed)
+    bench = Bench(
+        model, capacity=chance.choice([70, 100, 200]), prefill_tokens=chance.choice([8, 64]), max_running=6
+    )
+    prompts, tickets = [], []
+    for number in range(25):
+        prompts.append(SHARED[: chance.choice([0, 10, 30])] + random_tokens(chance.randint(1, 9), number % 9))
+        tickets.append(bench.submit(prompts[-1], 30))
+        for _ in range(chance.randint(0, 12)):
+            bench.engine.step()
+    bench.drain()
+    completions = [bench.done[ticket] for ticket in tickets]
+    assert all(len(each.tokens) == 30 for each in completions)
+    assert worst_gap(plain_model(model), prompts, completions) < 1e-4
+
+
+def test_the_least_recently_used_prefix_is_evicted(model):
+    bench = Bench(model, capacity=100)
+    old, recent, new = (random_tokens(40, seed) for seed in (1, 2, 3))
+    for prompt in (recent, old, recent, new):
+        bench.generate([prompt], 1)
+    assert bench.generate([recent], 1)[0].prefilled == 0
+    assert bench.generate([old], 1)[0].prefilled > 0
+
+
+def test_the_cache_keeps_to_its_budget(model):
+    policy = Policy(model, CPU, torch.float32)
+    token_bytes = (2 * 2 * 2 * 16 + 64) * 4  # layers x (key, value) x heads x size, and a hidden state
+    assert cache_capacity(policy, torch.float32, 1 / 1024, 1, 100, "engine") == 2**20 // token_bytes
+    with pytest.raises(InputError, match=r"engine.cache_gb .* holds 1365 tokens.* 2000"):
+        cache_capacity(policy, torch.float32, 1 / 1024, 1, 2000, "engine")
+
+
+def ask(service, prompt, max_tokens=6):
+    answer = service.generate(0, Request(prompt, max_tokens, 0.0, frozenset()))
+    while service.busy:
+        service.work()
+    return answer.result(0)
+
+
+def test_after_a_sync_an_engine_equals_a_fresh_one_and_the_trainer(each_model, tmp_path):
+    service = EngineService(
+        each_model, WorkerPlacement("cpu", "float32", 1), EngineSpec(EngineSettings(), 100, 0)
+    )
+    before = ask(service, SHARED)
+    trainer, traces = make_trainer(each_model, lr=0.01), branching_traces()
+    trainer.step(make_record(traces, [0.0] * 8), traces)
+    trainer.policy.save(tmp_path)
+    interrupted = service.generate(1, Request(SHARED, 10, 0.0, frozenset()))
+    service.work()
+    with closing(SnapshotPool(tmp_path / "weights")) as pool:
+        FlatFiles(trainer.policy, torch.float32).write(path := pool.vacant_path("memory"), 1)
+        service.load(Snapshot(1, path, 1))
+        after = ask(service, SHARED)
+        scored = service.score(2, SHARED, 5, 0.5)
+        service.work()
+        service.load(Snapshot(2, path, revision=1))
+        unchanged = ask(service, SHARED)
+    assert (interrupted.result(0).finish, interrupted.result(0).versions) == ("abort", [0])
+    (fresh,) = Bench(tmp_path).generate([SHARED], 6, 0.0)
+    assert (after.tokens, after.versions) == (fresh.tokens, [1] * 6)
+    assert after.logprobs == approx(fresh.logprobs, abs=1e-5) and after.logprobs != before.logprobs
+    assert scored.result(0) == approx(
+        plain_logprobs(plain_model(tmp_path), SHARED, 0.5)[-5:].tolist(), abs=1e-4
+    )
+    assert (unchanged.prefilled, unchanged.versions) == (0, [2] * 6)
+
+
+def test_a_held_snapshot_is_never_written_over_or_removed(tmp_path):
+    (tmp_path / "weights" / "left by a crash").mkdir(parents=True)
+    with closing(SnapshotPool(tmp_path / "weights")) as pool:
+        held = pool.hold(Snapshot(0, pool.vacant_path("memory"), 0))
+        assert pool.vacant_path("memory") != held.path
+        pool.release(held)
+        assert pool.vacant_path("memory") == held.path
+        held = pool.hold(pool.hold(Snapshot(0, pool.vacant_path("disk"), 0, transport="disk")))
+        pool.release(held)
+        assert [*map(str, (tmp_path / "weights").iterdir())] == [held.path]
+        pool.release(held)
+        assert not any((tmp_path / "weights").iterdir())
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen2", {}),
+        (
+            "llama",
+            {"intermediate_size": 2048, "mlp_bias": True, "initializer_range": 0.05},
+        ),  # wide enough for oneDNN
+        ("gpt2", {}),
+        ("granite", {"logits_scaling": 4.0}),
+        ("mistral", {"sliding_window": None}),
+    ],
+)
+def test_other_models_with_standard_attention_work(tmp_path, kind, settings):
+    folder = find_model(str(save_model(tmp_path, kind, **settings)))
+    assert worst_gap(plain_model(folder), PROMPTS, Bench(folder).generate(PROMPTS, 4)) < 1e-4

@@ -1,0 +1,223 @@
+"""What every engine must do, against plain transformers, with a real trainer to sync from."""
+
+import asyncio
+import itertools
+import os
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from pytest import approx
+
+from freewheel.config.sections.model import LoraSettings
+from freewheel.config.sections.workers import EngineSettings
+from freewheel.engines.protocol import Request
+from freewheel.engines.remote import WorkerEngine
+from freewheel.engines.router import Router
+from freewheel.records import Snapshot
+from freewheel.weight_sync.snapshot_pool import SnapshotPool
+from freewheel.workers.specs import EngineSpec
+
+from support.models import (
+    branching_traces,
+    make_record,
+    make_trainer,
+    plain_logprobs,
+    plain_model,
+    random_tokens,
+    save_model,
+    worst_gap,
+)
+from support.workers import stand_in_program
+
+PROMPT, LONGEST = random_tokens(20, 0), 4096
+# The head size is one that vLLM has kernels for, and the first layer of the mixture is dense.
+DENSE = {"head_dim": 64, "tie_word_embeddings": True}
+MIXTURE = DENSE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+MIXTURE |= {"num_hidden_layers": 3, "mlp_only_layers": [0]}
+ENGINES = {
+    "embedded memory": [],
+    "embedded disk lora": [],
+    "embedded broadcast experts": [],
+    "sglang broadcast experts": [],
+    "sglang disk lora": [pytest.mark.long],
+    "sglang disk": [pytest.mark.long],
+    "vllm disk": [pytest.mark.vllm],
+    "vllm disk lora": [pytest.mark.vllm],
+}
+
+
+class Subject:
+    def __init__(self, shop, folder, pool, kind, transport, *features):
+        self.shop, self.folder, self.pool, self.transport = shop, folder, pool, transport
+        self.is_server, self.has_experts = kind != "embedded", "experts" in features
+        self.lora = LoraSettings(rank=8) if "lora" in features else None
+        self.start = save_model(
+            folder / "start",
+            *["qwen3_moe" if self.has_experts else "qwen3"],
+            **MIXTURE if self.has_experts else DENSE,
+        )
+        program = os.environ["FREEWHEEL_VLLM"] if kind == "vllm" else stand_in_program(folder)
+        settings = EngineSettings(kind=kind, program=program, bucket_mb=0.05, cache_gb=0.25, guess_tokens=0)
+        broadcasts = transport == "broadcast"
+        job = EngineSpec(settings, LONGEST, 0, self.lora, broadcast=broadcasts, sleeps=self.is_server)
+        self.team = shop.team(
+            self.start, 2, {"name": "grpo"}, lora=self.lora, broadcast=settings if broadcasts else None
+        )
+        self.worker = shop.engine(
+            self.start, replace(job, routes=self.has_experts, supports=self.has_experts)
+        )
+        self.engine, self._versions = WorkerEngine(self.worker), itertools.count(1)
+        if broadcasts:
+            shop.run(shop.link(self.team, self.worker, rank=1))
+        self.train()
+        shop.run(self.sync())
+
+    def train(self):
+        traces = branching_traces()
+        self.shop.step(self.team, make_record(traces, [1.0, 0.0] * 4), traces)
+        self.version = next(self._versions)
+        self.saved = self.shop.checkpoint(self.team, self.folder / str(self.version))
+        self.model = (AutoPeftModelForCausalLM.from_pretrained if self.lora else plain_model)(self.saved)
+
+    async def offer(self):
+        return await self.shop.offer(self.team, self.worker, self.version, self.transport, self.pool)
+
+    async def sync(self):
+        await self.shop.sync(self.team, self.worker, self.version, self.transport, self.pool)
+
+    def generate(self, prompt=PROMPT, max_tokens=8, temperature=0.0, stop=(), **options):
+        return self.shop.run(
+            self.engine.generate(Request(prompt, max_tokens, temperature, frozenset(stop), **options))
+        )
+
+    async def interrupt(self, change):
+        """What a long request gives if `change` comes in its middle."""
+        running = asyncio.ensure_future(self.engine.generate(Request(PROMPT, LONGEST - 20, 1.0, frozenset())))
+        for seed in range(2):
+            await self.engine.generate(Request(random_tokens(5, seed), 3, 1.0, frozenset()))
+        await change()
+        return await running
+
+
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=marks) for name, marks in ENGINES.items()])
+def subject(request, any_shop, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("contract")
+    with closing(SnapshotPool(folder / "weights")) as pool:
+        subject = Subject(any_shop, folder, pool, *request.param.split())
+        yield subject
+        any_shop.stop(subject.worker, *subject.team.members)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.6, 1.3])
+def test_log_probabilities_are_taken_after_the_temperature(subject, temperature):
+    prompts = [PROMPT, PROMPT, PROMPT[:7], random_tokens(70, 1), [5]]
+
+    async def at_once():
+        return await asyncio.gather(
+            *(subject.engine.generate(Request(each, 12, temperature, frozenset())) for each in prompts)
+        )
+
+    completions = subject.shop.run(at_once())
+    assert worst_gap(subject.model, prompts, completions, temperature or 1.0) < 1e-3
+    assert {(each.finish, *each.versions) for each in completions} == {("length", *[subject.version] * 12)}
+    assert (completions[0].tokens == completions[1].tokens) == (temperature == 0)
+
+
+def test_a_stop_token_ends_a_request_and_is_part_of_it(subject):
+    tokens = subject.generate().tokens
+    stopped = subject.generate(stop=[tokens[3]])
+    assert (stopped.finish, stopped.tokens) == ("stop", tokens[: tokens.index(tokens[3]) + 1])
+    assert subject.generate(max_tokens=1, stop=tokens[:1]).finish == "stop"
+
+
+def test_it_scores_given_tokens(subject):
+    expected = plain_logprobs(subject.model, PROMPT, 0.7)[-6:].tolist()
+    assert subject.shop.run(subject.engine.score(PROMPT, 6, 0.7)) == approx(expected, abs=1e-3)
+
+
+def test_a_sync_hands_back_what_there_is_and_leaves_nothing_of_the_old_weights(subject):
+    prompt = random_tokens(300, 2)  # long enough for any prefix cache to keep some
+    before, old_model, old_version = subject.generate(prompt), subject.model, subject.version
+    assert subject.generate(prompt).prefilled < 300
+    subject.train()
+    part = subject.shop.run(subject.interrupt(subject.sync))
+    assert part.finish == "abort" and 0 < len(part.tokens) < LONGEST - 20
+    assert set(part.versions) == {old_version} and worst_gap(old_model, [PROMPT], [part]) < 1e-3
+    after = subject.generate(prompt)
+    assert (after.versions, after.prefilled) == ([subject.version] * 8, 300)
+    assert worst_gap(subject.model, [prompt], [after]) < 1e-3 < worst_gap(subject.model, [prompt], [before])
+
+
+def test_a_skipped_step_changes_only_the_version(subject):
+    before, revision = subject.generate(), subject.version
+    subject.version = next(subject._versions)
+    subject.shop.run(
+        subject.engine.load(Snapshot(subject.version, "", revision, transport=subject.transport))
+    )
+    after = subject.generate()
+    assert (after.tokens, after.versions) == (before.tokens, [subject.version] * 8)
+
+
+def test_the_router_carries_a_request_across_a_sync(subject):
+    async def main(budget, snapshot):
+        router = Router([subject.engine])
+        playing = asyncio.ensure_future(router.generate(0, Request(PROMPT, budget, 1.0, frozenset())))
+        await subject.engine.generate(Request([5], 2, 1.0, frozenset()))
+        await router.load(snapshot)
+        return await playing
+
+    for budget in (60, 500, 4000):  # until the sync comes before the end
+        models = {subject.version: subject.model}
+        subject.train()
+        models[subject.version] = subject.model
+        snapshot, sending = subject.shop.run(subject.offer())
+        whole = subject.shop.run(main(budget, snapshot))
+        subject.shop.run(lambda sending=sending: sending)
+        if whole.versions[-1] == subject.version:
+            break
+    assert (whole.finish, len(whole.tokens), set(whole.versions)) == ("length", budget, set(models))
+    with torch.no_grad():
+        under = {
+            version: plain_logprobs(model, PROMPT + whole.tokens)[19:] for version, model in models.items()
+        }
+    assert whole.logprobs == approx(
+        [float(under[each][place]) for place, each in enumerate(whole.versions)], abs=1e-3
+    )
+
+
+def test_a_cancelled_request_harms_no_other(subject):
+    async def main():
+        doomed = asyncio.ensure_future(
+            subject.engine.generate(Request(PROMPT, LONGEST - 20, 1.0, frozenset()))
+        )
+        other = asyncio.ensure_future(subject.engine.generate(Request(PROMPT, 30, 1.0, frozenset())))
+        await subject.engine.generate(Request([5], 2, 1.0, frozenset()))
+        doomed.cancel()
+        return await other
+
+    assert len(subject.shop.run(main()).tokens) == 30
+
+
+def test_a_server_hands_its_requests_back_as_it_falls_asleep_and_a_sync_wakes_it(subject):
+    if not subject.is_server:
+        pytest.skip("an embedded engine is lent without sleeping")
+    assert subject.shop.run(subject.interrupt(lambda: subject.worker.call("sleep"))).finish == "abort"
+    subject.train()
+    subject.shop.run(subject.sync())
+    assert worst_gap(subject.model, [PROMPT], [subject.generate()]) < 1e-3
+
+
+def test_the_trainer_can_replay_its_routes_and_its_supports(subject):
+    if not subject.has_experts:
+        pytest.skip("it was started without them")
+    completion = subject.generate(temperature=1.0, top_k=5, top_p=0.9, routes_from=0)
+    assert len(completion.routes) == (20 + 8 - 1) * 2 * 2
+    assert all(1 <= len(support) <= 5 for support in completion.supports)
+    trainer = make_trainer(subject.saved, {"name": "grpo"})
+    assert trainer.score(completion.as_trace(PROMPT), 1.0) == approx(completion.logprobs, abs=1e-3)
+    assert trainer.policy.routing.tally().disagreements == 0
+    later = subject.generate([*PROMPT, *completion.tokens], 1, 1.0, top_k=5, routes_from=10)
+    assert later.routes[:-4] == completion.routes[10 * 4 :]

@@ -1,0 +1,203 @@
+"""Whole runs on inference servers: SGLang's stand-in, and with `make test-vllm` a real vLLM."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from freewheel.config.sections.model import LoraSettings
+from freewheel.config.sections.workers import EngineSettings
+from freewheel.errors import InputError
+from freewheel.network import LOOPBACK, free_port
+from freewheel.runtime.worker import WorkerDied
+from freewheel.workers.placement import WorkerPlacement
+from freewheel.workers.specs import EngineSpec
+
+from support.models import curt_model
+from support.paths import SUPPORT
+from support.runs import RunFiles, Traps, after_more_steps, eventually, freewheel, in_background, write_recipe
+from support.servers import describing
+from support.workers import stand_in_program
+
+PLAIN_VLLM = {
+    "/is_paused": {},
+    "/get_world_size": {"world_size": 1},
+    "/server_info": {
+        "vllm_config": {
+            "model_config": {
+                "logprobs_mode": "raw_logprobs",
+                "max_model_len": 64,
+                "return_sampling_mask": False,
+                "hf_overrides": {},
+            },
+            "lora_config": None,
+            "device_config": {"device": "cuda"},
+            "scheduler_config": {"policy": "fcfs"},
+            "weight_transfer_config": None,
+        }
+    },
+}
+PLAIN_SGLANG = {"tp_size": 1, "dp_size": 1, "max_req_input_len": 58, "enable_priority_scheduling": False}
+PLAIN_SGLANG |= {"enable_lora": False, "max_lora_rank": None}
+
+
+def attach(shop, model, kind, url, settings=(), **job):
+    settings = EngineSettings(kind=kind, urls=[url], **dict(settings))
+    return shop.engine(
+        model, EngineSpec(settings, 100, 0, **job), WorkerPlacement("cpu", "float32", 1, url=url)
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "routes", "job", "flags"),
+    [
+        ("vllm", {}, {}, ["VLLM_SERVER_DEV_MODE=1"]),
+        (
+            "vllm",
+            PLAIN_VLLM,
+            {},
+            ["--enable-scale-out", "--logprobs-mode processed_logprobs", "--max-model-len 100"],
+        ),
+        (
+            "vllm",
+            PLAIN_VLLM,
+            {"broadcast": True, "supports": True},
+            ["--weight-transfer-config", "--return-sampling-mask"],
+        ),
+        (
+            "vllm",
+            PLAIN_VLLM,
+            {"lora": LoraSettings()},
+            ["--enable-lora", "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"],
+        ),
+        (
+            "sglang",
+            {"/server_info": PLAIN_SGLANG},
+            {"lora": LoraSettings()},
+            ["--context-length 108", "--enable-lora"],
+        ),
+        ("sglang", PLAIN_VLLM, {}, ["is not a SGLang server"]),
+    ],
+)
+def test_a_server_that_lacks_a_flag_is_refused_with_its_name(shop, model, kind, routes, job, flags):
+    with describing(routes) as url, pytest.raises(InputError) as refusal:
+        attach(shop, model, kind, url, **job)
+    assert url in str(refusal.value) and all(flag in str(refusal.value) for flag in flags)
+
+
+def test_a_server_that_is_not_there_or_cannot_start_is_explained(shop, model, tmp_path):
+    with pytest.raises(WorkerDied, match=r"No vLLM server answered at .* within 0\.5 s \(engine\.timeout\)"):
+        attach(shop, model, "vllm", f"http://{LOOPBACK}:{free_port(LOOPBACK)}", {"timeout": 0.5})
+    with pytest.raises(InputError, match=r"engine\.program: '/no/vllm' can't be run"):
+        shop.engine(model, EngineSpec(EngineSettings(kind="vllm", program="/no/vllm"), 100, 0))
+    (program := tmp_path / "vllm").write_text(
+        '#!/bin/sh\necho loading\necho "ValueError: GPUs $CUDA_VISIBLE_DEVICES: $*"\n'
+    )
+    program.chmod(0o755)
+    settings = EngineSettings(kind="vllm", program=str(program), tensor_parallel=2, flags=["--last"])
+    with pytest.raises(
+        WorkerDied, match=r"has ended\. Its log is .*\n +ValueError: GPUs 2,3: serve .* --host 127\.0\.0\.1"
+    ) as end:
+        shop.engine(
+            model, EngineSpec(settings, 100, 0), WorkerPlacement("cuda:2", "bfloat16", 1, gpus=(2, 3))
+        )
+    command = Path(str(end.value).partition("log is ")[2].partition(":")[0]).read_text().splitlines()[0]
+    assert "--tensor-parallel-size 2" in command and command.endswith("--last")
+
+
+@pytest.mark.long
+def test_launched_servers_are_lent_replaced_and_left_nowhere(tmp_path):
+    server = {"kind": "sglang", "program": stand_in_program(tmp_path)}
+    recipe = write_recipe(
+        tmp_path,
+        model=curt_model(tmp_path),
+        run={"steps": 10_000},
+        engine=server | {"weights": "broadcast"},
+        evaluator=server | {"devices": ["cpu"]},
+        eval=[{"max_tasks": 2, "every": 1000}],
+        schedule={"mode": "sync"},
+    )
+    run, traps = RunFiles(tmp_path / "run"), Traps(tmp_path)
+
+    with in_background(recipe, env=traps.environment) as controller:
+        after_more_steps(run, controller)
+        eventually(lambda: run.evaluations)
+        for role in ("Started trainer", ", engine", "lent engine"):
+            worker = psutil.Process(run.pids(role)[0])
+            (worker.children(recursive=True) or [worker])[-1].kill()
+            after_more_steps(run, controller)
+        eventually(lambda: len(run.event_rows("restart")) >= 3)
+    eventually(lambda: not traps.processes())
+    assert {row["worker"] for row in run.event_rows("restart")} == {"trainer", "engine", "lent engine"}
+    assert run.worst_mismatch < 1e-6
+
+
+@pytest.mark.long
+def test_an_attached_server_serves_one_run_after_another_and_needs_its_key(tmp_path):
+    model, port = curt_model(tmp_path), free_port(LOOPBACK)
+    script = SUPPORT / "sglang_stand_in.py"
+    command = [
+        sys.executable,
+        script,
+        "serve",
+        "--model-path",
+        model["name"],
+        "--host",
+        LOOPBACK,
+        "--port",
+        str(port),
+    ]
+    attached = {"kind": "sglang", "urls": [f"http://{LOOPBACK}:{port}"], "dtype": "float32"}
+    recipe, run = (
+        write_recipe(tmp_path, model=model, engine=attached, eval=[{"max_tasks": 4}]),
+        RunFiles(tmp_path / "run"),
+    )
+    with subprocess.Popen([*command, "--api-key", "sesame"]) as server:
+        try:
+            assert "engine.api_key_env" in freewheel("train", recipe, status=2).stderr
+            keyed = os.environ | {"KEY": "sesame"}
+            freewheel("train", recipe, "engine.api_key_env=KEY", env=keyed)
+            scoring = [f"evaluator.{key}={value!r}" for key, value in attached.items()]
+            scoring += [
+                "evaluator.api_key_env=KEY",
+                "engine.urls=[]",
+                "--checkpoint",
+                run.checkpoints.find(0),
+            ]
+            printed = freewheel("eval", recipe, *scoring, env=keyed).stdout
+        finally:
+            server.kill()
+    run.assert_each_step_was_done_once()
+    assert (
+        f"mean reward {run.evaluations[0]['eval/val/reward']:.3f}" in printed
+        and not (run.path / "weights").exists()
+    )
+
+
+@pytest.mark.vllm
+def test_the_calculator_trains_on_a_real_vllm(tmp_path):
+    engine = ["engine.kind=vllm", f"engine.program={os.environ['FREEWHEEL_VLLM']}", "engine.cache_gb=1"]
+    freewheel(
+        "train",
+        "calculator",
+        *engine,
+        "run.steps=10",
+        "schedule.mode=async",
+        "eval=[]",
+        f"run.dir={tmp_path}",
+    )
+    run = RunFiles(tmp_path)
+    run.assert_each_step_was_done_once()
+    pairs = (
+        zip(trace["versions"], trace["versions"][1:], strict=False)
+        for each in run.episodes()
+        for trace in each["traces"]
+    )
+    continued = sum(0 <= before < after for turn in pairs for before, after in turn)
+    mismatches = [row["train/mismatch_kl"] for row in run.steps]
+    print(f"{continued} turns were continued across a sync. Mismatch KL: at most {max(mismatches):.2g}.")
+    print("Rewards:", [round(row["train/reward"], 2) for row in run.steps])
+    assert len(mismatches) == 10 and max(mismatches) < 1e-4 and continued and not run.events("restart")

@@ -1,0 +1,124 @@
+"""What the first release stored still opens. Its own source, from git's history, writes the folders."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import tomllib
+
+import pytest
+
+import freewheel as fw
+from freewheel.commands.export.run import export_policy
+from freewheel.dashboard.report import save_report
+from freewheel.dashboard.routes import answer
+from freewheel.dashboard.run_reader import watch
+
+from support.models import plain_model
+from support.paths import ROOT
+from support.runs import TOY_ENVS, RunFiles, after_more_steps, freewheel, in_background, write_recipe
+
+RELEASE = "65d1a06"
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The options with which a command runs that release."""
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return {"env": os.environ | {"PYTHONPATH": str(folder / "src"), "OMP_WAIT_POLICY": "PASSIVE"}}
+
+
+def write_project(folder, **sections):
+    folder.mkdir(exist_ok=True)
+    shutil.copy(TOY_ENVS, folder / "own.py")
+    options = {"currency": "$USD", "api_key": "0ld-k3y-0f-m1ne"}
+    source = {"env": "own.py:Letters", "options": options}
+    return write_recipe(folder, source=source, check={"enabled": False}, tools={"workers": 0}, **sections)
+
+
+def assert_it_shows(run, steps, report):
+    runs = watch([run.path])
+    about = answer(runs, "run", {})
+    assert (about["step"], about["faults"]) == (steps, [])
+    first = answer(runs, "episodes", {"state": "trained", "order": "oldest"})["episodes"][0]
+    assert answer(runs, "tokens", {"id": first["id"]})["traces"][0]["pieces"]
+    save_report(runs, report)
+    assert "k3y-0f-m1ne" not in report.read_text()
+
+
+@pytest.mark.parametrize("is_moved", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_a_run_opens_exports_and_resumes(released, tmp_path, is_moved):
+    project = tmp_path / "project"
+    recipe = write_project(project, run={"steps": 10_000}, eval=[{"max_tasks": 2}], checkpoint={"every": 2})
+    with in_background(recipe, **released) as process:
+        after_more_steps(RunFiles(project / "run"), process, 3)
+        process.send_signal(signal.SIGKILL)
+    if is_moved:
+        project = shutil.move(project, tmp_path / "elsewhere" / "moved")
+    run = RunFiles(project / "run")
+    assert "$NAME" not in (run.path / "recipe.toml").read_text()  # so it was that release that ran
+    steps = len(run.steps)
+    waiting = {each["id"] for each in run.episodes(state="waiting")}
+    assert_it_shows(run, steps, tmp_path / "before.html")
+    export_policy(run.path, tmp_path / "model", 2)
+    assert plain_model(tmp_path / "model").config.model_type == "qwen3"
+
+    fw.resume(run.path, {"run.steps": steps + 4})
+    run.assert_each_step_was_done_once()
+    assert_it_shows(run, steps + 4, tmp_path / "after.html")
+    assert not any("health/conditions_changed" in row for row in run.steps)
+    assert not waiting or waiting & {each["id"] for each in run.episodes(state="trained")}
+    (source,) = tomllib.loads((run.path / "recipe.toml").read_text())["source"]
+    assert (source["env"], source["options"]["currency"]) == (f"{project}/own.py:Letters", "$$USD")
+    assert (run.path / "recipe.toml").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.long
+def test_lora_on_a_local_model_goes_on_in_a_project_that_has_moved(released, tmp_path, model):
+    project = tmp_path / "project"
+    shutil.copytree(model, project / "model")
+    freewheel("train", write_project(project, model={"name": "./model"}, lora={"rank": 2}), **released)
+    freewheel(
+        "resume", project / "run", "run.steps=5", "source.0.options.api_key=n3w-k3y-0f-m1ne", **released
+    )
+    moved = shutil.move(project, tmp_path / "moved")
+    run = RunFiles(moved / "run")
+    assert_it_shows(run, 5, tmp_path / "report.html")
+    freewheel("export", run.path, tmp_path / "merged", "--merge")
+    freewheel("resume", run.path, "run.steps=6")
+    (moved / "run/trackers").mkdir()
+    (moved / "run/trackers/wandb.json").write_text('{"id": "of-the-original"}')
+    again = shutil.copytree(moved, tmp_path / "again", copy_function=shutil.copy)
+    shutil.rmtree(moved / "model")
+    (moved / "own.py").write_text("raise SystemExit")
+    freewheel("resume", again / "run", "run.steps=7")
+    assert not (again / "run/trackers/wandb.json").exists()
+    run = RunFiles(again / "run")
+    run.assert_each_step_was_done_once()
+    assert not run.events("inputs_changed")
+    assert (run.path / "events.jsonl").stat().st_mode & 0o777 == 0o600  # that release logged both keys
+
+
+@pytest.mark.long
+def test_a_sweep_goes_on_in_a_project_that_has_moved(released, tmp_path, model):
+    project = tmp_path / "project"
+    shutil.copytree(model, project / "model")
+    recipe = write_project(project, model={"name": "./model"})
+    freewheel("curate", recipe, project / "sweep", "--min", 0, **released)
+    moved = shutil.move(project, tmp_path / "moved")
+    results = moved / "sweep" / "sweep.jsonl"
+    done = results.read_text().splitlines()[:10]
+    # Rewards of 0 and 1 say what was solved, which is all that the release's sweeps can.
+    done = [json.dumps(json.loads(line) | {"rewards": [0, 1, 0, 1]}) for line in done]
+    results.write_text("".join(f"{line}\n" for line in done))
+    upgrades = ("source.0.reward.solved_at=0.5", "source.0.options.currency=$$USD")
+    arguments = ("curate", moved / "recipe.toml", moved / "sweep", *upgrades)
+    assert "10 tasks are done" in freewheel(*arguments).stderr
+    lines = results.read_text().splitlines()
+    assert (lines[:10], len(lines)) == (done, 16)
+    with (moved / "own.py").open("a") as file:
+        file.write("Letters.reward = lambda self, episode: 1\n")
+    assert "another reward" in freewheel(*arguments, status=2).stderr

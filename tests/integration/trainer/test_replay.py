@@ -1,0 +1,260 @@
+"""What an engine records so that the trainer can repeat it: sampling supports, and a mixture's routes."""
+
+import asyncio
+import math
+from array import array
+from collections import Counter
+
+import pytest
+import torch
+from pytest import approx
+from test_trainer import assert_same_gradients
+
+import freewheel as fw
+from freewheel.engines.embedded.sampling import Ask, sample
+from freewheel.engines.protocol import Request
+from freewheel.engines.router import Router
+from freewheel.model import head
+from freewheel.model.head import Supports, token_logprobs
+from freewheel.store.blobs import pack_traces, unpack_traces
+from freewheel.trainer.packing import Pack
+
+from support.families import MIXTURES
+from support.models import (
+    CPU,
+    Bench,
+    action_logprobs,
+    assert_packed_gradients_are_plain,
+    make_record,
+    make_trainer,
+    plain_model,
+    random_tokens,
+    save_model,
+    step_with_gradients,
+)
+from support.runs import RunFiles, freewheel, write_recipe
+
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+class Fixed:
+    """A policy and a cache whose every row has probabilities 0.5, 0.3 and 0.2."""
+
+    device, vocabulary_size, is_compiled = CPU, 3, False
+
+    def hidden(self, slots):
+        return torch.zeros(len(slots), 1)
+
+    def head(self, hidden):
+        return torch.tensor([0.5, 0.3, 0.2]).log().repeat(len(hidden), 1)
+
+    def finish_logits(self, raw):
+        return raw
+
+
+def test_under_top_p_unchanged_weights_give_a_ratio_of_1_and_not_0_8():
+    draws = sample(Fixed(), Fixed(), [Ask(0, 1.0, 1024, 0.7)] * 4000, torch.Generator().manual_seed(0))
+    assert {(draw.token, round(math.exp(draw.logprob), 5), *draw.support) for draw in draws} == {
+        (0, 0.625, 0, 1),
+        (1, 0.375, 0, 1),
+    }
+    assert Counter(draw.token for draw in draws)[0] / 4000 == approx(0.625, abs=0.02)
+    arguments = (Fixed(), torch.zeros(1, 1), torch.tensor([0]), torch.tensor([draws[0].token]), 1.0)
+    supports = Supports(torch.tensor(draws[0].support), torch.tensor([0, 0]))
+    ratios = [math.exp(token_logprobs(*arguments, each)[0] - draws[0].logprob) for each in (supports, None)]
+    assert ratios == approx([1, 0.8])
+
+
+def test_each_request_of_a_batch_gets_its_own_cut():
+    asks = [
+        Ask(0, 1.0, 1, 1.0),
+        Ask(0, 1.0, None, 1.0),
+        Ask(0, 1.0, 9, 1.0),
+        Ask(0, 1.0, 2, 0.6),
+        Ask(0, 0.0, 2, 0.5),
+    ]
+    draws = sample(Fixed(), Fixed(), asks, torch.Generator())
+    assert [list(draw.support) for draw in draws] == [[0], [], [0, 1, 2], [0], []]
+
+
+def sampled_traces(bench, prompts, **request):
+    for ticket, prompt in enumerate(prompts):
+        bench.engine.submit(
+            ticket,
+            Request(prompt, 6, 0.7, frozenset(), **request),
+            lambda done, ticket=ticket: bench.done.update({ticket: done}),
+        )
+    bench.drain()
+    traces = [[bench.done[ticket].as_trace(prompt)] for ticket, prompt in enumerate(prompts)]
+    return [unpack_traces(pack_traces(each)) for each in traces]
+
+
+def test_the_trainer_renormalises_over_the_samplers_support_gradient_and_all(model, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * 259)
+    prompts = [random_tokens(9, 0)] * 3 + [[5, 6, 7] * 4]
+    traces, plain = sampled_traces(Bench(model), prompts, top_k=40, top_p=0.8), plain_model(model)
+    logprobs = []
+    for (trace,) in traces:
+        logits = plain(torch.tensor([list(trace.tokens)])).logits[0, -7:-1] / 0.7
+        supports = torch.tensor(list(trace.supports)).split(list(trace.support_sizes))
+        for row, support, token, recorded in zip(
+            logits, supports, trace.tokens[-6:], trace.logprobs[-6:], strict=True
+        ):
+            shares = row.topk(40).values.softmax(-1).cumsum(0)
+            assert support.tolist() == row.topk(int((shares < 0.8).sum()) + 1).indices.tolist()
+            logprobs.append(row[token] - row[support].logsumexp(0))
+            assert logprobs[-1].item() == approx(recorded, abs=1e-4)
+    (-torch.stack(logprobs).mean()).backward()
+    assert_same_gradients(
+        step_with_gradients(make_trainer(model), make_record(traces, [0.0] * 4, temperature=0.7), traces)[1],
+        plain,
+        atol=1e-5,
+    )
+
+
+@pytest.fixture(scope="module", params=["qwen3_moe renormalised", "qwen3_moe", "mixtral"])
+def mixture(request, tmp_path_factory):
+    settings = (
+        {"num_local_experts": 6}
+        if request.param == "mixtral"
+        else EXPERTS | {"norm_topk_prob": " " in request.param}
+    )
+    return save_model(tmp_path_factory.mktemp("moe"), request.param.split()[0], **settings)
+
+
+def plain_routes(model, tokens):
+    logits = torch.stack(model(torch.tensor([list(tokens)]), output_router_logits=True).router_logits, 1)
+    return logits.topk(2).indices.sort().values.flatten().tolist()
+
+
+def test_4_prompt_tokens_3_sampled_an_abort_and_2_more_give_8_aligned_rows_of_routes(mixture):
+    class Interrupted:
+        calls = 0
+
+        async def generate(self, request):
+            bench.engine.submit(0, request, (done := []).append)
+            for _ in range(3):
+                bench.engine.step()
+            bench.engine.drop_cache()
+            self.calls += 1
+            return done[0]
+
+    bench, prompt, engine = Bench(mixture, guess_tokens=0), random_tokens(4, 0), Interrupted()
+    completion = asyncio.run(
+        Router([engine]).generate(0, Request(prompt, 5, 1.0, frozenset(), routes_from=0))
+    )
+    assert engine.calls == 2 and len(completion.routes) == 8 * 2 * 2
+    assert list(completion.routes) == plain_routes(plain_model(mixture), [*prompt, *completion.tokens[:-1]])
+
+
+def test_routes_hold_through_a_cache_too_small_for_its_requests_and_through_guesses(mixture):
+    prompts, plain = (
+        [[5, 6, 7] * 4] * 2 + [random_tokens(14, seed) for seed in range(4)],
+        plain_model(mixture),
+    )
+    for (trace,) in sampled_traces(Bench(mixture, capacity=40), prompts, routes_from=0):
+        assert list(trace.routes) == plain_routes(plain, trace.tokens[:-1])
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_trainer_uses_the_recorded_experts_and_the_router_still_learns(mixture, checkpointing):
+    traces, plain = (
+        sampled_traces(Bench(mixture), [random_tokens(9, 0)] * 3, routes_from=0),
+        plain_model(mixture),
+    )
+    shared = len(Pack({(each, 0): traces[each][0] for each in range(3)}, CPU).tokens_T)
+    routes = traces[0][0].routes
+    routes[16], routes[17] = sorted({*range(6)} - {routes[16], routes[17]})[
+        :2
+    ]  # the fifth token's first layer
+    assert len(Pack({(each, 0): traces[each][0] for each in range(3)}, CPU).tokens_T) >= shared + 5
+
+    def impose(layer, router, inputs, output):
+        experts = torch.tensor([*imposed, *imposed[-4:]]).view(-1, 2, 2)[:, layer]
+        weights = output[0].softmax(-1).gather(1, experts)
+        return (
+            output[0],
+            weights / weights.sum(-1, keepdim=True) if getattr(router, "norm_topk_prob", True) else weights,
+            experts,
+        )
+
+    for number, layer in enumerate(plain.model.layers):
+        layer.mlp.gate.register_forward_hook(lambda *args, number=number: impose(number, *args))
+    logprobs = []
+    for (trace,) in traces:
+        imposed = trace.routes
+        logprobs.append(action_logprobs(plain, trace))
+    (-torch.cat(logprobs).mean()).backward()
+    trainer = make_trainer(mixture, activation_checkpointing=checkpointing)
+    result, gradients = step_with_gradients(trainer, make_record(traces, [0.0] * 3), traces)
+    assert_same_gradients(gradients, plain, atol=1e-5)
+    assert 0 < result.metrics["route_disagreement"] < 0.2 and 1 <= result.metrics["expert_load_max"] <= 3
+
+
+def test_replay_closes_most_of_the_gap_to_a_bf16_engine(mixture):
+    traces = sampled_traces(
+        Bench(mixture, dtype=torch.bfloat16), [random_tokens(30, seed) for seed in range(48)], routes_from=0
+    )
+    kls = []
+    for _ in range(2):
+        record = make_record(traces, [1.0] + [0.0] * 47, temperature=0.7)
+        kls.append(make_trainer(mixture, {"name": "grpo"}).step(record, traces).metrics["mismatch_kl"])
+        for (trace,) in traces:
+            del trace.routes[:]
+    assert kls[0] < kls[1] / 2
+
+
+def test_a_router_that_cannot_be_replayed_is_refused_unless_replay_is_off(model, tmp_path):
+    folder = save_model(tmp_path, "phimoe", num_local_experts=4, num_experts_per_tok=2)
+    with pytest.raises(fw.InputError, match="routing_replay = false"):
+        make_trainer(folder, {"name": "grpo"})
+    assert make_trainer(folder, {"name": "grpo"}, routing_replay=False).policy.routing
+
+
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_every_kind_of_router_is_replayed_through_held_prefixes(tmp_path, kind):
+    folder = save_model(tmp_path, kind, **MIXTURES[kind])
+    prompts = [random_tokens(30, 0) + random_tokens(3, seed) for seed in range(4)]
+    traces = sampled_traces(Bench(folder), prompts, routes_from=0)
+    assert_packed_gradients_are_plain(folder, 16, 1e-4, traces, activation_checkpointing=True)
+
+    trainer, received = make_trainer(folder, {"name": "grpo"}), []
+    for module in trainer.policy.model.modules():
+        if hasattr(module, "experts"):
+            module.experts.register_forward_pre_hook(lambda _, inputs: received.append(inputs[1]))
+    (trace,) = traces[0]
+    trace.routes = array("B", [(expert + 3) % 8 for expert in trace.routes])
+    metrics = trainer.step(make_record(traces[:1], [1.0]), traces[:1]).metrics
+    assert torch.stack(received, 1).flatten().tolist() == list(trace.routes)
+    assert metrics["route_disagreement"] > 0.5 and metrics["mismatch_max"] > 1e-3
+
+
+def test_a_sigmoid_router_weighs_imposed_experts_by_its_own_rule(tmp_path):
+    policy = make_trainer(save_model(tmp_path, "glm4_moe", **MIXTURES["glm4_moe"])).policy
+    router, hidden = policy.model.model.layers[1].mlp.gate, torch.randn(1, 64)
+    router.e_score_correction_bias.normal_()  # it takes part in the choice, and not in the weights
+    policy.routing.impose(torch.tensor([[1, 6]], dtype=torch.uint8))
+    scores = (router.weight[[1, 6]] @ hidden[0]).sigmoid()
+    assert router(hidden)[1][0].tolist() == approx((2.5 * scores / scores.sum()).tolist())
+
+
+def test_tiny_moe_learns_under_top_p_and_a_forced_lag_and_its_log_replays(tmp_path):
+    recipe = write_recipe(
+        tmp_path,
+        run={"steps": 24},
+        model={"name": "tiny-moe", "tiny": {"layers": 2}},
+        rollout={"top_p": 0.9},
+        algorithm={"name": "ppo-ewma", "entropy_bonus": 0.001},
+        trainer={"batch_size": 32, "threads": 1, "minibatches": 2, "lr": 2e-3},
+        schedule={"max_staleness": 2, "force_staleness": True},
+        checkpoint={"every": 12},
+    )
+    freewheel("train", recipe)
+    run = RunFiles(tmp_path / "run")
+    assert run.steps[0]["train/reward"] < 0.35 and run.steps[-1]["train/reward"] > 0.5
+    assert [row["train/staleness_mean"] for row in run.steps] == [0, 1] + [2] * 22
+    assert max(row["train/mismatch_max"] for row in run.steps) < 1e-3
+    assert run.steps[0]["train/route_disagreement"] < max(
+        row["train/route_disagreement"] for row in run.steps
+    )
+    run.assert_replay_is_exact(12)

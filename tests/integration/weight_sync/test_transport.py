@@ -1,0 +1,117 @@
+"""Weights on their way from the trainer's ranks to engines, and what happens when one of them dies."""
+
+import json
+import os
+import signal
+from contextlib import closing
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from freewheel.config.sections.workers import EngineSettings
+from freewheel.model.policy import Policy
+from freewheel.model.stored import pieces_of
+from freewheel.records import Snapshot
+from freewheel.runtime.worker import WorkerDied
+from freewheel.weight_sync.broadcast import Sender
+from freewheel.weight_sync.snapshot_pool import SnapshotPool
+from freewheel.workers.specs import EngineSpec
+
+from support.models import CPU, curt_model, save_model
+from support.runs import RunFiles, Traps, after_more_steps, eventually, freewheel, in_background, write_recipe
+
+JOB = EngineSpec(EngineSettings(bucket_mb=0.1), 100, 0)
+
+
+@pytest.mark.parametrize("transport", ["memory", "disk", "broadcast"])
+def test_an_engine_that_gets_other_weights_than_it_was_told_says_so(shop, model, tmp_path, transport):
+    team, engine = shop.team(model, 1, broadcast=JOB.settings), shop.engine(model, JOB)
+    shop.run(shop.link(team, engine))
+    with closing(SnapshotPool(tmp_path / "weights")) as pool:
+        snapshot, _ = shop.run(shop.offer(team, engine, 3, transport, pool))
+        with pytest.raises(WorkerDied, match="held the weights of step 3, not those of step 4"):
+            shop.call(engine, "load", Snapshot(4, snapshot.path, 4, transport=transport))
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+def test_an_engine_that_takes_nothing_holds_up_no_other_and_its_successor_joins(shop, model, tmp_path, blow):
+    settings = JOB.settings.model_copy(update={"timeout": 60.0 if blow == signal.SIGKILL else 4.0})
+    team = shop.team(model, 2, broadcast=settings)
+    sound, struck = (shop.engine(model, JOB, name=name) for name in ("sound", "struck"))
+    for engine in (sound, struck):
+        shop.run(shop.link(team, engine))
+    os.kill(struck.pid, blow)
+    loading = shop.run(_begin(sound, Snapshot(1, "", 1, transport="broadcast")))[0]
+    failures, none = shop.call(team, "broadcast", 1, ["sound", "struck"])
+    assert (list(failures), none) == (["struck"], {}) and shop.run(lambda: loading) is None
+    shop.stop(struck)
+    shop.run(shop.link(team, successor := shop.engine(model, JOB, name="struck")))
+    shop.run(shop.sync(team, successor, 1, "broadcast", SnapshotPool(tmp_path)))
+
+
+async def _begin(engine, snapshot):
+    return [engine.call("load", snapshot)]
+
+
+def test_every_bucket_lies_in_one_buffer_of_the_set_size(model):
+    policy = Policy(model, CPU, torch.float32)
+    messages = [
+        (each.data_ptr(), each.clone()) for each in Sender(policy, torch.bfloat16, JOB.settings)._messages(7)
+    ]
+    *buckets, (_, stamp) = messages
+    assert len(buckets) > 1 and len({address for address, _ in buckets}) == 1 and stamp.tolist() == [7]
+    assert max(bucket.nbytes for _, bucket in buckets) <= 0.1 * 2**20
+    whole = torch.cat([each.detach().flatten() for each in policy.trainable.values()])
+    assert torch.equal(torch.cat([bucket for _, bucket in buckets]), whole.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("qwen3_moe", {"num_experts": 11, "moe_intermediate_size": 8}), ("mixtral", {}), ("gpt2", {})],
+)
+def test_servers_are_sent_the_very_tensors_of_the_models_file(tmp_path, kind, settings):
+    policy = Policy(save_model(tmp_path, kind, **settings), CPU, torch.float32)
+    sent = {
+        piece.name: parameter.flatten()[piece.start : piece.end].view(piece.shape)
+        for name, parameter in policy.trainable.items()
+        for piece in pieces_of(policy.model, name, parameter.shape)
+    }
+    stored = load_file(tmp_path / "model.safetensors")
+    assert sent.keys() == stored.keys() and all(torch.equal(sent[name], stored[name]) for name in stored)
+
+
+def test_a_sharded_run_survives_deaths_in_the_middle_of_a_broadcast_and_resumes_on_one_rank(tmp_path):
+    recipe = write_recipe(
+        tmp_path,
+        model=curt_model(tmp_path),
+        run={"steps": 10_000},
+        algorithm={"name": "ppo"},
+        trainer={"workers": 2, "threads": 1},
+        engine={"weights": "broadcast", "bucket_mb": 0.1},
+        schedule={"mode": "hybrid"},
+        tools={"workers": 0},
+        check={"enabled": False},
+    )
+    run, traps = RunFiles(tmp_path / "run"), Traps(tmp_path)
+
+    with in_background(recipe, env=traps.environment) as controller:
+        for point, victim in (("broadcast-receive", "engine"), ("broadcast-send", "trainer 1")):
+            after_more_steps(run, controller)
+            traps.arm(point)
+            eventually(lambda point=point: traps.is_sprung(point))
+            psutil.Process(run.pids(victim)[-1]).kill()
+            traps.release()
+        eventually(lambda: len(run.pids("engine")) == 3)
+        after_more_steps(run, controller)
+    assert sorted(row["worker"] for row in run.event_rows("restart")) == ["engine", "engine", "trainer"]
+    eventually(lambda: not traps.processes())
+    freewheel(
+        "resume", run.path, "trainer.workers=1", 'engine.weights="disk"', f"run.steps={len(run.steps) + 3}"
+    )
+    run.assert_each_step_was_done_once()
+    assert run.worst_mismatch < 1e-6 and not (run.path / "weights").exists()
+    plan = json.loads(freewheel("plan", run.path, "--devices", 2, "--steps", 10, "--json").stdout)
+    assert plan["simulated"] and plan["costs"]["train_seconds"] > 0
+    assert len(plan["splits"]) == 5 and all(each["steps_per_hour"] > 0 for each in plan["splits"])

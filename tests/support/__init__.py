@@ -1,0 +1,1 @@
+"""Helpers that tests share, and the environments and servers that they run."""

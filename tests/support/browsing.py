@@ -1,0 +1,125 @@
+"""Starting `freewheel dashboard`, and driving its page in Chromium."""
+
+import re
+import shutil
+import signal
+import subprocess
+from contextlib import contextmanager
+
+import httpx2
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support.runs import COMMAND, eventually
+
+CHROMIUM = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+PATIENCE_MS = 120_000
+expect.set_options(timeout=PATIENCE_MS)
+
+
+class Dashboard:
+    def __init__(self, greeting):
+        self.greeting, self.address = greeting, re.findall(r"http://\S+", greeting)[0]
+        self.client = httpx2.Client(base_url=self.address, trust_env=False, timeout=PATIENCE_MS / 1000)
+
+    def ask(self, question, status=200, **parameters):
+        response = self.client.get(f"api/{question}", params=parameters)
+        assert response.status_code == status, response.text
+        return response.json()
+
+
+@contextmanager
+def dashboard(*runs):
+    command = [*COMMAND, "dashboard", *map(str, runs), "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            served = Dashboard(process.stdout.readline())
+            with served.client:
+                yield served
+            process.send_signal(signal.SIGTERM)
+            assert process.communicate()[1] == ""
+        finally:
+            process.kill()
+
+
+@contextmanager
+def chromium():
+    if CHROMIUM is None:
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield Tab(playwright.chromium.launch(executable_path=CHROMIUM).new_page())
+
+
+class Tab:
+    """`complaints` gathers all that a page must not do: errors, dialogs and requests to elsewhere."""
+
+    def __init__(self, page):
+        self.page, self.complaints, self.address = page, [], ""
+        self.find = page.locator
+        self.refused = []
+        """Addresses at which the server is meant to answer with an error, which a browser always logs."""
+        page.set_default_timeout(PATIENCE_MS)
+        page.set_viewport_size({"width": 1280, "height": 900})
+        page.on("console", self._check_message)
+        page.on("pageerror", lambda error: self.complaints.append(error.stack))
+        page.on("dialog", lambda dialog: (self.complaints.append("a script ran"), dialog.dismiss()))
+        page.on("request", self._check_request)
+
+    def open(self, address, view):
+        self.address = address
+        self.page.goto(f"{address}#/{view}")
+        return self.settle()
+
+    def settle(self):
+        """Wait until the view that the address names is drawn, and return its text."""
+        eventually(lambda: self.page.evaluate("document.body.dataset.shown === location.hash"))
+        assert self.find("main img, main script").count() == 0
+        return self.find("#view").inner_text()
+
+    def click(self, selector, **options):
+        self.find(selector).first.click(**options)
+        return self.settle()
+
+    def enter(self, name, value):
+        control = self.find(f'[name="{name}"]')
+        if control.evaluate("element => element.tagName") == "SELECT":
+            control.select_option(value)
+        else:
+            control.fill(value)
+            control.press("Enter")
+        return self.settle()
+
+    def listed(self):
+        return [
+            int(key.removeprefix("e"))
+            for key in self.find(".entry").evaluate_all("all => all.map(each => each.dataset.key)")
+        ]
+
+    def plot(self, title):
+        return self.find(f'.chart[data-title="{title}"] .u-over')
+
+    def point(self, element, across, down=0.5):
+        """Move the mouse to a place given as shares of an element's size."""
+        element.scroll_into_view_if_needed()
+        box = element.bounding_box()
+        self.page.mouse.move(box["x"] + across * box["width"], box["y"] + down * box["height"], steps=2)
+
+    def press(self):
+        self.page.mouse.down()
+        self.page.mouse.up()
+        return self.settle()
+
+    def drag(self, element, start, end):
+        self.point(element, start, 0.1)
+        self.page.mouse.down()
+        self.point(element, end, 0.1)
+        self.page.mouse.up()
+        return self.settle()
+
+    def _check_message(self, message):
+        if message.location["url"] not in self.refused:
+            self.complaints.append(message.text)
+
+    def _check_request(self, request):
+        if not request.url.startswith(("http://127.0.0.1:", self.address, "data:")):
+            self.complaints.append(f"it asked for {request.url}")

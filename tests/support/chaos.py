@@ -1,0 +1,230 @@
+"""Kills and stops the processes of real runs at seeded moments, and checks that nothing is lost.
+
+`make chaos` runs this file, and test_chaos.py a short form of it.
+"""
+
+import argparse
+import os
+import random
+import shutil
+import signal
+import sqlite3
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from support.models import curt_model
+from support.runs import COMMAND, RunFiles, Traps, eventually, is_gone, write_recipe
+
+TIMEOUT = 2.0
+TARGETS = ("controller", "trainer", "engine", "evaluator", "environment", "fork server")
+MOMENTS = (None, "step", "sync-write", "sync-read", "checkpoint-write", "checkpoint-seal")
+LAYOUTS = {
+    "async, two engines": {"engine": {"workers": 2}, "algorithm": {"name": "ppo"}},
+    "hybrid": {"schedule": {"mode": "hybrid"}},
+    "sync": {"schedule": {"mode": "sync"}, "algorithm": {"name": "ppo"}},
+    "async, retries": {"schedule": {"stragglers": "retry", "max_staleness": 1}},
+    "no engine": {"engine": {"workers": 0}},
+}
+
+
+@dataclass(frozen=True)
+class Blow:
+    target: str
+    signal: signal.Signals
+    moment: str | None = None
+
+
+def draw_blows(chance, count, layout):
+    targets = [each for each in TARGETS if each != "engine" or layout != "no engine"]
+    weights = [1 if each == "fork server" else 4 for each in targets]
+    return [
+        Blow(
+            target,
+            chance.choice([signal.SIGKILL] if target == "fork server" else [signal.SIGKILL, signal.SIGSTOP]),
+            moment,
+        )
+        for target, moment in zip(
+            chance.choices(targets, weights, k=count),
+            chance.choices(MOMENTS, [3, 1, 1, 1, 1, 1], k=count),
+            strict=True,
+        )
+    ]
+
+
+class Ordeal:
+    """One run. It has no end in sight until its last resume, so it can't finish before the last blow."""
+
+    def __init__(self, folder, layout, blows, seed):
+        self.folder, self.blows, self.chance = folder, blows, random.Random(seed)
+        self.run, self.traps, self.steps = RunFiles(folder / "run"), Traps(folder), 10**6
+        self.finished_before_kills = set()
+        sections = {
+            "run": {"steps": self.steps, "seed": seed},
+            "rollout": {"max_turns": 3, "max_turn_tokens": 12},
+            "trainer": {"threads": 1, "timeout": TIMEOUT, "lr": 1e-4, "minibatches": 2},
+            "engine": {"threads": 1, "timeout": TIMEOUT},
+            "evaluator": {"threads": 1, "timeout": TIMEOUT},
+            "tools": {"timeout": TIMEOUT / 4, "patience": 60.0},
+            "schedule": {"stragglers": "wait", "max_staleness": 2},
+            "checkpoint": {"every": 3, "keep": 2},
+            "health": {"max_restarts": 50},
+            "check": {"enabled": False},
+        }
+        for name, section in LAYOUTS[layout].items():
+            sections[name] = sections.get(name, {}) | section
+        self.drops_nothing = sections["schedule"]["stragglers"] == "wait"
+        self.model, source = curt_model(folder), {"options": {"wait": 0.1}}
+        evaluation = [{"every": 2, "max_tasks": 3}]
+        recipe = write_recipe(folder, "Numbered", source, model=self.model, eval=evaluation, **sections)
+        self.start("train", recipe)
+
+    def start(self, *arguments):
+        with (self.folder / "output.txt").open("a") as output:
+            command = [*COMMAND, *map(str, arguments)]
+            self.controller = psutil.Popen(
+                command, stdout=output, stderr=subprocess.STDOUT, env=self.traps.environment
+            )
+
+    def endure(self):
+        try:
+            self.await_steps(1)
+            for blow in self.blows:
+                self.strike(blow)
+                # Now and then the next blow lands while the run is still recovering from this one.
+                self.await_steps(self.chance.choice([0, 1, 1, 2]))
+            self.await_steps(3)
+            self.kill_controller(steps=len(self.run.steps) + 12)
+            assert self.controller.wait(120) == 0, self.output
+            eventually(lambda: not self.traps.processes())
+        finally:
+            for process in self.traps.processes():
+                with suppress(psutil.Error):
+                    process.kill()
+        self.verify()
+        return self
+
+    @property
+    def output(self):
+        return (self.folder / "output.txt").read_text()[-3000:]
+
+    def wait_for(self, condition):
+        def holds():
+            assert self.controller.poll() is None, self.output
+            return condition()
+
+        return eventually(holds)
+
+    def await_steps(self, count):
+        goal = len(self.run.steps) + count
+        self.wait_for(lambda: len(self.run.steps) >= goal)
+
+    def strike(self, blow):
+        while True:
+            if blow.moment:
+                self.traps.arm(blow.moment)
+                self.wait_for(lambda: self.traps.is_sprung(blow.moment))
+            else:
+                time.sleep(self.chance.uniform(0, 0.3))
+            victims = self.victims(blow.target)
+            if blow.target == "controller" and blow.signal == signal.SIGKILL:
+                self.kill_controller()
+            elif victims:
+                victim = self.chance.choice(victims)
+                victim.send_signal(blow.signal)
+                if blow.target == "controller":
+                    time.sleep(TIMEOUT + 1)
+                    victim.resume()
+            self.traps.release()
+            if victims:
+                return
+            self.await_steps(1)
+
+    def kill_controller(self, steps=None):
+        with closing(sqlite3.connect(self.run.path / "episodes.db")) as db:
+            query = "SELECT id FROM episodes WHERE evaluation = '' AND state IN ('waiting', 'trained')"
+            self.finished_before_kills |= {episode for (episode,) in db.execute(query)}
+        self.controller.kill()
+        self.controller.wait()
+        eventually(lambda: not self.traps.processes())
+        self.traps.release()
+        self.start("resume", self.run.path, *([f"run.steps={steps}"] if steps else []))
+
+    def victims(self, target):
+        def is_up(process):
+            return not is_gone(process) and process.status() != psutil.STATUS_STOPPED
+
+        with suppress(psutil.NoSuchProcess):
+            if target == "controller":
+                return [self.controller]
+            nurseries = sorted(filter(is_up, self.controller.children()), key=lambda each: each.pid)
+            workers = [
+                worker for fork_server in nurseries for worker in fork_server.children() if is_up(worker)
+            ]
+            if target == "fork server":
+                return [fork_server for fork_server in nurseries if fork_server.children()]
+            if target == "environment":
+                return [worker for worker in workers if "AsyncServer" in " ".join(worker.cmdline())]
+            pids = self.run.pids(rf"{target}(?: \d)?")
+            return [worker for worker in workers if worker.pid in pids]
+        return []
+
+    def verify(self):
+        run = self.run
+        assert "Traceback" not in (self.folder / "output.txt").read_text()
+        run.assert_each_step_was_done_once()
+        assert run.evaluations[-1]["step"] == run.summary["steps"]
+        episodes = {each["id"]: each for each in run.episodes()}
+        trained = [each for each in episodes.values() if each["state"] == "trained"]
+        assert (
+            max(Counter(task for task, _ in {(each["task_id"], each["group"]) for each in trained}).values())
+            == 1
+        )
+        assert max(row["train/staleness_max"] for row in run.steps) <= 2
+        # A snapshot that was half written, or of another version, would show here.
+        assert max(row.get("train/mismatch_max", 0) for row in run.steps) < 1e-3
+        fates = {episodes[each]["state"] for each in self.finished_before_kills}
+        assert fates <= ({"trained"} if self.drops_nothing else {"trained", "stale"}), fates
+        assert not [path.name for path in (run.path / "checkpoints").glob(".*")]
+        assert not run.events("checkpoint_damaged")
+        run.assert_replay_is_exact(0, Path(self.model["name"]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--blows", type=int, default=22, help="for each layout")
+    arguments, tally = parser.parse_args(), Counter()
+    print(
+        "| Layout | Blows | Steps | Restarts | Resumes | Episodes trained | Seconds |\n" + "| --- " * 7 + "|"
+    )
+    for number, layout in enumerate(LAYOUTS):
+        seed, started = arguments.seed * len(LAYOUTS) + number, time.monotonic()
+        blows, folder = (
+            draw_blows(random.Random(seed), arguments.blows, layout),
+            Path(tempfile.mkdtemp("-chaos")),
+        )
+        os.environ["FREEWHEEL_CACHE"] = str(folder / "cache")
+        try:
+            run = Ordeal(folder, layout, blows, seed).endure().run
+        except AssertionError:
+            print(f"{layout} failed. Its files are in {folder}")
+            raise
+        figures = (len(blows), run.summary["steps"], len(run.events("restart")), len(run.events("resumed")))
+        figures += (run.summary["episodes"]["trained"], round(time.monotonic() - started))
+        print(f"| {layout} | {' | '.join(map(str, figures))} |", flush=True)
+        tally.update(
+            word for blow in blows for word in (blow.target, blow.signal.name, blow.moment or "any moment")
+        )
+        shutil.rmtree(folder)
+    print(", ".join(f"{word}: {count}" for word, count in sorted(tally.items())))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""A real Ray cluster on loopback. Its nodes are processes that are started, and ended, by their ids."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from freewheel.network import free_port
+
+from support.runs import eventually
+
+RAY = str(Path(sys.executable).with_name("ray"))
+HEAD = "127.0.0.2"
+
+
+class Nodes:
+    """No node can see `hidden`, as if it were on the controller's own disk."""
+
+    def __init__(self, folder, hidden):
+        self._folder, self._hidden, self._nodes = folder, hidden, {}
+        # Unless its home holds this file, a head probes cloud metadata addresses, whatever else is off.
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")
+        self.environment = os.environ | {
+            "HOME": str(folder),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "RAY_health_check_period_ms": "1000",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": os.urandom(16).hex(),
+            "RAY_worker_niceness": "0",
+            "RAY_TMPDIR": str(folder),
+        }
+        self.address = f"{HEAD}:{free_port(HEAD)}"
+
+    def add(self, host, cpus, gpus=0):
+        role = [
+            "--head",
+            f"--port={self.address.partition(':')[2]}",
+            "--include-dashboard=false",
+            "--disable-usage-stats",
+        ]
+        command = [
+            RAY,
+            "start",
+            "--block",
+            f"--node-ip-address={host}",
+            f"--num-cpus={cpus}",
+            f"--num-gpus={gpus}",
+        ]
+        command += [
+            f"--object-store-memory={2**28}",
+            *(role if host == HEAD else [f"--address={self.address}"]),
+        ]
+        first_port = 20_000 + 1000 * int(host.rpartition(".")[2])  # or the nodes would hand out the same ones
+        command += [f"--min-worker-port={first_port}", f"--max-worker-port={first_port + 999}"]
+        log = self._folder / f"{host}.log"
+        with log.open("w") as output:
+            self._nodes[host] = node = psutil.Popen(
+                ["bwrap", "--dev-bind", "/", "/", "--tmpfs", self._hidden, *command],
+                env=self.environment | {"PYTHONUNBUFFERED": "1"},
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                cwd=self._folder,
+            )
+        eventually(lambda: "--block" in log.read_text() or node.poll() is not None)
+        assert node.poll() is None, log.read_text()
+
+    def processes(self, host):
+        return [self._nodes[host], *self._nodes[host].children(recursive=True)]
+
+    def kill(self, host):
+        for process in self.processes(host) if self._nodes[host].poll() is None else ():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._nodes.pop(host).wait()
+
+    def close(self):
+        for host in list(self._nodes):
+            self.kill(host)

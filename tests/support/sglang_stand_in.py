@@ -1,0 +1,267 @@
+"""Speaks SGLang's routes over the embedded engine, on a CPU. Run it as `sglang serve` would be run.
+
+It is as strict and as awkward as SGLang's source says that SGLang is.
+"""
+
+import argparse
+import base64
+import json
+import math
+import os
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import Future
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from freewheel.config.sections.model import LoraSettings
+from freewheel.config.sections.workers import EngineSettings
+from freewheel.engines.embedded.engine import EmbeddedEngine
+from freewheel.engines.protocol import Request
+from freewheel.model.policy import Policy
+from freewheel.model.stored import pieces_of
+
+SWITCHES = "enable-lora enable-return-routed-experts enable-memory-saver enable-priority-scheduling".split()
+
+
+def join_group(backend, init_method, world_size, rank, group_name):
+    store = dist.PrefixStore(group_name, next(dist.rendezvous(init_method, rank, world_size))[0])
+    make, timeout = dist.distributed_c10d._new_process_group_helper, dist.default_pg_timeout
+    group, _ = make(world_size, rank, [], backend, store, group_name=group_name, timeout=timeout)
+    dist.distributed_c10d._world.pg_group_ranks[group] = {each: each for each in range(world_size)}
+    return group
+
+
+class StandIn:
+    def __init__(self, flags, make_group):
+        self.flags, self.make_group = flags, make_group
+        lora = LoraSettings(rank=flags.max_lora_rank) if flags.enable_lora else None
+        self.policy = Policy(Path(flags.model_path), torch.device("cpu"), torch.float32, lora)
+        self.engine = EmbeddedEngine(self.policy, EngineSettings(guess_tokens=0), 2**16, 0, torch.float32)
+        self.turn = threading.Condition()
+        self.version, self.adapters, self.groups = "default", set(), {}
+        self.is_paused = self.is_asleep = self.is_updating = False
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+    def work(self):
+        while True:
+            with self.turn:
+                self.turn.wait_for(lambda: self.engine.busy)
+                self.engine.step()
+            time.sleep(0.001)  # or no request would get the lock
+
+    def server_info(self):
+        limit = {"max_req_input_len": self.flags.context_length - 6, "dp_size": 1}
+        return vars(self.flags) | limit | {"schedule_low_priority_values_first": True}
+
+    def model_info(self):
+        return {"weight_version": self.version}
+
+    def health(self):
+        pass
+
+    health_generate = health
+
+    def generate(self, rid, input_ids, sampling_params, return_logprob, lora_path=None, priority=0, **extras):
+        self.turn.wait_for(lambda: not self.is_paused)
+        assert not self.is_asleep and (
+            lora_path in self.adapters if self.flags.enable_lora else not lora_path
+        )
+        assert len(input_ids) <= self.flags.context_length - 6, "the input is too long"
+        params, answer = sampling_params, Future()
+        stops = {*params.get("stop_token_ids", ()), *np.atleast_1d(self.policy.model.config.eos_token_id)}
+        first_routed = extras["routed_experts_start_len"] if extras.get("return_routed_experts") else None
+        top_k = params["top_k"] if params.get("top_k", -1) > 0 else None
+        request = Request(
+            input_ids,
+            params["max_new_tokens"],
+            params["temperature"],
+            frozenset(() if params["ignore_eos"] else stops),
+            priority,
+            top_k,
+            params.get("top_p", 1.0),
+            first_routed,
+        )
+
+        def deliver(completion):
+            answer.set_result(completion)
+            self.turn.notify_all()
+
+        if wanted := extras.get("token_ids_logprob"):
+            self.engine.submit_scoring(rid, [*input_ids, *wanted], 1, request.temperature, deliver)
+        else:
+            self.engine.submit(rid, request, deliver)
+        self.turn.notify_all()
+        self.turn.wait_for(answer.done)
+        done = answer.result()
+        meta = {"finish_reason": {"type": done.finish}, "weight_version": self.version}
+        if wanted:
+            return {
+                "meta_info": meta
+                | {"output_token_ids_logprobs": [[[each, wanted[0], None]] for each in done.logprobs]}
+            }
+        if first_routed is not None and done.finish == "abort":
+            return {"meta_info": meta | {"output_token_logprobs": [], "routed_experts": ""}}
+        logprobs = done.logprobs
+        if extras.get("return_sampling_mask"):
+            meta |= {
+                "output_token_sampling_mask": [*map(list, done.supports)],
+                "output_token_sampling_logprobs": logprobs,
+            }
+            logprobs = [each - 1 for each in logprobs]  # the plain ones are from before the cut
+        meta["output_token_logprobs"] = [[*pair, None] for pair in zip(logprobs, done.tokens, strict=True)]
+        meta["cached_tokens"] = len(input_ids) - done.prefilled
+        if first_routed is not None:
+            meta["routed_experts"] = self._routed_experts(done.routes)
+        return {"meta_info": meta}
+
+    def _routed_experts(self, routes):
+        """For every layer, dense ones too, and not sorted."""
+        config = self.policy.model.config
+        routed = [each for each in range(config.num_hidden_layers) if each not in config.mlp_only_layers]
+        chosen = np.frombuffer(routes, np.uint8).reshape(-1, len(routed), config.num_experts_per_tok)
+        table = np.zeros((len(chosen), config.num_hidden_layers, chosen.shape[2]), np.int32)
+        table[:, routed] = chosen[..., ::-1]
+        return base64.b64encode(table.tobytes()).decode()
+
+    def abort_request(self, rid=None, abort_all=False):
+        for ticket in list(self.engine._sequences) if abort_all else [rid]:
+            self.engine.abort(ticket)
+
+    def pause_generation(self, mode):
+        self.is_paused = True
+        self.abort_request(abort_all=True)
+
+    def continue_generation(self):
+        self.is_paused = False
+        self.turn.notify_all()
+
+    def flush_cache(self, timeout):
+        assert not self.engine.busy
+        self.engine.drop_cache()
+
+    def update_weights_from_disk(self, model_path):
+        self.policy.load(Path(model_path))
+
+    def load_lora_adapter(self, lora_name, lora_path):
+        assert load_file(Path(lora_path) / "adapter_model.safetensors") and lora_name not in self.adapters
+        self.policy.load(Path(lora_path))
+        self.engine.drop_cache()
+        self.adapters.add(lora_name)
+
+    def unload_lora_adapter(self, lora_name):
+        self.adapters.remove(lora_name)
+
+    def init_weights_update_group(
+        self, master_address, master_port, rank_offset, world_size, group_name, backend
+    ):
+        address = f"tcp://{master_address}:{master_port}"
+        self.groups[group_name] = self.make_group(
+            backend=backend,
+            init_method=address,
+            world_size=world_size,
+            rank=rank_offset,
+            group_name=group_name,
+        )
+
+    def destroy_weights_update_group(self, group_name):
+        dist.destroy_process_group(self.groups.pop(group_name))
+
+    def begin_weight_update(self):
+        self.is_updating = True
+
+    @torch.no_grad()
+    def update_weights_from_distributed(self, names, shapes, dtypes, group_name, load_format, flush_cache):
+        assert self.is_updating and load_format == "flattened_bucket"
+        sizes = [
+            math.prod(shape) * getattr(torch, dtype).itemsize
+            for shape, dtype in zip(shapes, dtypes, strict=True)
+        ]
+        dist.broadcast(bucket := torch.empty(sum(sizes), dtype=torch.uint8), 0, self.groups[group_name])
+        targets = {
+            piece.name: parameter.view(-1)[piece.start : piece.end]
+            for name, parameter in self.policy.trainable.items()
+            for piece in pieces_of(self.policy.model, name, parameter.shape)
+        }
+        stored = load_file(Path(self.flags.model_path) / "model.safetensors")
+        for name, shape, dtype, content in zip(names, shapes, dtypes, bucket.split(sizes), strict=True):
+            assert list(stored[name].shape) == shape
+            targets[name].copy_(content.view(getattr(torch, dtype)))
+
+    def end_weight_update(self):
+        self.is_updating = False
+
+    def update_weight_version(self, new_version, abort_all_requests):
+        self.version = new_version
+
+    def release_memory_occupation(self):
+        assert self.flags.enable_memory_saver and not self.engine.busy
+        self.is_asleep = True
+
+    def resume_memory_occupation(self):
+        self.is_asleep = False
+
+
+def main():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("command", choices=["serve"])
+    for name in ("model-path", "host", "api-key"):
+        parser.add_argument(f"--{name}")
+    for name, default in {"port": 0, "context-length": 8192, "max-lora-rank": None, "tp-size": 1}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    for name in SWITCHES:
+        parser.add_argument(f"--{name}", action="store_true")
+    flags, source = parser.parse_known_args()[0], None
+    if folder := os.environ.get("FREEWHEEL_SGLANG_SOURCE"):
+        from sglang_source import Source
+
+        (source := Source(Path(folder))).check_flags(word for word in sys.argv if word.startswith("--"))
+    torch.set_num_threads(1)
+    stand_in = StandIn(flags, source.group_maker() if source else join_group)
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+        def do_POST(self):
+            url, content = urlsplit(self.path), self.rfile.read(int(self.headers["Content-Length"] or 0))
+            query, body = dict(parse_qsl(url.query)), json.loads(content) if content else None
+            if flags.api_key and self.headers["Authorization"] != f"Bearer {flags.api_key}":
+                return self.answer(401, {"error": "Unauthorized"})
+            if not hasattr(stand_in, url.path[1:]):
+                return self.answer(404, {"detail": "Not Found"})
+            try:
+                if source:
+                    source.check_request(self.command, url.path, query, body)
+                with stand_in.turn:
+                    result = getattr(stand_in, url.path[1:])(**query, **body or {})
+            except Exception:
+                return self.answer(400, {"error": traceback.format_exc()[-350:]})
+            return self.answer(200, result)
+
+        do_GET = do_POST
+
+        def answer(self, status, value):
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(content := json.dumps(value).encode())))
+            self.end_headers()
+            self.wfile.write(content)
+
+        def log_message(self, *_):
+            pass
+
+    ThreadingHTTPServer.request_queue_size = 1024
+    threading.Thread(target=stand_in.work, daemon=True).start()
+    ThreadingHTTPServer((flags.host, flags.port), Handler).serve_forever()
+
+
+if __name__ == "__main__":
+    main()
