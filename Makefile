@@ -3,13 +3,16 @@ FREEWHEEL_VLLM ?= vllm
 export FREEWHEEL_VLLM
 BIN := .venv/bin
 
-.PHONY: demo test test-long lint keys chaos test-gpu test-kernels gpu-report test-cluster test-vllm test-sglang test-install bench bench-vllm bench-graders bench-learning bench-stability study
+.PHONY: demo test test-unit test-long lint keys chaos test-gpu test-kernels gpu-report test-cluster test-vllm test-sglang test-install bench bench-vllm bench-graders bench-learning bench-stability study
 
 demo: .venv/installed
 	$(BIN)/freewheel train vault-ppo
 
 test: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not (long or cluster or vllm)"
+
+test-unit: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadfile -m "not long" tests/unit
 
 test-long: .venv/installed
 	$(BIN)/pytest -n 2 -m long

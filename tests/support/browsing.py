@@ -10,7 +10,8 @@ import httpx2
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support.runs import COMMAND, eventually
+from support.runs import COMMAND
+from support.waiting import eventually
 
 CHROMIUM = shutil.which("chromium-headless-shell") or shutil.which("chromium")
 PATIENCE_MS = 120_000

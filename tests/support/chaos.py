@@ -20,7 +20,8 @@ from pathlib import Path
 import psutil
 
 from support.models import curt_model
-from support.runs import COMMAND, RunFiles, Traps, eventually, is_gone, write_recipe
+from support.runs import COMMAND, RunFiles, Traps, is_gone, write_recipe
+from support.waiting import eventually
 
 TIMEOUT = 2.0
 TARGETS = ("controller", "trainer", "engine", "evaluator", "environment", "fork server")

@@ -10,7 +10,7 @@ import psutil
 
 from freewheel.network import free_port
 
-from support.runs import eventually
+from support.waiting import eventually
 
 RAY = str(Path(sys.executable).with_name("ray"))
 HEAD = "127.0.0.2"

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -26,6 +25,7 @@ from freewheel.store.steps import StepLog
 from freewheel.trainer.trainer import Trainer
 
 from support.models import plain_model
+from support.waiting import eventually
 
 TOY_ENVS = Path(__file__).with_name("toy_envs.py")
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
@@ -72,14 +72,6 @@ def in_background(*arguments, command="train", **options):
             yield process
         finally:
             process.kill()
-
-
-def eventually(condition):
-    for _ in range(4000):
-        if found := condition():
-            return found
-        time.sleep(0.03)
-    raise AssertionError("it never happened")
 
 
 def after_more_steps(run, controller, count=2):

@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from support.runs import COMMAND, RunFiles, after_more_steps, eventually, in_background, write_recipe
+from support.runs import COMMAND, RunFiles, after_more_steps, in_background, write_recipe
+from support.waiting import eventually
 
 PRINTING = """
 import subprocess, sys

@@ -23,7 +23,8 @@ from freewheel.store.database import Database
 from freewheel.store.ledger import Ledger
 
 from support.chats import ScriptedEngine, call, eval_settings, make_renderer, make_task_source, play
-from support.runs import RunFiles, eventually, freewheel, in_background, write_recipe
+from support.runs import RunFiles, freewheel, in_background, write_recipe
+from support.waiting import eventually
 
 
 def episodes_with(*rewards):

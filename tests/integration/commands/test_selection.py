@@ -16,7 +16,8 @@ from freewheel.schedule.scheduler import Shape
 from freewheel.store.database import Database
 from freewheel.store.tasks import TaskRecords
 
-from support.runs import eventually, freewheel, in_background, write_recipe
+from support.runs import freewheel, in_background, write_recipe
+from support.waiting import eventually
 
 
 def rows(path):

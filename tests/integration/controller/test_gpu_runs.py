@@ -6,7 +6,8 @@ import signal
 
 import pytest
 
-from support.runs import RunFiles, after_more_steps, eventually, freewheel, in_background, write_recipe
+from support.runs import RunFiles, after_more_steps, freewheel, in_background, write_recipe
+from support.waiting import eventually
 
 pytestmark = pytest.mark.gpu
 

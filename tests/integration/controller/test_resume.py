@@ -27,8 +27,9 @@ from freewheel.store.ledger import Ledger
 from freewheel.store.steps import StepLog
 from freewheel.store.tasks import TaskRecords
 
-from support.runs import RunFiles, Traps, eventually, freewheel, in_background, needs_sandbox, write_recipe
+from support.runs import RunFiles, Traps, freewheel, in_background, needs_sandbox, write_recipe
 from support.virtual_time import now, run_virtually
+from support.waiting import eventually
 
 
 class Life:

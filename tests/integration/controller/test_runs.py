@@ -14,8 +14,9 @@ from transformers import AutoTokenizer
 import freewheel as fw
 
 from support.models import curt_model, plain_logprobs, plain_model, save_model
-from support.runs import RunFiles, eventually, freewheel, in_background, is_gone, write_recipe
+from support.runs import RunFiles, freewheel, in_background, is_gone, write_recipe
 from support.toy_envs import Echo
+from support.waiting import eventually
 
 STEPS = 12
 

@@ -26,9 +26,10 @@ from freewheel.store.run_store import RunStore
 from support.browsing import chromium, dashboard
 from support.models import trace_of
 from support.paths import SUPPORT
-from support.runs import COMMAND, RunFiles, eventually, freewheel, write_recipe
+from support.runs import COMMAND, RunFiles, freewheel, write_recipe
 from support.servers import serving, verdict
 from support.unruly_env import MARKUP, SHOWN
+from support.waiting import eventually
 
 NAME = "<img src=x onerror=alert()>\x1b[31m run"
 VIEWS = ("overview", "episodes", "tools", "rewards", "devices")

@@ -18,8 +18,9 @@ from freewheel.workers.specs import EngineSpec
 
 from support.models import curt_model
 from support.paths import SUPPORT
-from support.runs import RunFiles, Traps, after_more_steps, eventually, freewheel, in_background, write_recipe
+from support.runs import RunFiles, Traps, after_more_steps, freewheel, in_background, write_recipe
 from support.servers import describing
+from support.waiting import eventually
 from support.workers import stand_in_program
 
 PLAIN_VLLM = {

@@ -18,7 +18,7 @@ from freewheel.rollout.scripted import play_script, saying
 
 from support.chats import make_task_source
 from support.paths import SUPPORT
-from support.runs import eventually
+from support.waiting import eventually
 
 COMMAND = [sys.executable, str(SUPPORT / "counter_server.py")]
 ADD = format_call("add", {"amount": 1})

@@ -28,7 +28,8 @@ from freewheel.rollout.runner import PromptTooLong, RolloutRunner
 from freewheel.rollout.task_source import TaskSource
 
 from support.chats import ScriptedEngine, call, decode, encode, make_renderer
-from support.runs import eventually, is_gone
+from support.runs import is_gone
+from support.waiting import eventually
 
 CLIENT = openai.AsyncOpenAI(api_key="unset", max_retries=0)
 TOOLS = [

@@ -20,7 +20,8 @@ from freewheel.runtime.protocol import ResourceBundle, Setup
 from freewheel.runtime.ray_runtime import RayRuntime
 
 from support.ray_nodes import HEAD, Nodes
-from support.runs import RunFiles, after_more_steps, eventually, freewheel, in_background, write_recipe
+from support.runs import RunFiles, after_more_steps, freewheel, in_background, write_recipe
+from support.waiting import eventually
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
 OTHER = "127.0.0.3"

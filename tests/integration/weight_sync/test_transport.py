@@ -20,7 +20,8 @@ from freewheel.weight_sync.snapshot_pool import SnapshotPool
 from freewheel.workers.specs import EngineSpec
 
 from support.models import CPU, curt_model, save_model
-from support.runs import RunFiles, Traps, after_more_steps, eventually, freewheel, in_background, write_recipe
+from support.runs import RunFiles, Traps, after_more_steps, freewheel, in_background, write_recipe
+from support.waiting import eventually
 
 JOB = EngineSpec(EngineSettings(bucket_mb=0.1), 100, 0)
 

@@ -18,9 +18,10 @@ from freewheel.records import Snapshot
 from freewheel.workers.restarts import Restarts
 
 from support.models import Bench, make_trainer, random_tokens, save_model
-from support.runs import RunFiles, Traps, after_more_steps, eventually, freewheel, in_background, write_recipe
+from support.runs import RunFiles, Traps, after_more_steps, freewheel, in_background, write_recipe
 from support.servers import serving
 from support.virtual_time import run_virtually
+from support.waiting import eventually
 
 
 class MortalEngine(CountingEngine):
