@@ -20,7 +20,7 @@ from measure import print_header, print_row, train
 from freewheel.config.loading import load_recipe
 from freewheel.envs.builtin.calculator import Calculator
 from freewheel.envs.builtin.vault import Vault, world
-from freewheel.gateway.openai_chat import ChatAnswer, completion
+from freewheel.gateway.openai_chat import ChatResponse, completion
 
 REPEATS = 3
 
@@ -77,7 +77,7 @@ def client(folder: Path) -> None:
 
     look = {"id": "call_0", "type": "function", "function": {"name": "inspect", "arguments": "{}"}}
     answers = [
-        json.dumps(completion("0", ChatAnswer({"role": "assistant", "content": "", "tool_calls": calls})))
+        json.dumps(completion("0", ChatResponse({"role": "assistant", "content": "", "tool_calls": calls})))
         for calls in [*9 * [[look]], []]
     ]
     waiting = []

@@ -34,7 +34,7 @@ from freewheel.config.loading import load_recipe
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.rollout import EvalSettings
 from freewheel.controller.eval_episodes import play_all
-from freewheel.envs.runtime.instance import EnvFault
+from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.session import Session
 from freewheel.model.folder import base_of
 from freewheel.monitoring.eval_scores import Z_95

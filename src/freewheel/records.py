@@ -184,7 +184,7 @@ class Episode:
     exceeded: Exceeded | None = None
     """Set with `error` if a limit caused it. It is not stored."""
     seconds: float = 0.0
-    errands: list[ProposedTask] = field(default_factory=list)
+    proposed_tasks: list[ProposedTask] = field(default_factory=list)
     """They are not stored."""
     added_tools: list[AddedTool] = field(default_factory=list)
 

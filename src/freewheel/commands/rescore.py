@@ -11,7 +11,7 @@ from functools import partial
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.runtime.episode_state import state_read_by_reward
-from freewheel.envs.runtime.instance import EnvFault
+from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.session import Session
 from freewheel.errors import InputError, RunError
 from freewheel.records import Episode

@@ -219,15 +219,17 @@ class RolloutLoop:
                 self._task_of[group] = self._offers[group.source].popleft()
                 self._store_offers()
             else:
-                self._task_of[group] = self._decks[group.source].deal(partial(self._chance, group.source))
+                self._task_of[group] = self._decks[group.source].next_task(
+                    partial(self._chance, group.source)
+                )
             if not slot.is_probe:
                 self._ledger.open_group(group.id, group.source, self._task_of[group])
         return self._task_of[group]
 
     def _take_offers(self, episode: Episode) -> None:
-        for errand in episode.errands:
-            if errand.task not in self._offers[errand.source]:
-                self._offers[errand.source].append(errand.task)
+        for proposed in episode.proposed_tasks:
+            if proposed.task not in self._offers[proposed.source]:
+                self._offers[proposed.source].append(proposed.task)
                 self._store_offers()
 
     def _store_offers(self) -> None:

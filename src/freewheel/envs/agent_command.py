@@ -3,35 +3,30 @@
 import asyncio
 import json
 import os
-import signal
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from typing import Any, cast
 
 from freewheel.gateway.endpoint import Endpoint
 from freewheel.records import Task
+from freewheel.runtime.process_tree import ProcessGuard
 
 BASIC_VARIABLES = "PATH HOME USER LOGNAME SHELL TERM TMPDIR TZ LANG LC_ALL LC_CTYPE no_proxy NO_PROXY".split()
 """What any program needs. A model may have a command print its environment, so it gets no more."""
-KEPT_BYTES, SHOWN_CHARACTERS = 2**16, 300
+KEPT_BYTES = 2**16
+SHOWN_CHARACTERS = 300
 GRACE_SECONDS = 2.0
 STDIN, STDOUT, STDERR = range(3)
-# Its input ends if this process dies, however that happens.
-GUARD = ("/bin/sh", "-c", "trap '' TERM; read _; kill -KILL 0")
 
 
 async def run_command(
     command: tuple[str, ...], task: Task, endpoint: Endpoint, passed: tuple[str, ...] = ()
 ) -> Any:
     """The last line that it prints is its reward. `passed` names the variables that the recipe gives it."""
-    variables = {"BASE_URL": endpoint.base_url, "API_KEY": endpoint.api_key, "MODEL": endpoint.model}
-    environment = {name: os.environ[name] for name in (*BASIC_VARIABLES, *passed) if name in os.environ}
-    environment |= {f"OPENAI_{name}": value for name, value in variables.items()}
     transport = None
     try:
-        async with _process_group() as group:
+        with ProcessGuard() as guard:
             transport, child = await asyncio.get_running_loop().subprocess_exec(
-                _Child, *command, env=environment, process_group=group
+                _Child, *command, env=_environment(endpoint, passed), process_group=guard.group
             )
             try:
                 stdin = cast(asyncio.WriteTransport, transport.get_pipe_transport(STDIN))
@@ -39,26 +34,41 @@ async def run_command(
                 stdin.close()
                 await child.has_exited.wait()
             finally:
-                _signal(group, signal.SIGTERM)
+                guard.terminate()
                 await _wait_briefly(child.has_exited)
         await _wait_briefly(child.is_drained)
     finally:
         if transport:
             transport.close()
-    if status := transport.get_returncode():
+    status = transport.get_returncode()
+    if status:
         raise RuntimeError(f"it exited with status {status}: {child.last_line(STDERR)[:SHOWN_CHARACTERS]}")
+    return _parse_reward(child.last_line(STDOUT))
+
+
+def _environment(endpoint: Endpoint, passed: tuple[str, ...]) -> dict[str, str]:
+    inherited = {name: os.environ[name] for name in (*BASIC_VARIABLES, *passed) if name in os.environ}
+    return inherited | {
+        "OPENAI_BASE_URL": endpoint.base_url,
+        "OPENAI_API_KEY": endpoint.api_key,
+        "OPENAI_MODEL": endpoint.model,
+    }
+
+
+def _parse_reward(line: str) -> Any:
     try:
-        return json.loads(printed := child.last_line(STDOUT))
+        return json.loads(line)
     except ValueError:
-        problem = f"its last line must be its reward, as a number or a JSON object, and is {printed!r:.80}"
+        problem = f"its last line must be its reward, as a number or a JSON object, and is {line!r:.80}"
         raise RuntimeError(problem) from None
 
 
 class _Child(asyncio.SubprocessProtocol):
-    """Its exit and the end of its output are told apart, since what it started may hold the pipes."""
+    """Tells a program's exit from the end of its output, since what it started may hold the pipes."""
 
     def __init__(self) -> None:
-        self.has_exited, self.is_drained = asyncio.Event(), asyncio.Event()
+        self.has_exited = asyncio.Event()
+        self.is_drained = asyncio.Event()
         self._tails = {STDOUT: b"", STDERR: b""}
 
     def last_line(self, fd: int) -> str:
@@ -72,21 +82,6 @@ class _Child(asyncio.SubprocessProtocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self.is_drained.set()
-
-
-@asynccontextmanager
-async def _process_group() -> AsyncIterator[int]:
-    guard = await asyncio.create_subprocess_exec(*GUARD, stdin=asyncio.subprocess.PIPE, process_group=0)
-    try:
-        yield guard.pid
-    finally:
-        _signal(guard.pid, signal.SIGKILL)
-        await guard.wait()
-
-
-def _signal(group: int, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, number)
 
 
 async def _wait_briefly(event: asyncio.Event) -> None:

@@ -75,7 +75,7 @@ class Env:
     _tools_to_add: list[tuple[Callable[..., Any], Mapping[str, Any] | None]]
     _credits: list[tuple[str, float]]
     _touched: list[str]
-    _errands: list[ProposedTask]
+    _proposed_tasks: list[ProposedTask]
     _judge: Any = None
     _mcp: Any = None
 
@@ -83,7 +83,7 @@ class Env:
         # Set here so that a subclass's __init__ need not call ours.
         env = super().__new__(cls)
         vars(env).update(
-            options={}, shared=None, info={}, _finished=False, _credits=[], _touched=[], _errands=[]
+            options={}, shared=None, info={}, _finished=False, _credits=[], _touched=[], _proposed_tasks=[]
         )
         vars(env).update(_finishes_after_turn=False, _tools_to_add=[])
         return env
@@ -182,7 +182,7 @@ class Env:
         """Have the policy try a task as another source plays it, before `reward` runs. None is trained on."""
         if type(samples) is not int or samples < 1:
             raise ValueError(f"samples is {samples!r}. Ask for at least 1")
-        self._errands.append(ProposedTask.of(source, task, samples))
+        self._proposed_tasks.append(ProposedTask.of(source, task, samples))
 
     @property
     def attempts(self) -> list[dict[str, Any]]:
@@ -191,7 +191,7 @@ class Env:
 
     def offer_task(self, source: str, task: Mapping[str, Any]) -> None:
         """Once this episode has its reward, another source trains on the task before its own."""
-        self._errands.append(ProposedTask.of(source, task, 0))
+        self._proposed_tasks.append(ProposedTask.of(source, task, 0))
 
     def touch(self, resource: object) -> None:
         """Note that a file or document was used."""

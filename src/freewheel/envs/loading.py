@@ -37,7 +37,7 @@ GEM_DATA_SETS = ("math:", "qa:", "logic:", "code:", "eval:")
 GEM_DATA_SET_ADAPTER = "freewheel.envs.adapters.gem_data_sets:GemDataSet"
 
 
-def load_player(settings: PlaySettings) -> type[Env]:
+def load_env(settings: PlaySettings) -> type[Env]:
     """A source's environment, or its agent in the form of one."""
     if not settings.agent:
         return load_env_class(settings.env)

@@ -19,7 +19,7 @@ KEPT_KEYS = ("role", "content", "tool_calls", *TEXT_KEYS)
 
 
 @dataclass(eq=False)
-class Refusal(Exception):
+class RequestError(Exception):
     """An error for the client."""
 
     message: str
@@ -28,9 +28,9 @@ class Refusal(Exception):
     param: str | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Refusal, (self.message, self.code, self.status, self.param)
+        return RequestError, (self.message, self.code, self.status, self.param)
 
-    def copy(self) -> "Refusal":
+    def copy(self) -> "RequestError":
         """To raise, since one that is raised over and over gathers every frame."""
         return replace(self)
 
@@ -40,7 +40,7 @@ class Refusal(Exception):
 
 
 @dataclass(frozen=True)
-class ChatCall:
+class ChatRequest:
     number: int = field(compare=False)
     messages: list[Message]
     tools: list[dict[str, Any]]
@@ -52,13 +52,13 @@ class ChatCall:
     """How many first messages it shares with the call before. On its way to the controller it lacks them."""
     max_tool_calls: int | None = None
 
-    def made_whole(self, before: "ChatCall") -> "ChatCall":
+    def made_whole(self, before: "ChatRequest") -> "ChatRequest":
         tools = before.tools if self.tools == before.tools else self.tools  # one copy for all the turns
         return replace(self, messages=before.messages[: self.repeated] + self.messages, tools=tools)
 
 
 @dataclass(frozen=True)
-class ChatAnswer:
+class ChatResponse:
     message: Message
     was_cut: bool = False
     prompt_tokens: int = 0
@@ -71,7 +71,7 @@ class Delivery:
     with_usage: bool
 
 
-class Reader:
+class RequestParser:
     """Of one episode's requests. Each repeats the whole history, so only what is new in it is checked."""
 
     def __init__(self, ignored: Collection[str] = ()) -> None:
@@ -80,29 +80,31 @@ class Reader:
         self._messages: list[Any] = []
         self._tools: list[dict[str, Any]] = []
 
-    def read(self, content: bytes) -> tuple[ChatCall, Delivery]:
+    def read(self, content: bytes) -> tuple[ChatRequest, Delivery]:
         body = _body(content, self._ignored)
         if not isinstance(messages := body.get("messages"), list):
-            raise Refusal("messages: expected a list of chat messages.", param="messages")
+            raise RequestError("messages: expected a list of chat messages.", param="messages")
         repeated = sum(takewhile(bool, map(operator.eq, self._messages, messages[:-1])))
         new, limits = _messages(messages, repeated), _limits(body)
         if (tools := body.get("tools") or []) != self._tools:
             self._tools = _tools(tools)
         self._messages, options = messages, body.get("stream_options")
         seed = str(body.get("seed"))
-        call = ChatCall(next(self._numbers), new, self._tools, *limits, seed, repeated, _max_tool_calls(body))
+        call = ChatRequest(
+            next(self._numbers), new, self._tools, *limits, seed, repeated, _max_tool_calls(body)
+        )
         return call, Delivery(
             bool(body.get("stream")), isinstance(options, dict) and bool(options.get("include_usage"))
         )
 
 
-def completion(id: str, answer: ChatAnswer) -> dict[str, Any]:
+def completion(id: str, answer: ChatResponse) -> dict[str, Any]:
     message = answer.message | {"content": answer.message["content"] or (None if _calls(answer) else "")}
     choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(answer)}
     return _head(id, "chat.completion") | {"choices": [choice], "usage": _usage(answer)}
 
 
-def chunks(id: str, answer: ChatAnswer, *, with_usage: bool) -> Iterator[dict[str, Any]]:
+def chunks(id: str, answer: ChatResponse, *, with_usage: bool) -> Iterator[dict[str, Any]]:
     """A turn is streamed once it is whole, since only then can its calls be told from its text."""
     head, message = _head(id, "chat.completion.chunk"), answer.message
     deltas: list[dict[str, Any]] = [{"role": "assistant", "content": ""}]
@@ -121,11 +123,11 @@ def _body(content: bytes, ignored: Collection[str]) -> dict[str, Any]:
         if not isinstance(body, dict):
             raise ValueError("it must be an object")
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"The body is not valid JSON: {error}.", "invalid_json") from None
+        raise RequestError(f"The body is not valid JSON: {error}.", "invalid_json") from None
     body = {name: value for name, value in body.items() if name not in ignored}
     for name, value in body.items():
         if reason := why_refused(name, value):
-            raise Refusal(reason, param=name)
+            raise RequestError(reason, param=name)
     return body
 
 
@@ -141,10 +143,10 @@ def _limits(body: dict[str, Any]) -> tuple[int | None, tuple[str, ...]]:
     }
     for name, limit in given.items():
         if type(limit) is not int or limit < 1:
-            raise Refusal(f"{name} must be a whole number above 0.", param=name)
+            raise RequestError(f"{name} must be a whole number above 0.", param=name)
     stop = [body["stop"]] if isinstance(body.get("stop"), str) else body.get("stop") or []
     if not isinstance(stop, list) or not all(isinstance(each, str) and each for each in stop):
-        raise Refusal("stop must be text or a list of texts, and none may be empty.", param="stop")
+        raise RequestError("stop must be text or a list of texts, and none may be empty.", param="stop")
     return min(given.values(), default=None), tuple(stop)
 
 
@@ -166,7 +168,7 @@ def _messages(messages: list[Any], skipped: int) -> list[Message]:
     try:
         return as_messages([*map(plain, messages[skipped:])], first_number=skipped + 1)
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"messages: {error}.", param="messages") from None
+        raise RequestError(f"messages: {error}.", param="messages") from None
 
 
 def _tools(tools: Any) -> list[dict[str, Any]]:
@@ -178,7 +180,7 @@ def _tools(tools: Any) -> list[dict[str, Any]]:
                 raise TypeError
     except (KeyError, TypeError, ValueError, AttributeError):
         shape = '[{"type": "function", "function": {"name": ..., "parameters": {...}}}]'
-        raise Refusal(f"tools must look like {shape}.", param="tools") from None
+        raise RequestError(f"tools must look like {shape}.", param="tools") from None
     return list(tools)
 
 
@@ -190,14 +192,14 @@ def _head(id: str, kind: str) -> dict[str, Any]:
     return {"id": id, "object": kind, "created": int(time.time()), "model": MODEL}
 
 
-def _calls(answer: ChatAnswer) -> list[dict[str, Any]]:
+def _calls(answer: ChatResponse) -> list[dict[str, Any]]:
     return list(answer.message.get("tool_calls", ()))
 
 
-def _finish_reason(answer: ChatAnswer) -> str:
+def _finish_reason(answer: ChatResponse) -> str:
     return "length" if answer.was_cut else "tool_calls" if _calls(answer) else "stop"
 
 
-def _usage(answer: ChatAnswer) -> dict[str, int]:
+def _usage(answer: ChatResponse) -> dict[str, int]:
     prompt, sampled = answer.prompt_tokens, answer.completion_tokens
     return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}

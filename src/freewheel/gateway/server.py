@@ -16,19 +16,19 @@ from freewheel.errors import InputError
 from freewheel.gateway.endpoint import Endpoint
 from freewheel.gateway.openai_chat import (
     MODEL,
-    ChatAnswer,
-    ChatCall,
+    ChatRequest,
+    ChatResponse,
     Delivery,
-    Reader,
-    Refusal,
+    RequestError,
+    RequestParser,
     chunks,
     completion,
 )
 from freewheel.network import listen
 
 MAX_REQUEST_BYTES = 16 * 2**20
-WRONG_KEY = Refusal("The API key is wrong, or its episode has ended.", "invalid_api_key", 401)
-TOO_LARGE = Refusal(f"A request may have at most {MAX_REQUEST_BYTES:,} bytes.", "request_too_large", 413)
+WRONG_KEY = RequestError("The API key is wrong, or its episode has ended.", "invalid_api_key", 401)
+TOO_LARGE = RequestError(f"A request may have at most {MAX_REQUEST_BYTES:,} bytes.", "request_too_large", 413)
 MODEL_CARD = {"id": MODEL, "object": "model", "created": 0, "owned_by": "freewheel"}
 
 
@@ -37,18 +37,18 @@ class Line:
 
     def __init__(self, endpoint: Endpoint, ignored: Collection[str]) -> None:
         self.endpoint = endpoint
-        self.unsent: list[ChatCall] = []
+        self.unsent: list[ChatRequest] = []
         self.has_news = asyncio.Event()
         self.heard: set[int] = set()
         """The calls whose answers reached the agent."""
-        self._answers: dict[int, asyncio.Future[ChatAnswer | Refusal]] = {}
+        self._answers: dict[int, asyncio.Future[ChatResponse | RequestError]] = {}
         self._asked: dict[bytes, tuple[int, Delivery]] = {}
         self._abandoned: set[int] = set()
-        self._reader = Reader(ignored)
+        self._reader = RequestParser(ignored)
 
     def ask(
         self, body: bytes, *, is_retry: bool
-    ) -> tuple[int, Delivery, asyncio.Future[ChatAnswer | Refusal]]:
+    ) -> tuple[int, Delivery, asyncio.Future[ChatResponse | RequestError]]:
         """A client that tries again, or that hung up before, gets the answer to its first try."""
         digest = hashlib.blake2b(body, digest_size=16).digest()
         earlier = self._asked.get(digest)
@@ -64,7 +64,7 @@ class Line:
     def abandon(self, number: int) -> None:
         self._abandoned.add(number)
 
-    def answer(self, number: int, answer: ChatAnswer | Refusal) -> None:
+    def answer(self, number: int, answer: ChatResponse | RequestError) -> None:
         if not self._answers[number].done():
             self._answers[number].set_result(answer)
 
@@ -103,10 +103,10 @@ class Gateway:
             elif route == ("GET", f"/v1/models/{MODEL}"):
                 await _respond(send, 200, json.dumps(MODEL_CARD))
             else:
-                raise Refusal(
+                raise RequestError(
                     "Only POST /v1/chat/completions and GET /v1/models are served.", "unknown_url", 404
                 )
-        except Refusal as refusal:
+        except RequestError as refusal:
             await _respond(send, refusal.status, json.dumps(refusal.as_json()))
 
     async def _complete(
@@ -125,7 +125,7 @@ class Gateway:
                 return
         finally:
             leaving.cancel()
-        if isinstance(answer := answering.result(), Refusal):
+        if isinstance(answer := answering.result(), RequestError):
             raise answer.copy()
         line.heard.add(number)
         id = f"chatcmpl-{os.urandom(8).hex()}"

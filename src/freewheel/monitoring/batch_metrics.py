@@ -118,7 +118,7 @@ def _source_metrics(source: str, rollout_batch: RolloutBatch, scored: list[Episo
 
 def _in_self_play(episode: Episode) -> set[str]:
     """The sources whose reward it makes depend on the policy's own play: its own, and those it gave tasks."""
-    others = {errand.source for errand in episode.errands}
+    others = {proposed.source for proposed in episode.proposed_tasks}
     match episode.info.get("attempts"):
         case [{"task": _, "reward": _, "final_text": _}, *_]:  # as `request_attempts` leaves them
             others.add(episode.source)

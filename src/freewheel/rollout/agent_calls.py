@@ -17,10 +17,10 @@ from freewheel.chat.renderer import Renderer
 from freewheel.chat.reply import THINK_CLOSE, THINK_OPEN, Reply, Thinking, call_id
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.engines.protocol import Completion
-from freewheel.envs.runtime.instance import EnvFault
+from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.session import Session
 from freewheel.errors import InputError
-from freewheel.gateway.openai_chat import ChatAnswer, ChatCall, Refusal
+from freewheel.gateway.openai_chat import ChatRequest, ChatResponse, RequestError
 from freewheel.records import Episode, Message, ToolCall, Trace
 
 Sample: TypeAlias = Callable[[Sequence[int], int, int], Awaitable[Completion]]
@@ -29,17 +29,17 @@ CHARACTERS_PER_TOKEN = 8
 """More than ordinary text has."""
 
 
-async def serve_agent(session: Session, answer: Callable[[ChatCall], Awaitable[ChatAnswer]]) -> set[int]:
+async def serve_agent(session: Session, answer: Callable[[ChatRequest], Awaitable[ChatResponse]]) -> set[int]:
     """Answer its calls side by side until it ends. Returns the numbers of those whose answers it got."""
 
-    async def serve(call: ChatCall) -> None:
+    async def serve(call: ChatRequest) -> None:
         try:
-            result: ChatAnswer | Refusal = await answer(call)
-        except Refusal as refusal:
+            result: ChatResponse | RequestError = await answer(call)
+        except RequestError as refusal:
             result = refusal
         await session.answer(call.number, result)
 
-    latest = ChatCall(0, [], [])
+    latest = ChatRequest(0, [], [])
     pending: set[asyncio.Future[Any]] = {listening := asyncio.ensure_future(session.listen())}
     try:
         while True:
@@ -58,13 +58,13 @@ async def serve_agent(session: Session, answer: Callable[[ChatCall], Awaitable[C
         await asyncio.gather(*pending, return_exceptions=True)
 
 
-def out_of_turns(limit: int) -> Refusal:
-    return Refusal(f"The episode has had its {limit} turns (max_turns).", "max_turns_exceeded")
+def out_of_turns(limit: int) -> RequestError:
+    return RequestError(f"The episode has had its {limit} turns (max_turns).", "max_turns_exceeded")
 
 
 @dataclass(eq=False)
 class _Turn:
-    call: ChatCall
+    call: ChatRequest
     parent: "_Turn | None"
     """The turn whose tokens it continues."""
     history: list[object]
@@ -87,7 +87,7 @@ class Conversations:
         self._turns: list[_Turn] = []
         self._history: list[object] = []
         self._begun = self._calls = 0
-        self.refused: Refusal | None = None
+        self.refused: RequestError | None = None
         """The last limit that the agent ran into, unless it went on after that."""
         self.tools: dict[str, None] = {}
         self._unanswered: dict[str, tuple[ToolCall, float]] = {}
@@ -97,7 +97,7 @@ class Conversations:
     def never_fit(self) -> bool:
         return not self._begun and self.refused is not None
 
-    async def answer(self, call: ChatCall) -> ChatAnswer:
+    async def answer(self, call: ChatRequest) -> ChatResponse:
         """Calls must begin in the order in which they were made."""
         history = self._history = [
             *self._history[: call.repeated],
@@ -144,7 +144,7 @@ class Conversations:
         self._turns.append(
             _Turn(call, parent, history, context, completion, reply, message, thinking, is_open)
         )
-        return ChatAnswer(message, completion.finish == "length", len(context), len(completion.tokens))
+        return ChatResponse(message, completion.finish == "length", len(context), len(completion.tokens))
 
     def fill_in(self, episode: Episode, heard: Collection[int] | None = None) -> None:
         """Each sampled token is an action in at most one trace. `heard` is None if it was cut off."""
@@ -192,7 +192,7 @@ class Conversations:
 
         return [turn for place, turn in enumerate(turns) if not is_retried(turn, place)]
 
-    def _find_earlier(self, call: ChatCall, history: list[object]) -> _Turn | None:
+    def _find_earlier(self, call: ChatRequest, history: list[object]) -> _Turn | None:
         """The longest turn that this call goes on from."""
         candidates = [turn for turn in self._turns if turn.history == history[: len(turn.history)]]
         longest = max((len(turn.history) for turn in candidates), default=0)
@@ -201,7 +201,7 @@ class Conversations:
             return next(iter(alike), None)
         return max(alike, key=lambda turn: (_echoes(turn, call), not turn.sequels))
 
-    def _note_results(self, call: ChatCall, earlier: _Turn | None) -> None:
+    def _note_results(self, call: ChatRequest, earlier: _Turn | None) -> None:
         latest = [*takewhile(lambda each: each["role"] != "assistant", reversed(call.messages))]
         follows = earlier and len(earlier.history) + len(latest) == len(call.messages)
         ids = [each["id"] for each in earlier.message.get("tool_calls", ())] if earlier and follows else []
@@ -215,7 +215,7 @@ class Conversations:
                 made.result, made.seconds = result["content"], (time.monotonic() - since) / len(results)
                 made.error |= made.result.lstrip().casefold().startswith("error")
 
-    def _is_far_too_long(self, call: ChatCall) -> bool:
+    def _is_far_too_long(self, call: ChatRequest) -> bool:
         """Told from its beginning, since encoding megabytes would hold up every other episode."""
         size = CHARACTERS_PER_TOKEN * self._limit
         if sum(len(each["content"]) for each in call.messages) <= size:
@@ -230,13 +230,13 @@ class Conversations:
             size *= 2
         return False
 
-    def _overflow(self, tokens: str) -> Refusal:
+    def _overflow(self, tokens: str) -> RequestError:
         message = f"This model's maximum context length is {self._limit} tokens, "
         message += f"and the messages have {tokens}."
-        self.refused = Refusal(message, "context_length_exceeded", param="messages")
+        self.refused = RequestError(message, "context_length_exceeded", param="messages")
         return self.refused
 
-    def _context(self, call: ChatCall, earlier: _Turn | None) -> tuple[_Turn | None, list[int]]:
+    def _context(self, call: ChatRequest, earlier: _Turn | None) -> tuple[_Turn | None, list[int]]:
         shown = call.tools if self._settings.tool_schemas else []
         try:
             new = call.messages[len(earlier.history) :] if earlier else []
@@ -257,7 +257,7 @@ class Conversations:
         except InputError:
             raise  # the recipe's fault, and not the agent's
         except Exception as error:  # a template can raise anything on a client's data
-            raise Refusal(
+            raise RequestError(
                 f"The model's chat template refused the request: {error}", param="messages"
             ) from None
 
@@ -287,7 +287,7 @@ class Conversations:
         return replace(completion, **columns, finish="stop", routes=routes), text[: min(found)]
 
 
-def _echoes(turn: _Turn, call: ChatCall) -> int:
+def _echoes(turn: _Turn, call: ChatRequest) -> int:
     """How many of a turn's call ids and reasonings came back, which tells apart samples that say the same."""
 
     def marks(messages: list[Message]) -> set[str]:

@@ -13,7 +13,7 @@ from freewheel.chat.renderer import Renderer
 from freewheel.chat.transcript import Transcript
 from freewheel.config.sections.rollout import PlaySettings, SamplingSettings
 from freewheel.engines.protocol import Completion, Request
-from freewheel.envs.runtime.instance import EnvFault
+from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.session import Session
 from freewheel.errors import suggest
 from freewheel.records import Ending, Episode, Exceeded
@@ -88,12 +88,12 @@ class RolloutRunner:
 
     async def _play(self, episode: Episode, session: Session, router: Sampler, is_attempt: bool) -> float:
         await (self._serve if self._settings.agent else self._converse)(episode, session, router)
-        if any(errand.samples for errand in episode.errands):
+        if any(errand.samples for errand in episode.proposed_tasks):
             if is_attempt:
                 raise EnvFault("an attempt can't request attempts of its own")
             await self._attempt_errands(episode, session, router)
         reward = await score(session, episode, self._settings.reward.weights)
-        if any(errand.samples for errand in episode.errands):
+        if any(errand.samples for errand in episode.proposed_tasks):
             raise EnvFault(
                 "request_attempts came too late. Call it in a tool or in `respond`, before `reward`"
             )
@@ -135,7 +135,10 @@ class RolloutRunner:
 
     async def _attempt_errands(self, episode: Episode, session: Session, router: Sampler) -> None:
         self._check_errands(episode)
-        errands, episode.errands = episode.errands, [each for each in episode.errands if not each.samples]
+        errands, episode.proposed_tasks = (
+            episode.proposed_tasks,
+            [each for each in episode.proposed_tasks if not each.samples],
+        )
         attempts = [
             Episode(each.task, episode.id, each.source, episode.group)
             for each in errands
@@ -167,9 +170,9 @@ class RolloutRunner:
         }
 
     def _check_errands(self, episode: Episode) -> None:
-        if episode.errands and not self.peers:
+        if episode.proposed_tasks and not self.peers:
             raise EnvFault("it has a task for another source, and only a training run plays those")
-        for source in {errand.source for errand in episode.errands} - self.peers.keys():
+        for source in {errand.source for errand in episode.proposed_tasks} - self.peers.keys():
             raise EnvFault(
                 f"it has a task for '{source}', which is no source here. {suggest(source, self.peers)}"
             )

@@ -6,9 +6,9 @@ from typing import Any, Protocol, TypeAlias
 
 from freewheel.chat.reply import parse_reply
 from freewheel.config.sections.rollout import PlaySettings
-from freewheel.envs.runtime.instance import EnvFault
+from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.session import Session
-from freewheel.gateway.openai_chat import ChatAnswer, ChatCall
+from freewheel.gateway.openai_chat import ChatRequest, ChatResponse
 from freewheel.records import Episode
 from freewheel.rollout.agent_calls import out_of_turns, serve_agent
 from freewheel.rollout.task_source import TaskSource
@@ -18,7 +18,7 @@ LAST_WORDS = "I don't know."
 """What an agent is told when it goes on past the end of the script."""
 
 
-class Scene(Protocol):
+class ScriptContext(Protocol):
     """What a script can see of its episode."""
 
     @property
@@ -27,7 +27,7 @@ class Scene(Protocol):
 
 
 @dataclass
-class _AgentScene:
+class _AgentContext:
     schemas: list[dict[str, Any]] = field(default_factory=list)
     """The tools of the agent's latest request."""
 
@@ -35,18 +35,18 @@ class _AgentScene:
         return None
 
 
-Script: TypeAlias = Callable[[Scene], Callable[[Any], Awaitable[str | None]]]
+Script: TypeAlias = Callable[[ScriptContext], Callable[[Any], Awaitable[str | None]]]
 """Given a scene, a function from the last turn's result to the next turn's text, or None."""
 
 
-def demonstration(scene: Scene) -> Callable[[Any], Awaitable[str | None]]:
+def demonstration(scene: ScriptContext) -> Callable[[Any], Awaitable[str | None]]:
     return scene.demonstrate
 
 
 def saying(turns: Iterable[str]) -> Script:
     fixed = list(turns)
 
-    def script(scene: Scene) -> Callable[[Any], Awaitable[str | None]]:
+    def script(scene: ScriptContext) -> Callable[[Any], Awaitable[str | None]]:
         left = iter(fixed)
 
         async def next_turn(result: Any) -> str | None:
@@ -88,11 +88,11 @@ async def play_script(
 
     async def serve(session: Session) -> float | None:
         await session.reset(episode)
-        scene = _AgentScene()
+        scene = _AgentContext()
         next_turn = script(scene)
         call_numbers = 0
 
-        async def answer(call: ChatCall) -> ChatAnswer:
+        async def answer(call: ChatRequest) -> ChatResponse:
             nonlocal call_numbers
             if episode.turns >= task_source.settings.max_turns:
                 raise out_of_turns(task_source.settings.max_turns)
@@ -103,7 +103,7 @@ async def play_script(
             episode.messages[:] = [*call.messages, reply.as_message(call_numbers)]
             episode.final_text = reply.text
             call_numbers += len(reply.calls)
-            return ChatAnswer(episode.messages[-1])
+            return ChatResponse(episode.messages[-1])
 
         await serve_agent(session, answer)
         episode.ending = "answered"

@@ -13,9 +13,9 @@ from typing import Any, Generic, TypeVar
 from freewheel.config.paths import PATH_OPTIONS
 from freewheel.config.sections.rollout import EvalSettings, PlaySettings
 from freewheel.config.sharing import Location, map_values
-from freewheel.envs.loading import describe_fault, load_player
+from freewheel.envs.loading import describe_fault, load_env
+from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.host import EnvHost
-from freewheel.envs.runtime.instance import EnvFault
 from freewheel.envs.runtime.session import Session
 from freewheel.envs.source_files import hashes
 from freewheel.errors import InputError
@@ -124,7 +124,7 @@ class TaskSources:
 
     async def load(self, settings: Opened, *, with_tasks: bool = True) -> TaskSource[Opened]:
         with _naming(settings):
-            env = load_player(settings)
+            env = load_env(settings)
             if settings.tool_workers and f"{settings.env}{settings.agent}".startswith("__main__:"):
                 raise InputError("a worker can't import __main__. Name the file, or set tools.workers = 0.")
             read = {key for key in PlaySettings.model_fields if key.startswith("tool_")} - {"tool_schemas"}
@@ -198,7 +198,7 @@ async def _try_reset(task_source: TaskSource[PlaySettings]) -> None:
     faults = []
     for task in task_source.tasks[:TRIAL_TASKS]:
         try:
-            await opening(task_source, task)
+            await first_messages(task_source, task)
         except EnvFault as fault:
             faults.append(fault)
         else:
@@ -206,7 +206,7 @@ async def _try_reset(task_source: TaskSource[PlaySettings]) -> None:
     raise InputError(f"{task_source.host.env.__name__} can't start an episode: {faults[0]}")
 
 
-async def opening(task_source: TaskSource[PlaySettings], task: Task) -> list[dict[str, Any]]:
+async def first_messages(task_source: TaskSource[PlaySettings], task: Task) -> list[dict[str, Any]]:
     return await task_source.host.play(
         lambda session: session.reset(Episode(task)), task_source.settings.episode_timeout
     )

@@ -84,7 +84,7 @@ class TaskSampler:
         self._tasks, self._seed, self.position = tasks, seed, position
         self._round, self._order = -1, list[Task]()
 
-    def deal(self, chance: Callable[[Task], float] = lambda task: 1.0) -> Task:
+    def next_task(self, chance: Callable[[Task], float] = lambda task: 1.0) -> Task:
         """A task whose turn comes is passed over, but for the `chance` that it is given."""
         while (wanted := chance(task := self._draw())) < 1:
             if random.Random(f"{self._seed}@{self.position}").random() < wanted:

@@ -16,6 +16,7 @@ from freewheel.config.sharing import secrets_of, shareable_event, shareable_sett
 from freewheel.config.stored import parse_stored
 from freewheel.config.variables import as_plain, expand
 from freewheel.redaction import Secrets
+from freewheel.runtime.process_tree import kill_group
 from freewheel.store.files import write_json
 from freewheel.store.folder import RunFolder
 from freewheel.store.tail import Tail
@@ -90,7 +91,7 @@ def _await_end(is_over: threading.Event) -> None:
     os.read(0, 1)
     is_over.set()
     time.sleep(2 * LAST_SECONDS)
-    os.killpg(os.getpid(), signal.SIGKILL)
+    kill_group(os.getpid())
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """Gives each tracker a process of its own. However that crashes or hangs, the run only hears of it."""
 
 import asyncio
-import os
-import signal
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable
@@ -10,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 from freewheel.config.sections.trackers import TrackerSettings
 from freewheel.extras import need_installed
+from freewheel.runtime.process_tree import kill_group
 from freewheel.store.folder import RunFolder
 
 FIRST_RETRY_SECONDS, LAST_SECONDS = 30.0, 30.0
@@ -84,8 +83,7 @@ class _Relay:
             status = process.returncode
         finally:
             is_over.cancel()
-            with suppress(ProcessLookupError, PermissionError):  # its library's helpers go with it
-                os.killpg(process.pid, signal.SIGKILL)
+            kill_group(process.pid)  # its library's helpers go with it
             await exited
         if status is None:
             return f"had not taken the last rows after {LAST_SECONDS:g} s"

@@ -248,7 +248,7 @@ def test_a_proposer_is_paid_for_a_question_that_is_answered_only_sometimes(solve
         "search-self-play", work, "rollout.max_turn_tokens=500", "rollout.max_episode_tokens=4000"
     )
     assert episode.reward_parts == approx({"supported": 1, "challenge": challenge})
-    assert [(each.source, dict(each.task)) for each in episode.errands] == [
+    assert [(each.source, dict(each.task)) for each in episode.proposed_tasks] == [
         ("solve", episode.info["proposal"])
     ] * offers
 
@@ -270,7 +270,7 @@ def test_a_question_that_its_evidence_does_not_support_earns_nothing_and_is_not_
     episode = with_stages(
         "search-self-play", work, "rollout.max_turn_tokens=500", "rollout.max_episode_tokens=4000"
     )
-    assert (episode.reward, episode.errands) == (0, []) and flaw in episode.tool_calls[-1].result
+    assert (episode.reward, episode.proposed_tasks) == (0, []) and flaw in episode.tool_calls[-1].result
 
 
 def test_a_question_must_start_from_the_tasks_own_passage():

@@ -115,7 +115,7 @@ def test_a_replacement_that_cannot_start_fails_episodes_until_it_can(in_workers,
 
 def test_a_replacement_whose_set_up_hangs_is_given_up_on(in_workers, tmp_path):
     async def scenario(task_source):
-        task_source.host.place._setup_seconds = 1
+        task_source.host.pool._setup_seconds = 1
         (tmp_path / "slow-setup").touch()
         await script(task_source, call("die"))
         assert "`setup` took over 1 s" in (await script(task_source, "Bye")).error

@@ -21,7 +21,7 @@ from freewheel.envs.agent import command_agent, function_agent
 from freewheel.envs.agent_command import run_command
 from freewheel.envs.runtime.host import EnvHost
 from freewheel.gateway.endpoint import Endpoint
-from freewheel.gateway.openai_chat import ChatCall, Reader, Refusal
+from freewheel.gateway.openai_chat import ChatRequest, RequestError, RequestParser
 from freewheel.gateway.server import MAX_REQUEST_BYTES
 from freewheel.records import Episode, Task
 from freewheel.rollout.runner import PromptTooLong, RolloutRunner
@@ -174,13 +174,13 @@ def test_a_request_that_goes_on_reuses_the_sampled_tokens_although_the_client_re
 
 
 def test_only_what_is_new_in_a_request_is_sent_on_and_the_controller_makes_it_whole():
-    chance, reader, latest = random.Random(0), Reader(), ChatCall(0, [], [])
+    chance, reader, latest = random.Random(0), RequestParser(), ChatRequest(0, [], [])
     messages, sent = [], 0
     for _ in range(300):
         kept = len(messages) if chance.random() < 0.8 else chance.randint(0, len(messages))
         new = [{"role": "user", "content": chance.choice("ab")} for _ in range(chance.randint(not kept, 2))]
         messages, tools = messages[:kept] + new, chance.choice([TOOLS, []])
-        with pytest.raises(Refusal, match=f"message {len(messages) + 1} needs a 'role'"):
+        with pytest.raises(RequestError, match=f"message {len(messages) + 1} needs a 'role'"):
             reader.read(json.dumps({"messages": [*messages, {}]}).encode())
         call, _ = reader.read(json.dumps({"messages": messages, "tools": tools}).encode())
         latest, sent = call.made_whole(latest), max(sent, len(call.messages))

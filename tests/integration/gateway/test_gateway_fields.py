@@ -6,13 +6,13 @@ import pytest
 from test_gateway import ADD, HELLO, TOOLS, actions, play, play_all
 
 from freewheel.errors import InputError
-from freewheel.gateway.openai_chat import Reader, Refusal
+from freewheel.gateway.openai_chat import RequestError, RequestParser
 
 from support.chats import call, decode
 
 
 def read(ignored=(), **fields):
-    return Reader(ignored).read(json.dumps({"messages": HELLO} | fields).encode())[0]
+    return RequestParser(ignored).read(json.dumps({"messages": HELLO} | fields).encode())[0]
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def read(ignored=(), **fields):
     ids=str,
 )
 def test_a_field_that_is_not_obeyed_is_refused_by_name_unless_the_source_ignores_it(name, value):
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(RequestError) as caught:
         read(**{name: value})
     assert (caught.value.status, caught.value.param) == (400, name)
     assert caught.value.message.startswith(name)
@@ -55,7 +55,7 @@ def test_the_parts_of_a_message_are_kept_or_refused():
     turn = {"role": "assistant", "content": "So", "reasoning": "hm", "name": "Ada"}
     kept = read(messages=[*HELLO, turn]).messages[1]
     assert (kept["reasoning_content"], kept["name"]) == ("hm", "Ada")
-    with pytest.raises(Refusal, match="function_call"):
+    with pytest.raises(RequestError, match="function_call"):
         read(messages=[*HELLO, turn | {"function_call": {"name": "add", "arguments": "{}"}}])
 
 

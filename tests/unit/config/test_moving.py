@@ -158,15 +158,15 @@ OPENINGS = """
 import asyncio, contextlib, sys
 import freewheel as fw
 from freewheel.config.loading import load_recipe
-from freewheel.rollout.task_source import Stages, opening
+from freewheel.rollout.task_source import TaskSources, first_messages
 
 async def main(folder):
     async with contextlib.AsyncExitStack() as cleanup:
-        stages = Stages()
+        sources = TaskSources()
         recipe = load_recipe(folder, [f"source.own.env={folder}/shop.py:Shop"])
-        stage = await stages.load(recipe.source[0])
-        await stages.start(cleanup, trial=False)
-        print((await opening(stage, fw.Task({})))[-1]["content"])
+        source = await sources.load(recipe.source[0])
+        await sources.start(cleanup, trial=False)
+        print((await first_messages(source, fw.Task({})))[-1]["content"])
 
 for folder in sys.argv[1:]:
     asyncio.run(main(folder))

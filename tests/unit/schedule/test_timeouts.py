@@ -9,7 +9,7 @@ import pytest
 from test_outages import World
 
 from freewheel.config.sections.rollout import ToolSettings
-from freewheel.envs.runtime.instance import as_fault
+from freewheel.envs.runtime.faults import as_fault
 from freewheel.errors import RunError, Unscored
 from freewheel.records import ToolCall, Trace
 

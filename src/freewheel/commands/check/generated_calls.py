@@ -7,7 +7,7 @@ from typing import Any
 from freewheel.chat.hermes import format_call
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.records import Task
-from freewheel.rollout.scripted import Scene, Script
+from freewheel.rollout.scripted import Script, ScriptContext
 from freewheel.rollout.task_source import TaskSource
 
 CALLS = 6
@@ -25,7 +25,7 @@ def made_up_script(task_source: TaskSource[PlaySettings], task: Task, seed: int)
     known = [value for value in task.values() if isinstance(value, str | int | float)]
     count = min(CALLS, max(1, task_source.settings.max_turns - 1))
 
-    def turns(scene: Scene) -> Iterator[str]:
+    def turns(scene: ScriptContext) -> Iterator[str]:
         chance = random.Random(seed)
         draws = [chance.random() for _ in range(count - 1)]
         if not scene.schemas:
@@ -39,7 +39,7 @@ def made_up_script(task_source: TaskSource[PlaySettings], task: Task, seed: int)
             yield format_call(tool["name"], _value(parameters, parameters, known, chance))
         yield ANSWER
 
-    def script(scene: Scene) -> Callable[[Any], Awaitable[str | None]]:
+    def script(scene: ScriptContext) -> Callable[[Any], Awaitable[str | None]]:
         left = turns(scene)
 
         async def next_turn(result: Any) -> str | None:

@@ -20,14 +20,14 @@ LEAST_COUNT = (0.1, 2)
 
 async def find_leaks(task_source: TaskSource[PlaySettings], count: int) -> list[Finding]:
     """The stage must have one worker. `count` is a round's episodes."""
-    pool, played, readings = task_source.host.place, list[Episode](), []
+    pool, played, readings = task_source.host.pool, list[Episode](), []
     assert isinstance(pool, WorkerPool)
     for _ in range(ROUNDS):
         await drive(
             task_source, played, concurrency=min(count, MAX_CONCURRENCY), count=count, seconds=float("inf")
         )
         try:
-            readings.append(await pool.vitals())
+            readings.append(await pool.resource_usage())
         except WorkerDied:
             return []  # a crash has a finding of its own
     findings = []

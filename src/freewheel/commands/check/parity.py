@@ -9,9 +9,9 @@ from typing import Any
 from freewheel.commands.check.findings import Finding
 from freewheel.config.sections.rollout import EvalSettings, PlaySettings
 from freewheel.datafiles.rows import READERS
-from freewheel.envs.runtime.instance import EnvFault
+from freewheel.envs.runtime.faults import EnvFault
 from freewheel.records import Message, Task
-from freewheel.rollout.task_source import TaskSource, opening
+from freewheel.rollout.task_source import TaskSource, first_messages
 
 PROMPT_TASKS = 6
 LABELS = ("id", "idx", "index", "split")
@@ -115,7 +115,9 @@ async def _fixed_prompt(task_source: TaskSource[PlaySettings]) -> list[Message] 
     try:
         first, *rest = [
             each[:-1]
-            for each in await asyncio.gather(*(opening(task_source, task_source.tasks[n]) for n in places))
+            for each in await asyncio.gather(
+                *(first_messages(task_source, task_source.tasks[n]) for n in places)
+            )
         ]
     except EnvFault:
         return None

@@ -12,7 +12,7 @@ from freewheel.chat.transcript import is_trained_turn
 from freewheel.commands.check.findings import Finding
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.loading import overrides
-from freewheel.envs.runtime.instance import EnvFault
+from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.session import Session
 from freewheel.errors import suggest
 from freewheel.records import PASSING_REWARD, Episode, Task

@@ -8,6 +8,7 @@ from pathlib import Path
 from freewheel.engines.servers.api import ServerApi
 from freewheel.errors import InputError
 from freewheel.network import LOOPBACK
+from freewheel.runtime.process_tree import ProcessGuard
 
 SHOWN_LINES, TAIL_BYTES = 8, 2**14
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
@@ -29,10 +30,7 @@ class ServerProcess:
         environment["PATH"] = os.pathsep.join(
             filter(None, (os.path.dirname(command[0]), os.environ.get("PATH")))
         )
-        # Only this process holds the pipe, so its end wakes the shell, which then kills their group.
-        self._guard = subprocess.Popen(
-            ["sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0
-        )
+        self._guard = ProcessGuard()
         log.parent.mkdir(parents=True, exist_ok=True)
         log.unlink(missing_ok=True)
         log.touch(0o600)  # a server prints its flags, which may hold a key
@@ -45,7 +43,7 @@ class ServerProcess:
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                    process_group=self._guard.pid,
+                    process_group=self._guard.group,
                 )
             except OSError as error:
                 raise InputError(

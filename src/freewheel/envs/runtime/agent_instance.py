@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from freewheel.envs.agent import Agent
-from freewheel.envs.runtime.instance import EnvFault, Instance, Parts, as_fault, as_parts
+from freewheel.envs.runtime.faults import EnvFault, as_fault
+from freewheel.envs.runtime.instance import Instance, Parts, as_parts
 from freewheel.envs.runtime.prepared import PreparedEnv
-from freewheel.gateway.openai_chat import ChatAnswer, ChatCall, Refusal
+from freewheel.gateway.openai_chat import ChatRequest, ChatResponse, RequestError
 from freewheel.gateway.server import Gateway, Line
 from freewheel.records import Episode, Message, Task
 
@@ -36,7 +37,7 @@ class AgentInstance(Instance):
             )
         return self._line.unsent[0].messages
 
-    async def _listen(self) -> list[ChatCall] | set[int]:
+    async def _listen(self) -> list[ChatRequest] | set[int]:
         """Its new calls. Once it has ended: the numbers of the answers that it got."""
         assert self._running is not None
         line = self._line
@@ -48,7 +49,7 @@ class AgentInstance(Instance):
         calls, line.unsent = line.unsent, []
         return calls
 
-    async def _answer(self, number: int, answer: ChatAnswer | Refusal) -> None:
+    async def _answer(self, number: int, answer: ChatResponse | RequestError) -> None:
         self._line.answer(number, answer)
 
     async def _reward(self, episode: Episode) -> Parts:

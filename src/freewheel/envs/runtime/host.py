@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.env import Env
 from freewheel.envs.loading import overrides
-from freewheel.envs.runtime.instance import EnvFault, EnvResult, Instance, make_instance
+from freewheel.envs.runtime.faults import EnvFault
+from freewheel.envs.runtime.instance import EnvResult, Instance, make_instance
 from freewheel.envs.runtime.pool import ISOLATING_SUSPICION, SETUP, WorkerLost, WorkerPool
 from freewheel.envs.runtime.prepared import PreparedEnv, prepare
 from freewheel.envs.runtime.session import Link, Session
@@ -32,7 +33,7 @@ class EnvHost:
         """The names of those that an agent has offered the model so far."""
         self.sources = find_sources(env)
         self.throttle = Throttle(settings.tool_concurrency, settings.tool_rate)
-        self.place: WorkerPool | _Here
+        self.pool: WorkerPool | _Here
         self.on_worker_lost: Callable[[str], None] = lambda cause: None
 
     @property
@@ -44,7 +45,7 @@ class EnvHost:
     async def running(self, open_runtime: OpenRuntime = on_this_machine) -> AsyncIterator["EnvHost"]:
         if not self.settings.tool_workers:
             async with prepare(self.env, self.settings) as prepared:
-                self.place = _Here(prepared)
+                self.pool = _Here(prepared)
                 self.tools |= prepared.mcp.tools
                 yield self
             return
@@ -55,12 +56,12 @@ class EnvHost:
         async with open_runtime(SETUP, bundles) as runtime:
             awaits_close = overrides(self.env, "close") or not all(each.shared for each in self.settings.mcp)
             async with WorkerPool(runtime, self.settings, self.sources, awaits_close=awaits_close) as pool:
-                self.place, pool.on_lost = pool, lambda cause: self.on_worker_lost(cause)
+                self.pool, pool.on_lost = pool, lambda cause: self.on_worker_lost(cause)
                 self.tools |= await pool.ask_first("mcp_tools")
                 yield self
 
     async def stacks(self) -> dict[str, str]:
-        return await self.place.runtime.stacks() if isinstance(self.place, WorkerPool) else {}
+        return await self.pool.runtime.stacks() if isinstance(self.pool, WorkerPool) else {}
 
     async def play(self, work: Callable[[Session], Awaitable[Result]], seconds: float) -> Result:
         """Run `work` on a new instance, and again from the start if another episode costs it its worker."""
@@ -68,7 +69,7 @@ class EnvHost:
         try:
             async with asyncio.timeout_at(deadline) as limit:
                 while True:
-                    link = await self.place.link(isolated=suspicion >= ISOLATING_SUSPICION)
+                    link = await self.pool.link(isolated=suspicion >= ISOLATING_SUSPICION)
                     try:
                         async with Session(
                             link, self.env, self.tools, self.settings, self.throttle, deadline

@@ -17,32 +17,18 @@ from freewheel.chat.hermes import format_call
 from freewheel.chat.messages import as_messages
 from freewheel.envs.added_tools import EpisodeTool, build_tool
 from freewheel.envs.env import Env, ToolError
-from freewheel.envs.loading import describe_fault, overrides
+from freewheel.envs.loading import overrides
 from freewheel.envs.runtime.caller import Caller
+from freewheel.envs.runtime.faults import EnvFault, as_fault
 from freewheel.envs.runtime.prepared import PreparedEnv
 from freewheel.envs.tools import Tool
 from freewheel.errors import Unscored
 from freewheel.jsonable import as_json
 from freewheel.records import FINAL_PART, Episode, Exceeded, Message, ProposedTask, Task
 
-AGENT_LIMITS: dict[str, Exceeded] = {
-    "MaxTurnsExceeded": "max_turns",  # OpenAI's Agents SDK
-    "GraphRecursionError": "max_turns",  # LangGraph
-    "AgentMaxStepsError": "max_turns",  # smolagents
-    "UsageLimitExceeded": "max_turns",  # Pydantic AI
-}
-"""What agent libraries raise at limits of their own."""
 Parts: TypeAlias = list[tuple[str, float]]
 Outcome: TypeAlias = Literal["done", "refused", "invalid"]
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=lambda part: to_jsonable_python(part, fallback=str))
-
-
-class EnvFault(Exception):
-    """The episode fails, and the environment gives it no reward."""
-
-    def __init__(self, message: str, exceeded: Exceeded | None = None) -> None:
-        super().__init__(message)
-        self.exceeded = exceeded
 
 
 @dataclass
@@ -58,7 +44,7 @@ class EnvResult:
     """Those that `add_tool` has been given."""
     credits: Parts = field(default_factory=list)
     touched: list[str] = field(default_factory=list)
-    errands: list[ProposedTask] = field(default_factory=list)
+    proposed_tasks: list[ProposedTask] = field(default_factory=list)
     info: Any = None
     """Sent only when the episode may be over, since it can be large."""
 
@@ -92,7 +78,7 @@ class Instance:
             answer.finished, answer.touched = self._env._finished, self._env._touched[self._touches_sent :]
             answer.finishes_after_turn = self._env._finishes_after_turn
             self._touches_sent += len(answer.touched)
-            answer.errands, self._env._errands = self._env._errands, []
+            answer.proposed_tasks, self._env._proposed_tasks = self._env._proposed_tasks, []
             if answer.fault or request in ("reward", "close"):
                 answer.info = as_json(self._env.info)
         return answer
@@ -160,7 +146,10 @@ class Instance:
         except ToolError as error:
             return _as_text(f"Error: {error}", limit), "refused"
         except BaseException as error:
-            self._env._credits, self._env._errands = [], []  # or a retry would be paid for this attempt too
+            self._env._credits, self._env._proposed_tasks = (
+                [],
+                [],
+            )  # or a retry would be paid for this attempt too
             self._env._tools_to_add = []
             if isinstance(error, Exception):
                 raise as_fault(f"the tool {name}", error) from None
@@ -239,22 +228,6 @@ def make_instance(prepared: PreparedEnv, on_busy: Callable[[bool], None] = lambd
     from freewheel.envs.runtime.agent_instance import AgentInstance  # it brings a server with it
 
     return AgentInstance(prepared, on_busy)
-
-
-def as_fault(where: str, error: Exception) -> EnvFault:
-    if isinstance(error, Unscored):
-        return EnvFault(f"unscored: {error}", _exceeded_limit(error))
-    return EnvFault(f"{where} raised {describe_fault(error)}", _exceeded_limit(error))
-
-
-def _exceeded_limit(error: Exception) -> Exceeded | None:
-    """By its classes' names, since each library has classes of its own and none of them is imported here."""
-    names = [kind.__name__ for kind in type(error).__mro__]
-    if "Connect" in names[0]:
-        return None  # a service that can't be reached has not seen what the model asked of it
-    if any("Timeout" in name or "TimedOut" in name for name in names):
-        return "time"
-    return next((AGENT_LIMITS[name] for name in names if name in AGENT_LIMITS), None)
 
 
 def as_parts(giver: str, score: Any) -> Parts:

@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from freewheel.config.sections.rollout import PlaySettings
-from freewheel.envs.runtime.instance import EnvFault, EnvResult
+from freewheel.envs.runtime.faults import EnvFault
+from freewheel.envs.runtime.instance import EnvResult
 from freewheel.envs.runtime.service import ENTERED, LEFT
 from freewheel.errors import InputError, RunError
 from freewheel.runtime.protocol import Runtime, Setup
@@ -157,7 +158,7 @@ class WorkerPool:
             member = min(self._staff(), key=lambda member: len(member.episodes))
         return WorkerLink(self, member, next(self._ids), isolated)
 
-    async def vitals(self) -> dict[str, int]:
+    async def resource_usage(self) -> dict[str, int]:
         """Of the first worker, once its episodes have closed."""
         await asyncio.gather(*self.closing, return_exceptions=True)
         return dict(await self.ask_first("vitals"))

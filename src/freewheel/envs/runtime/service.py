@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from freewheel.config.sections.rollout import PlaySettings
-from freewheel.envs.loading import load_player
+from freewheel.envs.loading import load_env
 from freewheel.envs.runtime.instance import EnvResult, Instance, make_instance
 from freewheel.envs.runtime.prepared import prepare
 from freewheel.envs.source_files import pin_sources
@@ -32,7 +32,7 @@ class EnvService:
         pin_sources(sources)
         sys.path += [entry for entry in import_path if entry not in sys.path]
         sys.stdout = sys.stderr  # the command's own output may be JSON
-        env = load_player(settings)
+        env = load_env(settings)
         self._prepared = await self._cleanup.enter_async_context(prepare(env, settings))
 
     async def ask(self, episode: int, request: str, *args: Any) -> EnvResult | None:

@@ -11,10 +11,11 @@ from typing import Any, Protocol
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.env import Env
 from freewheel.envs.loading import overrides
-from freewheel.envs.runtime.instance import EnvFault, EnvResult, Parts
+from freewheel.envs.runtime.faults import EnvFault
+from freewheel.envs.runtime.instance import EnvResult, Parts
 from freewheel.envs.runtime.throttle import Throttle
 from freewheel.envs.tools import Tool
-from freewheel.gateway.openai_chat import ChatAnswer, ChatCall, Refusal
+from freewheel.gateway.openai_chat import ChatRequest, ChatResponse, RequestError
 from freewheel.records import AddedTool, Episode, Message, Task, ToolCall
 
 
@@ -113,12 +114,12 @@ class Session:
             await asyncio.sleep(self._settings.tool_retry_wait * 2**call.retries * random.uniform(0.5, 1.5))
             call.retries += 1
 
-    async def listen(self) -> list[ChatCall] | set[int]:
+    async def listen(self) -> list[ChatRequest] | set[int]:
         """An agent's next calls. Once it has ended: the numbers of those whose answers it got."""
-        news: list[ChatCall] | set[int] = await self._ask("listen")
+        news: list[ChatRequest] | set[int] = await self._ask("listen")
         return news
 
-    async def answer(self, number: int, answer: ChatAnswer | Refusal) -> None:
+    async def answer(self, number: int, answer: ChatResponse | RequestError) -> None:
         await self._ask("answer", number, answer)
 
     async def note_attempts(self, attempts: list[dict[str, Any]]) -> None:
@@ -200,7 +201,7 @@ class Session:
         self._new_tools += answer.tools
         self._credits += answer.credits
         self._episode.touched += answer.touched
-        self._episode.errands += answer.errands
+        self._episode.proposed_tasks += answer.proposed_tasks
         if answer.info is not None:
             self._episode.info = answer.info
         if answer.fault:

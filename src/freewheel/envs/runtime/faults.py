@@ -1,0 +1,38 @@
+"""The error that fails an episode, and how an exception in the user's code becomes one."""
+
+from freewheel.envs.loading import describe_fault
+from freewheel.errors import Unscored
+from freewheel.records import Exceeded
+
+AGENT_LIMITS: dict[str, Exceeded] = {
+    "MaxTurnsExceeded": "max_turns",  # OpenAI's Agents SDK
+    "GraphRecursionError": "max_turns",  # LangGraph
+    "AgentMaxStepsError": "max_turns",  # smolagents
+    "UsageLimitExceeded": "max_turns",  # Pydantic AI
+}
+"""What agent libraries raise at limits of their own."""
+
+
+class EnvFault(Exception):
+    """The episode fails, and the environment gives it no reward. A model's mistake is not a fault."""
+
+    def __init__(self, message: str, exceeded: Exceeded | None = None) -> None:
+        super().__init__(message)
+        self.exceeded = exceeded
+        """The limit that caused it, if one did."""
+
+
+def as_fault(where: str, error: Exception) -> EnvFault:
+    if isinstance(error, Unscored):
+        return EnvFault(f"unscored: {error}", _exceeded_limit(error))
+    return EnvFault(f"{where} raised {describe_fault(error)}", _exceeded_limit(error))
+
+
+def _exceeded_limit(error: Exception) -> Exceeded | None:
+    """By its classes' names, since each library has classes of its own and none of them is imported here."""
+    names = [kind.__name__ for kind in type(error).__mro__]
+    if "Connect" in names[0]:
+        return None  # a service that can't be reached has not seen what the model asked of it
+    if any("Timeout" in name or "TimedOut" in name for name in names):
+        return "time"
+    return next((AGENT_LIMITS[name] for name in names if name in AGENT_LIMITS), None)
