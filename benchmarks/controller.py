@@ -23,7 +23,7 @@ from freewheel.rollout.runner import RolloutRunner
 from freewheel.rollout.task_source import TaskSources
 from freewheel.runtime.interrupts import run_interruptibly
 from freewheel.runtime.wire import encode
-from freewheel.schedule.scheduler import Scheduler, Shape
+from freewheel.schedule.scheduler import RunShape, Scheduler
 from freewheel.store.folder import RunFolder
 from freewheel.store.run_store import RunStore
 
@@ -79,7 +79,7 @@ async def seconds_per_turn(in_flight: int, turns: int, scratch: Path) -> float:
         runner = RolloutRunner(await task_sources.load(recipe.source[0]), renderer, 10**6, recipe.rollout)
         await task_sources.start(cleanup, trial=False)
         scheduler = Scheduler(
-            recipe.schedule, Shape(steps, in_flight // 8, 8, False), {"vault": 1}, time.monotonic
+            recipe.schedule, RunShape(steps, in_flight // 8, 8, False), {"vault": 1}, time.monotonic
         )
         run_store = RunStore(folder)
         rollouts = RolloutLoop(

@@ -12,7 +12,7 @@ import numpy as np
 from freewheel.config.loading import load_recipe
 from freewheel.monitoring.batch_metrics import CLIPPED_SHARE
 from freewheel.monitoring.health.alarms import ALARMS
-from freewheel.monitoring.health.monitor import Monitor
+from freewheel.monitoring.health.monitor import HealthMonitor
 
 STEPS = 200
 GROUP = 8
@@ -91,7 +91,7 @@ class Stream:
             yield row | {f"source/vault/{name}": value for name, value in metrics.items()}
 
     def first_collapse(self) -> int | None:
-        monitor = Monitor(RECIPE)
+        monitor = HealthMonitor(RECIPE)
         for row in self.rows():
             monitor.observe(row)
             if monitor.collapse:

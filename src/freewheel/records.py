@@ -300,7 +300,7 @@ class StepResult:
     probe_logprobs: list[float] = field(default_factory=list)
 
 
-def latencies(seconds: Sequence[float]) -> tuple[float, float]:
+def median_and_p99(seconds: Sequence[float]) -> tuple[float, float]:
     """The median and the 99th percentile, each a value that was seen."""
     ordered = sorted(seconds)
     return ordered[len(ordered) // 2], ordered[len(ordered) * 99 // 100]

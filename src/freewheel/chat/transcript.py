@@ -72,7 +72,7 @@ class Transcript:
 
     @property
     def routed(self) -> int:
-        return self._traces[-1].routed
+        return self._traces[-1].routed_tokens
 
     def add_sampled(
         self,

@@ -17,7 +17,7 @@ from freewheel.rollout.runner import RolloutRunner
 from freewheel.rollout.task_source import TaskSources
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.worker import Worker
-from freewheel.startup.starting_model import Model, StartingModel
+from freewheel.startup.starting_model import ModelInfo, StartingModel
 from freewheel.store.checkpoints import held
 from freewheel.workers.startup import hire
 
@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class FrozenModel:
-    model: Model
+    model: ModelInfo
     runners: list[RolloutRunner]
     workers: list[Worker]
     router: Router

@@ -15,7 +15,7 @@ from freewheel.config.sharing import has_private_settings
 from freewheel.config.stored import dump_recipe, is_a_copy, is_from_first_release, moved_paths, written_table
 from freewheel.controller.attempt import RunAttempt
 from freewheel.controller.context import RunContext, Workers, assemble
-from freewheel.controller.summary import DISK_ERRORS, describe, explain, record_failure, summarise
+from freewheel.controller.summary import DISK_ERRORS, describe, explain, record_failure, write_summary
 from freewheel.errors import InputError
 from freewheel.model.hub import HubModel
 from freewheel.monitoring.progress import Progress
@@ -183,9 +183,9 @@ async def _train(
                 hiring = asyncio.ensure_future(cast.hire())  # on a cluster it may wait for a node
                 await run_concurrently(hiring, beside=[guard.keep_fed(recipe.health.stall_seconds)])
                 hired = hiring.result()
-        summary = summarise(run_store, "finished", attempt.details())
+        summary = write_summary(run_store, "finished", attempt.details())
     except asyncio.CancelledError:
-        summarise(run_store, "stopped", attempt.details() if attempt else {})
+        write_summary(run_store, "stopped", attempt.details() if attempt else {})
         advice = f"Go on with `freewheel resume {run_store.folder.path}`."
         run_store.journal.event("stopped", f"The run stopped after {run_store.journal.step} steps. {advice}")
         raise

@@ -22,11 +22,11 @@ from freewheel.monitoring.health_reporter import HealthReporter
 from freewheel.monitoring.mismatch import TEXT, MismatchCheck
 from freewheel.monitoring.stall_report import task_stacks, thread_stacks, write_report
 from freewheel.monitoring.step_times import StepTimes
-from freewheel.monitoring.usage import Usage
+from freewheel.monitoring.usage import UsageCounter
 from freewheel.monitoring.watchdog import LoopGuard, Stalled, Watchdog
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.worker import Worker
-from freewheel.schedule.scheduler import Scheduler, Shape
+from freewheel.schedule.scheduler import RunShape, Scheduler
 from freewheel.store.journal import Row
 from freewheel.store.run_store import RunStore
 from freewheel.weight_sync.broadcaster import WeightBroadcaster
@@ -106,7 +106,7 @@ class RunAttempt:
             recipe, self._trainer, run_store, self._health.retention, lambda: self._evaluation.steps
         )
         tools = {name: runner.task_source.host.tool_names for name, runner in cast.runners.items()}
-        self._usage = Usage(tools, cast.resources, run_store.folder.usage, journal)
+        self._usage = UsageCounter(tools, cast.resources, run_store.folder.usage, journal)
         loan = (
             ColocatedServers(
                 self._trainer,
@@ -170,7 +170,7 @@ class RunAttempt:
 
     def _scheduler(self) -> Scheduler:
         recipe, run_store = self._recipe, self._run_store
-        shape = Shape(
+        shape = RunShape(
             recipe.run.steps,
             recipe.groups_per_batch,
             recipe.rollout.group_size,

@@ -16,7 +16,7 @@ from freewheel.runtime.worker import Worker, WorkerDied
 from freewheel.startup.best_metric import check_named_metric
 from freewheel.startup.pinned_model import PinnedModel
 from freewheel.startup.score_conditions import ScoreConditions
-from freewheel.startup.starting_model import Model, StartingModel, kept_start
+from freewheel.startup.starting_model import ModelInfo, StartingModel, kept_start
 from freewheel.store.checkpoints import held
 from freewheel.store.run_store import RunStore
 from freewheel.trainer.algorithm_inputs import AlgorithmInputs
@@ -42,7 +42,7 @@ class Workers:
 class RunContext:
     recipe: Recipe
     manager: WorkerManager
-    model: Model
+    model: ModelInfo
     is_start: bool
     """Whether the model's weights are those that the run started from, and not a checkpoint's."""
     holds: ExitStack
@@ -93,7 +93,7 @@ async def assemble(
         async with run_store.trace_back(run_store.steps.done) as lineage:
             checkpoint = lineage.checkpoint
         origin = kept_start(run_store.folder) if recipe.needs_its_start else checkpoint
-    start = Model.read(origin, recipe) if origin else StartingModel(recipe, sources)
+    start = ModelInfo.read(origin, recipe) if origin else StartingModel(recipe, sources)
     revision = PinnedModel.read(run_store.folder, recipe).reference_revision if run_store else ""
     if recipe.algorithm.reference == recipe.model.name:
         revision = revision or recipe.model.revision
@@ -111,7 +111,7 @@ async def assemble(
     findings = []
     if not run_store or conditions.changed(run_store.database):
         findings = await check_before_training(recipe, sources, evaluations, progress)
-    model = start if isinstance(start, Model) else await start.prepare(manager, progress)
+    model = start if isinstance(start, ModelInfo) else await start.prepare(manager, progress)
     holds = cleanup.enter_context(ExitStack())
     holds.enter_context(held(model.folder))
     options = (recipe.rollout, recipe.health.audit_share, recipe.trainer.routing_replay)

@@ -21,7 +21,7 @@ from freewheel.rollout.runner import RolloutRunner
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.worker import Worker
 from freewheel.startup.score_conditions import ScoreConditions
-from freewheel.startup.starting_model import Model
+from freewheel.startup.starting_model import ModelInfo
 from freewheel.store.files import read_lines
 from freewheel.store.run_store import RunStore
 from freewheel.weight_sync.snapshot_pool import SnapshotPool
@@ -46,7 +46,7 @@ class EvalLoop:
         self,
         recipe: Recipe,
         manager: WorkerManager,
-        model: Model,
+        model: ModelInfo,
         runners: Mapping[str, RolloutRunner],
         pool: SnapshotPool,
         run_store: RunStore,

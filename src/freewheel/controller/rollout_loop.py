@@ -14,8 +14,8 @@ from freewheel.rollout.runner import PromptTooLong, RolloutRunner
 from freewheel.rollout.tasks import TaskSampler
 from freewheel.schedule.breaker import Breaker
 from freewheel.schedule.groups import Group, Slot
-from freewheel.schedule.scheduler import Batch, Cursor, Finished, Scheduler
-from freewheel.schedule.timeouts import Attempt, Attempts
+from freewheel.schedule.scheduler import Batch, Cursor, RestoredEpisode, Scheduler
+from freewheel.schedule.timeouts import Outcome, OutcomeHistory
 from freewheel.store.database import Database
 from freewheel.store.episodes import WAITING
 from freewheel.store.journal import Journal
@@ -84,8 +84,8 @@ class RolloutLoop:
         self._running: dict[Slot, tuple[Episode, asyncio.Task[None]]] = {}
         self._breakers = {name: Breaker(scheduler.group_size) for name in runners}
         self._tickets: WeakKeyDictionary[Slot, int] = WeakKeyDictionary()
-        self._history = {name: Attempts(scheduler.group_size) for name in runners}
-        self._attempts: WeakKeyDictionary[Slot, Attempt] = WeakKeyDictionary()
+        self._history = {name: OutcomeHistory(scheduler.group_size) for name in runners}
+        self._attempts: WeakKeyDictionary[Slot, Outcome] = WeakKeyDictionary()
         self._undecided: list[Slot] = []
         """They exceeded a limit, and count as running until the episodes around them show why."""
         self._outages: dict[str, asyncio.Task[None]] = {}
@@ -142,7 +142,7 @@ class RolloutLoop:
         self._wake.set()
 
     async def next_batch(self) -> RolloutBatch:
-        while (batch := self._scheduler.take()) is None:
+        while (batch := self._scheduler.take_batch()) is None:
             self._buffer_changed.clear()
             await self._buffer_changed.wait()
         return self._rollout_batch(batch)
@@ -174,7 +174,7 @@ class RolloutLoop:
             version = self.runners[found.source].task_source.reward_version
             kept = [each for each in found.finished if each.reward_version == version and task is found.task]
             self._ledger.settle({each.id for each in found.finished} - {each.id for each in kept}, "stale")
-            finished = [Finished(each.id, each.oldest_version, each.reward or 0.0) for each in kept]
+            finished = [RestoredEpisode(each.id, each.oldest_version, each.reward or 0.0) for each in kept]
             group = self._scheduler.restore(found.id, found.source, finished)
             self._task_of[group] = task
             self._waiting.update(zip(group.slots, kept, strict=True))
@@ -184,16 +184,16 @@ class RolloutLoop:
         if not (scheduler.to_start or scheduler.to_drop or scheduler.to_close):
             return
         with self._database.transaction():
-            # A slot has a fate already if its source was paused before it could start.
-            self._start([slot for slot in scheduler.to_start if slot.fate is None])
+            # A slot has a final_state already if its source was paused before it could start.
+            self._start([slot for slot in scheduler.to_start if slot.final_state is None])
             for slot in scheduler.to_drop:
-                assert slot.fate is not None
+                assert slot.final_state is not None
                 if slot in self._running:
                     self._running[slot][1].cancel()
                     self._wake.set()  # one that is undecided has ended already
                 elif slot in self._waiting:
-                    self._ledger.settle([slot.id], slot.fate)
-                    self._dropped.setdefault(slot.fate, []).append(self._waiting.pop(slot))
+                    self._ledger.settle([slot.id], slot.final_state)
+                    self._dropped.setdefault(slot.final_state, []).append(self._waiting.pop(slot))
             self._ledger.close_groups(group.id for group in scheduler.to_close)
         for orders in (scheduler.to_start, scheduler.to_drop, scheduler.to_close):
             orders.clear()
@@ -288,7 +288,7 @@ class RolloutLoop:
                 self._scheduler.finish(slot, episode.oldest_version, episode.reward)
                 continue
             self._dropped.setdefault(states[slot], []).append(episode)
-            if slot.fate is None:
+            if slot.final_state is None:
                 self._scheduler.fail(slot)
                 if states[slot] == "filtered":
                     self._failures.skipped(episode)
@@ -312,7 +312,7 @@ class RolloutLoop:
         decided = []
         for slot in ended:
             episode = self._running[slot][0]
-            if episode.exceeded and slot.fate is None:
+            if episode.exceeded and slot.final_state is None:
                 if not self._history[episode.source].can_judge(self._attempts[slot]):
                     self._undecided.append(slot)
                     continue
@@ -320,7 +320,7 @@ class RolloutLoop:
             decided.append(slot)
         return decided
 
-    def _penalize_unless_in_outage(self, attempt: Attempt, episode: Episode) -> None:
+    def _penalize_unless_in_outage(self, attempt: Outcome, episode: Episode) -> None:
         """Dropping the episode would make the limit a way out of a bad reward."""
         history = self._history[episode.source]
         tool = next((call.name for call in episode.tool_calls if call.fault), None)
@@ -350,10 +350,10 @@ class RolloutLoop:
         error = None if playing.cancelled() else playing.exception()
         if isinstance(error, PromptTooLong):
             episode.error = str(error)
-            return slot.fate or "filtered"
+            return slot.final_state or "filtered"
         if error is not None:
             raise error
-        return "failed" if episode.error and episode.reward is None else slot.fate or WAITING
+        return "failed" if episode.error and episode.reward is None else slot.final_state or WAITING
 
     async def _abandon(self) -> None:
         """Cancel what is running, let each environment close, and store what there is."""
@@ -363,11 +363,11 @@ class RolloutLoop:
         try:
             await asyncio.gather(*tasks, return_exceptions=True)
         finally:
-            left = [(episode, slot.fate or "unused") for slot, (episode, _) in self._running.items()]
+            left = [(episode, slot.final_state or "unused") for slot, (episode, _) in self._running.items()]
             self._ledger.end(left, self._journal.step)
 
 
-def _note_end(attempt: Attempt, episode: Episode) -> None:
+def _note_end(attempt: Outcome, episode: Episode) -> None:
     attempt.tools = tuple({call.name for call in episode.tool_calls if call.valid})
     if episode.reward is not None:
         attempt.state = "scored"

@@ -17,7 +17,7 @@ from freewheel.store.run_store import RunStore
 DISK_ERRORS = (OSError, sqlite3.Error)
 
 
-def summarise(
+def write_summary(
     run_store: RunStore, status: str, details: dict[str, Any], error: str | None = None
 ) -> dict[str, Any]:
     """It reads through a connection of its own, so any thread may call it."""
@@ -44,7 +44,7 @@ def summarise(
 def record_failure(run_store: RunStore, details: dict[str, Any], error: str) -> None:
     """The user is told the error in any case, so a disk that is still full is no further fault."""
     with suppress(*DISK_ERRORS):
-        summarise(run_store, "failed", details, error)
+        write_summary(run_store, "failed", details, error)
     run_store.journal.event("failed", error)
 
 

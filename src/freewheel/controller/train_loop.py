@@ -15,7 +15,7 @@ from freewheel.monitoring.health_reporter import HealthReporter
 from freewheel.monitoring.mismatch_probe import MismatchProbe
 from freewheel.monitoring.reward_signal import WARN_AFTER_STEPS, RewardSignalMonitor
 from freewheel.monitoring.step_times import StepTimes
-from freewheel.monitoring.usage import REPORT_EVERY_STEPS, Usage
+from freewheel.monitoring.usage import REPORT_EVERY_STEPS, UsageCounter
 from freewheel.records import Episode, StepRecord, StepResult
 from freewheel.rewards.solved import SolvedRule, SolvedUnclear, parts_of
 from freewheel.schedule.scheduler import Batch
@@ -43,7 +43,7 @@ class TrainLoop:
     health: HealthReporter
     accounts: StepTimes
     run_store: RunStore
-    usage: Usage
+    usage: UsageCounter
     conditions: ScoreConditions
     waiting_for: str = "the workers to start"
     _counted: TokenCounts = field(default_factory=TokenCounts)

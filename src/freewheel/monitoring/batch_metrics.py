@@ -8,7 +8,7 @@ from typing import get_args
 
 from freewheel.controller.rollout_loop import RolloutBatch
 from freewheel.monitoring.health.history import SELF_PLAY
-from freewheel.monitoring.usage import Usage, tool_metrics
+from freewheel.monitoring.usage import UsageCounter, tool_metrics
 from freewheel.records import Ending, Episode, StepRecord
 from freewheel.store.episodes import DROPPED
 
@@ -17,7 +17,7 @@ CLIPPED_SHARE = 0.04
 FEWEST_CLIPPED = 8
 
 
-def batch_metrics(rollout_batch: RolloutBatch, record: StepRecord, usage: Usage) -> dict[str, float]:
+def batch_metrics(rollout_batch: RolloutBatch, record: StepRecord, usage: UsageCounter) -> dict[str, float]:
     trained, dropped = rollout_batch.episodes, rollout_batch.dropped
     sequences = {name for update in record.updates for names in update for name in names}
     metrics: dict[str, float] = {
@@ -35,13 +35,13 @@ def batch_metrics(rollout_batch: RolloutBatch, record: StepRecord, usage: Usage)
         if episodes:
             metrics[f"schedule/{state}_length"] = fmean(episode.action_tokens for episode in episodes)
     if scored := rollout_batch.scored:
-        metrics |= {f"train/{name}": value for name, value in behaviour(scored).items()}
+        metrics |= {f"train/{name}": value for name, value in episode_metrics(scored).items()}
     for source in usage.tools:
         metrics |= _source_metrics(source, rollout_batch, scored)
     return metrics | tool_metrics(rollout_batch.played, usage.tools, usage.labels)
 
 
-def behaviour(episodes: list[Episode]) -> dict[str, float]:
+def episode_metrics(episodes: list[Episode]) -> dict[str, float]:
     """Means over scored episodes, for training and evaluation alike."""
     endings = Counter(episode.ending for episode in episodes)
     parts = sorted({name for episode in episodes for name in episode.reward_parts})
@@ -110,7 +110,10 @@ def _source_metrics(source: str, rollout_batch: RolloutBatch, scored: list[Episo
     metrics: dict[str, float] = {"episodes": count(rollout_batch.episodes)}
     metrics |= {state: count(rollout_batch.dropped.get(state, ())) for state in DROPPED}
     if own := [episode for episode in scored if episode.source == source]:
-        metrics |= behaviour(own) | {"scored": len(own), "seconds": fmean(episode.seconds for episode in own)}
+        metrics |= episode_metrics(own) | {
+            "scored": len(own),
+            "seconds": fmean(episode.seconds for episode in own),
+        }
     if any(source in _in_self_play(episode) for episode in rollout_batch.played):
         metrics[SELF_PLAY] = 1
     return {f"source/{source}/{name}": value for name, value in metrics.items()}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
 from freewheel.config.sections.rollout import EvalSettings
-from freewheel.monitoring.batch_metrics import behaviour
+from freewheel.monitoring.batch_metrics import episode_metrics
 from freewheel.records import Episode
 from freewheel.rewards.solved import SolvedRule, SolvedUnclear, parts_of
 from freewheel.rollout.breakdown import value_of
@@ -52,7 +52,7 @@ def score(
     counted = [
         replace(each, reward=lowest, reward_parts={}) if each.reward is None else each for each in episodes
     ]
-    scores.metrics |= behaviour(counted) | _mean_reward(counted)
+    scores.metrics |= episode_metrics(counted) | _mean_reward(counted)
     try:
         scores.metrics |= _pass_rates(episodes, settings)
     except SolvedUnclear as question:

@@ -6,14 +6,14 @@ from freewheel.config.loading import load_recipe
 from freewheel.config.recipe import Recipe
 from freewheel.errors import InputError
 from freewheel.monitoring.health.checkpoint_choice import CheckpointChoice, choose, describe_flaw
-from freewheel.monitoring.health.monitor import Collapse, Monitor
+from freewheel.monitoring.health.monitor import Collapse, HealthMonitor
 from freewheel.monitoring.health.retention import Retention
 from freewheel.store.files import read_lines
 from freewheel.store.folder import RunFolder
 
 
-def read_health(folder: RunFolder, recipe: Recipe) -> tuple[Monitor, Retention]:
-    monitor = Monitor(recipe)
+def read_health(folder: RunFolder, recipe: Recipe) -> tuple[HealthMonitor, Retention]:
+    monitor = HealthMonitor(recipe)
     retention = Retention(monitor, recipe)
     for row in read_lines(folder.metrics):
         retention.observe(row)
@@ -55,7 +55,7 @@ def export_command(folder: RunFolder, step: int) -> str:
     return shlex.join(["freewheel", "export", str(folder.path), out, "--step", str(step)])
 
 
-def _reported_collapse(folder: RunFolder, recipe: Recipe, monitor: Monitor) -> Collapse | None:
+def _reported_collapse(folder: RunFolder, recipe: Recipe, monitor: HealthMonitor) -> Collapse | None:
     """One that the metrics no longer show, since a resume has removed its evaluation, say."""
     kinds = ("collapse", "recovered", "rollback")
     events = [each for each in read_lines(folder.events) if each.get("kind") in kinds]

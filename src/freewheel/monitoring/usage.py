@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from freewheel.envs.tool_labels import OTHERS, ToolLabels
-from freewheel.records import Episode, ToolCall, latencies
+from freewheel.records import Episode, ToolCall, median_and_p99
 from freewheel.store.files import write_json
 from freewheel.store.journal import Journal
 
@@ -48,7 +48,7 @@ def tool_metrics(
         if offered:
             row["episode_share"] = fmean(bool(own) for _, own in offered)
         if seconds := [call.seconds for call in calls if call.valid and call.seconds]:
-            row["seconds_p50"], row["seconds_p99"] = latencies(seconds)
+            row["seconds_p50"], row["seconds_p99"] = median_and_p99(seconds)
         row |= {
             f"reward_{word}": fmean(rewards[used])
             for word, used in (("with", True), ("without", False))
@@ -58,7 +58,7 @@ def tool_metrics(
     return metrics
 
 
-class Usage:
+class UsageCounter:
     def __init__(
         self,
         tools: Mapping[str, Collection[str]],

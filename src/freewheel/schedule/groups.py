@@ -20,7 +20,7 @@ class Slot:
     """Whether the trainer must wait for it rather than let it go stale."""
     status: Literal["running", "finished", "failed"] = "running"
     reward: float = 0.0
-    fate: FinalState | None = None
+    final_state: FinalState | None = None
     """Set when the scheduler drops it."""
     is_probe: bool = False
 

@@ -12,7 +12,7 @@ from freewheel.schedule.groups import NEVER, Group, Slot
 
 
 @dataclass(frozen=True)
-class Shape:
+class RunShape:
     """The size of the work."""
 
     steps: int
@@ -33,7 +33,7 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class Finished:
+class RestoredEpisode:
     """An episode from before a resume."""
 
     id: int
@@ -59,7 +59,7 @@ class Scheduler:
     def __init__(
         self,
         settings: ScheduleSettings,
-        shape: Shape,
+        shape: RunShape,
         weights: Mapping[str, float],
         clock: Callable[[], float],
         version: int = 0,
@@ -81,7 +81,7 @@ class Scheduler:
         self._asked_at: float | None = None
         self.to_start: deque[Slot] = deque()
         self.to_drop: deque[Slot] = deque()
-        """Each has its `fate` set. One that is still running must be cancelled."""
+        """Each has its `final_state` set. One that is still running must be cancelled."""
         self.to_close: deque[Group] = deque()
         """Groups that will never be trained on."""
 
@@ -106,7 +106,7 @@ class Scheduler:
         self._published, self._is_admitting = version, True
         self._admit()
 
-    def restore(self, id: int, source: str, finished: Sequence[Finished]) -> Group:
+    def restore(self, id: int, source: str, finished: Sequence[RestoredEpisode]) -> Group:
         """Take back a group from before a resume. It goes first, and only its gaps are sampled."""
         group = Group(id, source)
         group.slots = [
@@ -155,7 +155,9 @@ class Scheduler:
 
     def probe(self, source: str) -> Slot:
         """A slot that only tries a paused source out. It holds no place, and is never trained on."""
-        return Slot(self._new_slot_id(), self._new_group(source), NEVER, False, fate="unused", is_probe=True)
+        return Slot(
+            self._new_slot_id(), self._new_group(source), NEVER, False, final_state="unused", is_probe=True
+        )
 
     def take(self) -> Batch | None:
         """The next batch, if the trainer may step now. Call it only once the last step is published."""
@@ -268,7 +270,7 @@ class Scheduler:
                     count += 1
         return count
 
-    def _drop(self, slots: list[Slot], fate: FinalState) -> None:
+    def _drop(self, slots: list[Slot], final_state: FinalState) -> None:
         for slot in slots:
-            slot.fate = fate
+            slot.final_state = final_state
         self.to_drop += slots

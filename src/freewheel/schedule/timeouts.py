@@ -29,7 +29,7 @@ REMEMBERED = 2**16
 
 
 @dataclass(eq=False, slots=True)
-class Attempt:
+class Outcome:
     position: int
     group: int
     state: Literal["running", "scored", "failed", "neither"] = "running"
@@ -40,37 +40,37 @@ class Attempt:
     """Whether it started during an abrupt rise in failures. Kept, as a rise can outlast USUAL_EPISODES."""
 
 
-class Attempts:
+class OutcomeHistory:
     """How one source's latest episodes ended."""
 
     def __init__(self, group_size: int) -> None:
         self._reach = NEIGHBOURS + group_size
-        self._attempts: dict[int, Attempt] = {}
+        self._attempts: dict[int, Outcome] = {}
         self._started = 0
         self._lowest = 0.0
         self._usual: dict[str | None, float] = {}
         """The latest usual share of failures: of each tool's callers, and for None of all episodes."""
         self._lone: deque[int] = deque(maxlen=FORGIVEN)
 
-    def start(self, group: int) -> Attempt:
-        attempt = Attempt(self._started, group)
+    def start(self, group: int) -> Outcome:
+        attempt = Outcome(self._started, group)
         self._attempts[attempt.position] = attempt
         self._attempts.pop(attempt.position - REMEMBERED, None)
         self._started += 1
         return attempt
 
-    def can_judge(self, attempt: Attempt) -> bool:
+    def can_judge(self, attempt: Outcome) -> bool:
         """Whether the episodes around it have ended. An outage's first victim looks alone until then."""
         return all(each.state != "running" for each in self._around(attempt))
 
-    def lowest_reward(self, attempt: Attempt) -> float:
+    def lowest_reward(self, attempt: Outcome) -> float:
         """0, or the lowest reward of the episodes around it if that is less."""
         rewards = [each.reward for each in self._around(attempt) if each.state == "scored"]
         if rewards:
             self._lowest = min(0.0, *rewards)
         return self._lowest
 
-    def is_in_outage(self, attempt: Attempt, tool: str | None) -> bool:
+    def is_in_outage(self, attempt: Outcome, tool: str | None) -> bool:
         """`tool` is the one that timed out, if any did."""
         siblings = {each.state for each in self._around(attempt) if each.group == attempt.group}
         if "failed" in siblings and "scored" not in siblings:
@@ -97,7 +97,7 @@ class Attempts:
         both = sorted(chain(*sides), key=lambda each: abs(each.position - attempt.position))
         return any(_fail_unusually(nearest, usual) for nearest in (*sides, both))
 
-    def recurs(self, attempt: Attempt) -> bool:
+    def recurs(self, attempt: Outcome) -> bool:
         """Note a time-out that stands alone, and say whether others have lately.
 
         An outage can have a lone victim at either end, so a few such time-outs prove nothing.
@@ -106,33 +106,33 @@ class Attempts:
         self._lone.append(attempt.position)
         return recent == FORGIVEN
 
-    def _around(self, attempt: Attempt) -> Iterator[Attempt]:
+    def _around(self, attempt: Outcome) -> Iterator[Outcome]:
         return chain(self._after(attempt, self._reach), self._before(attempt, self._reach))
 
-    def _before(self, attempt: Attempt, count: int) -> Iterator[Attempt]:
+    def _before(self, attempt: Outcome, count: int) -> Iterator[Outcome]:
         """Nearest first, as in `_after`."""
         return self._at(range(attempt.position - 1, -1, -1), count)
 
-    def _after(self, attempt: Attempt, count: int) -> Iterator[Attempt]:
+    def _after(self, attempt: Outcome, count: int) -> Iterator[Outcome]:
         return self._at(range(attempt.position + 1, self._started), count)
 
-    def _at(self, positions: range, count: int) -> Iterator[Attempt]:
+    def _at(self, positions: range, count: int) -> Iterator[Outcome]:
         return (self._attempts[each] for each in islice(positions, count) if each in self._attempts)
 
 
-def _ended(attempts: Iterable[Attempt], but_group: int) -> list[Attempt]:
+def _ended(attempts: Iterable[Outcome], but_group: int) -> list[Outcome]:
     return [each for each in attempts if each.group != but_group and each.state in ("scored", "failed")]
 
 
-def _blocks(attempts: Sequence[Attempt]) -> list[Sequence[Attempt]]:
+def _blocks(attempts: Sequence[Outcome]) -> list[Sequence[Outcome]]:
     count = max(1, len(attempts) // BLOCK)
     bounds = [len(attempts) * index // count for index in range(count + 1)]
     return [attempts[start:end] for start, end in pairwise(bounds)]
 
 
-def _without_rises(blocks: Sequence[Sequence[Attempt]]) -> list[Sequence[Attempt]]:
+def _without_rises(blocks: Sequence[Sequence[Outcome]]) -> list[Sequence[Outcome]]:
     """Mark and leave out each stretch from an abrupt rise in failures until they are rare again."""
-    ordinary: list[Sequence[Attempt]] = []
+    ordinary: list[Sequence[Outcome]] = []
     is_risen = False
     for index, block in enumerate(blocks):
         ahead = blocks[index : index + 2]
@@ -152,11 +152,11 @@ def _without_rises(blocks: Sequence[Sequence[Attempt]]) -> list[Sequence[Attempt
     return ordinary
 
 
-def _failed_share(blocks: Sequence[Sequence[Attempt]]) -> float:
+def _failed_share(blocks: Sequence[Sequence[Outcome]]) -> float:
     return sum(each.state == "failed" for each in chain(*blocks)) / max(1, sum(map(len, blocks)))
 
 
-def _usual_share(blocks: Sequence[Sequence[Attempt]]) -> float:
+def _usual_share(blocks: Sequence[Sequence[Outcome]]) -> float:
     """Of failures. Blocks with far more than the median block are outages themselves, and are left out."""
     failures = [sum(each.state == "failed" for each in block) for block in blocks]
     most = 2 * median(failures) + 2
@@ -166,7 +166,7 @@ def _usual_share(blocks: Sequence[Sequence[Attempt]]) -> float:
     return min(share, MAX_USUAL_SHARE)
 
 
-def _fail_unusually(nearest: Sequence[Attempt], usual: float) -> bool:
+def _fail_unusually(nearest: Sequence[Outcome], usual: float) -> bool:
     """Whether the nearest so many hold more failures than chance would give."""
     failures = accumulate(int(each.state == "failed") for each in nearest)
     return any(

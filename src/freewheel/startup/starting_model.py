@@ -44,13 +44,13 @@ TOKENIZER_CONVERSATIONS = 1000
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelInfo:
     folder: Path
     renderer: Renderer
     context: int
 
     @classmethod
-    def read(cls, folder: Path, recipe: Recipe) -> "Model":
+    def read(cls, folder: Path, recipe: Recipe) -> "ModelInfo":
         renderer = Renderer.from_folder(
             folder, recipe.model.template_options, recipe.model.name, recipe.model.tool_format
         )
@@ -68,7 +68,7 @@ class Model:
         return RolloutRunner(task_source, self.renderer, self.context, sampling, audit_share, routes)
 
 
-def keep_start(model: Model, run: RunFolder) -> None:
+def keep_start(model: ModelInfo, run: RunFolder) -> None:
     """Give a run its own copy of a starting model that only the cache holds, since that may be deleted."""
     if model.folder.is_relative_to(cache_root()) and not kept_start(run):
         with built_aside(run.path / BASE_FOLDER) as partial:
@@ -100,7 +100,9 @@ class StartingModel:
         if recipe.lora:
             need_installed("peft", "lora", "[lora]")
         is_built = name in (TINY, TINY_MOE)
-        self._published = None if is_built else Model.read(find_model(name, recipe.model.revision), recipe)
+        self._published = (
+            None if is_built else ModelInfo.read(find_model(name, recipe.model.revision), recipe)
+        )
         is_trained = self._published is not None and _is_from_a_run(self._published.folder)
         if settings and is_trained and not settings.on_checkpoints:
             self._settings = settings = None
@@ -113,7 +115,7 @@ class StartingModel:
                     "Add `def demonstrate(self, task)`, or use warm_start.data."
                 )
 
-    async def prepare(self, manager: WorkerManager, progress: Progress) -> Model:
+    async def prepare(self, manager: WorkerManager, progress: Progress) -> ModelInfo:
         if self._published and not self._settings:
             if self._recipe.warm_start:
                 progress.say(
@@ -127,7 +129,7 @@ class StartingModel:
                 await self._build(partial, manager, progress)
         elif self._settings:
             progress.say(f"Using the cached warm start in {folder}")
-        return Model.read(folder, self._recipe)
+        return ModelInfo.read(folder, self._recipe)
 
     async def _build(self, destination: Path, manager: WorkerManager, progress: Progress) -> None:
         if self._settings is None:
@@ -149,7 +151,7 @@ class StartingModel:
 
     async def _build_tiny(
         self, folder: Path, conversations: Sequence[Conversation], manager: WorkerManager
-    ) -> Model:
+    ) -> ModelInfo:
         shape = self._recipe.model.tiny
         save_tiny_tokenizer(folder)
         if conversations:
@@ -158,7 +160,7 @@ class StartingModel:
             texts = (template.render(each.messages, each.all_schemas, prompt=False) for each in spread)
             save_tiny_tokenizer(folder, texts, shape.vocabulary)
         await manager.errand("build_tiny", folder, shape, self._seed, self._recipe.model.name == TINY_MOE)
-        return Model.read(folder, self._recipe)
+        return ModelInfo.read(folder, self._recipe)
 
     def _cache_key(self) -> str:
         """A hash of all that decides the result, so that an edited file or setting never hits a stale one."""

@@ -6,7 +6,7 @@ from freewheel.controller.rollout_loop import RolloutBatch, RolloutLoop
 from freewheel.engines.remote import WorkerEngine
 from freewheel.engines.router import Router
 from freewheel.runtime.concurrency import run_concurrently
-from freewheel.schedule.lending import LendingPolicy
+from freewheel.schedule.colocation_policy import ColocationPolicy
 from freewheel.workers.colocated_engines import ColocatedEngines
 
 
@@ -16,7 +16,7 @@ class Colocation:
     ) -> None:
         self._loan, self._router, self._enabled = loan, router, enabled
         self.is_only_engine = is_only_engine
-        self._policy = LendingPolicy()
+        self._policy = ColocationPolicy()
         self._engines: list[WorkerEngine] = []
 
     async def next_batch(self, rollouts: RolloutLoop, version: int) -> RolloutBatch:

@@ -15,7 +15,7 @@ from freewheel.config.loading import load_recipe
 from freewheel.config.stored import dump_recipe
 from freewheel.model.folder import POLICY_FILES, copy_files
 from freewheel.startup.pinned_model import PinnedModel, as_trained
-from freewheel.startup.starting_model import Model
+from freewheel.startup.starting_model import ModelInfo
 from freewheel.store.database import Database
 from freewheel.store.files import write_json, write_lines
 from freewheel.store.folder import RunFolder
@@ -75,7 +75,7 @@ def export(run):
 def assert_equal_prompts(run, out):
     """On each turn of an episode with calls and a second question. Returns the text of the last."""
     recipe = as_trained(load_recipe(run.recipe), run)
-    renderer = Model.read(run.checkpoints.path(STEP), recipe).renderer
+    renderer = ModelInfo.read(run.checkpoints.path(STEP), recipe).renderer
     tokenizer = AutoTokenizer.from_pretrained(out)
     messages = []
     transcript = Transcript(

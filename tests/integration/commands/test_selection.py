@@ -12,7 +12,7 @@ from freewheel.config.loading import load_recipe
 from freewheel.config.sections.schedule import ScheduleSettings
 from freewheel.errors import InputError
 from freewheel.records import Episode, Task
-from freewheel.schedule.scheduler import Shape
+from freewheel.schedule.scheduler import RunShape
 from freewheel.store.database import Database
 from freewheel.store.tasks import TaskRecords
 
@@ -94,7 +94,7 @@ def test_the_curriculum_favours_mixed_tasks_and_revisits_the_rest_across_resumes
         life = Sorted(
             database,
             ScheduleSettings(stragglers="wait"),
-            Shape(300, 4, 2, False),
+            RunShape(300, 4, 2, False),
             chance,
             tasks=30,
             revisit=revisit,

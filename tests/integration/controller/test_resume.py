@@ -21,7 +21,7 @@ from freewheel.controller.rollout_loop import RolloutLoop, read_cursor
 from freewheel.monitoring.failures import FailureMonitor
 from freewheel.records import StepRecord, Task, Trace
 from freewheel.runtime.concurrency import run_concurrently
-from freewheel.schedule.scheduler import Cursor, Scheduler, Shape
+from freewheel.schedule.scheduler import Cursor, RunShape, Scheduler
 from freewheel.store.database import Database
 from freewheel.store.ledger import Ledger
 from freewheel.store.steps import StepLog
@@ -108,7 +108,7 @@ def test_crashes_at_any_moment_lose_no_episode_and_train_on_each_task_once(strag
         chance, database = random.Random(seed), Database(":memory:")
         settings = ScheduleSettings(stragglers=stragglers, max_staleness=chance.choice([0, 1, 3]))
         shape, rollbacks = (
-            Shape(12, chance.randint(1, 3), 3, chance.random() < 0.3),
+            RunShape(12, chance.randint(1, 3), 3, chance.random() < 0.3),
             chance.choice([0, 0, 0.1]),
         )
         while StepLog(database).done < shape.steps:
@@ -149,14 +149,16 @@ def test_a_resume_under_another_schedule_never_deadlocks(seed):
         settings = ScheduleSettings(
             stragglers=chance.choice(["retry", "wait", "trim"]), max_staleness=chance.choice([0, 1, 5])
         )
-        life = Life(database, settings, Shape(15, chance.randint(1, 4), chance.randint(2, 4), False), chance)
+        life = Life(
+            database, settings, RunShape(15, chance.randint(1, 4), chance.randint(2, 4), False), chance
+        )
         before, database = life.step, life.live(seconds := chance.choice([2, 5, 1000]), crashes=True)
         assert seconds < 1000 or StepLog(database).done == 15 > before
 
 
 def test_a_resume_at_version_50_admits_three_batches_and_not_fifty_three():
     settings, cursor = ScheduleSettings(max_staleness=2), Cursor(next_group=200, next_slot=200, window=10**6)
-    scheduler = Scheduler(settings, Shape(100, 4, 1, False), {"a": 1}, lambda: 0, 50, cursor)
+    scheduler = Scheduler(settings, RunShape(100, 4, 1, False), {"a": 1}, lambda: 0, 50, cursor)
     scheduler.publish(50)
     assert [slot.id for slot in scheduler.to_start] == list(range(200, 212))
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from freewheel.config.loading import load_recipe
-from freewheel.monitoring.batch_metrics import behaviour
+from freewheel.monitoring.batch_metrics import episode_metrics
 from freewheel.monitoring.health.alarms import ALARMS
 from freewheel.monitoring.health.audit import Verdict
 from freewheel.monitoring.health.history import CONDITIONS_CHANGED
-from freewheel.monitoring.health.monitor import ROLLED_BACK, Alert, Cleared, Collapse, Monitor
+from freewheel.monitoring.health.monitor import ROLLED_BACK, Alert, Cleared, Collapse, HealthMonitor
 from freewheel.monitoring.health.patterns import phrases, tool_patterns, what_grew
 from freewheel.monitoring.health.retention import Retention
 from freewheel.records import Episode, Task, ToolCall
@@ -48,7 +48,12 @@ class Curves:
 
     def __init__(self, seed=0, overrides=()):
         self.recipe = load_recipe("vault-ppo", overrides)
-        self.chance, self.step, self.monitor, self.news = random.Random(seed), 0, Monitor(self.recipe), []
+        self.chance, self.step, self.monitor, self.news = (
+            random.Random(seed),
+            0,
+            HealthMonitor(self.recipe),
+            [],
+        )
         self.retention = Retention(self.monitor, self.recipe)
 
     def run(self, steps, success=0.6, audit=None, changes=None):
@@ -59,7 +64,7 @@ class Curves:
                 each[0] + (each[1] - each[0]) * (index + 1) / steps if isinstance(each, tuple) else each
                 for each in (success, audit)
             ]
-            scores = behaviour([self.episode(number, *chances) for number in range(64)])
+            scores = episode_metrics([self.episode(number, *chances) for number in range(64)])
             row = {
                 f"{scope}/{key}": value
                 for scope in ("train", "source/vault")
@@ -181,7 +186,7 @@ def test_a_source_with_one_group_a_step_on_tasks_that_are_all_or_nothing_never_c
     curves = Curves(seed)
     for curves.step in range(1, 700):
         success = curves.chance.choice([0.02, 0.02, 0.98, 0.98, 0.98])
-        scores = behaviour([curves.episode(number, success, None) for number in range(8)])
+        scores = episode_metrics([curves.episode(number, success, None) for number in range(8)])
         row = {
             f"{scope}/{key}": value for scope in ("train", "source/vault") for key, value in scores.items()
         }

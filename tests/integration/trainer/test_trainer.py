@@ -10,7 +10,7 @@ from freewheel.config.sections.schedule import ScheduleSettings
 from freewheel.controller.step_plan import plan_step
 from freewheel.model import head
 from freewheel.records import Episode, Task
-from freewheel.schedule.scheduler import Scheduler, Shape
+from freewheel.schedule.scheduler import RunShape, Scheduler
 from freewheel.trainer.advantages import Advantages
 from freewheel.trainer.losses import PolicyLoss, Predictions
 from freewheel.trainer.packing import Pack
@@ -169,11 +169,11 @@ def test_gae_skips_observations():
 
 
 def test_a_group_that_lost_an_episode_centres_on_the_others():
-    scheduler = Scheduler(ScheduleSettings(), Shape(1, 1, 4, False), {"a": 1}, lambda: 0.0)
+    scheduler = Scheduler(ScheduleSettings(), RunShape(1, 1, 4, False), {"a": 1}, lambda: 0.0)
     scheduler.publish(0)
     for slot, reward in zip(scheduler.to_start, [1.0, 1.0, 0.0, 0.0], strict=True):
         scheduler.fail(slot) if slot.id == 1 else scheduler.finish(slot, 0, reward)
-    slots = scheduler.take().slots
+    slots = scheduler.take_batch().slots
     traces = [[trace_of([3 + slot.id], [5])] for slot in slots]
     losses = token_losses({"name": "grpo", "divide_by_std": False}, traces, [slot.reward for slot in slots])
     assert (-losses).tolist() == approx([0.667, -0.333, -0.333], abs=1e-3)

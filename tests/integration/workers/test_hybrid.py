@@ -16,7 +16,7 @@ from freewheel.engines.router import Router
 from freewheel.monitoring.step_times import ACTIVITIES, find_bottleneck
 from freewheel.records import Snapshot
 from freewheel.runtime.spans import SpanRecorder
-from freewheel.schedule.lending import LendingPolicy
+from freewheel.schedule.colocation_policy import ColocationPolicy
 from freewheel.workers.placement import WorkerPlacement, usable_cores
 from freewheel.workers.services.trainer import TrainerService
 from freewheel.workers.specs import EngineSpec, TrainerSpec
@@ -94,7 +94,7 @@ def test_lending_loses_and_repeats_no_token(seed, dedicated):
 
 
 def test_a_device_is_lent_at_once_only_when_the_wait_beats_the_switch():
-    policy = LendingPolicy()
+    policy = ColocationPolicy()
     for _ in range(20):
         policy.note_switch(2.0)
         policy.note_wait(0.5)

@@ -10,7 +10,7 @@ import pytest
 import freewheel as fw
 from freewheel.chat.transcript import transcribe
 from freewheel.commands.check.stress import drive, find_faults, read_load
-from freewheel.monitoring.usage import Usage, tool_metrics
+from freewheel.monitoring.usage import UsageCounter, tool_metrics
 from freewheel.records import AddedTool, Episode, Task, ToolCall
 from freewheel.rollout.demonstrations import demonstrate_all
 
@@ -206,7 +206,7 @@ def test_thousands_of_names_give_few_metrics_and_no_notices(tmp_path):
 
     def start():
         journal = SimpleNamespace(event=lambda *event: events.append(event))
-        return Usage({"doors": []}, {"doors": []}, tmp_path / "usage.json", journal)
+        return UsageCounter({"doors": []}, {"doors": []}, tmp_path / "usage.json", journal)
 
     usage = start()
     metrics = tool_metrics(episodes, usage.tools, usage.labels)

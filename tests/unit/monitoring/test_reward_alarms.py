@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 from freewheel.config.loading import load_recipe
-from freewheel.monitoring.batch_metrics import behaviour
+from freewheel.monitoring.batch_metrics import episode_metrics
 from freewheel.monitoring.health.history import CHANGED, CONDITIONS_CHANGED, CURRICULUM
-from freewheel.monitoring.health.monitor import ROLLED_BACK, Alert, Cleared, Collapse, Monitor
+from freewheel.monitoring.health.monitor import ROLLED_BACK, Alert, Cleared, Collapse, HealthMonitor
 from freewheel.monitoring.health.retention import Retention
 from freewheel.monitoring.health.reward_drops import Rewards, find_fall
 from freewheel.records import Episode, Task
@@ -25,7 +25,9 @@ SOURCE_CHANGED = {CONDITIONS_CHANGED: 1, f"{CHANGED}source/vault": 1, f"{CHANGED
 
 def measure(rewards):
     task = Task({})
-    return behaviour([Episode(task, group=number // 8, reward=each) for number, each in enumerate(rewards)])
+    return episode_metrics(
+        [Episode(task, group=number // 8, reward=each) for number, each in enumerate(rewards)]
+    )
 
 
 class Run:
@@ -33,7 +35,7 @@ class Run:
 
     def __init__(self, overrides=(), recipe="vault-grpo", seed=0, batch=32):
         self.recipe = load_recipe(recipe, overrides)
-        self.monitor = Monitor(self.recipe)
+        self.monitor = HealthMonitor(self.recipe)
         self.retention = Retention(self.monitor, self.recipe)
         self.chance = random.Random(seed)
         self.batch = batch

@@ -5,7 +5,7 @@ import random
 import pytest
 from test_timeouts import Timed
 
-from freewheel.schedule.timeouts import Attempts
+from freewheel.schedule.timeouts import OutcomeHistory
 
 from support.virtual_time import now
 
@@ -23,7 +23,7 @@ def test_a_long_partial_outage_penalizes_nothing(mode, seed):
 def taken_for_outage(shares, seed):
     """For each time-out, in a stream in which each episode has its own chance of one."""
     chance = random.Random(seed)
-    history = Attempts(group_size=1)
+    history = OutcomeHistory(group_size=1)
     attempts = []
     verdicts = []
     for group, share in enumerate(shares):

@@ -13,7 +13,7 @@ from freewheel.errors import RunError
 from freewheel.monitoring.failures import FailureMonitor
 from freewheel.records import Task, Trace
 from freewheel.runtime.concurrency import run_concurrently
-from freewheel.schedule.scheduler import Scheduler, Shape
+from freewheel.schedule.scheduler import RunShape, Scheduler
 from freewheel.store.database import Database
 from freewheel.store.ledger import Ledger
 
@@ -28,7 +28,7 @@ class World:
     ):
         self.episodes = []
         self.sources, self.chance, self.patience = sources, random.Random(seed), patience
-        self.settings, self.shape = ScheduleSettings(**schedule), Shape(steps, groups, group_size, False)
+        self.settings, self.shape = ScheduleSettings(**schedule), RunShape(steps, groups, group_size, False)
         self.weights = weights or dict.fromkeys(sources, 1)
         self.step, self.events, self.trained, self.task_source = (
             0,

@@ -9,7 +9,7 @@ from statistics import fmean
 import pytest
 
 from freewheel.config.sections.schedule import ScheduleSettings
-from freewheel.schedule.scheduler import Scheduler, Shape
+from freewheel.schedule.scheduler import RunShape, Scheduler
 
 
 class Simulation:
@@ -27,7 +27,7 @@ class Simulation:
         self.scheduler.publish(0)
         while self.version < self.shape.steps:
             self.obey()
-            if not self.training and (batch := self.scheduler.take()):
+            if not self.training and (batch := self.scheduler.take_batch()):
                 self.train(batch)
                 self.obey()
             ceiling = (self.settings.staleness_bound + 1) * self.shape.batch_groups
@@ -50,7 +50,7 @@ class Simulation:
             self.start(self.scheduler.to_start.popleft())
         while self.scheduler.to_drop:
             slot = self.scheduler.to_drop.popleft()
-            self.settle(slot, slot.fate)
+            self.settle(slot, slot.final_state)
 
     def start(self, slot):
         self.started.append(slot)
@@ -96,7 +96,7 @@ def test_no_deadlock_no_stale_episode_and_counts_that_add_up(mode, stragglers, s
     for seed in seeds:
         setup = random.Random(seed)
         size = setup.choice([1, 2, 4])
-        shape = Shape(setup.randint(1, 25), setup.randint(1, 5), size, size > 1 and setup.random() < 0.5)
+        shape = RunShape(setup.randint(1, 25), setup.randint(1, 5), size, size > 1 and setup.random() < 0.5)
         settings = {"mode": mode, "stragglers": stragglers, "max_staleness": setup.choice([0, 1, 2, 5])}
         settings["max_filtered_groups"] = setup.choice([1, 5, 30])
         settings["force_staleness"] = mode != "sync" and seed % 10 == 0
@@ -144,7 +144,7 @@ def test_slow_tasks_are_all_trained_on_within_the_bound(stragglers):
         return (10 if slot.group.source == "slow" else 1) * chance.uniform(0.9, 1.1), chance.random()
 
     settings = {"max_staleness": 1, "stragglers": stragglers}
-    run = Simulation(settings, Shape(60, 4, 2, False), play, weights={"fast": 1, "slow": 1}).run()
+    run = Simulation(settings, RunShape(60, 4, 2, False), play, weights={"fast": 1, "slow": 1}).run()
     trained = run.slots("trained")
     assert {slot.group.id for slot in trained} == {slot.group.id for slot in run.started} == set(range(240))
     assert Counter(slot.group.source for slot in trained) == {"fast": 240, "slow": 240}
@@ -152,7 +152,7 @@ def test_slow_tasks_are_all_trained_on_within_the_bound(stragglers):
 
 
 def test_a_fast_engine_is_held_about_one_batch_ahead():
-    run = Simulation({"max_staleness": 8}, Shape(40, 4, 2, False), lambda *_: (0.5, 1.0)).run()
+    run = Simulation({"max_staleness": 8}, RunShape(40, 4, 2, False), lambda *_: (0.5, 1.0)).run()
     assert fmean(slot.staleness for batch in run.batches[8:] for slot in batch.slots) <= 1.25
     assert sum(batch.waited for batch in run.batches[1:]) == 0
 
@@ -162,7 +162,7 @@ def test_slow_episodes_are_admitted_further_ahead_until_the_trainer_is_fed():
         return chance.uniform(2, 5), 1.0
 
     ahead, lockstep = (
-        Simulation({"mode": mode, "max_staleness": 8}, Shape(100, 8, 4, False), play).run()
+        Simulation({"mode": mode, "max_staleness": 8}, RunShape(100, 8, 4, False), play).run()
         for mode in ("async", "sync")
     )
     assert sum(batch.waited for batch in ahead.batches[30:]) < 0.05 * 70
@@ -172,7 +172,7 @@ def test_slow_episodes_are_admitted_further_ahead_until_the_trainer_is_fed():
 def test_a_forced_lag_is_the_bound_itself_once_the_buffer_is_full():
     settings = {"max_staleness": 5, "force_staleness": True}
     run = Simulation(
-        settings, Shape(20, 2, 2, False), lambda slot, chance: (chance.uniform(0.1, 1), 1.0), lambda _: 1.0
+        settings, RunShape(20, 2, 2, False), lambda slot, chance: (chance.uniform(0.1, 1), 1.0), lambda _: 1.0
     ).run()
     assert [{slot.staleness for slot in batch.slots} for batch in run.batches] == [
         {min(step, 5)} for step in range(20)
@@ -180,7 +180,7 @@ def test_a_forced_lag_is_the_bound_itself_once_the_buffer_is_full():
 
 
 def test_a_solved_task_does_not_stall_a_run_that_filters():
-    run = Simulation({"max_filtered_groups": 6}, Shape(10, 2, 4, True), lambda *_: (1.0, 1.0)).run()
+    run = Simulation({"max_filtered_groups": 6}, RunShape(10, 2, 4, True), lambda *_: (1.0, 1.0)).run()
     assert [batch.empty_places for batch in run.batches] == [2] * 10
     assert len(run.slots("filtered")) == len(run.started) == (6 + 10 * 2) * 4
 
@@ -189,7 +189,9 @@ def test_a_replacement_keeps_its_source():
     def play(slot, chance):
         return 1.0, None if slot.group.source == "flaky" and slot.group.id % 3 else 1.0
 
-    run = Simulation({"mode": "sync"}, Shape(30, 4, 1, False), play, weights={"flaky": 1, "sound": 3}).run()
+    run = Simulation(
+        {"mode": "sync"}, RunShape(30, 4, 1, False), play, weights={"flaky": 1, "sound": 3}
+    ).run()
     assert run.slots("failed")
     assert Counter(slot.group.source for slot in run.slots("trained")) == {"flaky": 30, "sound": 90}
 
@@ -197,14 +199,14 @@ def test_a_replacement_keeps_its_source():
 def two_batches_under_way(stragglers):
     """Groups 0 and 1 of three slots each, started at version 0 and due by version 1."""
     settings = ScheduleSettings(max_staleness=1, stragglers=stragglers)
-    scheduler = Scheduler(settings, Shape(9, 1, 3, False), {"a": 1}, itertools.count().__next__)
+    scheduler = Scheduler(settings, RunShape(9, 1, 3, False), {"a": 1}, itertools.count().__next__)
     scheduler._window.groups = 2
     scheduler._window.adapt = lambda **_: None
     scheduler.publish(0)
     slots = scheduler.to_start
     for index in range(3):
         scheduler.finish(slots[index], 0, 1.0)
-    assert scheduler.take()
+    assert scheduler.take_batch()
     scheduler.publish(1)
     for index in range(6, 9):
         scheduler.finish(slots[index], 1, 1.0)
@@ -215,23 +217,23 @@ def test_only_the_late_slots_are_sampled_again_and_their_group_trains_first():
     scheduler, slots = two_batches_under_way("retry")
     scheduler.finish(slots[3], 0, 1.0)
     scheduler.finish(slots[4], 1, 1.0)  # its first token came after the sync
-    assert scheduler.take().slots == [slots[6], slots[7], slots[8]]
+    assert scheduler.take_batch().slots == [slots[6], slots[7], slots[8]]
     assert list(scheduler.to_drop) == [slots[3], slots[5]]
     assert slots[9].group is slots[10].group is slots[4].group
     scheduler.publish(2)
     for index in range(11, 14):
         scheduler.finish(slots[index], 2, 1.0)
-    assert scheduler.take() is None  # a full batch is ready, but the retry is due
+    assert scheduler.take_batch() is None  # a full batch is ready, but the retry is due
     scheduler.finish(slots[9], 1, 1.0)
     scheduler.finish(slots[10], 1, 1.0)
-    assert scheduler.take().slots == [slots[9], slots[4], slots[10]]
+    assert scheduler.take_batch().slots == [slots[9], slots[4], slots[10]]
 
 
 def test_trim_trains_a_group_without_its_late_slot():
     scheduler, slots = two_batches_under_way("trim")
     scheduler.finish(slots[3], 0, 1.0)
     scheduler.finish(slots[4], 0, 0.0)
-    assert scheduler.take().slots == [slots[3], slots[4]]
+    assert scheduler.take_batch().slots == [slots[3], slots[4]]
     assert list(scheduler.to_drop) == [slots[5]]
 
 
@@ -239,13 +241,13 @@ def test_a_group_with_a_failed_slot_trains_short():
     scheduler, slots = two_batches_under_way("wait")
     scheduler.fail(slots[4])
     scheduler.finish(slots[3], 0, 1.0)
-    assert scheduler.take() is None
+    assert scheduler.take_batch() is None
     scheduler.finish(slots[5], 0, 0.0)
-    assert scheduler.take().slots == [slots[3], slots[5]]
+    assert scheduler.take_batch().slots == [slots[3], slots[5]]
 
 
 def test_a_restart_does_not_use_up_the_retry():
     scheduler, slots = two_batches_under_way("retry")
     scheduler.restart(slots[4])
-    scheduler.take()
+    scheduler.take_batch()
     assert list(scheduler.to_drop) == [slots[3], slots[5]] and not slots[4].protected

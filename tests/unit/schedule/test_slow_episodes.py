@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 from test_scheduler import Simulation
 
-from freewheel.schedule.scheduler import Shape
+from freewheel.schedule.scheduler import RunShape
 
 
 def test_slow_episodes_are_trained_on_at_their_true_share():
@@ -13,7 +13,7 @@ def test_slow_episodes_are_trained_on_at_their_true_share():
         is_slow = chance.random() < 0.02
         return (10 if is_slow else 1) * chance.uniform(0.9, 1.1), float(is_slow)
 
-    run = Simulation({}, Shape(200, 8, 8, False), play, lambda _: 0.2).run()
+    run = Simulation({}, RunShape(200, 8, 8, False), play, lambda _: 0.2).run()
     assert fmean(slot.reward for slot in run.slots("trained")) == pytest.approx(0.02, abs=0.003)
     assert not run.slots("stale")
 
@@ -23,7 +23,7 @@ def test_waiting_for_long_tailed_tools_is_still_several_times_faster_than_sync()
         return sum(min(20, 0.1 * chance.lognormvariate(0, 1.5)) for _ in range(10)), 1.0
 
     ahead, lockstep = (
-        Simulation({"mode": mode, "max_staleness": 8}, Shape(100, 8, 8, False), play, lambda _: 0.2).run()
+        Simulation({"mode": mode, "max_staleness": 8}, RunShape(100, 8, 8, False), play, lambda _: 0.2).run()
         for mode in ("async", "sync")
     )
     assert lockstep.now / ahead.now > 5.5

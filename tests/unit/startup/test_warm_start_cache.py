@@ -1,7 +1,7 @@
 """A cached warm start is used only for the format of tool calls that it was taught."""
 
 from freewheel.config.loading import load_recipe
-from freewheel.startup.starting_model import Model, StartingModel
+from freewheel.startup.starting_model import ModelInfo, StartingModel
 
 from support.chats import make_renderer
 
@@ -10,7 +10,7 @@ def test_the_same_files_and_settings_read_in_another_format_miss_the_cache(tmp_p
     (tmp_path / "config.json").write_text("{}")
     start = StartingModel(load_recipe("vault-ppo"), [])
     renderer = make_renderer()
-    start._published = Model(tmp_path, renderer, 1024)
+    start._published = ModelInfo(tmp_path, renderer, 1024)
     before = start._cache_key()
     assert start._cache_key() == before
     renderer.template.tool_format = "olmo"

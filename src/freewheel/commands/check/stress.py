@@ -12,7 +12,7 @@ from freewheel.commands.check.generated_calls import made_up_script
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.loading import overrides
 from freewheel.envs.tool_labels import ToolLabels
-from freewheel.records import Episode, ToolCall, latencies
+from freewheel.records import Episode, ToolCall, median_and_p99
 from freewheel.rollout.scripted import demonstration, play_script
 from freewheel.rollout.task_source import TaskSource
 
@@ -55,7 +55,7 @@ def read_load(task_source: TaskSource[PlaySettings], played: Sequence[Episode], 
     readings = {}
     for name, calls in _calls_by_label(task_source, played).items():
         seconds = [call.seconds for call in calls if call.valid]
-        p50, p99 = latencies(seconds) if seconds else (None, None)
+        p50, p99 = median_and_p99(seconds) if seconds else (None, None)
         crashes, timeouts = (sum(call.fault == fault for call in calls) for fault in ("crash", "timeout"))
         readings[name] = ToolReading(
             len(calls),

@@ -10,9 +10,9 @@ from freewheel.commands.plan.costs import Costs
 from freewheel.commands.plan.engine import Clock, Engine, Rollout
 from freewheel.commands.plan.workload import Workload
 from freewheel.config.recipe import Recipe
+from freewheel.schedule.colocation_policy import ColocationPolicy
 from freewheel.schedule.groups import Slot
-from freewheel.schedule.lending import LendingPolicy
-from freewheel.schedule.scheduler import Batch, Scheduler, Shape
+from freewheel.schedule.scheduler import Batch, RunShape, Scheduler
 
 Mode = Literal["sync", "async", "hybrid"]
 TURNS_SIMULATED = 200_000
@@ -40,8 +40,8 @@ class Forecast:
 class Simulation:
     def __init__(self, recipe: Recipe, costs: Costs, workload: Workload, split: Split, steps: int) -> None:
         self._costs, self._workload, self._split, self._steps = costs, workload, split, steps
-        self._clock, self._policy = Clock(), LendingPolicy()
-        shape = Shape(
+        self._clock, self._policy = Clock(), ColocationPolicy()
+        shape = RunShape(
             steps, recipe.groups_per_batch, recipe.rollout.group_size, recipe.algorithm.filter_groups
         )
         settings = recipe.schedule.model_copy(update={"mode": split.mode})
@@ -126,7 +126,7 @@ class Simulation:
 
     def _obey(self) -> None:
         scheduler = self._scheduler
-        if self._is_waiting and (batch := scheduler.take()):
+        if self._is_waiting and (batch := scheduler.take_batch()):
             self._train(batch)
         while scheduler.to_start:
             slot = scheduler.to_start.popleft()
@@ -138,7 +138,7 @@ class Simulation:
             self._started += 1
         while scheduler.to_drop:
             rollout = self._rollouts.pop(slot := scheduler.to_drop.popleft())
-            self._stale += slot.fate == "stale"
+            self._stale += slot.final_state == "stale"
             if rollout.engine:
                 rollout.engine.cancel(rollout)
             if slot.status == "running":
@@ -150,7 +150,7 @@ class Simulation:
 
     def _generate(self, rollout: Rollout) -> None:
         group = rollout.slot.group
-        if rollout.slot.fate:
+        if rollout.slot.final_state:
             return
         if not self._serving:
             self._homeless.append(rollout)
@@ -170,7 +170,7 @@ class Simulation:
             self._handle(self._end_episode, rollout, merged)
 
     def _end_episode(self, rollout: Rollout) -> None:
-        if not rollout.slot.fate:
+        if not rollout.slot.final_state:
             self._leave(rollout)
             self._scheduler.finish(rollout.slot, rollout.version or 0, rollout.play.reward)
             self._obey()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from freewheel.monitoring.health.monitor import Monitor
+from freewheel.monitoring.health.monitor import HealthMonitor
 from freewheel.monitoring.health.retention import Ranking, Retention
 
 
@@ -14,7 +14,7 @@ class CheckpointChoice:
     """Whole sentences."""
 
 
-def choose(monitor: Monitor, retention: Retention, steps: Sequence[int]) -> CheckpointChoice | None:
+def choose(monitor: HealthMonitor, retention: Retention, steps: Sequence[int]) -> CheckpointChoice | None:
     """The best healthy checkpoint. The newest counts as that unless another beats it by more than chance.
 
     The highest of many noisy scores is partly luck, and the newest has had the most training.
@@ -51,7 +51,7 @@ def choose(monitor: Monitor, retention: Retention, steps: Sequence[int]) -> Chec
     return CheckpointChoice(newest, f"Step {newest} is the newest checkpoint. {comparison}")
 
 
-def describe_flaw(monitor: Monitor, step: int) -> str | None:
+def describe_flaw(monitor: HealthMonitor, step: int) -> str | None:
     """The rest of a sentence about a checkpoint, or None if nothing speaks against it."""
     if not monitor.is_sound(step):
         return "is from a collapse of the policy"

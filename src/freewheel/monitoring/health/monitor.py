@@ -61,7 +61,7 @@ class Cleared:
 News = Alert | Collapse | Cleared | Verdict
 
 
-class Monitor:
+class HealthMonitor:
     def __init__(self, recipe: Recipe) -> None:
         self._history = History(recipe)
         self._ignored = recipe.health.ignore

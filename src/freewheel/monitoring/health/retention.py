@@ -10,7 +10,7 @@ from statistics import fmean
 
 from freewheel.config.recipe import Recipe
 from freewheel.monitoring.health.history import REMEMBERED_STEPS, Row, changed_scopes, scope_of
-from freewheel.monitoring.health.monitor import ROLLED_BACK, Monitor
+from freewheel.monitoring.health.monitor import ROLLED_BACK, HealthMonitor
 
 SMOOTHED_STEPS = 5
 FEWEST_EPISODES = 8
@@ -79,7 +79,7 @@ class Ranking:
 
 
 class Retention:
-    def __init__(self, monitor: Monitor, recipe: Recipe) -> None:
+    def __init__(self, monitor: HealthMonitor, recipe: Recipe) -> None:
         self._monitor = monitor
         self._recipe = recipe
         # The usual metric stands in for one that the run has never logged.

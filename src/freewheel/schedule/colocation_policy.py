@@ -3,7 +3,7 @@
 SMOOTHING = 0.3
 
 
-class LendingPolicy:
+class ColocationPolicy:
     """Lends at once if recent waits were longer than a switch costs. Otherwise it waits for as long as a
     switch costs and lends then, so a wait that turns out long is never spent idle."""
 
