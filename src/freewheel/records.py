@@ -96,7 +96,7 @@ class Trace:
         self.turn_ends.append(len(self.tokens))
 
     @property
-    def routed(self) -> int:
+    def routed_tokens(self) -> int:
         """How many tokens have routes, if they are recorded at all."""
         return self.turn_ends[-1] - 1 if self.turn_ends else 0
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -14,6 +14,7 @@ from freewheel.rollout.runner import PromptTooLong, RolloutRunner
 from freewheel.rollout.tasks import TaskSampler
 from freewheel.schedule.breaker import Breaker
 from freewheel.schedule.groups import Group, Slot
+from freewheel.schedule.rollout_batch import RolloutBatch
 from freewheel.schedule.scheduler import Batch, Cursor, RestoredEpisode, Scheduler
 from freewheel.schedule.timeouts import Outcome, OutcomeHistory
 from freewheel.store.database import Database
@@ -29,24 +30,6 @@ KEPT_OFFERS = 64
 
 def read_cursor(database: Database) -> Cursor:
     return Cursor(**database.note(CURSOR, {}))
-
-
-@dataclass
-class RolloutBatch:
-    """A batch, and the episodes that left the buffer in other ways since the last one."""
-
-    batch: Batch
-    episodes: list[Episode]
-    dropped: dict[str, list[Episode]] = field(default_factory=dict)
-
-    @property
-    def played(self) -> list[Episode]:
-        return [*self.episodes, *(each for episodes in self.dropped.values() for each in episodes)]
-
-    @property
-    def scored(self) -> list[Episode]:
-        """Filtered groups count, or the reward would never show that a task has been solved."""
-        return self.episodes + [each for each in self.dropped.get("filtered", ()) if each.reward is not None]
 
 
 class RolloutLoop:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from freewheel.config.recipe import Recipe
 from freewheel.controller.checkpointer import Checkpointer
-from freewheel.controller.rollout_loop import RolloutBatch, RolloutLoop
+from freewheel.controller.rollout_loop import RolloutLoop
 from freewheel.controller.step_plan import plan_step
 from freewheel.engines.router import Router, TokenCounts
 from freewheel.monitoring.batch_metrics import batch_metrics
@@ -18,6 +18,7 @@ from freewheel.monitoring.step_times import StepTimes
 from freewheel.monitoring.usage import REPORT_EVERY_STEPS, UsageCounter
 from freewheel.records import Episode, StepRecord, StepResult
 from freewheel.rewards.solved import SolvedRule, SolvedUnclear, parts_of
+from freewheel.schedule.rollout_batch import RolloutBatch
 from freewheel.schedule.scheduler import Batch
 from freewheel.startup.score_conditions import ScoreConditions
 from freewheel.store.run_store import RunStore

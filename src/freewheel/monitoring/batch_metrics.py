@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import get_args
 
-from freewheel.controller.rollout_loop import RolloutBatch
 from freewheel.monitoring.health.history import SELF_PLAY
 from freewheel.monitoring.usage import UsageCounter, tool_metrics
 from freewheel.records import Ending, Episode, StepRecord
+from freewheel.schedule.rollout_batch import RolloutBatch
 from freewheel.store.episodes import DROPPED
 
 CLIPPED_SHARE = 0.04

@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from freewheel.config.recipe import Recipe
-from freewheel.controller.rollout_loop import RolloutBatch
 from freewheel.errors import RunError, suggest
+from freewheel.schedule.rollout_batch import RolloutBatch
 from freewheel.store.run_store import RunStore
 
 WARN_AFTER_STEPS = 3

@@ -159,7 +159,7 @@ class Scheduler:
             self._new_slot_id(), self._new_group(source), NEVER, False, final_state="unused", is_probe=True
         )
 
-    def take(self) -> Batch | None:
+    def take_batch(self) -> Batch | None:
         """The next batch, if the trainer may step now. Call it only once the last step is published."""
         now = self._clock()
         asked_at = self._asked_at = now if self._asked_at is None else self._asked_at

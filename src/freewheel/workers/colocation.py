@@ -2,11 +2,12 @@
 
 import asyncio
 
-from freewheel.controller.rollout_loop import RolloutBatch, RolloutLoop
+from freewheel.controller.rollout_loop import RolloutLoop
 from freewheel.engines.remote import WorkerEngine
 from freewheel.engines.router import Router
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.schedule.colocation_policy import ColocationPolicy
+from freewheel.schedule.rollout_batch import RolloutBatch
 from freewheel.workers.colocated_engines import ColocatedEngines
 
 
