@@ -13,7 +13,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
-from freewheel.store.files import built_aside
+from freewheel.store.files import atomic_folder
 
 QWEN3 = {
     "model_type": "qwen3",
@@ -89,7 +89,7 @@ class Setup:
     def model(self, shape: str) -> Path:
         folder = self.scratch / shape
         if not folder.is_dir():
-            with built_aside(folder) as partial:
+            with atomic_folder(folder) as partial:
                 self._save_model(SHAPES[shape], partial)
         return folder
 

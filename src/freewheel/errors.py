@@ -1,4 +1,4 @@
-"""The ways a command or a score can go wrong. Each carries a message that is complete without a traceback."""
+"""The errors that users see. Each carries a message that is complete without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -19,6 +19,7 @@ class Unscored(Exception):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that points from a wrong name to the right ones."""
     names = sorted(choices)
-    if nearest := difflib.get_close_matches(word, names, n=1):
+    nearest = difflib.get_close_matches(word, names, n=1)
+    if nearest:
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(names)}." if names else "There are none."

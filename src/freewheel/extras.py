@@ -8,6 +8,7 @@ from freewheel.errors import InputError
 
 
 def need(module: str, extra: str, purpose: str) -> Any:
+    """Import a module of an optional extra, or say which extra to install for `purpose`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -15,7 +16,7 @@ def need(module: str, extra: str, purpose: str) -> Any:
 
 
 def need_installed(module: str, extra: str, purpose: str) -> None:
-    """For one that only workers will import."""
+    """Like `need`, without importing: for a module that only workers will import."""
     if find_spec(module) is None:
         raise _missing(module, extra, purpose, "it is not installed")
 

@@ -1,4 +1,4 @@
-"""Makes plain JSON of what users' code hands over, so that it can be sent and stored."""
+"""Turns values from users' code into plain JSON, so that they can be sent and stored."""
 
 import json
 import reprlib

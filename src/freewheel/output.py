@@ -1,4 +1,4 @@
-"""Standard output and error for work that must go on, whatever becomes of them."""
+"""Standard output and error that can't stop a run, even when they are closed, full or not being read."""
 
 import io
 import os
@@ -10,43 +10,46 @@ from typing import Any
 
 from freewheel.redaction import KNOWN
 
-PATIENCE_SECONDS = 1.0
+WAIT_SECONDS = 1.0
 
 
-class _Descriptor(io.RawIOBase):
+class _LossyWriter(io.RawIOBase):
     """Drops what can't be written: to a closed pipe or terminal, a full disk, or a reader that has paused."""
 
-    def __init__(self, number: int) -> None:
-        self._number = number
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
         self._is_stalled = False
 
     def writable(self) -> bool:
         return True
 
     def fileno(self) -> int:
-        return self._number
+        return self._descriptor
 
     def isatty(self) -> bool:
-        return os.isatty(self._number)
+        return os.isatty(self._descriptor)
 
     def write(self, data: Any) -> int:
         rest = bytes(data)
         try:
-            while rest and self._has_room():
-                rest = rest[os.write(self._number, rest[: select.PIPE_BUF]) :]
+            while rest and self._is_writable():
+                written = os.write(self._descriptor, rest[: select.PIPE_BUF])
+                rest = rest[written:]
         except BrokenPipeError:
-            _discard(self._number)  # or a program that a tool starts would die of SIGPIPE
+            _redirect_to_null(self._descriptor)  # or a program that a tool starts would die of SIGPIPE
         except OSError:
             pass
         return len(data)
 
-    def _has_room(self) -> bool:
-        _, ready, _ = select.select([], [self._number], [], 0 if self._is_stalled else PATIENCE_SECONDS)
+    def _is_writable(self) -> bool:
+        _, ready, _ = select.select([], [self._descriptor], [], 0 if self._is_stalled else WAIT_SECONDS)
         self._is_stalled = not ready
         return bool(ready)
 
 
-class _Stream(io.TextIOWrapper):
+class _RedactingStream(io.TextIOWrapper):
+    """Hides known secrets in whatever is printed."""
+
     def write(self, text: str) -> int:
         super().write(KNOWN.hide(text))
         return len(text)
@@ -63,7 +66,7 @@ def unfailing_output() -> Iterator[None]:
         stream = getattr(sys, name)
         if stream is getattr(sys, f"__{name}__"):
             replaced[name] = stream
-            setattr(sys, name, _take_over(number, stream))
+            setattr(sys, name, _wrap_stream(number, stream))
     try:
         yield
     finally:
@@ -78,18 +81,20 @@ def _fill_closed_descriptors() -> None:
         try:
             os.fstat(number)
         except OSError:
-            _discard(number)
+            _redirect_to_null(number)
 
 
-def _take_over(number: int, stream: Any) -> _Stream:
+def _wrap_stream(number: int, stream: Any) -> _RedactingStream:
     _fill_closed_descriptors()
     with suppress(AttributeError, OSError, ValueError):  # it is None if the process started without it
         stream.flush()
-    buffer = io.BufferedWriter(_Descriptor(number))
-    return _Stream(buffer, getattr(stream, "encoding", "utf-8"), "backslashreplace", line_buffering=True)
+    buffer = io.BufferedWriter(_LossyWriter(number))
+    return _RedactingStream(
+        buffer, getattr(stream, "encoding", "utf-8"), "backslashreplace", line_buffering=True
+    )
 
 
-def _discard(number: int) -> None:
+def _redirect_to_null(number: int) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     if null == number:
         os.set_inheritable(number, True)

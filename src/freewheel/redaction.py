@@ -48,6 +48,8 @@ _SEPARATORS = re.compile(r"""[\s/?&#=:@,;"'()\[\]{}<>]+""")
 
 
 class Secrets:
+    """Secret values to find and hide in text, each also in its URL-encoded and JSON-escaped form."""
+
     def __init__(self, values: Iterable[str] = ()) -> None:
         self._values: set[str] = set()
         self._pattern: re.Pattern[str] | None = None
@@ -84,9 +86,9 @@ class Secrets:
         if self._pattern is None:
             return value
         if isinstance(value, dict):
-            return {key: self.hide_in(each) for key, each in value.items()}
+            return {key: self.hide_in(child) for key, child in value.items()}
         if isinstance(value, list | tuple):
-            return [self.hide_in(each) for each in value]
+            return [self.hide_in(child) for child in value]
         return self.hide(value) if isinstance(value, str) else value
 
 
@@ -105,11 +107,11 @@ def secrets_in(name: str, text: str) -> set[str]:
     for piece in _SEPARATORS.split(" ".join(words)):
         if _looks_random(piece) and len(piece) >= (16 if is_prose else 8):
             found.add(piece)
-    return {each for each in found if len(each) >= SHORTEST}
+    return {secret for secret in found if len(secret) >= SHORTEST}
 
 
 def secrets_in_environment() -> set[str]:
-    """Most variables are harmless, so only those count that say what they are."""
+    """Most variables are harmless, so only those count whose name or form marks them as secret."""
     return {
         secret
         for name, text in os.environ.items()
@@ -120,25 +122,26 @@ def secrets_in_environment() -> set[str]:
 
 
 def without_credentials(value: Any, name: str = "") -> Any:
-    """Settings as they bear on scores, which a new key or password doesn't change."""
+    """Settings with their keys and passwords hidden, so that changing one doesn't count as a change."""
     if isinstance(value, dict):
-        return {key: without_credentials(each, str(key)) for key, each in value.items()}
+        return {key: without_credentials(child, str(key)) for key, child in value.items()}
     if isinstance(value, list):
-        flags = [each if str(each).startswith("--") and "=" not in each else name for each in ["", *value]]
-        return [*map(without_credentials, value, flags)]
+        # In ["--api-key", "..."] the flag names the value that follows it.
+        names = [word if str(word).startswith("--") and "=" not in word else name for word in ["", *value]]
+        return [*map(without_credentials, value, names)]
     # An environment's `secret` alone may be what its agent has to find out.
     if isinstance(value, str) and name.lower() not in ("secret", "key"):
         return Secrets(filter(None, _labelled(name, value))).hide(value)
     return value
 
 
-def name_url(url: str) -> str:
-    """Without its user, password and query."""
+def redacted_url(url: str) -> str:
+    """A URL that is safe to show: without its user, password and query."""
     return re.sub(r"(?<=://)[^/]*@|[?#].*", "", url)
 
 
-def name_command(command: Sequence[str]) -> str:
-    """Its program and its files, without the other arguments."""
+def redacted_command(command: Sequence[str]) -> str:
+    """A command that is safe to show: its program and its files, without the other arguments."""
     files = [word for word in command[1:] if os.path.isfile(word)]
     return " ".join([command[0], *map(os.path.basename, files)])
 
@@ -189,4 +192,4 @@ def _is_a_label(word: str) -> bool:
 
 
 KNOWN = Secrets(secrets_in_environment())
-"""Those of this process: of its environment, and of every recipe that it has loaded."""
+"""The secrets of this process's environment, and of every recipe that it has loaded."""

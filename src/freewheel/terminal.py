@@ -1,4 +1,4 @@
-"""Keeps text from models, tasks and tools from commanding a terminal, or showing a secret on it."""
+"""Keeps text from models, tasks and tools from sending control codes to a terminal, or showing a secret."""
 
 import re
 

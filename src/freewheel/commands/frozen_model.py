@@ -18,7 +18,7 @@ from freewheel.rollout.task_source import TaskSources
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.worker import Worker
 from freewheel.startup.starting_model import ModelInfo, StartingModel
-from freewheel.store.checkpoints import held
+from freewheel.store.checkpoints import keep_checkpoint
 from freewheel.workers.startup import hire
 
 Result = TypeVar("Result")
@@ -44,7 +44,7 @@ async def frozen_model(
     recipe: Recipe, plays: Sequence[tuple[PlaySettings, SamplingSettings]], cleanup: AsyncExitStack
 ) -> FrozenModel:
     """The model that training would start from, with a player for each of `plays`."""
-    cleanup.enter_context(held(Path(recipe.model.name)))
+    cleanup.enter_context(keep_checkpoint(Path(recipe.model.name)))
     task_sources, teachers = TaskSources(), recipe.warm_start.sources if recipe.warm_start else []
     sources = [await task_sources.load(settings) for settings in recipe.source if settings.name in teachers]
     played = [(await task_sources.load(settings), sampling) for settings, sampling in plays]

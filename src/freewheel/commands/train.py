@@ -155,7 +155,7 @@ async def _secure_inputs(run_store: RunStore, cast: RunContext) -> None:
     dtype = cast.manager.known_placement.trainer.dtype
     PinnedModel(dtype, reference.revision if reference else "").write(run_store.folder)
     start = None
-    if cast.recipe.needs_its_start:
+    if cast.recipe.needs_starting_model:
         await asyncio.to_thread(keep_start, cast.model, run_store.folder)
         start = None if kept_start(run_store.folder) else cast.model.folder
     found = await asyncio.to_thread(cast.algorithm_inputs.fingerprint, start)
@@ -171,7 +171,7 @@ async def _train(
     """Stint after stint, each from what the folder holds, until one ends in anything but a stall."""
     restarts, attempt = Restarts(recipe.health.max_restarts, run_store.journal), None
     try:
-        run_store.folder.reserve_room()
+        run_store.folder.reserve_disk_space()
         while True:
             attempt = RunAttempt(recipe, run_store, cast, hired, restarts, guard)
             try:

@@ -12,15 +12,14 @@ from freewheel.errors import InputError, suggest
 def name_entries(table: dict[str, Any]) -> None:
     """Name the sources after their environments, and the evaluations `val`, where the file doesn't."""
     for source in entries(table, "source"):
-        last_word = Path(str(source.get("env", "agent" if "agent" in source else "source"))).name.rpartition(
-            ":"
-        )[2]
+        reference = str(source.get("env", "agent" if "agent" in source else "source"))
+        last_word = Path(reference).name.rpartition(":")[2]
         source.setdefault("name", re.sub(r"^\d|[^\w-]", "_", last_word.lower()) or "source")
     for evaluation in entries(table, "eval"):
         evaluation.setdefault("name", "val")
 
 
-def disinherit(table: dict[str, Any]) -> None:
+def drop_inherited(table: dict[str, Any]) -> None:
     """Drop what a resolved recipe only inherited, so that an override reaches all that it did before."""
 
     def drop(own: dict[str, Any], inherited: dict[str, Any]) -> None:
@@ -34,8 +33,9 @@ def disinherit(table: dict[str, Any]) -> None:
         drop(evaluation, inherited_limits(table) | inherited)
     for source in sources.values():
         drop(source, inherited_limits(table))
-    if (name := (algorithm := _section(table, "algorithm")).get("name")) in PRESETS:
-        drop(algorithm, AlgorithmSettings(name=name).model_dump(exclude={"name"}))
+    algorithm = _section(table, "algorithm")
+    if algorithm.get("name") in PRESETS:
+        drop(algorithm, AlgorithmSettings(name=algorithm["name"]).model_dump(exclude={"name"}))
 
 
 def inherit(table: dict[str, Any]) -> None:
@@ -72,7 +72,7 @@ def _from_source(evaluation: dict[str, Any], sources: dict[str, dict[str, Any]])
             f"eval.{evaluation['name']}.source: no source is named '{wanted}'. {suggest(wanted, sources)}"
         )
     source = sources[wanted]
-    # Tasks are never inherited: an evaluation would then score the training set unawares.
+    # Tasks are never inherited: an evaluation would then score the training set by accident.
     inherited = set(PlaySettings.model_fields) - {"name", "tasks", "split"}
     if any(evaluation.get(key) and evaluation[key] != source.get(key) for key in ("env", "agent")):
         inherited -= {"options", "columns", "reward", "env", "agent", "variables", "mcp"}

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from freewheel.config import variables
 from freewheel.config.call_limits import check_call_limits
-from freewheel.config.inheritance import disinherit, inherit, name_entries
+from freewheel.config.inheritance import drop_inherited, inherit, name_entries
 from freewheel.config.metric_names import check_best_metric
 from freewheel.config.overrides import Overrides, apply_overrides
 from freewheel.config.paths import anchor_paths
@@ -29,7 +29,7 @@ BUILT_IN = Path(__file__).parent.parent / "recipes"
 def load_recipe(
     reference: str | os.PathLike[str], overrides: Overrides = (), *, plays: bool = True
 ) -> Recipe:
-    """For a command that `plays` no episode, only the variables of `[model]` have to be set."""
+    """For a command that runs no episode, pass `plays=False`: only the variables of `[model]` must be set."""
     path = _locate(os.fspath(reference))
     text = read_text(path)
     try:
@@ -46,7 +46,8 @@ def load_recipe(
         inherit(table)
         if table.get("warm_start") is False:  # the one way for an override to take a section away
             del table["warm_start"]
-        if isinstance(run := table.setdefault("run", {}), dict):
+        run = table.setdefault("run", {})
+        if isinstance(run, dict):
             run.setdefault("dir", _fresh_run_dir(path.stem))
         recipe = _validate(table)
         is_stored = (path.parent / "episodes.db").is_file()
@@ -69,7 +70,7 @@ def _parse(text: str, folder: Path) -> dict[str, Any]:
     if text.startswith(RESOLVED_HEADER):
         follow_project(table, folder)
         find_modules(table, folder)
-        disinherit(table)
+        drop_inherited(table)
     anchor_paths(table, folder)
     return table
 

@@ -8,25 +8,26 @@ from freewheel.errors import InputError, suggest
 from freewheel.records import Ending
 
 PARTS = "reward_parts/"
-OF_EPISODES = [
+EPISODE_METRICS = [
     *"reward reward_std reward_error informative_groups turns action_tokens tool_calls invalid_calls".split(),
     *"reward_clipped reward_clipped_std reward_clipped_error".split(),
     *(f"ending/{ending}" for ending in get_args(Ending)),
 ]
-OF_AUDITS = "audit audit_std audited audit_failed".split()
-OF_SOURCES = "episodes scored seconds stale filtered failed self_play".split()
-OF_STEPS = """
+AUDIT_METRICS = "audit audit_std audited audit_failed".split()
+SOURCE_METRICS = "episodes scored seconds stale filtered failed self_play".split()
+STEP_METRICS = """
     episodes backward_episodes tokens packed_tokens loss grad_norm lr entropy clip_fraction corrected_fraction
     reference_kl segments baseline_residual expert_load_max experts_idle route_disagreement non_finite_updates
     tasks_first_solved value_loss value_mean explained_variance staleness_mean staleness_max mismatch_kl
     mismatch_max drift_kl cache_drift_kl cache_drift_max curriculum
 """.split()
-OF_SCORES = "reward reward_low reward_high episodes failed".split()
+SCORE_METRICS = "reward reward_low reward_high episodes failed".split()
 
 
 def check_best_metric(recipe: Recipe) -> None:
     """Reward parts and the values of a task's columns are known only once the environment is loaded."""
-    if (metric := recipe.checkpoint.best) is None:
+    metric = recipe.checkpoint.best
+    if metric is None:
         return
     known = _names(recipe, metric)
     is_part = any(metric.startswith(name.removesuffix("reward") + PARTS) for name in known)
@@ -35,14 +36,16 @@ def check_best_metric(recipe: Recipe) -> None:
 
 
 def _names(recipe: Recipe, metric: str) -> set[str]:
-    names = {f"train/{name}" for name in (*OF_EPISODES, *OF_AUDITS, *OF_STEPS)}
+    names = {f"train/{name}" for name in (*EPISODE_METRICS, *AUDIT_METRICS, *STEP_METRICS)}
     for source in recipe.source:
-        names |= {f"source/{source.name}/{name}" for name in (*OF_EPISODES, *OF_AUDITS, *OF_SOURCES)}
+        names |= {
+            f"source/{source.name}/{name}" for name in (*EPISODE_METRICS, *AUDIT_METRICS, *SOURCE_METRICS)
+        }
     for evaluation in recipe.eval:
         scope = f"eval/{evaluation.name}"
-        names |= {f"{scope}/{name}" for name in (*OF_EPISODES, *OF_SCORES, *_pass_rates(evaluation))}
+        names |= {f"{scope}/{name}" for name in (*EPISODE_METRICS, *SCORE_METRICS, *_pass_rates(evaluation))}
         value = metric.split("/")[-2]
-        names |= {f"{scope}/by/{column}/{value}/{name}" for column in evaluation.by for name in OF_SCORES}
+        names |= {f"{scope}/by/{column}/{value}/{name}" for column in evaluation.by for name in SCORE_METRICS}
     return names
 
 

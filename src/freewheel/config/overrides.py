@@ -17,7 +17,8 @@ def apply_overrides(table: dict[str, Any], overrides: Overrides) -> None:
         overrides = [overrides]
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides)
     changes = list(pairs)
-    algorithm, name = table.get("algorithm"), dict(changes).get("algorithm.name")
+    algorithm = table.get("algorithm")
+    name = dict(changes).get("algorithm.name")
     if isinstance(algorithm, dict) and name not in (None, preset_name(algorithm)):
         # The file's own parts were chosen for its own preset.
         table["algorithm"] = {key: value for key, value in algorithm.items() if key in APART_FROM_PRESETS}
@@ -45,7 +46,8 @@ def _assign(table: dict[str, Any], key: str, value: Any) -> None:
         if isinstance(node, list):
             node = _entry(node, part, key)
         else:
-            node = node.setdefault(part, [] if depth == 0 and part in ("source", "eval") else {})
+            is_list = depth == 0 and part in ("source", "eval")
+            node = node.setdefault(part, [] if is_list else {})
         if not isinstance(node, dict | list):
             raise InputError(f"Override {key}: '{part}' is a value, so it has no keys.")
     if isinstance(node, list):

@@ -35,20 +35,22 @@ def follow(path: str, old_run: Path, new_run: Path) -> str:
     return str(next(filter(os.path.exists, candidates), path))
 
 
-def rewrite_paths(table: dict[str, Any], place: Callable[[str], str]) -> None:
-    def code(reference: str) -> str:
+def rewrite_paths(table: dict[str, Any], relocate: Callable[[str], str]) -> None:
+    """Pass each setting that is a path through `relocate`, in place."""
+
+    def code_reference(reference: str) -> str:
         file, colon, name = reference.rpartition(":")
-        return f"{place(file)}{colon}{name}" if file.endswith(".py") else reference
+        return f"{relocate(file)}{colon}{name}" if file.endswith(".py") else reference
 
-    def model(name: str) -> str:
+    def model_name(name: str) -> str:
         is_folder = name.startswith((".", "~")) or (
-            name not in (TINY, TINY_MOE, "") and os.path.isdir(place(name))
+            name not in (TINY, TINY_MOE, "") and os.path.isdir(relocate(name))
         )
-        return place(name) if is_folder else name
+        return relocate(name) if is_folder else name
 
-    def word(text: Any) -> Any:
-        is_file = isinstance(text, str) and ("." in text or "/" in text) and os.path.isfile(place(text))
-        return place(text) if is_file else text
+    def file_argument(text: Any) -> Any:
+        is_file = isinstance(text, str) and ("." in text or "/" in text) and os.path.isfile(relocate(text))
+        return relocate(text) if is_file else text
 
     def rewrite(section: Any, key: str, change: Callable[[str], str]) -> None:
         value = section.get(key) if isinstance(section, dict) else None
@@ -57,28 +59,29 @@ def rewrite_paths(table: dict[str, Any], place: Callable[[str], str]) -> None:
 
     def rewrite_command(section: Any, key: str) -> None:
         if isinstance(section, dict) and isinstance(section.get(key), list):
-            section[key] = [*map(word, section[key])]
+            section[key] = [*map(file_argument, section[key])]
 
-    rewrite(table.get("run"), "dir", place)
-    rewrite(table.get("model"), "name", model)
-    rewrite(table.get("algorithm"), "advantage", code)
-    rewrite(table.get("algorithm"), "objective", code)
-    rewrite(table.get("algorithm"), "value_head", place)
-    rewrite(table.get("algorithm"), "reference", model)
-    rewrite(table.get("warm_start"), "data", place)
+    rewrite(table.get("run"), "dir", relocate)
+    rewrite(table.get("model"), "name", model_name)
+    rewrite(table.get("algorithm"), "advantage", code_reference)
+    rewrite(table.get("algorithm"), "objective", code_reference)
+    rewrite(table.get("algorithm"), "value_head", relocate)
+    rewrite(table.get("algorithm"), "reference", model_name)
+    rewrite(table.get("warm_start"), "data", relocate)
     for worker in ("engine", "evaluator"):
-        rewrite(table.get(worker), "program", lambda name: word(name) if "/" in name else name)
+        rewrite(table.get(worker), "program", lambda name: file_argument(name) if "/" in name else name)
     envs: dict[object, object] = {
         str(source["name"]): source.get("env") for source in entries(table, "source")
     }
     envs[None] = next(iter(envs.values()), None)
     for entry in entries(table, "source") + entries(table, "eval"):
-        rewrite(entry, "tasks", lambda path: path if path.startswith(HUB_PREFIX) else place(path))
-        rewrite(entry, "env", code)
-        rewrite(entry, "agent", code)
+        rewrite(entry, "tasks", lambda path: path if path.startswith(HUB_PREFIX) else relocate(path))
+        rewrite(entry, "env", code_reference)
+        rewrite(entry, "agent", code_reference)
         rewrite_command(entry, "agent")
-        for server in entry["mcp"] if isinstance(entry.get("mcp"), list) else []:
-            rewrite_command(server, "command")
+        if isinstance(entry.get("mcp"), list):
+            for server in entry["mcp"]:
+                rewrite_command(server, "command")
         env = entry.get("env", envs.get(entry.get("source") and str(entry["source"])))
         for option in PATH_OPTIONS.get(str(env), ()):
-            rewrite(entry.get("options"), option, place)
+            rewrite(entry.get("options"), option, relocate)

@@ -26,6 +26,8 @@ from freewheel.errors import suggest
 
 
 class Recipe(Section):
+    """Every setting of a run, validated as a whole. It is frozen, so any part of a run can share it."""
+
     run: RunSettings = RunSettings()
     model: ModelSettings
     lora: LoraSettings | None = None
@@ -51,7 +53,8 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _batch_holds_whole_groups(self) -> Self:
-        batch, group = self.trainer.batch_size, self.rollout.group_size
+        batch = self.trainer.batch_size
+        group = self.rollout.group_size
         if batch % group:
             nearest = max(1, round(batch / group)) * group
             raise ValueError(
@@ -84,7 +87,7 @@ class Recipe(Section):
                     f"warm_start.source: no source is named '{wanted}'. {suggest(wanted, names)}"
                 )
         parts = (self.checkpoint.best or "train/").split("/")
-        known = {"eval": [each.name for each in self.eval], "source": names}.get(parts[0])
+        known = {"eval": [evaluation.name for evaluation in self.eval], "source": names}.get(parts[0])
         if known is not None and parts[1] not in known:
             raise ValueError(
                 f"checkpoint.best: no {parts[0]} is named '{parts[1]}'. {suggest(parts[1], known)}"
@@ -92,7 +95,7 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
-    def _weights_can_travel(self) -> Self:
+    def _weight_sync_is_possible(self) -> Self:
         engine = self.engine
         if engine.weights == "memory" and (engine.is_server or self.cluster.address):
             raise ValueError(
@@ -102,7 +105,8 @@ class Recipe(Section):
             raise ValueError('a server takes LoRA adapters only from disk. Set engine.weights = "disk".')
         if engine.keep_cache_syncs and engine.is_server:
             raise ValueError("engine.keep_cache_syncs is only for embedded engines. Leave it out.")
-        for url, count in Counter(each.rstrip("/") for each in engine.urls + self.evaluator.urls).items():
+        urls = Counter(url.rstrip("/") for url in engine.urls + self.evaluator.urls)
+        for url, count in urls.items():
             if count > 1:
                 raise ValueError(
                     f"{url} is named twice in engine.urls and evaluator.urls, but a server holds one version "
@@ -116,7 +120,7 @@ class Recipe(Section):
         return self.schedule.mode != "async" or self.engine.workers == 0
 
     @property
-    def needs_its_start(self) -> bool:
+    def needs_starting_model(self) -> bool:
         """Whether a resume needs the starting model too, to adapt it or as the reference."""
         return self.lora is not None or (self.algorithm.kl_weight > 0 and self.algorithm.reference is None)
 

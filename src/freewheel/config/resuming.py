@@ -20,8 +20,8 @@ from freewheel.redaction import HIDDEN
 def load_resumed(path: Path, overrides: Overrides) -> Recipe:
     stored = load_recipe(path, plays=False)
     changed = load_recipe(path, overrides)
-    for (key, old), (_, new) in zip(_fixed(stored), _fixed(changed), strict=True):
-        if not _is_kept(old, new):
+    for (key, old), (_, new) in zip(_fixed_settings(stored), _fixed_settings(changed), strict=True):
+        if not _is_unchanged(old, new):
             raise InputError(
                 f"A resume can't change {key}: the run's checkpoints and log depend on it. "
                 "Export the run, and start a new one from that."
@@ -34,33 +34,34 @@ def describe_changes(old: Recipe, new: Recipe) -> list[str]:
     tables = [written_table(old), written_table(new)]
     before, after = (dict(flatten(table)) for table in tables)
     shown_before, shown_after = map(shareable_settings, tables)
-    names = {
-        key: name
-        for table in tables
-        for (key, _), (name, _) in zip(flatten(table), flatten(with_shown_keys(table)), strict=True)
-    }
+    shown_keys = {}
+    for table in tables:
+        for (key, _), (shown_key, _) in zip(flatten(table), flatten(with_shown_keys(table)), strict=True):
+            shown_keys[key] = shown_key
     sentences = []
     for key in sorted((before.keys() | after.keys()) - {"run.dir"}):
         if before.get(key) != after.get(key):
             was = repr(shown_before.get(key))
             now = repr(shown_after.get(key))
-            can_tell = was != now and HIDDEN not in was + now
-            sentences.append(f"{key} is {now}, and was {was}." if can_tell else f"{names[key]} has changed.")
+            if was != now and HIDDEN not in was + now:
+                sentences.append(f"{key} is {now}, and was {was}.")
+            else:
+                sentences.append(f"{shown_keys[key]} has changed.")
     return sentences
 
 
-def _is_kept(old: Any, new: Any) -> bool:
+def _is_unchanged(old: Any, new: Any) -> bool:
     """Whether it is the same, or differs only in where to find a file or folder that has gone."""
     if isinstance(old, BaseModel) and isinstance(new, BaseModel):
-        return all(_is_kept(value, getattr(new, key)) for key, value in old)
+        return all(_is_unchanged(value, getattr(new, key)) for key, value in old)
     if isinstance(old, list | tuple) and isinstance(new, list | tuple):
-        return len(old) == len(new) and all(map(_is_kept, old, new))
+        return len(old) == len(new) and all(map(_is_unchanged, old, new))
     if isinstance(old, str) and isinstance(new, str) and os.path.isabs(old) and os.path.isabs(new):
         return old == new or not os.path.exists(old.rpartition(":")[0] if is_plugin(old) else old)
     return bool(old == new)
 
 
-def _fixed(recipe: Recipe) -> Iterator[tuple[str, Any]]:
+def _fixed_settings(recipe: Recipe) -> Iterator[tuple[str, Any]]:
     algorithm = recipe.algorithm
     yield "run.dir", recipe.run.dir
     yield "run.seed", recipe.run.seed

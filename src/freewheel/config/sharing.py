@@ -30,7 +30,7 @@ def _without_folders(text: str) -> str:
 
 
 _name = _matching(r"[\w.:+/-]*")
-_PLAY_RULES = {
+_SOURCE_RULES = {
     "name": _name,
     "source": _name,
     "env": _without_folders,
@@ -57,7 +57,7 @@ ALLOWED: dict[str, Callable[[str], str]] = {
     "checkpoint.best": _name,
     "eval.by[]": _name,
     **{f"{worker}.devices[]": _name for worker in ("trainer", "engine", "evaluator")},
-    **{f"{section}.{key}": rule for section in ("source", "eval") for key, rule in _PLAY_RULES.items()},
+    **{f"{section}.{key}": rule for section in ("source", "eval") for key, rule in _SOURCE_RULES.items()},
 }
 """The free-text settings that may be shown, and in which form. `[]` is a list's items."""
 
@@ -75,8 +75,8 @@ def with_shown_keys(node: Any, location: Location = ()) -> Any:
     if not isinstance(node, dict):
         return node
     shown = {}
-    for place, (key, child) in enumerate(node.items(), start=1):
-        name = f"{HIDDEN}{place}" if _is_hidden_key(location, str(key)) else key
+    for position, (key, child) in enumerate(node.items(), start=1):
+        name = f"{HIDDEN}{position}" if _is_hidden_key(location, str(key)) else key
         shown[name] = with_shown_keys(child, (*location, str(key)))
     return shown
 
@@ -127,7 +127,9 @@ def has_private_settings(table: dict[str, Any]) -> bool:
     plain = as_json(table)
     if with_shown_keys(plain) != plain:
         return True
-    return any(is_private(at) and _shown(at, value) == HIDDEN for at, value in values_of(plain))
+    return any(
+        is_private(location) and _shown(location, value) == HIDDEN for location, value in values_of(plain)
+    )
 
 
 def flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -135,9 +137,10 @@ def flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
     for key, value in table.items():
         if key in ("source", "eval") and not prefix and isinstance(value, list):
             value = {entry.get("name"): entry for entry in value if isinstance(entry, dict)}
-        yield from (
-            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
-        )
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def values_of(node: Any, location: Location = ()) -> Iterator[tuple[Location, Any]]:
@@ -169,8 +172,8 @@ def _shown(location: Location, value: Any) -> Any:
         return value if field and value in _choices(field.annotation) else HIDDEN
     if not is_private(location):
         return value
-    is_named_so = any(may_name_a_secret(part) for part in location[2:] if isinstance(part, str))
-    return HIDDEN if is_named_so or abs(value) > LARGEST_OPTION else value
+    is_named_secret = any(may_name_a_secret(part) for part in location[2:] if isinstance(part, str))
+    return HIDDEN if is_named_secret or abs(value) > LARGEST_OPTION else value
 
 
 def _is_hidden_key(table: Location, key: str) -> bool:
@@ -195,23 +198,28 @@ def _find(location: Location) -> tuple[str, FieldInfo | None]:
         if isinstance(part, str):
             names.append(part)
             field = section.model_fields.get(part)
-            kinds = _parts(field.annotation) if field else ()
+            kinds = _nested_types(field.annotation) if field else ()
             sections = (kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel))
             section = next(sections, None)
     return ".".join(names), field
 
 
-def _parts(annotation: Any) -> Iterator[Any]:
+def _nested_types(annotation: Any) -> Iterator[Any]:
     """A type, and those of the values that it holds."""
     yield annotation
     arguments = get_args(annotation)
     for argument in arguments[1:] if get_origin(annotation) is dict else arguments:
-        yield from _parts(argument)
+        yield from _nested_types(argument)
 
 
 def _takes_any_text(annotation: Any) -> bool:
-    return any(kind is str or kind is Any for kind in _parts(annotation))
+    return any(kind is str or kind is Any for kind in _nested_types(annotation))
 
 
 def _choices(annotation: Any) -> list[Any]:
-    return [each for kind in _parts(annotation) if get_origin(kind) is Literal for each in get_args(kind)]
+    return [
+        choice
+        for kind in _nested_types(annotation)
+        if get_origin(kind) is Literal
+        for choice in get_args(kind)
+    ]

@@ -52,55 +52,62 @@ def follow_project(table: dict[str, Any], run: Path) -> dict[str, str]:
     old_run = Path(section.pop("dir"))
     moves = {}
 
-    def place(path: str) -> str:
-        if (found := follow(path, old_run, run.resolve())) != path:
+    def relocate(path: str) -> str:
+        found = follow(path, old_run, run.resolve())
+        if found != path:
             moves[path] = found
         return found
 
     if old_run.is_absolute() and old_run.resolve() != run.resolve():
-        rewrite_paths(table, place)
+        rewrite_paths(table, relocate)
     section["dir"] = os.path.abspath(run)
     return moves
 
 
 def find_modules(table: dict[str, Any], run: Path) -> None:
     """Let `module:Class` find the project's module from any working folder."""
-    for entry in entries(table, "source") + entries(table, "eval") if _is_run(run) else ():
-        origin, colon, _ = str(entry.get("env") or entry.get("agent")).rpartition(":")
-        module = origin.partition(".")[0]
-        if not colon or origin.endswith(".py") or not module.isidentifier():
+    if not _is_run(run):
+        return
+    parents = [str(folder) for folder in run.resolve().parents]
+    for entry in entries(table, "source") + entries(table, "eval"):
+        module, colon, _ = str(entry.get("env") or entry.get("agent")).rpartition(":")
+        package = module.partition(".")[0]
+        if not colon or module.endswith(".py") or not package.isidentifier():
             continue
-        homes = [str(folder) for folder in run.resolve().parents]
-        home = next((each for each in homes if _holds(each, origin)), None)
-        if home and home not in sys.path:
+        project = next((folder for folder in parents if _has_module(folder, module)), None)
+        if project and project not in sys.path:
             # After what is installed, but before the working folder, which may be the project's original.
-            is_in_cwd = os.getcwd() in sys.path
-            sys.path.insert(sys.path.index(os.getcwd()) if is_in_cwd else len(sys.path), home)
+            position = sys.path.index(os.getcwd()) if os.getcwd() in sys.path else len(sys.path)
+            sys.path.insert(position, project)
 
 
 def moved_paths(run: Path) -> dict[str, str]:
     with suppress(OSError, ValueError):  # whatever loads the recipe says what is wrong with it
-        return follow_project(parse_stored((run / "recipe.toml").read_text(encoding="utf-8")), run)
+        return follow_project(_read_stored(run), run)
     return {}
 
 
 def is_a_copy(run: Path) -> bool:
     """Whether the folder in which it last ran is another, and still holds a run."""
-    original = Path(parse_stored((run / "recipe.toml").read_text(encoding="utf-8"))["run"].get("dir", run))
+    original = Path(_read_stored(run)["run"].get("dir", run))
     return _is_run(original) and not original.samefile(run)
 
 
 def starting_folder(run: Path) -> Path | None:
     """Where the run's `model.name` is now, if that is a folder."""
     with suppress(OSError, ValueError, KeyError):
-        table = parse_stored((run / "recipe.toml").read_text(encoding="utf-8"))
+        table = _read_stored(run)
         follow_project(table, run)
         folder = Path(table["model"]["name"])
         return folder if folder.is_absolute() and folder.is_dir() else None
     return None
 
 
-def _holds(folder: str, module: str) -> bool:
+def _read_stored(run: Path) -> dict[str, Any]:
+    return parse_stored((run / "recipe.toml").read_text(encoding="utf-8"))
+
+
+def _has_module(folder: str, module: str) -> bool:
     stem = os.path.join(folder, *module.split("."))
     return os.path.isfile(f"{stem}.py") or os.path.isfile(os.path.join(stem, "__init__.py"))
 

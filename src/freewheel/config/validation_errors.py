@@ -1,4 +1,4 @@
-"""Turns pydantic's complaints into one sentence that names the key."""
+"""Turns pydantic's validation errors into one sentence that names the key."""
 
 from typing import Any, get_args
 
@@ -23,13 +23,14 @@ PATTERN_ADVICE = {
 def explain(error: ValidationError, model: type[BaseModel], given: dict[str, Any]) -> str:
     # A misspelt key also makes the right one look missing, so it is the one to report.
     problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    location, value = problem["loc"], problem["input"]
-    key = _spell(location, given)
+    location = problem["loc"]
+    value = problem["input"]
+    key = _dotted_key(location, given)
     words = [part for part in location if isinstance(part, str)]
     if isinstance(value, str) and is_private(location):
         value = HIDDEN
     elif isinstance(value, list | dict):
-        value = map_values(value, lambda _, each: HIDDEN if isinstance(each, str) else each)
+        value = map_values(value, lambda _, item: HIDDEN if isinstance(item, str) else item)
     match problem["type"]:
         case "extra_forbidden":
             return f"unknown key '{key}'. {_nearest_key(model, words)}"
@@ -45,7 +46,7 @@ def explain(error: ValidationError, model: type[BaseModel], given: dict[str, Any
     return f"{key} = {value!r}: {problem['msg'].replace('Input should', 'it must')}."
 
 
-def _spell(location: tuple[int | str, ...], node: Any) -> str:
+def _dotted_key(location: tuple[int | str, ...], node: Any) -> str:
     """Write a location as an override would, with names in place of indices."""
     parts = []
     for part in location:
@@ -62,10 +63,11 @@ def _nearest_key(root: type[BaseModel], words: list[str]) -> str:
     model = root
     for parent in parents:
         model = _sections(model)[parent]
-    homes = [name for name, section in _sections(root).items() if unknown in section.model_fields]
+    sections = [name for name, section in _sections(root).items() if unknown in section.model_fields]
     advice = suggest(unknown, model.model_fields)
-    if homes and not advice.startswith("Did"):
-        return f"It belongs in {' or '.join(f'[{home}]' for home in homes)}."
+    if sections and not advice.startswith("Did"):
+        tables = " or ".join(f"[{name}]" for name in sections)
+        return f"It belongs in {tables}."
     return advice
 
 

@@ -27,7 +27,7 @@ def expand(table: dict[str, Any]) -> dict[str, Any]:
         if not VARIABLE.fullmatch(value):
             return Expanded(value[1:])
         found = os.environ.get(value[1:])
-        result = Expanded(found) if found else Unset(_stand_in(location, value))
+        result = Expanded(found) if found else Unset(_placeholder(location, value))
         result.variable = value[1:]
         return result
 
@@ -74,7 +74,7 @@ def _is_url(location: Location) -> bool:
     return bool({"url", "urls", "webhook"} & {*location})
 
 
-def _stand_in(location: Location, reference: str) -> str:
+def _placeholder(location: Location, reference: str) -> str:
     """A value that the setting accepts, for the commands that never use it."""
     if _is_url(location):
         return f"http://{reference[1:]}.invalid"

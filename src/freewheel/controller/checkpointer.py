@@ -47,12 +47,12 @@ class Checkpointer:
                     for error in filter(None, await written):
                         raise error
                     self._run_store.database.flush()
-                    await asyncio.to_thread(self._checkpoints.seal, step, partial)
+                    await asyncio.to_thread(self._checkpoints.commit, step, partial)
                     await self.tidy()
                     self._sweeper.sweep_if_due()
             except OSError as error:
                 shutil.rmtree(partial, ignore_errors=True)
-                self._run_store.folder.release_room()
+                self._run_store.folder.release_disk_space()
                 raise OSError(
                     error.errno, error.strerror or str(error), self._checkpoints.path(step)
                 ) from None

@@ -17,7 +17,7 @@ from freewheel.startup.best_metric import check_named_metric
 from freewheel.startup.pinned_model import PinnedModel
 from freewheel.startup.score_conditions import ScoreConditions
 from freewheel.startup.starting_model import ModelInfo, StartingModel, kept_start
-from freewheel.store.checkpoints import held
+from freewheel.store.checkpoints import keep_checkpoint
 from freewheel.store.run_store import RunStore
 from freewheel.trainer.algorithm_inputs import AlgorithmInputs
 from freewheel.workers.manager import WorkerManager
@@ -92,7 +92,7 @@ async def assemble(
         task_sources.earlier_versions |= _earlier_versions(run_store, [*sources, *evaluations])
         async with run_store.trace_back(run_store.steps.done) as lineage:
             checkpoint = lineage.checkpoint
-        origin = kept_start(run_store.folder) if recipe.needs_its_start else checkpoint
+        origin = kept_start(run_store.folder) if recipe.needs_starting_model else checkpoint
     start = ModelInfo.read(origin, recipe) if origin else StartingModel(recipe, sources)
     revision = PinnedModel.read(run_store.folder, recipe).reference_revision if run_store else ""
     if recipe.algorithm.reference == recipe.model.name:
@@ -113,7 +113,7 @@ async def assemble(
         findings = await check_before_training(recipe, sources, evaluations, progress)
     model = start if isinstance(start, ModelInfo) else await start.prepare(manager, progress)
     holds = cleanup.enter_context(ExitStack())
-    holds.enter_context(held(model.folder))
+    holds.enter_context(keep_checkpoint(model.folder))
     options = (recipe.rollout, recipe.health.audit_share, recipe.trainer.routing_replay)
     runners = {each.settings.name: model.runner(each, *options) for each in sources}
     examiners = {each.settings.name: model.runner(each, each.settings) for each in evaluations}

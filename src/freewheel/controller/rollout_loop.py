@@ -156,7 +156,9 @@ class RolloutLoop:
             # A group's rewards are compared with each other, so all must come from the reward as it is now.
             version = self.runners[found.source].task_source.reward_version
             kept = [each for each in found.finished if each.reward_version == version and task is found.task]
-            self._ledger.settle({each.id for each in found.finished} - {each.id for each in kept}, "stale")
+            self._ledger.set_final_state(
+                {each.id for each in found.finished} - {each.id for each in kept}, "stale"
+            )
             finished = [RestoredEpisode(each.id, each.oldest_version, each.reward or 0.0) for each in kept]
             group = self._scheduler.restore(found.id, found.source, finished)
             self._task_of[group] = task
@@ -175,7 +177,7 @@ class RolloutLoop:
                     self._running[slot][1].cancel()
                     self._wake.set()  # one that is undecided has ended already
                 elif slot in self._waiting:
-                    self._ledger.settle([slot.id], slot.final_state)
+                    self._ledger.set_final_state([slot.id], slot.final_state)
                     self._dropped.setdefault(slot.final_state, []).append(self._waiting.pop(slot))
             self._ledger.close_groups(group.id for group in scheduler.to_close)
         for orders in (scheduler.to_start, scheduler.to_drop, scheduler.to_close):

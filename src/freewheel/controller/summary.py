@@ -22,7 +22,7 @@ def write_summary(
 ) -> dict[str, Any]:
     """It reads through a connection of its own, so any thread may call it."""
     folder, journal = run_store.folder, run_store.journal
-    folder.release_room()
+    folder.release_disk_space()
     with closing(Database(folder.episodes)) as database:
         episodes = Ledger(database).counts()
     summary = {

@@ -25,7 +25,7 @@ def find(run: RunReader, chosen: Filter, text: str, order: Order, after: Cursor 
 
 def count(run: RunReader, chosen: Filter) -> dict[str, Any]:
     with run.database() as db:
-        return dict(zip(("count", "reward"), Search(db).tally(chosen), strict=True))
+        return dict(zip(("count", "reward"), Search(db).count_and_mean(chosen), strict=True))
 
 
 def in_brief(episode: dict[str, Any], text: str = "") -> dict[str, Any]:
@@ -71,7 +71,7 @@ def group(run: RunReader, number: int, evaluated: bool) -> list[dict[str, Any]]:
 def task_history(run: RunReader, chosen: Filter) -> dict[str, Any]:
     """The groups that played one task. Of many, an even sample that has the first and the last."""
     with run.database() as db:
-        plays = Search(db).plays(chosen)
+        plays = Search(db).summaries(chosen)
     by_group = defaultdict(list)
     for play in plays:
         by_group[play["step"] if chosen.evaluation else play["group"]].append(play)

@@ -12,7 +12,7 @@ from freewheel.envs.env import Env
 from freewheel.errors import InputError
 from freewheel.gateway.endpoint import Endpoint
 from freewheel.records import Task
-from freewheel.redaction import name_command
+from freewheel.redaction import redacted_command
 
 
 class Agent(Env):
@@ -38,5 +38,5 @@ def command_agent(*command: str, variables: tuple[str, ...] = ()) -> type[Agent]
         if name not in os.environ:
             raise InputError(f"variables: {name} is not set. Export it, or take it off the list.")
     run = partial(run_command, command, passed=variables)
-    name = name_command([os.path.basename(command[0]), *command[1:]])
+    name = redacted_command([os.path.basename(command[0]), *command[1:]])
     return type(name, (Agent,), {"run": staticmethod(run)})

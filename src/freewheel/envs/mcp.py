@@ -13,7 +13,7 @@ from freewheel.envs.json_schema import ArgumentSchema
 from freewheel.envs.tools import Tool
 from freewheel.errors import InputError, suggest
 from freewheel.extras import need
-from freewheel.redaction import name_command, name_url
+from freewheel.redaction import redacted_command, redacted_url
 
 INVALID_PARAMS = -32602
 
@@ -29,7 +29,7 @@ class Connection:
 
     def __str__(self) -> str:
         url = self.settings.url
-        return f"the MCP server {name_url(url) if url else name_command(self.settings.command)}"
+        return f"the MCP server {redacted_url(url) if url else redacted_command(self.settings.command)}"
 
     async def client(self) -> Any:
         if self._client is None:

@@ -67,7 +67,7 @@ class HealthReporter:
         """The checkpoint to return to. Raises if the run is to stop instead."""
         collapse, settings = self.monitor.collapse, self._settings
         assert collapse is not None
-        while (target := self._last_healthy()) is not None and not await self._run_store.is_whole(target):
+        while (target := self._last_healthy()) is not None and not await self._run_store.is_intact(target):
             pass
         account = f"The policy collapsed. {' '.join(collapse.signs)}"
         if target is None:

@@ -76,10 +76,10 @@ class Watchdog:
             self.guard.feed(self.seconds + CLOSING_GRACE)
 
     async def _tick(self) -> None:
-        while self.journal.fault is None:
+        while self.journal.write_error is None:
             self.guard.feed(self.seconds + BLOCKED_GRACE)
             await asyncio.sleep(TICK_SECONDS)
-        raise self.journal.fault
+        raise self.journal.write_error
 
     async def _watch(self) -> None:
         while True:

@@ -67,7 +67,7 @@ def as_trained(recipe: Recipe, run: RunFolder) -> Recipe:
 
 def needs_the_hub(recipe: Recipe) -> bool:
     """Whether a resume loads the published model. A run keeps its own copy of a warm start."""
-    return recipe.model.is_on_hub and recipe.needs_its_start and not recipe.warm_start
+    return recipe.model.is_on_hub and recipe.needs_starting_model and not recipe.warm_start
 
 
 def _first_tool_format(model: ModelSettings, checkpoint: Path) -> str:

@@ -35,7 +35,7 @@ from freewheel.rollout.runner import RolloutRunner
 from freewheel.rollout.task_source import TaskSource
 from freewheel.startup.warm_start import WarmStartBatches, imitate
 from freewheel.store.checkpoints import STATE_FILE
-from freewheel.store.files import built_aside
+from freewheel.store.files import atomic_folder
 from freewheel.store.folder import RunFolder
 from freewheel.workers.manager import WorkerManager
 
@@ -71,7 +71,7 @@ class ModelInfo:
 def keep_start(model: ModelInfo, run: RunFolder) -> None:
     """Give a run its own copy of a starting model that only the cache holds, since that may be deleted."""
     if model.folder.is_relative_to(cache_root()) and not kept_start(run):
-        with built_aside(run.path / BASE_FOLDER) as partial:
+        with atomic_folder(run.path / BASE_FOLDER) as partial:
             copy_files(POLICY_FILES, model.folder, partial)
 
 
@@ -125,7 +125,7 @@ class StartingModel:
             return self._published
         folder = cache_root() / "models" / self._cache_key()
         if not folder.is_dir():
-            with built_aside(folder) as partial:
+            with atomic_folder(folder) as partial:
                 await self._build(partial, manager, progress)
         elif self._settings:
             progress.say(f"Using the cached warm start in {folder}")

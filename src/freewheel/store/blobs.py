@@ -31,12 +31,15 @@ def pack_traces(traces: Sequence[Trace]) -> bytes:
     pieces = []
     for trace in traces:
         columns = [np.asarray(getattr(trace, name), f"<{code}") for name, code in _COLUMNS.items()]
-        pieces += [_COUNTS.pack(*map(len, columns)), *(column.tobytes() for column in columns)]
+        pieces.append(_COUNTS.pack(*map(len, columns)))
+        pieces.extend(column.tobytes() for column in columns)
     return zlib.compress(b"".join(pieces), 1)
 
 
 def unpack_traces(blob: bytes) -> list[Trace]:
-    data, offset, traces = zlib.decompress(blob), 0, []
+    data = zlib.decompress(blob)
+    offset = 0
+    traces = []
     while offset < len(data):
         counts = _COUNTS.unpack_from(data, offset)
         offset += _COUNTS.size
@@ -45,5 +48,6 @@ def unpack_traces(blob: bytes) -> list[Trace]:
             values = np.frombuffer(data, f"<{code}", count, offset)
             offset += values.nbytes
             columns[name] = array(code, values.astype(code).tobytes())
-        traces.append(Trace(**columns | {"turn_ends": columns["turn_ends"].tolist()}))
+        columns["turn_ends"] = columns["turn_ends"].tolist()
+        traces.append(Trace(**columns))
     return traces

@@ -1,4 +1,4 @@
-"""A run's checkpoints: written whole or not at all, verified before use, and never removed while held."""
+"""A run's checkpoints: written atomically, verified before use, and never removed while in use."""
 
 import fcntl
 import json
@@ -18,11 +18,14 @@ STATE_FILE = "state.json"
 
 
 class Checkpoints:
+    """A run's `checkpoints/` folder. Each checkpoint lists its files' checksums, so damage is noticed."""
+
     def __init__(self, run: Path) -> None:
-        self._run, self._root = run, run / "checkpoints"
+        self._run = run
+        self._root = run / "checkpoints"
         self.best_file = self._root / "best.json"
         self.bytes_read = 0
-        """Shows that a long check or seal is getting on."""
+        """Shows that a long verification or commit is making progress."""
 
     def steps(self) -> list[int]:
         numbers = (path.name.removeprefix("step_") for path in self._root.glob("step_*"))
@@ -41,11 +44,12 @@ class Checkpoints:
                 f"{self._run} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}."
             )
         step = steps[-1] if step is None else step
-        if damage := self.damage(step):
+        damage = self.find_damage(step)
+        if damage:
             raise InputError(f"{self.path(step)} is damaged: {damage}. Use another step.")
         return self.path(step)
 
-    def damage(self, step: int) -> str | None:
+    def find_damage(self, step: int) -> str | None:
         """What is wrong with a checkpoint, if anything. This reads every byte of it."""
         path = self.path(step)
         try:
@@ -54,51 +58,52 @@ class Checkpoints:
             expected = dict(state["files"])
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return f"its {STATE_FILE} can't be read"
-        for name, fingerprint in expected.items():
+        for name, checksum in expected.items():
             if not (path / name).is_file():
                 return f"{name} is missing"
-            if self._fingerprint(path / name) != fingerprint:
+            if self._checksum(path / name) != checksum:
                 return f"{name} is not as it was written"
         return None
 
-    def set_aside(self, step: int) -> Path:
-        """Rename a damaged checkpoint, so that nothing takes it for a whole one."""
-        aside = self._root / f"damaged_step_{step}"
-        shutil.rmtree(aside, ignore_errors=True)
-        return self.path(step).rename(aside)
+    def mark_damaged(self, step: int) -> Path:
+        """Rename a damaged checkpoint, so that nothing mistakes it for an intact one."""
+        renamed = self._root / f"damaged_step_{step}"
+        shutil.rmtree(renamed, ignore_errors=True)
+        return self.path(step).rename(renamed)
 
     def begin(self, step: int) -> Path:
-        """An empty folder to fill, and then to `seal`."""
+        """An empty folder to fill, and then to `commit`."""
         partial = self._root / f".partial_{step}_{os.urandom(4).hex()}"
         partial.mkdir(parents=True)
         return partial
 
-    def seal(self, step: int, partial: Path) -> None:
+    def commit(self, step: int, partial: Path) -> None:
         """Give a checkpoint its real name, once all of it is on the disk."""
         written = sorted(path for path in partial.rglob("*") if path.is_file())
-        files = {str(file.relative_to(partial)): self._fingerprint(file) for file in written}
+        files = {str(file.relative_to(partial)): self._checksum(file) for file in written}
         write_json(partial / STATE_FILE, {"format": FORMAT, "step": step, "files": files})
         for path in (*partial.rglob("*"), partial):
             _flush(path)
         partial.rename(self.path(step))
         _flush(self._root)
 
-    def sweep(self) -> None:
+    def remove_leftovers(self) -> None:
         """Delete what a crash left half written or half removed."""
         for leftover in self._root.glob(".*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
     def keep_only(self, wanted: Collection[int], among: Collection[int]) -> None:
+        """Delete the checkpoints of `among` that are not `wanted`, except those that are in use."""
         for step in set(among) - set(wanted):
-            doomed = self._root / f".removing_{step}"
+            trash = self._root / f".removing_{step}"
             with (
                 suppress(BlockingIOError, FileNotFoundError),
                 (self.path(step) / STATE_FILE).open("r+") as file,
             ):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 # Renamed first, so that a crash can't leave half a checkpoint under its real name.
-                self.path(step).rename(doomed)
-            shutil.rmtree(doomed, ignore_errors=True)
+                self.path(step).rename(trash)
+            shutil.rmtree(trash, ignore_errors=True)
 
     def best(self) -> dict[str, Any] | None:
         """Its `step`, and the `metric` and `value` that it was chosen by."""
@@ -110,18 +115,20 @@ class Checkpoints:
         if best != self.best():
             write_json(self.best_file, best or {})
 
-    def _fingerprint(self, path: Path) -> dict[str, int]:
-        size = checksum = 0
+    def _checksum(self, path: Path) -> dict[str, int]:
+        size = 0
+        crc = 0
         with path.open("rb") as file:
             while block := file.read(2**16):
-                size, checksum = size + len(block), zlib.crc32(block, checksum)
+                size += len(block)
+                crc = zlib.crc32(block, crc)
                 self.bytes_read += len(block)
-        return {"bytes": size, "crc32": checksum}
+        return {"bytes": size, "crc32": crc}
 
 
 @contextmanager
-def held(checkpoint: Path) -> Iterator[Path]:
-    """No run's retention removes it during the block. Any other folder is just passed through."""
+def keep_checkpoint(checkpoint: Path) -> Iterator[Path]:
+    """Keep a checkpoint from being deleted during the block. A folder that is no checkpoint needs no lock."""
     if not (checkpoint / STATE_FILE).is_file():
         yield checkpoint
         return

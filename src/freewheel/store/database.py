@@ -39,7 +39,7 @@ CREATE INDEX episodes_in_brief ON episodes (
 );
 -- Episodes that have started and not yet ended.
 CREATE TABLE running (id INTEGER PRIMARY KEY, source TEXT, task_id TEXT, "group" INTEGER);
--- Groups that have been admitted and are still owed a place in a batch.
+-- Groups that have been admitted and have not yet gone into a batch.
 CREATE TABLE open_groups (id INTEGER PRIMARY KEY, source TEXT NOT NULL, task TEXT NOT NULL);
 -- A step has its metrics once it is done.
 CREATE TABLE steps (step INTEGER PRIMARY KEY, record TEXT NOT NULL, metrics TEXT);
@@ -68,7 +68,10 @@ COMMIT;
 
 
 class Database:
-    """`on_failure` is called before a failed write is raised."""
+    """The one connection that writes a run's episodes.db, so that several writes can share a transaction.
+
+    `on_failure` is called before a failed write is raised.
+    """
 
     def __init__(self, path: Path, on_failure: Callable[[], None] = lambda: None) -> None:
         self._path = path
@@ -81,8 +84,9 @@ class Database:
             # With a rollback journal it could corrupt the file, and `flush` would not help.
             synchronous = "NORMAL" if journal == "WAL" else "FULL"
             self._db.executescript(f"PRAGMA journal_mode = {journal}; PRAGMA synchronous = {synchronous};")
-            if found := self._db.execute("PRAGMA user_version").fetchone()[0]:
-                check_format(found, path)
+            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            if version:
+                check_format(version, path)
             else:
                 self._db.executescript(_SCHEMA)
         except sqlite3.OperationalError:
@@ -107,6 +111,7 @@ class Database:
             raise
 
     def note(self, name: str, default: Any = None) -> Any:
+        """A small JSON value that `set_note` stored, for state that must survive a resume."""
         row = self._db.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
         return json.loads(row[0]) if row else default
 
@@ -120,7 +125,7 @@ class Database:
             make_private(Path(f"{self._path}{suffix}"))
 
     def flush(self) -> None:
-        """Make every commit so far outlast a power cut."""
+        """Make every commit so far survive a power cut."""
         self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def close(self) -> None:

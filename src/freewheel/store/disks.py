@@ -12,7 +12,8 @@ LOCAL_TYPES = frozenset("apfs bcachefs btrfs ext2 ext3 ext4 f2fs hfs overlay ram
 @lru_cache(maxsize=256)
 def is_local(folder: Path) -> bool:
     resolved = folder.resolve()
-    mounts = [each for each in psutil.disk_partitions(all=True) if resolved.is_relative_to(each.mountpoint)]
+    partitions = psutil.disk_partitions(all=True)
+    mounts = [mount for mount in partitions if resolved.is_relative_to(mount.mountpoint)]
     # Of two that are mounted at one place, the later covers the earlier.
-    innermost = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return innermost is not None and innermost.fstype in LOCAL_TYPES

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from freewheel.jsonable import as_json
-from freewheel.records import AddedTool, Episode, Task, ToolCall
+from freewheel.records import AddedTool, Episode, Task, ToolCall, Trace
 from freewheel.redaction import KNOWN, Secrets
 from freewheel.store.blobs import pack_traces, unpack_traces
 from freewheel.store.reading import open_to_read
@@ -24,18 +24,24 @@ _DETAILS = (
 )
 _FREE_TEXT = "task messages final_text tool_calls added_tools info touched error audit_error".split()
 SECRETS = "secrets"
-"""Those that an episode quotes. They are listed, since a reader may not have the run's variables."""
+"""The key that lists the secrets which an episode quotes, since a reader may not have the run's variables."""
 ROWS_AT_ONCE = 64
 _COLUMNS = ("id", "source", "group", "ending", "reward", "audit")
 
 
 def episode_columns(episode: Episode) -> dict[str, Any]:
     details = _details(episode)
-    if secrets := KNOWN.found_in_json(details):
+    secrets = KNOWN.found_in_json(details)
+    if secrets:
         details = json.dumps(json.loads(details) | {SECRETS: secrets})
-    packed = {"task_id": episode.task.id, "details": details, "traces": pack_traces(episode.traces)}
-    packed["tools"] = "".join(map(tool_entry, sorted({call.name for call in episode.tool_calls})))
-    return {name: getattr(episode, name) for name in _COLUMNS} | packed | {SECRETS: secrets}
+    tool_names = sorted({call.name for call in episode.tool_calls})
+    return {name: getattr(episode, name) for name in _COLUMNS} | {
+        "task_id": episode.task.id,
+        "details": details,
+        "traces": pack_traces(episode.traces),
+        "tools": "".join(map(tool_entry, tool_names)),
+        SECRETS: secrets,
+    }
 
 
 def tool_entry(name: str) -> str:
@@ -76,7 +82,7 @@ class EpisodeReader:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._ask("SELECT 1")
+        self._query("SELECT 1")
 
     def close(self) -> None:
         """It holds nothing open between two queries."""
@@ -105,15 +111,9 @@ class EpisodeReader:
         if last is not None:
             where = f"rowid IN (SELECT rowid FROM episodes WHERE {where} ORDER BY id DESC LIMIT {int(last)})"
         known = Secrets(secrets)
-        for found in self._episodes(f"{where} ORDER BY id", [*given.values()]):
-            traces = [
-                {
-                    name: list(getattr(trace, name))
-                    for name in ("tokens", "action_mask", "logprobs", "versions")
-                }
-                for trace in unpack_traces(found["traces"])
-            ]
-            stored = _stored_row(found)
+        for row in self._episodes(f"{where} ORDER BY id", [*given.values()]):
+            traces = [_trace_as_json(trace) for trace in unpack_traces(row["traces"])]
+            stored = _stored_row(row)
             quoted = stored.pop(SECRETS, ())
             shown = stored if raw else without_secrets(stored, known.including(quoted))
             yield shown | {"redacted": shown != stored, "traces": traces}
@@ -126,20 +126,20 @@ class EpisodeReader:
     def tasks(self, source: str | None) -> Iterator[dict[str, Any]]:
         """In the order in which they were first solved."""
         query = "SELECT * FROM tasks WHERE source = coalesce(?, source) ORDER BY first_solved NULLS LAST"
-        return map(dict, self._ask(query, (source,)))
+        return map(dict, self._query(query, (source,)))
 
     def names(self, column: Literal["evaluation", "source"]) -> list[str]:
-        return [name for (name,) in self._ask(f"SELECT DISTINCT {column} FROM episodes") if name]
+        return [name for (name,) in self._query(f"SELECT DISTINCT {column} FROM episodes") if name]
 
     def _episodes(self, where: str, values: Sequence[Any] = ()) -> Iterator[sqlite3.Row]:
         """A few at a time, so that a caller who pauses, as under a pager, holds no lock against the run."""
-        rowids = [rowid for (rowid,) in self._ask(f"SELECT rowid FROM episodes WHERE {where}", values)]
+        rowids = [rowid for (rowid,) in self._query(f"SELECT rowid FROM episodes WHERE {where}", values)]
         query = "SELECT episodes.* FROM json_each(?) AS wanted CROSS JOIN episodes "
         query += "ON episodes.rowid = wanted.value ORDER BY wanted.key"
         for start in range(0, len(rowids), ROWS_AT_ONCE):
-            yield from self._ask(query, [json.dumps(rowids[start : start + ROWS_AT_ONCE])])
+            yield from self._query(query, [json.dumps(rowids[start : start + ROWS_AT_ONCE])])
 
-    def _ask(self, query: str, values: Sequence[Any] = ()) -> list[sqlite3.Row]:
+    def _query(self, query: str, values: Sequence[Any] = ()) -> list[sqlite3.Row]:
         with closing(open_to_read(self._path)) as db:
             return db.execute(query, values).fetchall()
 
@@ -153,3 +153,7 @@ def _details(episode: Episode) -> str:
         return json.dumps(details, allow_nan=False)
     except (TypeError, ValueError, RuntimeError):
         return json.dumps({name: as_json(value) for name, value in details.items()})
+
+
+def _trace_as_json(trace: Trace) -> dict[str, list[Any]]:
+    return {name: list(getattr(trace, name)) for name in ("tokens", "action_mask", "logprobs", "versions")}

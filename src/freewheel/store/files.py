@@ -48,14 +48,20 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """The rows of a log, without any that a crash or a full disk cut short."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
-            with suppress(ValueError):
-                if line.endswith(b"\n") and isinstance(row := json.loads(line), dict):
-                    yield row
+            if not line.endswith(b"\n"):
+                continue
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict):
+                yield row
 
 
 def append_lines(path: Path, rows: list[dict[str, Any]]) -> None:
     with path.open("ab", buffering=0) as file:
-        end, data = file.tell(), _as_lines(rows).encode()
+        end = file.tell()
+        data = _as_lines(rows).encode()
         try:
             while data:
                 data = data[file.write(data) :]
@@ -69,6 +75,7 @@ def _as_lines(rows: Iterable[dict[str, Any]]) -> str:
 
 
 def drop_torn_line(path: Path) -> None:
+    """Remove an unfinished last line."""
     with path.open("a+b") as file:
         end = file.tell()
         while end and os.pread(file.fileno(), 1, end - 1) != b"\n":
@@ -103,7 +110,7 @@ def locked(folder: Path) -> Iterator[None]:
 def is_locked(folder: Path) -> bool | None:
     """None if that can't be told, as when the lock was last taken on another machine.
 
-    It asks after the owner, since trying the lock could turn away a resume that starts at that moment.
+    It looks at the owner's open files, since trying the lock could block a resume that starts just then.
     """
     lock = (folder / LOCK_FILE).resolve()
     try:
@@ -120,13 +127,13 @@ def is_locked(folder: Path) -> bool | None:
 
 
 @contextmanager
-def built_aside(destination: Path) -> Iterator[Path]:
-    """A folder to fill, which takes its real name only once it is whole."""
+def atomic_folder(destination: Path) -> Iterator[Path]:
+    """Build a folder atomically: it is filled under a temporary name, and renamed once it is complete."""
     partial = destination.with_name(f".{destination.name}.partial-{os.urandom(4).hex()}")
     partial.mkdir(parents=True, exist_ok=True)
     try:
         yield partial
-        # If another process has just built the same thing, theirs stands.
+        # If another process has just built the same folder, keep theirs.
         try:
             partial.rename(destination)
         except OSError:

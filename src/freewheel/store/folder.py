@@ -12,6 +12,8 @@ RESERVE_BYTES = 2**22
 
 
 class RunFolder:
+    """The paths of a run's files, so that no other module spells their names."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.recipe = path / "recipe.toml"
@@ -25,7 +27,8 @@ class RunFolder:
         self.stalls = path / "stalls"
         self.trackers = path / "trackers"
         self.checkpoints = Checkpoints(path)
-        self._lock, self._reserve = path / LOCK_FILE, path / ".reserve"
+        self._lock = path / LOCK_FILE
+        self._reserve = path / ".reserve"
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
@@ -45,7 +48,7 @@ class RunFolder:
                 f"run.dir: {self.path} is already in use and won't be overwritten. "
                 f"Choose another, or go on with `freewheel resume {self.path}`."
             )
-        if self.path.exists() and (not self.path.is_dir() or self._holds_files_of_others()):
+        if self.path.exists() and (not self.path.is_dir() or self._has_foreign_files()):
             raise InputError(
                 f"run.dir: {self.path} is already in use and won't be overwritten. Choose another."
             )
@@ -53,15 +56,15 @@ class RunFolder:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"run.dir: {self.path} can't be made inside {nearest}. Choose another.")
 
-    def reserve_room(self) -> None:
-        """Hold some of the disk, so that a run which fills it can still store its last episodes."""
+    def reserve_disk_space(self) -> None:
+        """Reserve some disk space, so that a run which fills the disk can still store its last episodes."""
         self._reserve.write_bytes(os.urandom(RESERVE_BYTES))  # zeros may take no room
 
-    def release_room(self) -> None:
+    def release_disk_space(self) -> None:
         with suppress(OSError):
             self._reserve.unlink()
 
-    def _holds_files_of_others(self) -> bool:
+    def _has_foreign_files(self) -> bool:
         # A run that was killed while it made the folder leaves only these, and nothing to resume.
         own = {self._lock, self.recipe, self.recipe.with_suffix(".partial")} if self._lock.exists() else set()
         return any(path not in own for path in self.path.iterdir())

@@ -22,25 +22,30 @@ def is_step(row: Row) -> bool:
 
 
 class Journal:
-    """Its clock goes on from where the logs end, so the time between a stop and a resume isn't counted."""
+    """Writes a run's metrics, events and spans, and passes them on to listeners.
+
+    Its clock continues from where the logs end, so the time between a stop and a resume isn't counted.
+    """
 
     def __init__(self, folder: RunFolder, steps: StepLog) -> None:
-        self._folder, self._ledger = folder, steps.ledger
+        self._folder = folder
+        self._ledger = steps.ledger
         self.step = steps.done
         """The number of training steps done."""
         self.latest: dict[str, float] = {}
         self.on_metrics: list[Callable[[Row], None]] = []
         self.on_event: list[Callable[[Row], None]] = []
-        self.fault: OSError | None = None
-        """Of a log that is written from where nothing can be raised."""
+        self.write_error: OSError | None = None
+        """The last failed write. Events and spans can't raise it to their callers, so the watchdog does."""
         for log in (folder.metrics, folder.events, folder.spans):
             drop_torn_line(log)
-        self._match(steps)
+        self._reconcile_metrics(steps)
         elapsed = max((row["time"] for row in read_lines(folder.events)), default=0.0)
         for row in read_lines(folder.metrics):
-            self._note(row)
+            self._update_latest(row)
             elapsed = max(elapsed, row["time"])
-        elapsed = max(elapsed, max((span["end"] for span in read_lines(folder.spans)), default=0.0))
+        for span in read_lines(folder.spans):
+            elapsed = max(elapsed, span["end"])
         self._started = time.monotonic() - elapsed
 
     @property
@@ -51,12 +56,12 @@ class Journal:
         """A step's row also gets the buffer's depth, which the ledger knows."""
         row = {"step": step, "time": self.seconds} | fields
         if is_step(row):
-            row["schedule/waiting"], row["schedule/running"] = self._ledger.depth()
+            row["schedule/waiting"], row["schedule/running"] = self._ledger.buffer_depth()
         return row
 
     def metrics(self, row: Row) -> None:
         self._append(self._folder.metrics, [row])
-        self._note(row)
+        self._update_latest(row)
         for listener in self.on_metrics:
             listener(row)
 
@@ -80,14 +85,14 @@ class Journal:
         try:
             append_lines(path, rows)
         except OSError as error:
-            self.fault = error
-            self._folder.release_room()
+            self.write_error = error
+            self._folder.release_disk_space()
             raise
 
-    def _note(self, row: Row) -> None:
+    def _update_latest(self, row: Row) -> None:
         self.latest |= {key: value for key, value in row.items() if key not in ("step", "time")}
 
-    def _match(self, steps: StepLog) -> None:
+    def _reconcile_metrics(self, steps: StepLog) -> None:
         """Make the metrics agree with the redo log, which a crash can leave them behind or ahead of."""
         path = self._folder.metrics
         if any(row["step"] > self.step for row in read_lines(path)):

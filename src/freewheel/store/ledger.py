@@ -1,6 +1,7 @@
 """Accounts for every episode from its start to its one final state, across crashes too."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ _TRAINING = "evaluation = ''"
 
 @dataclass(frozen=True)
 class OpenGroup:
+    """A group that was admitted but not yet trained on when the run stopped. A resume completes it."""
+
     id: int
     source: str
     task: Task
@@ -22,6 +25,8 @@ class OpenGroup:
 
 
 class Ledger:
+    """The stored state of every episode, so that each one that starts ends in exactly one final state."""
+
     def __init__(self, database: Database) -> None:
         self._db = database
 
@@ -30,7 +35,7 @@ class Ledger:
         return int(self._db.note("started", 0))
 
     def start(self, episodes: Sequence[Episode]) -> None:
-        rows = [(each.id, each.source, each.task.id, each.group) for each in episodes]
+        rows = [(episode.id, episode.source, episode.task.id, episode.group) for episode in episodes]
         with self._db.transaction() as db:
             db.executemany("INSERT INTO running VALUES (?, ?, ?, ?)", rows)
             self._db.set_note("started", self.started + len(rows))
@@ -42,7 +47,7 @@ class Ledger:
                 if db.execute("DELETE FROM running WHERE id = ?", (episode.id,)).rowcount:
                     self._insert("", episode, state, step)
 
-    def settle(self, ids: Iterable[int], state: FinalState, trained_step: int | None = None) -> None:
+    def set_final_state(self, ids: Iterable[int], state: FinalState, trained_step: int | None = None) -> None:
         with self._db.transaction() as db:
             db.executemany(
                 f"UPDATE episodes SET state = ?, trained_step = ? WHERE {_TRAINING} AND id = ?",
@@ -62,7 +67,9 @@ class Ledger:
 
     def open_group(self, group: int, source: str, task: Task) -> None:
         with self._db.transaction() as db:
-            db.execute("INSERT OR REPLACE INTO open_groups VALUES (?, ?, ?)", (group, source, _pack(task)))
+            db.execute(
+                "INSERT OR REPLACE INTO open_groups VALUES (?, ?, ?)", (group, source, _task_to_json(task))
+            )
 
     def close_groups(self, groups: Iterable[int]) -> None:
         with self._db.transaction() as db:
@@ -74,13 +81,13 @@ class Ledger:
             self.abandon(step)
             groups = []
             for group, source, task in db.execute("SELECT * FROM open_groups ORDER BY id").fetchall():
-                revived = db.execute(
+                rows = db.execute(
                     "UPDATE episodes SET state = ? WHERE \"group\" = ? AND +evaluation = ''"
                     " AND state = 'unused' AND reward NOT NULL RETURNING *",
                     (WAITING, group),
                 ).fetchall()
-                finished = sorted(map(read_episode, revived), key=lambda episode: episode.id)
-                groups.append(OpenGroup(group, source, _unpack(task), finished))
+                finished = sorted(map(read_episode, rows), key=lambda episode: episode.id)
+                groups.append(OpenGroup(group, source, _task_from_json(task), finished))
         return groups
 
     def abandon(self, step: int) -> None:
@@ -102,19 +109,18 @@ class Ledger:
         query = "SELECT rowid FROM episodes WHERE step BETWEEN ? AND ? AND +evaluation = ?"
         query += " AND source = coalesce(?, source)"
         rows = self._db.execute(query, (first, last, evaluation, source)).fetchall()
-        return [
-            read_episode(self._db.execute("SELECT * FROM episodes WHERE rowid = ?", tuple(row)).fetchone())
-            for row in rows[:: -(-len(rows) // count) or 1]
-        ]
+        stride = max(1, math.ceil(len(rows) / count))
+        query = "SELECT * FROM episodes WHERE rowid = ?"
+        return [read_episode(self._db.execute(query, tuple(row)).fetchone()) for row in rows[::stride]]
 
     def last_reward_version(self, source: str) -> str | None:
-        """Of the source's latest episode that has a reward."""
+        """The reward version of the source's latest scored episode."""
         query = f"SELECT details FROM episodes WHERE {_TRAINING} AND source = ? AND reward NOT NULL"
         row = self._db.execute(f"{query} ORDER BY id DESC LIMIT 1", (source,)).fetchone()
         return json.loads(row[0])["reward_version"] if row else None
 
     def lowest_reward(self, evaluation: str) -> float:
-        """Of all the episodes that an evaluation has scored, or 0 if there are none."""
+        """The lowest reward that an evaluation has given, or 0 if it has given none."""
         query = "SELECT coalesce(min(reward), 0.0) FROM episodes WHERE evaluation = ?"
         return float(self._db.execute(query, (evaluation,)).fetchone()[0])
 
@@ -133,19 +139,19 @@ class Ledger:
         query = "SELECT DISTINCT source, task_id FROM episodes WHERE state = 'filtered' AND reward IS NULL"
         return {(source, task) for source, task in self._db.execute(query)}
 
-    def prune(self, through_step: int, sparing: Sequence[int]) -> None:
-        """Delete what was over and done with by a step. The counts still include it."""
+    def prune(self, through_step: int, keep_ids: Sequence[int]) -> None:
+        """Delete the episodes that were finished with by a step. The counts still include them."""
         with self._db.transaction() as db:
             deleted = db.execute(
                 "DELETE FROM episodes WHERE step < ?1 AND state != ?2 AND coalesce(trained_step, 0) <= ?1"
                 " AND id NOT IN (SELECT value FROM json_each(?3)) RETURNING state",
-                (through_step, WAITING, json.dumps(sparing)),
+                (through_step, WAITING, json.dumps(keep_ids)),
             )
             pruned = Counter(state for (state,) in deleted)
             self._db.set_note("pruned", pruned + Counter(self._db.note("pruned", {})))
 
-    def depth(self) -> tuple[int, int]:
-        """How many finished episodes wait in the buffer, and how many are being played."""
+    def buffer_depth(self) -> tuple[int, int]:
+        """How many finished episodes wait in the buffer, and how many are running."""
         waiting, running = self._db.execute(
             "SELECT count(*), (SELECT count(*) FROM running) FROM episodes INDEXED BY episodes_by_group"
             ' WHERE "group" IN (SELECT id FROM open_groups) AND state = ?',
@@ -172,11 +178,11 @@ class Ledger:
         )
 
 
-def _pack(task: Task) -> str:
+def _task_to_json(task: Task) -> str:
     """Its row, and with it an id that the row alone doesn't give."""
     return json.dumps(dict(task) if Task(task).id == task.id else [dict(task), task.id])
 
 
-def _unpack(text: str) -> Task:
+def _task_from_json(text: str) -> Task:
     packed = json.loads(text)
     return Task(*packed) if isinstance(packed, list) else Task(packed)

@@ -1,4 +1,4 @@
-"""Finds how to rebuild a version: a whole checkpoint, and the recorded steps that lead on from it."""
+"""Finds how to rebuild a version: an intact checkpoint, and the recorded steps that follow it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from freewheel.errors import RunError
-from freewheel.store.checkpoints import Checkpoints, held
+from freewheel.store.checkpoints import Checkpoints, keep_checkpoint
 from freewheel.store.steps import StepLog
 
 
 @dataclass(frozen=True)
 class Lineage:
+    """How to rebuild a version of the weights: load `checkpoint`, and replay `steps` in order."""
+
     checkpoint: Path | None
     """None for the model that the run started from."""
     steps: list[int]
@@ -22,31 +24,35 @@ class Lineage:
 async def trace_back(
     version: int, checkpoints: Checkpoints, log: StepLog, on_damage: Callable[[str], None]
 ) -> AsyncIterator[Lineage]:
-    """The checkpoint is held during the block. Damaged ones on the way are set aside."""
+    """The checkpoint can't be deleted during the block. Damaged ones found on the way are renamed."""
     steps: list[int] = []
-    with ExitStack() as holds:
+    with ExitStack() as locks:
         while True:
             if checkpoints.path(version).is_dir():
-                holds.enter_context(held(checkpoints.path(version)))
-                if await is_whole(version, checkpoints, on_damage):
+                locks.enter_context(keep_checkpoint(checkpoints.path(version)))
+                if await is_intact(version, checkpoints, on_damage):
                     yield Lineage(checkpoints.path(version), steps[::-1])
                     return
             if version == 0:
                 yield Lineage(None, steps[::-1])
                 return
-            if (record := log.find(version)) is None or not log.has_episodes(record):
+            record = log.find(version)
+            if record is None or not log.has_episodes(record):
                 raise RunError(
                     f"No whole checkpoint is left from step {version} on, and store.keep_steps has deleted "
                     "what led up to it. Put back a copy of a checkpoint, or export an older one."
                 )
             if record.restores is None:
                 steps.append(version)
-            version = version - 1 if record.restores is None else record.restores
+                version -= 1
+            else:
+                version = record.restores
 
 
-async def is_whole(step: int, checkpoints: Checkpoints, on_damage: Callable[[str], None]) -> bool:
-    if damage := await asyncio.to_thread(checkpoints.damage, step):
+async def is_intact(step: int, checkpoints: Checkpoints, on_damage: Callable[[str], None]) -> bool:
+    damage = await asyncio.to_thread(checkpoints.find_damage, step)
+    if damage:
         on_damage(
-            f"The checkpoint of step {step} is damaged: {damage}. It is now {checkpoints.set_aside(step)}."
+            f"The checkpoint of step {step} is damaged: {damage}. It is now {checkpoints.mark_damaged(step)}."
         )
     return damage is None

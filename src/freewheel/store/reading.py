@@ -17,7 +17,7 @@ SILENT_SECONDS = 600
 def open_to_read(path: Path) -> sqlite3.Connection:
     """Close it soon: it may hold a lock that the writer waits for, or count on there being no writer."""
     try:
-        db = sqlite3.connect(f"{path.absolute().as_uri()}?{_access(path)}", uri=True, timeout=60)
+        db = sqlite3.connect(f"{path.absolute().as_uri()}?{_open_mode(path)}", uri=True, timeout=60)
         with ExitStack() as on_failure:
             on_failure.callback(db.close)
             db.execute("PRAGMA query_only = ON")
@@ -30,7 +30,7 @@ def open_to_read(path: Path) -> sqlite3.Connection:
     return db
 
 
-def _access(path: Path) -> str:
+def _open_mode(path: Path) -> str:
     log = path.with_name(f"{path.name}-wal")
     if log.exists():
         if _is_written_on_another_host(log):

@@ -5,7 +5,8 @@ import re
 import sqlite3
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal
 
 from freewheel.store.episodes import DROPPED, plain_row, tool_entry
@@ -15,8 +16,10 @@ Cursor = tuple[float, int]
 """The sort key and the id of the last episode that a search looked at."""
 
 STEP = f"coalesce(trained_step, step + (state IN {DROPPED}))"
-CANDIDATES, LARGEST_BATCH, SEARCH_SECONDS = 20_000, 2000, 0.25
-_BRIEF = "episodes INDEXED BY episodes_in_brief"
+CANDIDATES = 20_000
+LARGEST_BATCH = 2000
+SEARCH_SECONDS = 0.25
+_INDEXED = "episodes INDEXED BY episodes_in_brief"
 _CONDITIONS = {
     "evaluation": "evaluation = :evaluation",
     "first": f"{STEP} >= :first",
@@ -45,6 +48,8 @@ def step_of(episode: dict[str, Any]) -> int:
 
 @dataclass(frozen=True)
 class Filter:
+    """Which episodes to look at. `first` and `last` bound the step, and `least` and `most` the reward."""
+
     evaluation: str = ""
     first: int | None = None
     last: int | None = None
@@ -57,15 +62,15 @@ class Filter:
     tool: str | None = None
 
     def as_sql(self) -> tuple[str, dict[str, Any]]:
-        given = {
-            each.name: value for each in fields(Filter) if (value := getattr(self, each.name)) is not None
-        }
+        given = {name: value for name, value in vars(self).items() if value is not None}
         quoted = {} if self.tool is None else {"tool": tool_entry(self.tool)}
         return " AND ".join(_CONDITIONS[name] for name in given), given | quoted
 
 
 @dataclass(frozen=True)
 class Page:
+    """One page of a search's results. `next` is where the following page starts, if there is one."""
+
     episodes: list[dict[str, Any]]
     next: Cursor | None
     searched: int
@@ -73,35 +78,41 @@ class Page:
 
 
 class Search:
+    """The dashboard's queries over episodes. All but the search for text are answered from an index."""
+
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
-    def page(self, chosen: Filter, text: str, order: Order, after: Cursor | None, size: int) -> Page:
-        """No index covers `text`, so a search for it may stop early, with a short page and a way on."""
+    def page(self, filters: Filter, text: str, order: Order, after: Cursor | None, size: int) -> Page:
+        """No index covers `text`, so a search for it may stop early, with a short page and a cursor."""
         limit = CANDIDATES if text else size + 1
-        candidates, phrase = self._candidates(chosen, order, after, limit), Phrase(text)
-        deadline, searched = time.monotonic() + SEARCH_SECONDS, 0
+        candidates = self._candidates(filters, order, after, limit)
+        phrase = Phrase(text)
+        deadline = time.monotonic() + SEARCH_SECONDS
+        searched = 0
         found: list[dict[str, Any]] = []
         while (
             searched < len(candidates) and len(found) < size and (not searched or time.monotonic() < deadline)
         ):
             # Small batches first, for a phrase that is common. A large one reads the disk in order.
-            batch = [rowid for rowid, _, _ in candidates[searched:][: min(LARGEST_BATCH, size + searched)]]
-            likely = self._likely(batch, phrase)
+            batch_size = min(LARGEST_BATCH, size + searched)
+            batch = [rowid for rowid, _, _ in candidates[searched : searched + batch_size]]
+            likely = self._prefilter(batch, phrase)
             for rowid in batch:
                 searched += 1
-                if rowid in likely and (row := self._plain(rowid)) and (not text or phrase.excerpt(row)):
+                row = self._load(rowid) if rowid in likely else None
+                if row and (not text or phrase.excerpt(row)):
                     found.append(row)
                     if len(found) == size:
                         break
         is_done = searched == len(candidates) < limit
         return Page(found, None if is_done else tuple(candidates[searched - 1][1:]), searched)
 
-    def tally(self, chosen: Filter) -> tuple[int, float | None]:
+    def count_and_mean(self, filters: Filter) -> tuple[int, float | None]:
         """How many there are, and their mean reward."""
-        where, values = chosen.as_sql()
+        where, values = filters.as_sql()
         count, mean = self._db.execute(
-            f"SELECT count(*), avg(reward) FROM {_BRIEF} WHERE {where}", values
+            f"SELECT count(*), avg(reward) FROM {_INDEXED} WHERE {where}", values
         ).fetchone()
         return count, mean
 
@@ -121,10 +132,10 @@ class Search:
         )
         return sorted(map(plain_row, rows), key=lambda row: row["id"])
 
-    def plays(self, chosen: Filter) -> list[sqlite3.Row]:
-        """Without their content, and oldest first."""
-        where, values = chosen.as_sql()
-        query = f'SELECT id, "group", state, reward, {STEP} AS step FROM {_BRIEF} WHERE {where} ORDER BY id'
+    def summaries(self, filters: Filter) -> list[sqlite3.Row]:
+        """The matching episodes without their content, oldest first."""
+        where, values = filters.as_sql()
+        query = f'SELECT id, "group", state, reward, {STEP} AS step FROM {_INDEXED} WHERE {where} ORDER BY id'
         return self._db.execute(query, values).fetchall()
 
     def had_gradient(self, episode: sqlite3.Row) -> bool | None:
@@ -132,45 +143,50 @@ class Search:
         row = self._db.execute(
             "SELECT record FROM steps WHERE step = ?", (episode["trained_step"],)
         ).fetchone()
-        if row is None or episode["id"] not in (record := json.loads(row[0]))["episodes"]:
+        if row is None:
             return None
-        place = record["episodes"].index(episode["id"])
-        return any(place == index for update in record["updates"] for names in update for index, _ in names)
+        record = json.loads(row[0])
+        if episode["id"] not in record["episodes"]:
+            return None
+        position = record["episodes"].index(episode["id"])
+        micro_batches = chain.from_iterable(record["updates"])
+        return any(index == position for index, _ in chain.from_iterable(micro_batches))
 
-    def audits(self, chosen: Filter, most: int) -> list[sqlite3.Row]:
+    def audits(self, filters: Filter, most: int) -> list[sqlite3.Row]:
         """The reward and the audit of the newest episodes that have both."""
-        where, values = chosen.as_sql()
-        query = f"SELECT reward, audit FROM {_BRIEF} WHERE {where} AND reward - audit NOT NULL"
+        where, values = filters.as_sql()
+        query = f"SELECT reward, audit FROM {_INDEXED} WHERE {where} AND reward - audit NOT NULL"
         return self._db.execute(f"{query} ORDER BY id DESC LIMIT {most:d}", values).fetchall()
 
-    def _candidates(self, chosen: Filter, order: Order, after: Cursor | None, limit: int) -> list[Any]:
+    def _candidates(self, filters: Filter, order: Order, after: Cursor | None, limit: int) -> list[Any]:
         """Each is a rowid, then a cursor."""
-        key, (where, values) = _KEYS[order], chosen.as_sql()
+        key = _KEYS[order]
+        where, values = filters.as_sql()
         where += f" AND {key} NOT NULL"
         if after:
             values |= {"key": after[0], "id": after[1]}
             by_id = {"newest": "id < :id", "oldest": "id > :id"}
             where += f" AND {by_id.get(order, f'({key}, -id) > (:key, -:id)')}"
-        query = f"SELECT rowid, {key} AS key, id FROM {_BRIEF} WHERE {where}"
+        query = f"SELECT rowid, {key} AS key, id FROM {_INDEXED} WHERE {where}"
         query += " ORDER BY id" if order == "oldest" else " ORDER BY id DESC"
-        if key != "id":  # fed with the newest first, the sorter turns most ties away at a glance
+        if key != "id":  # fed with the newest first, the sorter rejects most ties with one comparison
             query = f"SELECT * FROM ({query} LIMIT -1) ORDER BY key, id DESC"
         return self._db.execute(f"{query} LIMIT {limit:d}", values).fetchall()
 
-    def _likely(self, rowids: list[int], phrase: "Phrase") -> set[int]:
+    def _prefilter(self, rowids: list[int], phrase: "Phrase") -> set[int]:
         query = (
             "SELECT rowid FROM episodes WHERE rowid IN (SELECT value FROM json_each(?)) AND details LIKE ?"
         )
         return {rowid for (rowid,) in self._db.execute(query, (json.dumps(rowids), phrase.like))}
 
-    def _plain(self, rowid: int) -> dict[str, Any] | None:
+    def _load(self, rowid: int) -> dict[str, Any] | None:
         """None if retention has just deleted it."""
         row = self._db.execute("SELECT * FROM episodes WHERE rowid = ?", (rowid,)).fetchone()
         return plain_row(row) if row else None
 
 
 class Phrase:
-    """Text to look for, whatever its case, in all that an episode said, was told or noted."""
+    """Text to look for, in any case, in an episode's messages, tool calls, task, info and errors."""
 
     CONTEXT = 40
 
@@ -181,21 +197,25 @@ class Phrase:
         """A pattern that the stored JSON of every match fits. It is far quicker to try than `excerpt`."""
 
     def excerpt(self, episode: dict[str, Any]) -> str | None:
-        said = [(message.get("reasoning_content"), message.get("content")) for message in episode["messages"]]
+        contents = [
+            (message.get("reasoning_content"), message.get("content")) for message in episode["messages"]
+        ]
         calls = [
             call["function"] for message in episode["messages"] for call in message.get("tool_calls", ())
         ]
-        noted = [episode[name] for name in ("task", "info", "error", "audit_error", "touched")]
-        for text in _texts([said, calls, [call["arguments"] for call in episode["tool_calls"]], noted]):
-            if found := self._pattern.search(text):
-                start = max(0, found.start() - self.CONTEXT)
-                return ("…" if start else "") + text[start : found.end() + 4 * self.CONTEXT]
+        others = [episode[name] for name in ("task", "info", "error", "audit_error", "touched")]
+        arguments = [call["arguments"] for call in episode["tool_calls"]]
+        for text in _texts([contents, calls, arguments, others]):
+            match = self._pattern.search(text)
+            if match:
+                start = max(0, match.start() - self.CONTEXT)
+                return ("…" if start else "") + text[start : match.end() + 4 * self.CONTEXT]
         return None
 
 
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _texts(each)
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _texts(child)
     elif value is not None:
         yield str(value)

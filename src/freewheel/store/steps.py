@@ -9,14 +9,18 @@ from freewheel.store.ledger import Ledger
 
 
 class StepLog:
+    """The recorded steps. Replaying them on top of a checkpoint rebuilds any later version of the weights."""
+
     def __init__(self, database: Database) -> None:
-        self._db, self.ledger = database, Ledger(database)
+        self._db = database
+        self.ledger = Ledger(database)
 
     @property
     def done(self) -> int:
         """The number of steps that are done. One more may have been recorded."""
         query = "SELECT step FROM steps WHERE metrics NOT NULL ORDER BY step DESC LIMIT 1"
-        return int((self._db.execute(query).fetchone() or [0])[0])
+        row = self._db.execute(query).fetchone()
+        return int(row[0]) if row else 0
 
     @property
     def pending(self) -> StepRecord | None:
@@ -27,9 +31,8 @@ class StepLog:
         query = (
             "SELECT count(*) FROM episodes WHERE evaluation = '' AND id IN (SELECT value FROM json_each(?))"
         )
-        return bool(
-            self._db.execute(query, (json.dumps(record.episodes),)).fetchone()[0] == len(record.episodes)
-        )
+        (stored,) = self._db.execute(query, (json.dumps(record.episodes),)).fetchone()
+        return bool(stored == len(record.episodes))
 
     def record(self, record: StepRecord) -> None:
         """From here on the step's groups belong to it, and no crash puts them back in the buffer."""
@@ -42,14 +45,17 @@ class StepLog:
     def commit(self, record: StepRecord, row: dict[str, Any]) -> None:
         with self._db.transaction() as db:
             db.execute("UPDATE steps SET metrics = ? WHERE step = ?", (json.dumps(row), record.step))
-            self.ledger.settle(record.episodes, "trained", record.step)
+            self.ledger.set_final_state(record.episodes, "trained", record.step)
 
     def find(self, step: int) -> StepRecord | None:
         row = self._db.execute("SELECT record FROM steps WHERE step = ?", (step,)).fetchone()
         if row is None:
             return None
         record = StepRecord(**json.loads(row[0]))
-        record.updates = [[[(e, t) for e, t in names] for names in update] for update in record.updates]
+        # JSON has turned the tuples into lists.
+        for update in record.updates:
+            for micro_batch in update:
+                micro_batch[:] = [(episode, trace) for episode, trace in micro_batch]
         record.probe = (record.probe[0], record.probe[1]) if record.probe else None
         return record
 
@@ -58,11 +64,12 @@ class StepLog:
         return [json.loads(text) for (text,) in self._db.execute(query, (after,))]
 
     def time_of(self, step: int) -> float:
-        row = self._db.execute("SELECT json_extract(metrics, '$.time') FROM steps WHERE step = ?", (step,))
-        return float((row.fetchone() or [0])[0] or 0)
+        query = "SELECT json_extract(metrics, '$.time') FROM steps WHERE step = ?"
+        row = self._db.execute(query, (step,)).fetchone()
+        return float(row[0] or 0) if row else 0.0
 
     def prune(self, through_step: int) -> None:
         with self._db.transaction() as db:
             db.execute("DELETE FROM steps WHERE step < ?", (through_step,))  # the last says how many are done
             pending = self.pending
-            self.ledger.prune(through_step, sparing=pending.episodes if pending else [])
+            self.ledger.prune(through_step, keep_ids=pending.episodes if pending else [])

@@ -1,4 +1,4 @@
-"""How each task has fared: its pass rate, whether its groups are mixed, and when it was first solved."""
+"""Statistics for each task: its pass rate, whether its groups are mixed, and when it was first solved."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from freewheel.records import Episode
 from freewheel.store.database import Database
 
 NEWEST_WEIGHT = 0.7
-"""Of a task's latest group, in the running means."""
+"""The weight of a task's latest group in the running means."""
 
 _UPDATE = f"""
 INSERT INTO tasks VALUES (:source, :task_id, :episodes, :passes, :pass_rate, :mixed, :first_solved)
@@ -28,11 +28,13 @@ _ATTEMPT = "INSERT INTO attempts VALUES (:step, :source, :task_id, :episodes, :p
 
 
 class TaskRecords:
+    """Keeps the per-task statistics that the curriculum and the dashboard's task map read."""
+
     def __init__(self, database: Database) -> None:
         self._db = database
 
     def add(self, episodes: Sequence[Episode], solved: Mapping[int, bool], step: int) -> int:
-        """Take in a step's scored episodes. Returns how many tasks they solve for the first time.
+        """Record a step's scored episodes. Returns how many tasks they solve for the first time.
 
         `solved` is by episode id. One that it lacks counts only toward whether its group is mixed.
         """
@@ -42,13 +44,21 @@ class TaskRecords:
         newly_solved = set()
         with self._db.transaction() as db:
             for (source, task_id, _), group in groups.items():
-                passes = [solved[each.id] for each in group if each.id in solved]
-                row = {"source": source, "task_id": task_id, "episodes": len(passes), "passes": sum(passes)}
-                row |= {"pass_rate": fmean(passes or [0]), "mixed": len({each.reward for each in group}) > 1}
+                passes = [solved[episode.id] for episode in group if episode.id in solved]
+                row = {
+                    "source": source,
+                    "task_id": task_id,
+                    "episodes": len(passes),
+                    "passes": sum(passes),
+                    "pass_rate": fmean(passes or [0]),
+                    "mixed": len({episode.reward for episode in group}) > 1,
+                }
                 if passes:
                     db.execute(_ATTEMPT, row | {"step": step})
-                ((first,),) = db.execute(_UPDATE, row | {"first_solved": step if any(passes) else None})
-                newly_solved |= {(source, task_id)} if first == step else set()
+                row["first_solved"] = step if any(passes) else None
+                ((first_solved,),) = db.execute(_UPDATE, row)
+                if first_solved == step:
+                    newly_solved.add((source, task_id))
         return len(newly_solved)
 
     def mixed(self, source: str, task_id: str) -> float | None:

@@ -10,13 +10,16 @@ from freewheel.store.files import read_lines
 
 def span_rows(worker: str, spans: Sequence[Span], origin: float) -> list[dict[str, Any]]:
     """Times are written in seconds since `origin`, the start of the run."""
-    rows = []
-    for span in spans:
-        times = {"start": span.start - origin, "end": span.end - origin, "busy": span.busy}
-        rows.append(
-            {"worker": worker, "activity": span.activity} | {key: round(times[key], 6) for key in times}
-        )
-    return rows
+    return [
+        {
+            "worker": worker,
+            "activity": span.activity,
+            "start": round(span.start - origin, 6),
+            "end": round(span.end - origin, 6),
+            "busy": round(span.busy, 6),
+        }
+        for span in spans
+    ]
 
 
 def trace_events(path: Path) -> Iterator[dict[str, Any]]:
@@ -25,9 +28,10 @@ def trace_events(path: Path) -> Iterator[dict[str, Any]]:
     for span in read_lines(path):
         if span["worker"] not in tracks:
             tracks[span["worker"]] = len(tracks) + 1
-            place = {"pid": 1, "tid": len(tracks)}
-            yield {"ph": "M", "name": "thread_name", **place, "args": {"name": span["worker"]}}
-        start, end = round(span["start"] * 1e6), round(span["end"] * 1e6)
+            track = {"pid": 1, "tid": len(tracks)}
+            yield {"ph": "M", "name": "thread_name", **track, "args": {"name": span["worker"]}}
+        start = round(span["start"] * 1e6)
+        end = round(span["end"] * 1e6)
         yield {
             "ph": "X",
             "name": span["activity"],

@@ -60,7 +60,7 @@ def store_run(tmp_path, published, model=(), is_old=False, **sections):
     run = RunFolder(tmp_path / "run")
     partial = run.checkpoints.begin(STEP)
     copy_files(POLICY_FILES, published, partial)
-    run.checkpoints.seal(STEP, partial)
+    run.checkpoints.commit(STEP, partial)
     Database(run.episodes).close()
     run.recipe.write_text(dump_recipe(recipe).replace('revision = ""\n', "" if is_old else 'revision = ""\n'))
     return run

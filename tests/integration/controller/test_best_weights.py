@@ -63,7 +63,7 @@ def stored(run, folder, events=()):
     append_lines(folder.metrics, run.rows)
     append_lines(folder.events, list(events))
     for step in run.retention.wanted(run.kept, is_over=True):
-        folder.checkpoints.seal(step, folder.checkpoints.begin(step))
+        folder.checkpoints.commit(step, folder.checkpoints.begin(step))
     return folder
 
 

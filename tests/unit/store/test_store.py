@@ -7,7 +7,7 @@ import pytest
 from freewheel.errors import InputError
 from freewheel.records import Episode, Task
 from freewheel.store.blobs import pack_traces, unpack_traces
-from freewheel.store.checkpoints import held
+from freewheel.store.checkpoints import keep_checkpoint
 from freewheel.store.database import Database
 from freewheel.store.episodes import WAITING, EpisodeReader
 from freewheel.store.folder import RunFolder
@@ -25,7 +25,7 @@ def run_store(tmp_path):
 def write_checkpoint(checkpoints, step):
     partial = checkpoints.begin(step)
     (partial / "model.safetensors").write_bytes(bytes(range(100)))
-    checkpoints.seal(step, partial)
+    checkpoints.commit(step, partial)
     return checkpoints.path(step)
 
 
@@ -76,7 +76,7 @@ def test_a_checkpoint_that_is_cut_short_never_gets_its_name_and_is_swept_away(ru
 )
 def test_a_torn_checkpoint_is_found_out(run_store, name, content, damage):
     file = write_checkpoint(run_store.checkpoints, 3) / name
-    assert run_store.checkpoints.damage(3) is None
+    assert run_store.checkpoints.find_damage(3) is None
     file.write_bytes(content) if content else file.unlink()
     with pytest.raises(InputError, match=damage):
         run_store.checkpoints.find()
@@ -85,7 +85,7 @@ def test_a_torn_checkpoint_is_found_out(run_store, name, content, damage):
 def test_retention_spares_a_checkpoint_for_as_long_as_it_is_held(run_store):
     checkpoints = run_store.checkpoints
     first, *_ = [write_checkpoint(checkpoints, step) for step in (1, 2, 3)]
-    with held(first):
+    with keep_checkpoint(first):
         checkpoints.keep_only([3], among=[1, 2, 3])
         assert checkpoints.steps() == [1, 3]
     checkpoints.keep_only([3], among=[1, 3])

@@ -24,8 +24,8 @@ from freewheel.monitoring.health.checkpoint_choice import CheckpointChoice
 from freewheel.monitoring.stored_health import choose_checkpoint
 from freewheel.runtime.interrupts import run_interruptibly
 from freewheel.startup.pinned_model import PinnedModel, as_trained
-from freewheel.store.checkpoints import held
-from freewheel.store.files import built_aside, write_json
+from freewheel.store.checkpoints import keep_checkpoint
+from freewheel.store.files import atomic_folder, write_json
 from freewheel.store.folder import RunFolder
 from freewheel.store.timeline import trace_events
 from freewheel.workers.startup import hire
@@ -46,7 +46,7 @@ def export_policy(
     recipe = load_recipe(folder.recipe, plays=False)
     dtype = PinnedModel.read(folder, recipe).dtype
     try:
-        with held(checkpoint), built_aside(destination.resolve()) as partial:
+        with keep_checkpoint(checkpoint), atomic_folder(destination.resolve()) as partial:
             if merge:
                 run_interruptibly(_merge(recipe, checkpoint, partial))
             elif base:

@@ -7,7 +7,8 @@ from pydantic import Field, model_validator
 
 from freewheel.config.sections.base import Positive, PositiveAmount, Section
 
-TINY, TINY_MOE = "tiny", "tiny-moe"
+TINY = "tiny"
+TINY_MOE = "tiny-moe"
 BUILT_IN_FORMAT = "built-in"
 
 

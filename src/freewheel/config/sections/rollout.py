@@ -1,4 +1,4 @@
-"""The sections that say which episodes are played, and under which limits."""
+"""The sections that say which episodes are run, and under which limits."""
 
 from typing import Annotated, Any, Self
 
@@ -181,7 +181,7 @@ class PlaySettings(Section):
     tool_retry_wait: Amount
 
     @model_validator(mode="after")
-    def _has_one_player(self) -> Self:
+    def _has_env_or_agent(self) -> Self:
         if bool(self.env) == bool(self.agent):
             raise ValueError('set either env = "file.py:Class" or agent = "file.py:function".')
         if self.variables and not isinstance(self.agent, list):
