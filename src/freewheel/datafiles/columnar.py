@@ -16,7 +16,7 @@ from freewheel.extras import need
 def read_parquet(path: Path) -> Rows:
     parquet = need("pyarrow.parquet", "datasets", f"Reading {path}")
     try:
-        yield from _plain_rows(parquet.ParquetFile(path).iter_batches(), str(path))
+        yield from _json_rows(parquet.ParquetFile(path).iter_batches(), str(path))
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Paths in a recipe are relative to the recipe.") from None
     except (OSError, ValueError, NotImplementedError) as error:
@@ -24,7 +24,7 @@ def read_parquet(path: Path) -> Rows:
 
 
 def import_datasets(purpose: str) -> Any:
-    """The library, with its reports of use turned off."""
+    """The `datasets` library, with its telemetry turned off."""
     need("huggingface_hub", "datasets", purpose).constants.HF_HUB_DISABLE_TELEMETRY = True
     datasets = need("datasets", "datasets", purpose)
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
@@ -36,38 +36,49 @@ def read_dataset(name: str, split: str) -> Rows:
     datasets = import_datasets(f"Reading {name}")
     try:
         if any((Path(name) / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
-            found = datasets.load_from_disk(name)
+            dataset = datasets.load_from_disk(name)
         else:
-            found = datasets.load_dataset(*([name] if Path(name).is_dir() else name.split(":", 1)))
+            dataset = (
+                datasets.load_dataset(name)
+                if Path(name).is_dir()
+                else datasets.load_dataset(*name.split(":", 1))
+            )
     except Exception as error:  # the library has errors of many unrelated kinds
-        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        first_line = str(error).partition("\n")[0]
+        reason = f"{type(error).__name__}: {first_line[:200]}"
         raise InputError(
             f"The data set {name} can't be loaded ({reason}). Check its name and your access."
         ) from None
-    if isinstance(found, dict):
-        split = "validation" if split == "val" and split not in found and "validation" in found else split
-        if split not in found:
+    if isinstance(dataset, dict):
+        if split == "val" and "val" not in dataset and "validation" in dataset:
+            split = "validation"
+        if split not in dataset:
             raise InputError(
-                f"The data set {name} has no split '{split}'. Set `split`. {suggest(split, found)}"
+                f"The data set {name} has no split '{split}'. Set `split`. {suggest(split, dataset)}"
             )
-        found = found[split]
-    return _plain_rows(found.with_format("arrow").iter(batch_size=2**14), name)
+        dataset = dataset[split]
+    return _json_rows(dataset.with_format("arrow").iter(batch_size=2**14), name)
 
 
-def _plain_rows(batches: Iterable[Any], name: str) -> Rows:
-    types, number = need("pyarrow", "datasets", name).types, 0
-    already_plain = (
+def _json_rows(batches: Iterable[Any], name: str) -> Rows:
+    types = need("pyarrow", "datasets", name).types
+    json_type_tests = (
         types.is_string,
         types.is_large_string,
         types.is_integer,
         types.is_float64,
         types.is_boolean,
     )
+
+    def is_json_type(field: Any) -> bool:
+        return any(test(field.type) for test in json_type_tests)
+
+    number = 0
     for batch in batches:
-        odd = [each.name for each in batch.schema if not any(test(each.type) for test in already_plain)]
+        to_convert = [field.name for field in batch.schema if not is_json_type(field)]
         for row in batch.to_pylist():
             number += 1
-            for column in odd:
+            for column in to_convert:
                 try:
                     check_nesting([row[column]])
                     row[column] = json.loads(json.dumps(row[column], default=_as_text))

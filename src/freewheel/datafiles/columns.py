@@ -13,10 +13,10 @@ def column(row: Mapping[str, Any], name: str, default: Any = None) -> Any:
     """The column of exactly that name, or else the one that differs from it only in case."""
     if name in row:
         return row[name]
-    alike = [key for key in row if key.casefold() == name.casefold()]
-    if len(alike) > 1:
-        raise InputError(f"both '{alike[0]}' and '{alike[1]}' could be the column '{name}'. Rename one")
-    return row[alike[0]] if alike else default
+    matches = [key for key in row if key.casefold() == name.casefold()]
+    if len(matches) > 1:
+        raise InputError(f"both '{matches[0]}' and '{matches[1]}' could be the column '{name}'. Rename one")
+    return row[matches[0]] if matches else default
 
 
 def is_blank(value: Any) -> bool:
@@ -35,7 +35,7 @@ def with_columns(
     first = None
     for row in rows:
         first = first or row
-        fields = {field: _follow(row, path) for field, path in paths.items()}
+        fields = {field: _value_at(row, path) for field, path in paths.items()}
         for field in [field for field, value in fields.items() if value is not _ABSENT]:
             unseen.pop(field, None)
         yield {key: value for key, value in (row | fields).items() if value is not _ABSENT}
@@ -46,20 +46,20 @@ def with_columns(
         )
 
 
-def _follow(value: Any, path: str) -> Any:
+def _value_at(value: Any, path: str) -> Any:
     """A name may itself hold dots. In a list, a number picks one item, and a name is taken from each."""
     name, _, rest = path.partition(".")
     if isinstance(value, Mapping):
         whole = column(value, path, _ABSENT)
-        return _follow(column(value, name), rest) if whole is _ABSENT and rest else whole
+        return _value_at(column(value, name), rest) if whole is _ABSENT and rest else whole
     if not isinstance(value, list):
         return _ABSENT
     if not name.removeprefix("-").isdecimal():
-        found = [_follow(item, path) for item in value]
-        return [each for each in found if each is not _ABSENT] or _ABSENT
+        found = [_value_at(item, path) for item in value]
+        return [result for result in found if result is not _ABSENT] or _ABSENT
     if not -len(value) <= int(name) < len(value):
         return _ABSENT
-    return _follow(value[int(name)], rest) if rest else value[int(name)]
+    return _value_at(value[int(name)], rest) if rest else value[int(name)]
 
 
 def _paths_in(row: Mapping[str, Any]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Refuses the rows of a spreadsheet that are about its tasks: units under the header, and totals."""
+"""Refuses the rows of a spreadsheet that are no tasks: units under the header, and totals at the end."""
 
 import math
 import re
@@ -15,7 +15,7 @@ _TOTAL = re.compile(
 _IN_BRACKETS = re.compile(r"\(.{1,20}\)|\[[^,'\"]{1,20}\]")
 _KIND_OF_VALUE = re.compile(r"(?i)-*|n/a|units?|id|text|str(?:ing)?|int(?:eger)?|float|number|date")
 _UNIT = re.compile(r"[^\s\d?.][^\s?.]{0,9}")
-WAY_OUT = "Delete it. If it is a task, move it to the middle of the file."
+ADVICE = "Delete it. If it is a task, move it to the middle of the file."
 
 
 def refuse_summary_rows(path: Path, rows: Sequence[tuple[int, dict[str, str]]]) -> None:
@@ -23,33 +23,24 @@ def refuse_summary_rows(path: Path, rows: Sequence[tuple[int, dict[str, str]]]) 
         return
     cells = [row for _, row in rows]
     if _holds_units(cells[0], cells[1:]):
-        raise InputError(f"{path}, line {rows[0][0]}: this looks like a row of units, not a task. {WAY_OUT}")
+        raise InputError(f"{path}, line {rows[0][0]}: this looks like a row of units, not a task. {ADVICE}")
     if _holds_totals(cells[-1], cells[:-1]):
-        raise InputError(
-            f"{path}, line {rows[-1][0]}: this looks like a row of totals, not a task. {WAY_OUT}"
-        )
+        raise InputError(f"{path}, line {rows[-1][0]}: this looks like a row of totals, not a task. {ADVICE}")
 
 
 def _holds_units(first: dict[str, str], below: list[dict[str, str]]) -> bool:
     """Each cell is blank, in brackets or a type's name, or is one short word above a column of numbers."""
     for name, cell in first.items():
         cell = cell.strip()
-        is_unit = _IN_BRACKETS.fullmatch(cell) and not any(_IN_BRACKETS.fullmatch(row[name]) for row in below)
-        is_unit = is_unit or (_UNIT.fullmatch(cell) and all(_is_number(row[name]) for row in below))
-        if not is_unit and not _KIND_OF_VALUE.fullmatch(cell):
+        if not (_is_unit(cell, [row[name] for row in below]) or _KIND_OF_VALUE.fullmatch(cell)):
             return False
     return True
 
 
-def _holds_totals(last: dict[str, str], above: list[dict[str, str]]) -> bool:
-    """It has only numbers beside a label such as Total score, or beside blanks if one is its column's sum."""
-    numbers = [name for name, cell in last.items() if _is_number(cell)]
-    labels = [cell.strip() for name, cell in last.items() if name not in numbers and cell.strip()]
-    if labels:
-        return all(map(_TOTAL.fullmatch, labels))
-    # A column that other rows leave blank too, such as one of notes, tells nothing.
-    has_gap = any(all(row[name].strip() for row in above) for name in last if name not in numbers)
-    return has_gap and any(_is_sum(last[name], [row[name] for row in above]) for name in numbers)
+def _is_unit(cell: str, column: list[str]) -> bool:
+    if _IN_BRACKETS.fullmatch(cell) and not any(map(_IN_BRACKETS.fullmatch, column)):
+        return True
+    return bool(_UNIT.fullmatch(cell)) and all(map(_is_number, column))
 
 
 def _is_number(cell: str) -> bool:

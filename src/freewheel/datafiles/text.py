@@ -18,7 +18,7 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise InputError(f"{path} can't be read: {error.strerror}.") from None
     try:
-        text = content.decode(json.detect_encoding(content))  # UTF-8, -16 or -32
+        text = content.decode(json.detect_encoding(content))  # Windows programs often save UTF-16
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None

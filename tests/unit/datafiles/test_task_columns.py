@@ -53,15 +53,15 @@ def test_a_title_may_hold_another_delimiter(read):
 
 @pytest.mark.parametrize("delimiter", ",;\t|")
 def test_what_the_csv_module_writes_is_read_back(read, delimiter):
-    chance = random.Random(delimiter)
+    rng = random.Random(delimiter)
     for _ in range(100):
-        names = ["question", "answer", "note"][: chance.randint(1, 3)]
+        names = ["question", "answer", "note"][: rng.randint(1, 3)]
         rows = [
-            {name: "x1 " + "".join(chance.choices("ab ,;|\t\"'\n=", k=chance.randrange(8))) for name in names}
-            for _ in range(chance.randint(1, 6))
+            {name: "x1 " + "".join(rng.choices("ab ,;|\t\"'\n=", k=rng.randrange(8))) for name in names}
+            for _ in range(rng.randint(1, 6))
         ]
         file = io.StringIO()
-        file.write(chance.choice(["", "My tasks\n\n"]) if len(names) > 1 else "")
+        file.write(rng.choice(["", "My tasks\n\n"]) if len(names) > 1 else "")
         writer = csv.DictWriter(file, names, delimiter=delimiter, lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)

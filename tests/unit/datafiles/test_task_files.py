@@ -61,7 +61,7 @@ def test_files_that_could_be_read_in_two_ways(read):
 
 def test_one_column_and_bare_quotes(read):
     assert read("a.csv", 'question\nOne; two\n"Three, four"\nFive\n') == [
-        {"question": each} for each in ("One; two", "Three, four", "Five")
+        {"question": text} for text in ("One; two", "Three, four", "Five")
     ]
     assert read("a.tsv", 'q\ta\n"Hi" means?\t1\n') == [{"q": '"Hi" means?', "a": "1"}]
 
@@ -74,14 +74,17 @@ def test_one_column_and_bare_quotes(read):
         ("a.csv", f'{CSV}3,"open\n4,x\n', "a.csv, line 5: .* Close every quoted cell"),
         ("a.csv", "q,q\n1,2\n", "line 1: two columns are named 'q'"),
         ("a.jsonl", f"{LINES}\n[1]\n", "a.jsonl, line 4: found a list"),
-        ("a.jsonl", f"{LINES}{{}} {{}}\n", "line 3: text follows"),
+        ("a.jsonl", f"{LINES}{{}} {{}}\n", "line 3: not valid JSON .Extra data at column 4"),
         ("a.jsonl", '{"a": ' + "[" * 64 + "]" * 64 + "}", "line 1: it is nested over 64"),
         ("a.jsonl", '{"a": ' + "[" * 100_000, "line 1: it is nested over 64"),
         ("a.jsonl", '{"a": "' + "x" * 2**24 + '"}', "line 1: the row is over"),
         ("a.json", '[\n{"a": 1},\n{"a":\n oops}]', "a.json, line 4: not valid JSON"),
-        ("a.json", '[\n{"a": 1},\n7]', "line 3: found a int"),
-        ("a.json", '[\n{"a": 1}', "line 2: a comma or ]"),
-        ("a.json", '{"train": [{"a": 1}],\n "val": []}', "more follows the list"),
+        ("a.json", '[\n{"a": 1},\n7]', "a.json, row 2: found a int"),
+        ("a.json", '[\n{"a": 1}', "line 2: not valid JSON .Expecting ','"),
+        ("a.json", '[\n{"a": 1},\n]', "line [23]: not valid JSON"),
+        ("a.json", '[{"a": 1}, {"a": "\\ud800"}]', "row 2: .* half of a surrogate pair"),
+        ("a.jsonl", '{"a": "\\ud800"}', "line 1: .* half of a surrogate pair"),
+        ("a.json", '{"train": [{"a": 1}],\n "val": []}', "an object with the keys .'train', 'val'"),
         ("a.json", '{"question": ["a", "b"], "answer": [1, 2]}', "not a list of objects"),
         ("a.parquet", "text", "can't be read as Parquet"),
         ("a.xlsx", "", "no known format"),
