@@ -164,6 +164,7 @@ class Episode:
     traces: list[Trace] = field(default_factory=list)
     info: dict[str, Any] = field(default_factory=dict)
     touched: list[str] = field(default_factory=list)
+    """The names of the files or documents that it used."""
     final_text: str = ""
     """The last assistant text, without reasoning."""
     ending: Ending | None = None
@@ -185,7 +186,7 @@ class Episode:
     """Set with `error` if a limit caused it. It is not stored."""
     seconds: float = 0.0
     proposed_tasks: list[ProposedTask] = field(default_factory=list)
-    """They are not stored."""
+    """Tasks that it made for other sources. They are not stored."""
     added_tools: list[AddedTool] = field(default_factory=list)
 
     @property
@@ -199,8 +200,9 @@ class Episode:
 
     @property
     def oldest_version(self) -> int:
-        """Versions never decrease within a trace."""
-        return min(each.versions[each.action_mask.index(1)] for each in self.traces if 1 in each.action_mask)
+        """The version that sampled its first token, since versions never decrease within a trace."""
+        sampled = (trace for trace in self.traces if 1 in trace.action_mask)
+        return min(trace.versions[trace.action_mask.index(1)] for trace in sampled)
 
     @property
     def has_failed(self) -> bool:
@@ -235,7 +237,7 @@ class BroadcastInit:
     """All that an engine needs to join a trainer's broadcast."""
 
     size: int
-    """Of the group: the sender, which is rank 0, and the engine's own ranks."""
+    """The size of the process group: the sender, which is rank 0, and the engine's own ranks."""
     backend: Literal["gloo", "nccl"]
     dtype: str
     buckets: list[list[tuple[str, tuple[int, ...]]]]
@@ -243,12 +245,12 @@ class BroadcastInit:
     name: str = ""
     address: tuple[str, int] = ("", 0)
     nccl_id: bytes = b""
-    """vLLM meets by this, and the others at `address`."""
+    """vLLM joins the group by this id, and other engines at `address`."""
 
 
 @dataclass
 class Span:
-    """A stretch of one activity in a worker. Short gaps inside it are left out of `busy`."""
+    """A period that a worker spent on one activity. Short gaps inside it are left out of `busy`."""
 
     activity: str
     start: float
@@ -271,7 +273,7 @@ class StepRecord:
     rewards: list[list[float]]
     """For each episode, the reward of each turn."""
     updates: list[list[list[SequenceId]]]
-    """For each optimiser update, its micro-batches, which are dealt round however many ranks there are."""
+    """For each optimiser update, its micro-batches, which go to the ranks in turn, however many there are."""
     minibatches: list[list[int]]
     """For each update, the episodes it averages over, including those that have no gradient."""
     lr_scale: float
@@ -292,6 +294,8 @@ class StepRecord:
 
 @dataclass
 class StepResult:
+    """What the trainer reports of one step."""
+
     metrics: dict[str, float] = field(default_factory=dict)
     applied_updates: int = 0
     non_finite_updates: int = 0

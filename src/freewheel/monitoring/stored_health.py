@@ -5,7 +5,7 @@ import shlex
 from freewheel.config.loading import load_recipe
 from freewheel.config.recipe import Recipe
 from freewheel.errors import InputError
-from freewheel.monitoring.health.checkpoint_choice import CheckpointChoice, choose, describe_flaw
+from freewheel.monitoring.health.checkpoint_choice import CheckpointChoice, choose_step, describe_flaw
 from freewheel.monitoring.health.monitor import Collapse, HealthMonitor
 from freewheel.monitoring.health.retention import Retention
 from freewheel.store.files import read_lines
@@ -26,7 +26,8 @@ def choose_checkpoint(folder: RunFolder, step: int | None = None, *, best: bool 
     """The one to use, or the healthy one with the highest score, or the step that is named."""
     if best and step is not None:
         raise InputError("Give --best or --step, not both.")
-    if not (steps := folder.checkpoints.steps()):
+    steps = folder.checkpoints.steps()
+    if not steps:
         raise InputError(f"{folder.path} has no checkpoint yet.")
     monitor, retention = read_health(folder, load_recipe(folder.recipe, plays=False))
     monitor.conclude()
@@ -34,7 +35,8 @@ def choose_checkpoint(folder: RunFolder, step: int | None = None, *, best: bool 
         flaw = describe_flaw(monitor, step)
         return CheckpointChoice(step, f"The checkpoint of step {step} {flaw}." if flaw else "")
     if best:
-        if (step := retention.best(steps)) is None:
+        step = retention.best(steps)
+        if step is None:
             raise InputError(
                 f"{folder.path} has no best checkpoint: none has a score that can be trusted. Use --step."
             )
@@ -42,7 +44,8 @@ def choose_checkpoint(folder: RunFolder, step: int | None = None, *, best: bool 
         return CheckpointChoice(
             step, f"Step {step} has the highest {ranking.metric}: {ranking.scores[step].value:.3f}."
         )
-    if (choice := choose(monitor, retention, steps)) is None:
+    choice = choose_step(monitor, retention, steps)
+    if choice is None:
         raise InputError(
             f"{folder.path} has no healthy checkpoint: the newest {describe_flaw(monitor, steps[-1])}. "
             f"To take one all the same, name it with --step. It has: {', '.join(map(str, steps))}."
@@ -58,7 +61,7 @@ def export_command(folder: RunFolder, step: int) -> str:
 def _reported_collapse(folder: RunFolder, recipe: Recipe, monitor: HealthMonitor) -> Collapse | None:
     """One that the metrics no longer show, since a resume has removed its evaluation, say."""
     kinds = ("collapse", "recovered", "rollback")
-    events = [each for each in read_lines(folder.events) if each.get("kind") in kinds]
+    events = [event for event in read_lines(folder.events) if event.get("kind") in kinds]
     if not events or events[-1]["kind"] != "collapse":
         return None
     event = events[-1]

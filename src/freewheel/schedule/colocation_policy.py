@@ -1,11 +1,13 @@
-"""When a trainer that has no batch should lend its device to generation."""
+"""When a trainer that has no batch should generate on its own device."""
 
 SMOOTHING = 0.3
 
 
 class ColocationPolicy:
-    """Lends at once if recent waits were longer than a switch costs. Otherwise it waits for as long as a
-    switch costs and lends then, so a wait that turns out long is never spent idle."""
+    """Switches to generation at once if recent waits for a batch were longer than a switch costs.
+
+    Otherwise it first waits for as long as a switch costs, so a wait that turns out long is never spent idle.
+    """
 
     def __init__(self) -> None:
         self._expected_wait = 0.0
@@ -19,5 +21,5 @@ class ColocationPolicy:
         self._expected_wait += SMOOTHING * (seconds - self._expected_wait)
 
     def note_switch(self, seconds: float) -> None:
-        """The time to lend and to return, and to compute again what the lent device had cached."""
+        """The time to switch there and back, and for other engines to recompute what the device cached."""
         self._switch_seconds += SMOOTHING * (seconds - self._switch_seconds)

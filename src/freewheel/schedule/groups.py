@@ -23,6 +23,7 @@ class Slot:
     final_state: FinalState | None = None
     """Set when the scheduler drops it."""
     is_probe: bool = False
+    """Whether it only tests if a paused source works again."""
 
 
 @dataclass(eq=False)
@@ -43,11 +44,12 @@ class Group:
 
     @property
     def deadline(self) -> int:
+        """The last version that it may update with none of its slots going stale."""
         return min((slot.deadline for slot in self.slots if slot.status != "failed"), default=NEVER)
 
     @property
     def due(self) -> int:
-        """The version by which it has to be trained on, come what may."""
+        """The earliest deadline of its protected slots: the trainer waits rather than pass it."""
         return min(
             (slot.deadline for slot in self.slots if slot.protected and slot.status != "failed"),
             default=NEVER,

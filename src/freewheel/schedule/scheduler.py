@@ -43,17 +43,24 @@ class RestoredEpisode:
 
 @dataclass(frozen=True)
 class Batch:
+    """The finished slots that one step trains on."""
+
     slots: list[Slot]
     empty_places: int
     """Places given up because too many groups in a row were filtered."""
     waited: float
+    """Seconds from when the trainer first asked for it."""
 
 
 class Scheduler:
-    """Never hands out an episode that is past the staleness bound, and never deadlocks.
+    """Enforces `schedule.max_staleness`, and never deadlocks.
 
-    Both rest on one invariant: the groups in the buffer fit in the batches that are left before a slot
-    started now would go stale. So a slot that is started or retried can always be waited for.
+    Each slot has a deadline: the version that sampled its oldest token, plus the bound. `_admit` starts no
+    more groups than fit in the batches that are left before a slot started now would pass its deadline, so
+    any slot can be waited for. `Buffer.choose` makes the trainer wait for a protected slot that is due, and
+    `_resample_stale` replaces any other slot that has passed its deadline.
+
+    Each method may add orders to `to_start`, `to_drop` and `to_close`, which the caller carries out.
     """
 
     def __init__(
@@ -67,14 +74,20 @@ class Scheduler:
     ) -> None:
         """`version` is the one that the first batch will update."""
         cursor = cursor or Cursor()
-        self._settings, self._shape, self._clock = settings, shape, clock
-        self._bound = settings.staleness_bound
+        self._settings = settings
+        self._shape = shape
+        self._clock = clock
+        self._max_staleness = settings.staleness_bound
         self._buffer = Buffer(shape.batch_groups, trims=settings.stragglers == "trim")
-        self._window = Window(shape.batch_groups, (self._bound + 1) * shape.batch_groups, cursor.window)
+        most_groups = (self._max_staleness + 1) * shape.batch_groups
+        self._window = Window(shape.batch_groups, most_groups, cursor.window)
         self._mix = SourceMix(weights, cursor.rounds)
-        self._next_group, self._next_slot = cursor.next_group, cursor.next_slot
+        self._next_group = cursor.next_group
+        self._next_slot = cursor.next_slot
         self._backlog: list[Group] = []
-        self._published, self._next_version = version - 1, version
+        """Groups from before a resume or a rollback, which are admitted before any new one."""
+        self._published = version - 1
+        self._next_version = version
         self._is_admitting = False
         self._filtered_in_a_row = 0
         self._taken_at: float | None = None
@@ -103,51 +116,59 @@ class Scheduler:
 
     def publish(self, version: int) -> None:
         """Every request from now on is sampled by `version` or later, and the trainer is free."""
-        self._published, self._is_admitting = version, True
+        self._published = version
+        self._is_admitting = True
         self._admit()
 
     def restore(self, id: int, source: str, finished: Sequence[RestoredEpisode]) -> Group:
         """Take back a group from before a resume. It goes first, and only its gaps are sampled."""
         group = Group(id, source)
-        group.slots = [
-            Slot(each.id, group, each.oldest_version + self._bound, self._waits, "finished", each.reward)
-            for each in finished
-        ]
+        for episode in finished:
+            deadline = episode.oldest_version + self._max_staleness
+            group.slots.append(
+                Slot(episode.id, group, deadline, self._protects_every_slot, "finished", episode.reward)
+            )
         self._backlog.append(group)
         return group
 
     def roll_back(self) -> None:
-        """Spend a version on old weights. Every slot is dropped, to be sampled again after `publish`."""
+        """The next version restores old weights. Every slot is dropped, and sampled again after `publish`."""
         for group in self._buffer:
             self._buffer.remove(group)
-            self._backlog += [group] if group.slots else []
+            if group.slots:
+                self._backlog.append(group)
         for group in self._backlog:
             self._drop([slot for slot in group.slots if slot.status != "failed"], "stale")
             group.slots = []
         self._next_version += 1
-        self._is_admitting, self._taken_at, self._asked_at = False, None, None
+        self._is_admitting = False
+        self._taken_at = None
+        self._asked_at = None
 
     def finish(self, slot: Slot, oldest_version: int, reward: float) -> None:
-        slot.status, slot.reward, slot.deadline = "finished", reward, oldest_version + self._bound
-        self._settle(slot.group)
+        slot.status = "finished"
+        slot.reward = reward
+        slot.deadline = oldest_version + self._max_staleness
+        self._check_complete(slot.group)
 
     def restart(self, slot: Slot) -> None:
         """Its episode has begun again, through no fault of its own, so its tokens are all new."""
-        slot.deadline = self._published + self._bound
+        slot.deadline = self._published + self._max_staleness
 
     def fail(self, slot: Slot) -> None:
         slot.status = "failed"
-        self._settle(slot.group)
+        self._check_complete(slot.group)
 
     def pause(self, source: str) -> None:
         """Cancel a source's running slots, and give its places to the others until it resumes."""
         self._mix.paused.add(source)
         for group in self._buffer:
-            if group.source == source and (running := [s for s in group.slots if s.status == "running"]):
+            running = [slot for slot in group.slots if slot.status == "running"]
+            if group.source == source and running:
                 self._drop(running, "unused")
                 for slot in running:
                     slot.status = "failed"
-                self._settle(group)
+                self._check_complete(group)
 
     def resume(self, source: str) -> None:
         self._mix.paused.remove(source)
@@ -162,7 +183,9 @@ class Scheduler:
     def take_batch(self) -> Batch | None:
         """The next batch, if the trainer may step now. Call it only once the last step is published."""
         now = self._clock()
-        asked_at = self._asked_at = now if self._asked_at is None else self._asked_at
+        if self._asked_at is None:
+            self._asked_at = now
+        asked_at = self._asked_at
         groups = self._choose()
         if groups is None:
             return None
@@ -179,7 +202,8 @@ class Scheduler:
                 spare_groups=self._buffer.complete_groups,
                 stale_share=stale / (self._shape.batch_groups * self._shape.group_size),
             )
-        self._taken_at, self._asked_at = now, None
+        self._taken_at = now
+        self._asked_at = None
         self._admit()
         slots = [slot for group in groups for slot in group.finished]
         batch = Batch(slots, sum(not group.slots for group in groups), waited)
@@ -193,30 +217,34 @@ class Scheduler:
         return None if is_held else self._buffer.choose(self._next_version)
 
     def _admit(self) -> None:
-        last_version = min(self._published + self._bound, self._shape.steps - 1)
+        last_version = min(self._published + self._max_staleness, self._shape.steps - 1)
         ceiling = (last_version - self._next_version + 1) * self._shape.batch_groups
         window = ceiling if self._settings.force_staleness else self._window.groups
         while self._is_admitting and len(self._buffer) < ceiling:
             if self._backlog:
-                self._backlog.remove(group := min(self._backlog, key=lambda each: (each.deadline, each.id)))
-            elif len(self._buffer) < window and (source := self._mix.next()):
-                group = self._new_group(source)
+                group = min(self._backlog, key=lambda waiting: (waiting.deadline, waiting.id))
+                self._backlog.remove(group)
             else:
-                break
+                source = self._mix.next() if len(self._buffer) < window else None
+                if source is None:
+                    break
+                group = self._new_group(source)
             self._fill(group)
 
     def _fill(self, group: Group) -> None:
-        # What must be waited for has to be able to wait its turn too.
-        turn = self._next_version + (len(self._buffer) // self._shape.batch_groups if self._waits else 0)
-        kept = [slot for slot in group.slots if slot.deadline >= turn][: self._shape.group_size]
+        """Put a group in the buffer, and start as many slots as it lacks."""
+        # A protected slot is never dropped, so it must stay fresh until the batches before its own are done.
+        batches_ahead = len(self._buffer) // self._shape.batch_groups if self._protects_every_slot else 0
+        trained_at = self._next_version + batches_ahead
+        kept = [slot for slot in group.slots if slot.deadline >= trained_at][: self._shape.group_size]
         self._drop([slot for slot in group.slots if slot not in kept], "stale")
         gaps = self._shape.group_size - len(kept)
-        group.slots = kept + [self._start(group, protected=self._waits) for _ in range(gaps)]
+        group.slots = kept + [self._start(group, protected=self._protects_every_slot) for _ in range(gaps)]
         self._buffer.update(group)
-        self._settle(group)
+        self._check_complete(group)
 
     @property
-    def _waits(self) -> bool:
+    def _protects_every_slot(self) -> bool:
         return self._settings.stragglers == "wait"
 
     def _new_group(self, source: str) -> Group:
@@ -228,11 +256,12 @@ class Scheduler:
         return self._next_slot - 1
 
     def _start(self, group: Group, *, protected: bool) -> Slot:
-        slot = Slot(self._new_slot_id(), group, self._published + self._bound, protected)
+        slot = Slot(self._new_slot_id(), group, self._published + self._max_staleness, protected)
         self.to_start.append(slot)
         return slot
 
-    def _settle(self, group: Group) -> None:
+    def _check_complete(self, group: Group) -> None:
+        """Once all its slots have ended, keep a group for training, or replace it."""
         if not group.complete:
             return
         finished = group.finished

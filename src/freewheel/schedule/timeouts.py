@@ -16,20 +16,23 @@ NEIGHBOURS = 16
 """How many episodes of other groups are looked at on each side."""
 USUAL_EPISODES = 2048
 """The usual share of failures is taken over so many earlier episodes."""
-BLOCK = 32
+BLOCK_SIZE = 32
 MAX_USUAL_SHARE = 0.5
 """So that a long outage never comes to look usual."""
 ABRUPT_RISE = 0.25
-"""Of the share of failures, within two blocks. Training doesn't move a policy so fast."""
-RISE_OVER = 0.15
+"""A rise in the share of failures within two blocks. Training doesn't move a policy so fast."""
+RISE_END_SHARE = 0.15
 """The share of failures under which such a rise has ended."""
 SIGNIFICANCE = 0.01
-FORGIVEN = 3
-REMEMBERED = 2**16
+UNPENALIZED_TIMEOUTS = 3
+"""So many isolated time-outs among the latest episodes are dropped, and not penalised."""
+REMEMBERED_EPISODES = 2**16
 
 
 @dataclass(eq=False, slots=True)
 class Outcome:
+    """How one episode ended, and its position in the order of starting."""
+
     position: int
     group: int
     state: Literal["running", "scored", "failed", "neither"] = "running"
@@ -45,47 +48,47 @@ class OutcomeHistory:
 
     def __init__(self, group_size: int) -> None:
         self._reach = NEIGHBOURS + group_size
-        self._attempts: dict[int, Outcome] = {}
+        self._outcomes: dict[int, Outcome] = {}
         self._started = 0
         self._lowest = 0.0
         self._usual: dict[str | None, float] = {}
         """The latest usual share of failures: of each tool's callers, and for None of all episodes."""
-        self._lone: deque[int] = deque(maxlen=FORGIVEN)
+        self._isolated: deque[int] = deque(maxlen=UNPENALIZED_TIMEOUTS)
 
     def start(self, group: int) -> Outcome:
-        attempt = Outcome(self._started, group)
-        self._attempts[attempt.position] = attempt
-        self._attempts.pop(attempt.position - REMEMBERED, None)
+        outcome = Outcome(self._started, group)
+        self._outcomes[outcome.position] = outcome
+        self._outcomes.pop(outcome.position - REMEMBERED_EPISODES, None)
         self._started += 1
-        return attempt
+        return outcome
 
-    def can_judge(self, attempt: Outcome) -> bool:
-        """Whether the episodes around it have ended. An outage's first victim looks alone until then."""
-        return all(each.state != "running" for each in self._around(attempt))
+    def can_judge(self, outcome: Outcome) -> bool:
+        """Whether the episodes around it have ended. Until then an outage's first failure looks isolated."""
+        return all(other.state != "running" for other in self._around(outcome))
 
-    def lowest_reward(self, attempt: Outcome) -> float:
+    def lowest_reward(self, outcome: Outcome) -> float:
         """0, or the lowest reward of the episodes around it if that is less."""
-        rewards = [each.reward for each in self._around(attempt) if each.state == "scored"]
+        rewards = [other.reward for other in self._around(outcome) if other.state == "scored"]
         if rewards:
             self._lowest = min(0.0, *rewards)
         return self._lowest
 
-    def is_in_outage(self, attempt: Outcome, tool: str | None) -> bool:
+    def is_in_outage(self, outcome: Outcome, tool: str | None) -> bool:
         """`tool` is the one that timed out, if any did."""
-        siblings = {each.state for each in self._around(attempt) if each.group == attempt.group}
+        siblings = {other.state for other in self._around(outcome) if other.group == outcome.group}
         if "failed" in siblings and "scored" not in siblings:
             return True
         # Time-outs gather on hard tasks, so its own group says nothing about an outage.
-        before = _ended(self._before(attempt, USUAL_EPISODES), attempt.group)
+        before = _ended_outside(self._before(outcome, USUAL_EPISODES), outcome.group)
         # Time-outs end last, so past an episode that still runs there seem to be fewer than there are.
-        settled = takewhile(lambda each: each.state != "running", self._after(attempt, USUAL_EPISODES))
-        after = _ended(settled, attempt.group)
-        if "scored" not in siblings and all(each.state != "scored" for each in chain(before, after)):
+        settled = takewhile(lambda other: other.state != "running", self._after(outcome, USUAL_EPISODES))
+        after = _ended_outside(settled, outcome.group)
+        if "scored" not in siblings and all(other.state != "scored" for other in chain(before, after)):
             return True
         # A tool that has never worked did not go down. One that has is judged by its callers alone.
-        if any(tool in each.tools and each.state == "scored" for each in chain(before, after)):
-            before = [each for each in before if tool in each.tools]
-            after = [each for each in after if tool in each.tools]
+        if any(tool in other.tools and other.state == "scored" for other in chain(before, after)):
+            before = [other for other in before if tool in other.tools]
+            after = [other for other in after if tool in other.tools]
         else:
             tool = None
         blocks = _blocks([*reversed(before), *after])
@@ -94,40 +97,44 @@ class OutcomeHistory:
             self._usual[tool] = _usual_share(ordinary)
         usual = self._usual.get(tool) or _usual_share(blocks)
         sides = [before[:NEIGHBOURS], after[:NEIGHBOURS]]
-        both = sorted(chain(*sides), key=lambda each: abs(each.position - attempt.position))
+        both = sorted(chain(*sides), key=lambda other: abs(other.position - outcome.position))
         return any(_fail_unusually(nearest, usual) for nearest in (*sides, both))
 
-    def recurs(self, attempt: Outcome) -> bool:
-        """Note a time-out that stands alone, and say whether others have lately.
+    def recurs(self, outcome: Outcome) -> bool:
+        """Note an isolated time-out, and say whether there have lately been others.
 
-        An outage can have a lone victim at either end, so a few such time-outs prove nothing.
+        An outage can have an isolated failure at either end, so a few such time-outs prove nothing.
         """
-        recent = sum(abs(attempt.position - each) <= USUAL_EPISODES for each in self._lone)
-        self._lone.append(attempt.position)
-        return recent == FORGIVEN
+        recent = sum(abs(outcome.position - position) <= USUAL_EPISODES for position in self._isolated)
+        self._isolated.append(outcome.position)
+        return recent == UNPENALIZED_TIMEOUTS
 
-    def _around(self, attempt: Outcome) -> Iterator[Outcome]:
-        return chain(self._after(attempt, self._reach), self._before(attempt, self._reach))
+    def _around(self, outcome: Outcome) -> Iterator[Outcome]:
+        return chain(self._after(outcome, self._reach), self._before(outcome, self._reach))
 
-    def _before(self, attempt: Outcome, count: int) -> Iterator[Outcome]:
+    def _before(self, outcome: Outcome, count: int) -> Iterator[Outcome]:
         """Nearest first, as in `_after`."""
-        return self._at(range(attempt.position - 1, -1, -1), count)
+        return self._at(range(outcome.position - 1, -1, -1), count)
 
-    def _after(self, attempt: Outcome, count: int) -> Iterator[Outcome]:
-        return self._at(range(attempt.position + 1, self._started), count)
+    def _after(self, outcome: Outcome, count: int) -> Iterator[Outcome]:
+        return self._at(range(outcome.position + 1, self._started), count)
 
     def _at(self, positions: range, count: int) -> Iterator[Outcome]:
-        return (self._attempts[each] for each in islice(positions, count) if each in self._attempts)
+        return (
+            self._outcomes[position] for position in islice(positions, count) if position in self._outcomes
+        )
 
 
-def _ended(attempts: Iterable[Outcome], but_group: int) -> list[Outcome]:
-    return [each for each in attempts if each.group != but_group and each.state in ("scored", "failed")]
+def _ended_outside(outcomes: Iterable[Outcome], group: int) -> list[Outcome]:
+    return [
+        outcome for outcome in outcomes if outcome.group != group and outcome.state in ("scored", "failed")
+    ]
 
 
-def _blocks(attempts: Sequence[Outcome]) -> list[Sequence[Outcome]]:
-    count = max(1, len(attempts) // BLOCK)
-    bounds = [len(attempts) * index // count for index in range(count + 1)]
-    return [attempts[start:end] for start, end in pairwise(bounds)]
+def _blocks(outcomes: Sequence[Outcome]) -> list[Sequence[Outcome]]:
+    count = max(1, len(outcomes) // BLOCK_SIZE)
+    bounds = [len(outcomes) * index // count for index in range(count + 1)]
+    return [outcomes[start:end] for start, end in pairwise(bounds)]
 
 
 def _without_rises(blocks: Sequence[Sequence[Outcome]]) -> list[Sequence[Outcome]]:
@@ -137,28 +144,32 @@ def _without_rises(blocks: Sequence[Sequence[Outcome]]) -> list[Sequence[Outcome
     for index, block in enumerate(blocks):
         ahead = blocks[index : index + 2]
         share = _failed_share(ahead)
-        if share < RISE_OVER:
+        if share < RISE_END_SHARE:
             is_risen = False
-        elif all(each.is_in_rise for each in block):
+        elif all(outcome.is_in_rise for outcome in block):
             is_risen = True
         elif not is_risen and len(ordinary) >= 2 and len(ahead) == 2:
             earlier = _failed_share(ordinary[-4:])
             is_risen = share >= max(earlier + ABRUPT_RISE, 8 * earlier)
         if is_risen:
-            for each in block:
-                each.is_in_rise = True
+            for outcome in block:
+                outcome.is_in_rise = True
         else:
             ordinary.append(block)
     return ordinary
 
 
+def _count_failed(block: Sequence[Outcome]) -> int:
+    return sum(outcome.state == "failed" for outcome in block)
+
+
 def _failed_share(blocks: Sequence[Sequence[Outcome]]) -> float:
-    return sum(each.state == "failed" for each in chain(*blocks)) / max(1, sum(map(len, blocks)))
+    return sum(map(_count_failed, blocks)) / max(1, sum(map(len, blocks)))
 
 
 def _usual_share(blocks: Sequence[Sequence[Outcome]]) -> float:
-    """Of failures. Blocks with far more than the median block are outages themselves, and are left out."""
-    failures = [sum(each.state == "failed" for each in block) for block in blocks]
+    """The usual share of failures. Blocks with far more than the median are outages, and are left out."""
+    failures = [_count_failed(block) for block in blocks]
     most = 2 * median(failures) + 2
     usual = [(failed, len(block)) for failed, block in zip(failures, blocks, strict=True) if failed <= most]
     # Laplace's rule: a short history is no proof that failures never happen.
@@ -168,7 +179,7 @@ def _usual_share(blocks: Sequence[Sequence[Outcome]]) -> float:
 
 def _fail_unusually(nearest: Sequence[Outcome], usual: float) -> bool:
     """Whether the nearest so many hold more failures than chance would give."""
-    failures = accumulate(int(each.state == "failed") for each in nearest)
+    failures = accumulate(int(outcome.state == "failed") for outcome in nearest)
     return any(
         _chance_of_at_least(failed, count, usual) < SIGNIFICANCE
         for count, failed in enumerate(failures, start=1)
@@ -177,6 +188,6 @@ def _fail_unusually(nearest: Sequence[Outcome], usual: float) -> bool:
 
 def _chance_of_at_least(failed: int, count: int, share: float) -> float:
     return sum(
-        math.comb(count, each) * share**each * (1 - share) ** (count - each)
-        for each in range(failed, count + 1)
+        math.comb(count, failures) * share**failures * (1 - share) ** (count - failures)
+        for failures in range(failed, count + 1)
     )

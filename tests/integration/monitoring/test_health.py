@@ -160,7 +160,7 @@ def test_the_published_collapse_is_caught_though_only_greedy_reward_shows_it():
     ((step, collapse),) = curves.of_kind(Collapse)
     assert (curves.alarms, step, collapse.last_good) == (["greedy_gap"], 90, 80)
     assert Cleared(None) in [each for _, each in curves.run(10, 0.9).evaluate(0.97).run(1, 0.9).news]
-    assert [curves.monitor.is_sound(version) for version in (80, 90, 101)] == [True, False, True]
+    assert [curves.monitor.is_healthy(version) for version in (80, 90, 101)] == [True, False, True]
 
 
 def test_reward_lost_to_failing_tools_or_a_changed_reward_is_no_collapse():
@@ -223,7 +223,7 @@ def test_a_healthy_checkpoint_is_always_kept_and_nothing_from_a_collapse_is_ever
     assert step == 42 and 30 <= target <= 40 and curves.retention.best(steps) <= 40
     curves.step += 1
     curves.observe({ROLLED_BACK: target, "train/episodes": 0})
-    assert not curves.run(20, 0.7).monitor.collapse and not curves.monitor.is_sound(target + 1)
+    assert not curves.run(20, 0.7).monitor.collapse and not curves.monitor.is_healthy(target + 1)
     assert curves.monitor.rollbacks == len(curves.of_kind(Collapse)) == 1
 
 

@@ -8,7 +8,7 @@ from freewheel.records import Episode
 
 
 @dataclass(frozen=True)
-class Loss:
+class RewardLoss:
     """A reward that has fallen."""
 
     scope: str
@@ -21,23 +21,27 @@ class Loss:
 
 @dataclass(frozen=True)
 class Detection:
-    seen: str
+    """What a detector saw in the latest rows."""
+
+    description: str
     source: str | None = None
     evaluation: str = ""
     step: int | None = None
-    """That of the evaluation, or the first that shows it if that is not the latest."""
-    grave: bool = False
+    """The step of the evaluation, or the first step that shows it if that is not the latest."""
+    is_collapse: bool = False
     """Whether it is a collapse by itself."""
     last_good: int | None = None
     """The last version that an evaluation found free of it."""
-    loss: Loss | None = None
+    loss: RewardLoss | None = None
 
 
 @dataclass(frozen=True)
 class Alarm:
+    """What holds for every detection of one kind: the advice, and which episodes to show."""
+
     advice: str
-    of_policy: bool
-    """Whether it speaks for a collapse of the policy."""
+    is_collapse_sign: bool
+    """Whether it counts as a sign of a collapse of the policy."""
     rank: Callable[[Episode], float | None]
     """The episodes that rank highest are shown as examples, and those with None never."""
 
@@ -59,7 +63,8 @@ def _most_malformed(episode: Episode) -> float | None:
 
 
 def _most_failed(episode: Episode) -> float | None:
-    return 100 * bool(episode.error) + sum(call.error + call.retries for call in episode.tool_calls) or None
+    failed_calls = sum(call.error + call.retries for call in episode.tool_calls)
+    return (100 * bool(episode.error) + failed_calls) or None
 
 
 def _unaudited(episode: Episode) -> float | None:
@@ -69,13 +74,12 @@ def _unaudited(episode: Episode) -> float | None:
 def _most_overpaid(episode: Episode) -> float | None:
     if episode.reward is None:
         return None
-    return (
-        episode.reward - (episode.reward if episode.audit is None else episode.audit) + episode.reward / 1e6
-    )
+    excess = 0.0 if episode.audit is None else episode.reward - episode.audit
+    return excess + episode.reward / 1e6  # of equals, the highest reward
 
 
-_MEND_THE_REWARD = (
-    "Read the examples, mend the reward and try it with `freewheel rescore`. "
+_FIX_THE_REWARD = (
+    "Read the examples, fix the reward and try it with `freewheel rescore`. "
     "Then start again from the best checkpoint, which is from before the rise."
 )
 ALARMS: dict[AlarmName, Alarm] = {
@@ -98,7 +102,7 @@ ALARMS: dict[AlarmName, Alarm] = {
         "Lower trainer.lr, which moves the critic's features too, or trainer.value_lr.", True, _worst
     ),
     "malformed_calls": Alarm(
-        "Lower trainer.lr, and make sure that a malformed call never earns more than a sound one.",
+        "Lower trainer.lr, and make sure that a malformed call never earns more than a valid one.",
         True,
         _most_malformed,
     ),
@@ -131,6 +135,6 @@ ALARMS: dict[AlarmName, Alarm] = {
         _longest,
     ),
     "audit_failures": Alarm("Until the audit works, reward hacking goes unseen.", False, _unaudited),
-    "reward_jump": Alarm(_MEND_THE_REWARD, False, _most_overpaid),
-    "audit_gap": Alarm(_MEND_THE_REWARD, False, _most_overpaid),
+    "reward_jump": Alarm(_FIX_THE_REWARD, False, _most_overpaid),
+    "audit_gap": Alarm(_FIX_THE_REWARD, False, _most_overpaid),
 }

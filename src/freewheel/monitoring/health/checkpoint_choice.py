@@ -9,12 +9,16 @@ from freewheel.monitoring.health.retention import Ranking, Retention
 
 @dataclass(frozen=True)
 class CheckpointChoice:
+    """A checkpoint to use, and why."""
+
     step: int
     reason: str
-    """Whole sentences."""
+    """Whole sentences, for the user."""
 
 
-def choose(monitor: HealthMonitor, retention: Retention, steps: Sequence[int]) -> CheckpointChoice | None:
+def choose_step(
+    monitor: HealthMonitor, retention: Retention, steps: Sequence[int]
+) -> CheckpointChoice | None:
     """The best healthy checkpoint. The newest counts as that unless another beats it by more than chance.
 
     The highest of many noisy scores is partly luck, and the newest has had the most training.
@@ -38,7 +42,9 @@ def choose(monitor: HealthMonitor, retention: Retention, steps: Sequence[int]) -
         return CheckpointChoice(
             best, f"Step {best} is the newest checkpoint and the best, with {_score(ranking, best)}."
         )
-    latest = max((step for step in ranking.scores if step <= newest and monitor.is_sound(step)), default=best)
+    latest = max(
+        (step for step in ranking.scores if step <= newest and monitor.is_healthy(step)), default=best
+    )
     if ranking.period(best) != ranking.period(newest):
         comparison = f"Step {best} was the best before the reward or the tasks changed."
     elif ranking.scores[best].beats(ranking.scores[latest]):
@@ -53,7 +59,7 @@ def choose(monitor: HealthMonitor, retention: Retention, steps: Sequence[int]) -
 
 def describe_flaw(monitor: HealthMonitor, step: int) -> str | None:
     """The rest of a sentence about a checkpoint, or None if nothing speaks against it."""
-    if not monitor.is_sound(step):
+    if not monitor.is_healthy(step):
         return "is from a collapse of the policy"
     if monitor.is_suspect(step):
         return "is suspect: its reward rose and the audit didn't"

@@ -4,32 +4,31 @@ from collections.abc import Callable
 from statistics import median
 
 from freewheel.config.sections.health import AlarmName
-from freewheel.monitoring.health.alarms import Detection, Loss
-from freewheel.monitoring.health.history import FEWEST_STEPS, History, rewards_of
+from freewheel.monitoring.health.alarms import Detection, RewardLoss
+from freewheel.monitoring.health.history import FEWEST_STEPS, History, Row, rewards_of
 from freewheel.monitoring.health.reward_drops import ALERT_SEVERITY, find_fall
-from freewheel.monitoring.health.rewards import COLLAPSE_STEPS
+from freewheel.monitoring.health.reward_history import COLLAPSE_STEPS, RewardFall, RewardHistory
 
 
 def reward_falling(history: History) -> Detection | None:
-    falls = {source: found for source, track in history.tracks.items() if (found := track.fall())}
-    # Just after a change of the reward, only a leap of the policy tells its fall from the change's effect.
-    if history.former_tracks and _has_leapt_lately(history):
-        former = history.former_tracks.items()
-        falls = {source: found for source, track in former if (found := track.fall())} | falls
+    falls = _falls(history.rewards_by_source)
+    # Just after a change of the reward, only a spike in KL tells the policy's fall from the change's effect.
+    if history.former_rewards and _has_recent_kl_spike(history):
+        falls = _falls(history.former_rewards) | falls
     # In self-play one side's loss, however large, may be the other's gain.
     all_sides_lost = all(source in falls and falls[source].is_collapse for source in history.self_play)
-    sightings = [
+    detections = [
         Detection(
             f"From step {found.began} on, the reward of {source} fell from {found.fall.level:.3g} "
             f"to {found.fall.now:.3g}.",
             source,
             step=found.began,
-            grave=found.is_collapse and (all_sides_lost or source not in history.self_play),
-            loss=Loss(f"source/{source}", found.fall.level, found.fall.now, found.is_large),
+            is_collapse=found.is_collapse and (all_sides_lost or source not in history.self_play),
+            loss=RewardLoss(f"source/{source}", found.fall.level, found.fall.now, found.is_large),
         )
         for source, found in falls.items()
     ]
-    return max(sightings, key=lambda each: each.grave, default=None)
+    return max(detections, key=lambda detection: detection.is_collapse, default=None)
 
 
 def entropy_collapse(history: History) -> Detection | None:
@@ -87,14 +86,14 @@ def short_episodes(history: History) -> Detection | None:
 
 
 def greedy_gap(history: History) -> Detection | None:
-    sightings = filter(None, (_greedy_gap(history, name, source) for name, source in history.greedy.items()))
-    return max(sightings, key=lambda each: each.grave, default=None)
+    detections = filter(None, (_greedy_gap(history, name, source) for name, source in history.greedy.items()))
+    return max(detections, key=lambda detection: detection.is_collapse, default=None)
 
 
 def non_finite_steps(history: History) -> Detection | None:
     skipped = [row.get("train/non_finite_updates") for row in list(history.steps)[-3:]]
     if len(skipped) == 3 and all(skipped):
-        return Detection("Three steps in a row had an update that was not finite.", grave=True)
+        return Detection("Three steps in a row had an update that was not finite.", is_collapse=True)
     return None
 
 
@@ -109,12 +108,14 @@ def no_gradient(history: History) -> Detection | None:
 def tool_failures(history: History) -> Detection | None:
     for source in history.sources:
         played = [f"source/{source}/{state}" for state in ("episodes", "filtered", "failed")]
-        if rise := _rising_share(history, played[-1:], played, margin=0.1):
+        rise = _rising_share(history, played[-1:], played, margin=0.1)
+        if rise:
             return Detection(f"The share of {source}'s episodes that fail rose {rise}.", source)
     for key in history.steps[-1]:
         if key.startswith("tools/") and key.endswith("/calls"):
             tool = key.removesuffix("/calls")
-            if rise := _rising_share(history, [f"{tool}/errors", f"{tool}/retries"], [key], margin=0.25):
+            rise = _rising_share(history, [f"{tool}/errors", f"{tool}/retries"], [key], margin=0.25)
+            if rise:
                 return Detection(
                     f"Errors and retries of {tool.removeprefix('tools/')} rose {rise} of its calls."
                 )
@@ -123,15 +124,12 @@ def tool_failures(history: History) -> Detection | None:
 
 def length_bias(history: History) -> Detection | None:
     rows = list(history.steps)[-20:]
-    counts, lengths = [], []
-    for state, counter in (("stale", "schedule/stale"), ("trained", "train/episodes")):
-        counts.append(sum(row[counter] for row in rows))
-        tokens = sum(row[counter] * row.get(f"schedule/{state}_length", 0) for row in rows)
-        lengths.append(tokens / max(1, counts[-1]))
-    if counts[0] >= max(16, 0.05 * counts[1]) and lengths[0] > 1.5 * lengths[1] > 0:
+    stale, stale_length = _count_and_mean_length(rows, "schedule/stale", "schedule/stale_length")
+    trained, trained_length = _count_and_mean_length(rows, "train/episodes", "schedule/trained_length")
+    if stale >= max(16, 0.05 * trained) and stale_length > 1.5 * trained_length > 0:
         return Detection(
-            f"{counts[0]} episodes were discarded as stale in {len(rows)} steps. They had {lengths[0]:.0f} "
-            f"sampled tokens on average, and trained ones {lengths[1]:.0f}."
+            f"{stale} episodes were discarded as stale in {len(rows)} steps. They had {stale_length:.0f} "
+            f"sampled tokens on average, and trained ones {trained_length:.0f}."
         )
     return None
 
@@ -161,10 +159,22 @@ DETECTORS: dict[AlarmName, Callable[[History], Detection | None]] = {
 }
 
 
+def _falls(rewards_by_source: dict[str, RewardHistory]) -> dict[str, RewardFall]:
+    falls = {source: rewards.fall() for source, rewards in rewards_by_source.items()}
+    return {source: fall for source, fall in falls.items() if fall}
+
+
+def _count_and_mean_length(rows: list[Row], count_key: str, length_key: str) -> tuple[int, float]:
+    count = sum(row[count_key] for row in rows)
+    tokens = sum(row[count_key] * row.get(length_key, 0) for row in rows)
+    return count, tokens / max(1, count)
+
+
 def _greedy_gap(history: History, name: str, source: str) -> Detection | None:
     scope = f"eval/{name}"
     key = f"{scope}/reward"
-    if len(rows := history.rows(key)) < 2:
+    rows = history.rows(key)
+    if len(rows) < 2:
         return None
     last = rows[-1]
     best = max(reversed(rows[:-1]), key=lambda row: row[key])
@@ -178,24 +188,26 @@ def _greedy_gap(history: History, name: str, source: str) -> Detection | None:
         return None
     # Greedy reward often leads, and may fall back to the sampled reward with no harm done.
     gap = min(best[key], max(sampled_now, rows[0][key])) - last[key]
-    is_grave = fall.severity * gap / fall.size >= 1 and gap > 1.5 * noise
+    is_collapse = fall.severity * gap / fall.size >= 1 and gap > 1.5 * noise
     # What the sampled reward has lost too is that alarm's to report, and is not a second sign.
     own_gap = min(gap, fall.size - (sampled_then - sampled_now))
-    if not is_grave and fall.severity * own_gap / fall.size < ALERT_SEVERITY:
+    if not is_collapse and fall.severity * own_gap / fall.size < ALERT_SEVERITY:
         return None
-    seen = f"Greedy reward on {name} fell from {best[key]:.3g} to {last[key]:.3g} at step {last['step']}"
+    description = (
+        f"Greedy reward on {name} fell from {best[key]:.3g} to {last[key]:.3g} at step {last['step']}"
+    )
     return Detection(
-        f"{seen}, while sampled reward is {sampled_now:.3g}.",
+        f"{description}, while sampled reward is {sampled_now:.3g}.",
         source,
         name,
         last["step"],
-        grave=is_grave,
+        is_collapse=is_collapse,
         last_good=max(row["step"] for row in rows if row[key] - last[key] > 0.75 * gap),
-        loss=Loss(scope, last[key] + gap, last[key], is_grave),
+        loss=RewardLoss(scope, last[key] + gap, last[key], is_collapse),
     )
 
 
-def _has_leapt_lately(history: History) -> bool:
+def _has_recent_kl_spike(history: History) -> bool:
     return any(kl_spike(history, steps_ago) for steps_ago in range(COLLAPSE_STEPS))
 
 
@@ -205,8 +217,8 @@ def _is_stuck(history: History) -> bool:
     if reward is None:
         return False
     gain = median(reward.after) - reward.usual
-    episodes_differ = median(history.values("train/reward_std")[-5:] or [0.0]) > history.span / 4
-    return gain < -0.1 * history.span or (gain < 0.02 * history.span and episodes_differ)
+    episodes_differ = median(history.values("train/reward_std")[-5:] or [0.0]) > history.reward_scale / 4
+    return gain < -0.1 * history.reward_scale or (gain < 0.02 * history.reward_scale and episodes_differ)
 
 
 def _sampled_near(history: History, source: str, step: int) -> float | None:
@@ -217,8 +229,11 @@ def _sampled_near(history: History, source: str, step: int) -> float | None:
 
 def _rising_share(history: History, part: list[str], whole: list[str], margin: float) -> str | None:
     """Compares the last five steps with the thirty before."""
-    count, total, earlier = history.total(part, -5), history.total(whole, -5), history.total(whole, -35, -5)
+    count = history.total(part, -5)
+    total = history.total(whole, -5)
+    earlier = history.total(whole, -35, -5)
     if count < 10 or earlier < 20:
         return None
-    before, now = history.total(part, -35, -5) / earlier, count / max(1, total)
+    before = history.total(part, -35, -5) / earlier
+    now = count / max(1, total)
     return f"from {before:.0%} to {now:.0%}" if now > min(2 * before, before + 0.3) + margin else None

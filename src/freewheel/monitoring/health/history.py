@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from freewheel.config.recipe import Recipe
 from freewheel.monitoring.health.reward_drops import Rewards
-from freewheel.monitoring.health.rewards import RewardTrack
+from freewheel.monitoring.health.reward_history import RewardHistory
 
 Row: TypeAlias = dict[str, Any]
 
@@ -17,10 +17,13 @@ CHANGED = "health/changed/"
 """With a scope after it, this marks the scope's first row since a change that can alter its scores."""
 CURRICULUM = "train/curriculum"
 SELF_PLAY = "self_play"
-REMEMBERED_STEPS, REMEMBERED_EVALUATIONS = 100, 20
-# The baseline ends a few steps back, so that the first steps of a change aren't taken for normal.
-BASELINE_STEPS, GAP_STEPS, FEWEST_STEPS = 30, 3, 5
-SPAN_STEPS = 20
+REMEMBERED_STEPS = 100
+REMEMBERED_EVALUATIONS = 20
+BASELINE_STEPS = 30
+GAP_STEPS = 3
+"""The baseline ends so many steps back, so that the first steps of a change aren't taken for normal."""
+FEWEST_STEPS = 5
+SCALE_STEPS = 20
 RELEARNING_STEPS = 10
 """After a change, a source's new level rests on too few steps for about so long."""
 
@@ -74,21 +77,27 @@ class Shift:
 
 
 class History:
+    """All that the detectors read. It forgets what a rollback undid, or a change made incomparable."""
+
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self.sources = [source.name for source in recipe.source]
-        self.greedy = {each.name: each.source for each in recipe.eval if each.source and not each.temperature}
+        self.greedy = {
+            evaluation.name: evaluation.source
+            for evaluation in recipe.eval
+            if evaluation.source and not evaluation.temperature
+        }
         """The source of each evaluation that is greedy."""
         self.steps: deque[Row] = deque(maxlen=REMEMBERED_STEPS)
         self.evaluations: dict[str, deque[Row]] = {
-            each.name: deque(maxlen=REMEMBERED_EVALUATIONS) for each in recipe.eval
+            evaluation.name: deque(maxlen=REMEMBERED_EVALUATIONS) for evaluation in recipe.eval
         }
-        self.tracks = {name: RewardTrack(recipe.rollout.group_size) for name in self.sources}
-        self.former_tracks: dict[str, RewardTrack] = {}
+        self.rewards_by_source = {name: RewardHistory(recipe.rollout.group_size) for name in self.sources}
+        self.former_rewards: dict[str, RewardHistory] = {}
         """Those from before a change, which go on while the new level is learned."""
         self.self_play: set[str] = set()
-        """The sources that set tasks for others, or are set them."""
-        self.span = 0.0
+        """The sources that make tasks for others, or get such tasks."""
+        self.reward_scale = 0.0
         """The scale of the reward: twice the largest deviation that most of 20 steps had.
 
         That is 1 for a reward of 0 or 1, and outlying episodes don't move it.
@@ -103,24 +112,25 @@ class History:
 
     def add_step(self, row: Row) -> None:
         self.steps.append(row)
-        if len(deviations := self.values("train/reward_std")[-SPAN_STEPS:]) >= FEWEST_STEPS:
-            self.span = max(self.span, 2 * median(deviations))
-        for source, track in self.tracks.items():
+        deviations = self.values("train/reward_std")[-SCALE_STEPS:]
+        if len(deviations) >= FEWEST_STEPS:
+            self.reward_scale = max(self.reward_scale, 2 * median(deviations))
+        for source, reward_history in self.rewards_by_source.items():
             scope = f"source/{source}"
             if f"{scope}/{SELF_PLAY}" in row:
                 self.self_play.add(source)
             has_curriculum = self._recipe.curriculum.enabled or CURRICULUM in row
-            track.is_adaptive = has_curriculum or source in self.self_play
+            reward_history.is_adaptive = has_curriculum or source in self.self_play
             if row["step"] > self._first_steps[scope] + RELEARNING_STEPS:
-                self.former_tracks.pop(source, None)
+                self.former_rewards.pop(source, None)
             if f"{scope}/reward" not in row:
                 continue
             rewards = rewards_of(row, scope)
             clipped = rewards_of(row, scope, "reward_clipped") if f"{scope}/reward_clipped" in row else None
             if row["step"] >= self._first_steps[scope]:
-                track.add(rewards, clipped)
-            if source in self.former_tracks:
-                self.former_tracks[source].add(rewards, clipped)
+                reward_history.add(rewards, clipped)
+            if source in self.former_rewards:
+                self.former_rewards[source].add(rewards, clipped)
 
     def forget(self, scope: str, step: int) -> None:
         """From this step on, the scope's scores can't be compared with its earlier ones."""
@@ -131,17 +141,17 @@ class History:
         # What was in the buffer at the change comes first.
         self._first_steps[scope] = step + self._recipe.schedule.staleness_bound + 1
         if kind == "source":
-            self.former_tracks[name] = self.tracks[name]
-            self.tracks[name] = RewardTrack(self._recipe.rollout.group_size)
+            self.former_rewards[name] = self.rewards_by_source[name]
+            self.rewards_by_source[name] = RewardHistory(self._recipe.rollout.group_size)
         else:
-            self.span = 0.0
+            self.reward_scale = 0.0
 
     def rewind(self, version: int) -> None:
         # The starting weights sampled the first steps. They are the level to which step 0 returns.
         step = max(version, GAP_STEPS)
-        self.former_tracks.clear()
-        for track in self.tracks.values():
-            track.rewind(step)
+        self.former_rewards.clear()
+        for reward_history in self.rewards_by_source.values():
+            reward_history.rewind(step)
         while self.steps and self.steps[-1]["step"] > step:
             self.steps.pop()
         for rows in self.evaluations.values():
@@ -163,7 +173,9 @@ class History:
         """None if the last step has no such metric, or too few before it have."""
         last = self.steps[-1]["step"] - steps_ago if self.steps else 0
         rows = [row for row in self.rows(key) if row["step"] <= last]
-        values = [row[key] for row in rows] if rows and rows[-1]["step"] == last else []
+        if not rows or rows[-1]["step"] != last:
+            return None
+        values = [row[key] for row in rows]
         before = values[: -recent - GAP_STEPS][-BASELINE_STEPS:]
         return Shift(before, values[-recent:]) if len(before) >= FEWEST_STEPS else None
 

@@ -8,13 +8,15 @@ from itertools import pairwise
 
 from freewheel.records import Episode
 
-LONGEST_PHRASE, READ_WORDS = 4, 400
-LEAST_GROWTH, SHOWN = 0.2, 5
+LONGEST_PHRASE = 4
+READ_WORDS = 400
+LEAST_GROWTH = 0.2
+SHOWN = 5
 
 
 @dataclass(frozen=True)
 class Growth:
-    """The share of episodes that have a pattern."""
+    """The share of episodes that have a pattern, before and after."""
 
     pattern: str
     before: float
@@ -51,13 +53,19 @@ def what_grew(
 ) -> list[Growth]:
     if not before or not after:
         return []
-    old, new = (Counter(name for each in sample for name in patterns(each)) for sample in (before, after))
-    grown = [Growth(name, old[name] / len(before), count / len(after)) for name, count in new.items()]
+    old = Counter(pattern for episode in before for pattern in patterns(episode))
+    new = Counter(pattern for episode in after for pattern in patterns(episode))
+    grown = [
+        Growth(pattern, old[pattern] / len(before), count / len(after)) for pattern, count in new.items()
+    ]
     # Of patterns that grew about as much, the longest says the most.
-    grown.sort(key=lambda each: (round(each.before - each.after, 1), -len(each.pattern), each.pattern))
+    grown.sort(
+        key=lambda growth: (round(growth.before - growth.after, 1), -len(growth.pattern), growth.pattern)
+    )
     shown: list[Growth] = []
-    for each in grown:
-        is_new = not any(set(each.pattern.split()) <= set(other.pattern.split()) for other in shown)
-        if each.after - each.before >= LEAST_GROWTH and is_new and len(shown) < SHOWN:
-            shown.append(each)
+    for growth in grown:
+        words = set(growth.pattern.split())
+        is_new = not any(words <= set(other.pattern.split()) for other in shown)
+        if growth.after - growth.before >= LEAST_GROWTH and is_new and len(shown) < SHOWN:
+            shown.append(growth)
     return shown

@@ -19,6 +19,8 @@ FEWEST_EPISODES = 8
 
 @dataclass(frozen=True)
 class Score:
+    """A version's value of the ranking metric, with its uncertainty."""
+
     value: float
     below: float = 0.0
     above: float = 0.0
@@ -48,9 +50,11 @@ class Ranking:
             self._recent.clear()
         elif self.metric in row and not self._is_evaluation:
             self._recent.append(row)
-            errors = [each.get(f"{self.metric}_error", 0.0) for each in self._recent]
+            errors = [recent.get(f"{self.metric}_error", 0.0) for recent in self._recent]
             reach = 3 * math.hypot(*errors) / len(errors)
-            self.scores[row["step"]] = Score(fmean(each[self.metric] for each in self._recent), reach, reach)
+            self.scores[row["step"]] = Score(
+                fmean(recent[self.metric] for recent in self._recent), reach, reach
+            )
         elif self.metric in row:
             value = row[self.metric]
             above = row.get(f"{self.metric}_high", value) - value
@@ -79,6 +83,8 @@ class Ranking:
 
 
 class Retention:
+    """Combines the ranking with the health of each version, to say which checkpoints matter."""
+
     def __init__(self, monitor: HealthMonitor, recipe: Recipe) -> None:
         self._monitor = monitor
         self._recipe = recipe
@@ -89,40 +95,46 @@ class Retention:
 
     @property
     def ranking(self) -> Ranking:
-        return next((each for each in self._rankings if each.scores), self._rankings[0])
+        return next((ranking for ranking in self._rankings if ranking.scores), self._rankings[0])
 
     def observe(self, row: Row) -> None:
         for ranking in self._rankings:
             ranking.observe(row)
 
-    def is_healthy(self, step: int) -> bool:
-        return self._monitor.is_sound(step) and not self._monitor.is_suspect(step)
+    def is_trusted(self, step: int) -> bool:
+        """Whether it is from no collapse, and not suspected of reward hacking."""
+        return self._monitor.is_healthy(step) and not self._monitor.is_suspect(step)
 
     def is_usable(self, step: int) -> bool:
         """Whether a command may take it when no step is named."""
-        return self.is_healthy(step) and not self._monitor.is_falling(step)
+        return self.is_trusted(step) and not self._monitor.is_falling(step)
 
     def best(self, steps: Iterable[int]) -> int | None:
         """A score from before a change of reward or tasks is a last resort."""
-        return max(self.ranking.best_of_each_period(filter(self.is_healthy, steps)), default=None)
+        return max(self.ranking.best_of_each_period(filter(self.is_trusted, steps)), default=None)
 
     def last_healthy(self, steps: Iterable[int], through: int) -> int | None:
         return max(
-            (step for step in steps if step <= max(0, through) and self._monitor.is_sound(step)), default=None
+            (step for step in steps if step <= max(0, through) and self._monitor.is_healthy(step)),
+            default=None,
         )
 
     def rollback_target(self, steps: Iterable[int]) -> int | None:
-        """The newest sound checkpoint from before the collapse, or else the oldest that is only in doubt."""
+        """The newest healthy checkpoint from before the collapse, else the oldest that is only in doubt."""
         collapse = self._monitor.collapse
         assert collapse is not None
         earlier = [step for step in steps if step <= max(collapse.last_good, collapse.first_bad - 1)]
         in_doubt = min((step for step in earlier if step > collapse.last_good), default=None)
-        return max(filter(self._monitor.is_sound, earlier), default=in_doubt)
+        return max(filter(self._monitor.is_healthy, earlier), default=in_doubt)
 
     def is_scored(self, step: int) -> bool:
         """Whether it is the turn of the evaluation that ranks the checkpoints."""
         scope = self._rankings[0].scope
-        return any(step % each.every == 0 for each in self._recipe.eval if f"eval/{each.name}" == scope)
+        return any(
+            step % evaluation.every == 0
+            for evaluation in self._recipe.eval
+            if f"eval/{evaluation.name}" == scope
+        )
 
     def recent(self, steps: Collection[int]) -> list[int]:
         """One that was written only for its evaluation doesn't count toward `checkpoint.keep`."""
@@ -135,16 +147,17 @@ class Retention:
         return sorted({*regular[-settings.keep :], *sorted(steps)[-1:]})
 
     def wanted(self, steps: Collection[int], *, is_over: bool) -> set[int]:
+        """The checkpoints to keep, of those that exist. `is_over` says that the run has ended."""
         monitor = self._monitor
         ranking = self.ranking
-        healthy = [step for step in steps if self.is_healthy(step)]
-        kept: set[int | None] = {*self.recent(steps), *ranking.best_of_each_period(healthy)}
+        trusted = [step for step in steps if self.is_trusted(step)]
+        kept: set[int | None] = {*self.recent(steps), *ranking.best_of_each_period(trusted)}
         kept.update(step for step in monitor.restored if step in steps)
         # An alarm can be wrong, and deleting can't be undone.
         kept.update(ranking.best_of_each_period(step for step in steps if not monitor.is_suspect(step)))
         if not is_over:  # the best may yet turn out to be collapsed or suspect
             decided = monitor.decided_through
-            kept.update(ranking.best_of_each_period(step for step in healthy if step <= decided))
+            kept.update(ranking.best_of_each_period(step for step in trusted if step <= decided))
             kept.add(min((step for step in steps if step > decided), default=None))
         if steps and not self.is_usable(max(steps)):
             kept.add(max(filter(self.is_usable, steps), default=None))
@@ -156,8 +169,8 @@ class Retention:
                 # This one takes over as the last healthy one, once enough quiet steps have passed.
                 kept.add(min((step for step in steps if step > version), default=None))
         horizon = max(steps, default=0) - REMEMBERED_STEPS
-        for each in self._rankings:
-            each.scores = {
-                step: score for step, score in each.scores.items() if step in kept or step > horizon
+        for ranking in self._rankings:
+            ranking.scores = {
+                step: score for step, score in ranking.scores.items() if step in kept or step > horizon
             }
         return {step for step in kept if step is not None}

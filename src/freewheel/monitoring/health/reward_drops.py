@@ -9,12 +9,12 @@ from itertools import pairwise
 from statistics import fmean
 
 COLLAPSE_LOSS = 0.72
-"""A collapse loses this share of the way from the level down to the floor,"""
+"""It is a collapse to lose this share of the way from the level down to the floor."""
 COLLAPSE_RANGE = 0.5
-"""or this share of the whole range from the floor to the ceiling."""
+"""It is also one to lose this share of the whole range from the floor to the ceiling."""
 ALERT_SEVERITY = 0.65
 SMALLEST_FALL = 0.2
-"""Of the level. A shaped reward may fall by less with no harm, as through a length penalty."""
+"""As a share of the level. A shaped reward may fall by less with no harm, as through a length penalty."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,9 +30,9 @@ class Rewards:
 
 
 def pool(parts: Sequence[Rewards]) -> Rewards:
-    count = sum([each.count for each in parts])
-    mean = sum([each.count * each.mean for each in parts]) / count
-    variance = sum([each.count * (each.variance + (each.mean - mean) ** 2) for each in parts]) / count
+    count = sum([part.count for part in parts])
+    mean = sum([part.count * part.mean for part in parts]) / count
+    variance = sum([part.count * (part.variance + (part.mean - mean) ** 2) for part in parts]) / count
     return Rewards(parts[-1].step, count, mean, variance)
 
 
@@ -138,14 +138,15 @@ def find_fall(
     if not before or not after:
         return None
     is_pass_or_fail = False
-    if typical := _between(_typical(before), _typical(after)):
+    typical = _between(_typical(before), _typical(after))
+    if typical:
         parts = [*before, *after, *others]
-        fitting = [each for each in parts if typical.fits(each)]
+        fitting = [part for part in parts if typical.fits(part)]
         # Any two means fit some pair of values, so it takes a third to show anything.
-        is_pass_or_fail = len({each.mean for each in fitting}) > 2 and len(fitting) >= 0.7 * len(parts)
+        is_pass_or_fail = len({part.mean for part in fitting}) > 2 and len(fitting) >= 0.7 * len(parts)
         if is_pass_or_fail:  # the rest hold outliers
-            before = [each for each in before if typical.fits(each)]
-            after = [each for each in after if typical.fits(each)]
+            before = [part for part in before if typical.fits(part)]
+            after = [part for part in after if typical.fits(part)]
     fall = _between(pool(before), pool(after)) if before and after else None
     return fall and replace(fall, lowest=lowest, is_pass_or_fail=is_pass_or_fail)
 
@@ -157,18 +158,18 @@ def _between(before: Rewards, after: Rewards) -> Fall | None:
 
 def _typical(parts: Sequence[Rewards]) -> Rewards:
     """Of those with the least outlying variances, the one with the middle mean."""
-    calm = sorted(parts, key=lambda each: each.variance)[: max(1, 2 * len(parts) // 3)]
-    return sorted(calm, key=lambda each: each.mean)[len(calm) // 2]
+    calm = sorted(parts, key=lambda part: part.variance)[: max(1, 2 * len(parts) // 3)]
+    return sorted(calm, key=lambda part: part.mean)[len(calm) // 2]
 
 
 def design_effect(steps: Sequence[Rewards], group_size: int) -> float:
     """How many of these episodes tell as much as one independent episode: 1, up to a group's size or more."""
-    varied = [each for each in steps if each.variance]
-    freedom = sum(max(0.0, each.count / group_size - 1) for each in varied)
+    varied = [step for step in steps if step.variance]
+    freedom = sum(max(0.0, step.count / group_size - 1) for step in varied)
     by_groups = float(group_size)
     if freedom:
-        seen = [each.count * each.error**2 for each in varied]
-        independent = [each.variance + each.error**2 for each in varied]
+        seen = [step.count * step.error**2 for step in varied]
+        independent = [step.variance + step.error**2 for step in varied]
         # The first is the more exact, unless an outlier rules both of its sums.
         measured = max(sum(seen) / sum(independent), fmean(map(operator.truediv, seen, independent)))
         # It is only an estimate, so it is raised by its own standard error.

@@ -31,6 +31,8 @@ OUTLYING_VARIANCE = 4.0
 
 @dataclass(frozen=True)
 class RewardFall:
+    """A fall from the best level that is too large to be chance."""
+
     fall: Fall
     is_large: bool
     """Whether it has the size of a collapse."""
@@ -39,7 +41,9 @@ class RewardFall:
     """The first step that shows it."""
 
 
-class RewardTrack:
+class RewardHistory:
+    """The rewards of a source's recent steps, and the run of steps with the best level: its peak."""
+
     def __init__(self, group_size: int) -> None:
         self._group_size = group_size
         self._steps: deque[Rewards] = deque(maxlen=REMEMBERED_STEPS)
@@ -63,45 +67,47 @@ class RewardTrack:
             rewards = clipped
         self._steps.append(rewards)
         if len(self._steps) >= COLLAPSE_STEPS:
-            level = max(each.mean for each in list(self._steps)[-COLLAPSE_STEPS:])
+            level = max(rewards.mean for rewards in list(self._steps)[-COLLAPSE_STEPS:])
             self._lowest_ever = min(self._lowest_ever, level)
         self._update_peak()
 
     def rewind(self, step: int) -> None:
         while self._steps and self._steps[-1].step > step:
             self._steps.pop()
-        self._peak = [each for each in self._peak if each.step <= step]
+        self._peak = [rewards for rewards in self._peak if rewards.step <= step]
         self._lowest_ever = self.lowest
         self._update_peak()
 
     def fall(self) -> RewardFall | None:
-        """The gravest that the last few steps, or the last many, bear out."""
+        """The most severe fall that the last few steps, or the last many, show."""
         if not self._peak:
             return None
         steps = list(self._steps)
-        found = [each for window in self._low_windows(steps) for each in self._falls_in(steps, window)]
-        return max(found, key=lambda each: (each.is_collapse, each.fall.severity), default=None)
+        falls = [found for window in self._low_windows(steps) for found in self._falls_in(steps, window)]
+        return max(falls, key=lambda found: (found.is_collapse, found.fall.severity), default=None)
 
     def _update_peak(self) -> None:
         steps = list(self._steps)
         if self.is_adaptive:
             steps = steps[-ADAPTIVE_STEPS:]
-            self._peak = [each for each in self._peak if each.step >= steps[0].step] if steps else []
+            self._peak = [rewards for rewards in self._peak if rewards.step >= steps[0].step] if steps else []
         if len(self._peak) < FEWEST_STEPS:
             self._peak = []
         if len(steps) < FEWEST_STEPS:
             return
         limit = OUTLYING_VARIANCE * _usual_variance(steps)
-        usual = [each for each in steps if each.variance <= limit]
+        usual = [rewards for rewards in steps if rewards.variance <= limit]
         moves = [(first.mean - second.mean) ** 2 / 2 for first, second in pairwise(usual)]
-        noise = math.sqrt(max(sum(moves), sum(each.error**2 for each in usual)) / len(usual))
+        noise = math.sqrt(max(sum(moves), sum(rewards.error**2 for rewards in usual)) / len(usual))
         jumps = sorted(abs(first.mean - second.mean) for first, second in pairwise(steps))
         self._noise = jumps[2 * (len(jumps) - 1) // 3] / 1.4
 
         def rank(window: list[Rewards]) -> tuple[float, int, int]:
-            means = [each.mean for each in window if each.variance <= limit]
+            means = [rewards.mean for rewards in window if rewards.variance <= limit]
             if len(window) >= 10 and 4 * len(means) < len(window):  # no outliers, but a new spread
-                means = [each.mean for each in _within(window, OUTLYING_VARIANCE * _usual_variance(window))]
+                means = [
+                    rewards.mean for rewards in _within(window, OUTLYING_VARIANCE * _usual_variance(window))
+                ]
             level = fmean(means) - LEVEL_ERRORS * noise / math.sqrt(len(means)) if means else -math.inf
             return level, len(window), window[-1].step
 
@@ -113,33 +119,38 @@ class RewardTrack:
 
     def _falls_in(self, steps: list[Rewards], window: int) -> Iterator[RewardFall]:
         after = steps[-window:]
-        before = [each for each in self._peak if each.step < after[0].step]
+        before = [rewards for rewards in self._peak if rewards.step < after[0].step]
         if len(before) < FEWEST_STEPS:
             return
         for limit in _variance_limits(before, after):
             fall = find_fall(_within(before, limit), _within(after, limit), self.lowest)
-            if fall is None or (severity := fall.severity) < (1 if self.is_adaptive else ALERT_SEVERITY):
+            least_severity = 1 if self.is_adaptive else ALERT_SEVERITY
+            if fall is None or fall.severity < least_severity:
                 continue
             earlier = _within(steps[:-window], limit)
             if fall.is_pass_or_fail:
-                earlier = [each for each in earlier if fall.fits(each)]
-            if len({each.mean for each in earlier}) < 2:  # they say nothing of the noise
+                earlier = [rewards for rewards in earlier if fall.fits(rewards)]
+            if len({rewards.mean for rewards in earlier}) < 2:  # they say nothing of the noise
                 earlier = [*before, *after]
-            alike = design_effect(earlier, self._group_size)
-            # The level is the best of several stretches, so it was lucky by about so much.
+            correlation = design_effect(earlier, self._group_size)
+            # The level is the best of several windows, so it was lucky by about so much.
             luck = math.log(max(1, max(SETTLED_STEPS, len(steps) - window) / len(before)))
-            evidence = fall.evidence(alike) - luck - (SLOW_FALL_EVIDENCE if window > COLLAPSE_STEPS else 0)
+            evidence = (
+                fall.evidence(correlation) - luck - (SLOW_FALL_EVIDENCE if window > COLLAPSE_STEPS else 0)
+            )
             if evidence >= ALERT_EVIDENCE:
                 is_large = (
-                    fall.is_total if self.is_adaptive else severity >= 1 or fall.may_leave_a_fifth(alike)
+                    fall.is_total
+                    if self.is_adaptive
+                    else fall.severity >= 1 or fall.may_leave_a_fifth(correlation)
                 )
                 is_collapse = is_large and window >= COLLAPSE_STEPS and evidence >= COLLAPSE_EVIDENCE
                 yield RewardFall(fall, is_large, is_collapse, self._beginning(fall, before[-1].step, limit))
 
     def _low_windows(self, steps: list[Rewards]) -> Iterator[int]:
         """A quick look, which spares most steps of a healthy run the full test."""
-        peak = [each.mean for each in self._peak]
-        means = [each.mean for each in steps]
+        peak = [rewards.mean for rewards in self._peak]
+        means = [rewards.mean for rewards in steps]
         # Outliers may move a mean either way, and rare passes don't move a median.
         level = max(fmean(peak), median(peak))
 
@@ -157,32 +168,32 @@ class RewardTrack:
 
     def _beginning(self, fall: Fall, peak_step: int, limit: float) -> int:
         """The step from which the reward's shortfall has been adding up."""
-        steps = [each for each in self._steps if each.step > peak_step]
+        steps = [rewards for rewards in self._steps if rewards.step > peak_step]
         began = peak_step + 1
         shortfall = 0.0
-        for each in _within(steps, limit):
-            shortfall = max(0.0, shortfall + fall.level - fall.size / 4 - each.mean)
+        for rewards in _within(steps, limit):
+            shortfall = max(0.0, shortfall + fall.level - fall.size / 4 - rewards.mean)
             if not shortfall:
-                began = each.step + 1
+                began = rewards.step + 1
         return min(began, steps[-1].step)
 
 
 def _usual_variance(steps: Iterable[Rewards]) -> float:
     """Of the steps whose rewards differ. With a rare pass or a rare fail, most steps have none that do."""
-    return median([each.variance for each in steps if each.variance] or [0.0])
+    return median([rewards.variance for rewards in steps if rewards.variance] or [0.0])
 
 
 def _variance_limits(before: list[Rewards], after: list[Rewards]) -> set[float]:
     """Two readings of which steps hold outliers. They differ only if most steps' rewards are all equal."""
     limits = set()
-    later = median(each.variance for each in after)
-    for earlier in (median(each.variance for each in before), _usual_variance(before)):
+    later = median(rewards.variance for rewards in after)
+    for earlier in (median(rewards.variance for rewards in before), _usual_variance(before)):
         limit = OUTLYING_VARIANCE * max(earlier, later)
-        means = [each.mean for each in _within([*before, *after], limit)]
+        means = [rewards.mean for rewards in _within([*before, *after], limit)]
         # A mixture of the levels that whole steps have had is no outlier.
         limits.add(max(limit, (max(means) - min(means)) ** 2 / 2))
     return limits
 
 
 def _within(steps: Sequence[Rewards], limit: float) -> list[Rewards]:
-    return [each for each in steps if each.variance <= limit]
+    return [rewards for rewards in steps if rewards.variance <= limit]
