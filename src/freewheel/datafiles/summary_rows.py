@@ -43,6 +43,21 @@ def _is_unit(cell: str, column: list[str]) -> bool:
     return bool(_UNIT.fullmatch(cell)) and all(map(_is_number, column))
 
 
+def _holds_totals(last: dict[str, str], above: list[dict[str, str]]) -> bool:
+    """It has only numbers beside a label such as Total score, or beside blanks if one is its column's sum."""
+    numbers = [name for name, cell in last.items() if _is_number(cell)]
+    labels = [cell.strip() for name, cell in last.items() if name not in numbers and cell.strip()]
+    if labels:
+        return all(map(_TOTAL.fullmatch, labels))
+
+    def column(name: str) -> list[str]:
+        return [row[name] for row in above]
+
+    # A column that other rows leave blank too, such as one of notes, tells nothing.
+    has_gap = any(all(map(str.strip, column(name))) for name in last if name not in numbers)
+    return has_gap and any(_is_sum(last[name], column(name)) for name in numbers)
+
+
 def _is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell.strip()) is not None
 
