@@ -20,7 +20,8 @@ from measure import print_header, print_row, train
 from freewheel.config.loading import load_recipe
 from freewheel.envs.builtin.calculator import Calculator
 from freewheel.envs.builtin.vault import Vault, world
-from freewheel.gateway.openai_chat import ChatResponse, completion
+from freewheel.gateway.openai_chat import completion
+from freewheel.gateway.request import ChatResponse
 
 REPEATS = 3
 

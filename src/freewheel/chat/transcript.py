@@ -1,16 +1,17 @@
-"""Keeps a conversation's messages and its token traces in step."""
+"""Keeps an environment's conversation and its token traces in step."""
 
 from collections.abc import Sequence
 
 from freewheel.chat.oversize import as_stored, is_oversized
 from freewheel.chat.renderer import Renderer
-from freewheel.chat.reply import THINK_CLOSE, THINK_OPEN, Reply, Schemas, Thinking
+from freewheel.chat.reply import THINK_CLOSE, THINK_OPEN, Reply, Schemas
 from freewheel.chat.template_steps import HIDDEN_RESULT
+from freewheel.chat.trace_builder import SampledTokens, TraceBuilder, Turn
 from freewheel.records import AddedTool, Message, Trace
 
 
 class Transcript:
-    """Appends to `messages` and `traces`, which belong to the caller."""
+    """A conversation that only grows. It appends to `messages` and `traces`, which belong to the caller."""
 
     def __init__(
         self,
@@ -23,12 +24,16 @@ class Transcript:
         *,
         shows_schemas: bool = True,
     ) -> None:
-        self._renderer, self._schemas, self._limit = renderer, schemas, limit
+        self._renderer = renderer
+        self._schemas = schemas
         self._shows_schemas = shows_schemas
+        self._limit = limit
+        self._messages = messages
+        self._traces = traces
+        self._builder = TraceBuilder(renderer, traces)
+        self._turn: Turn | None = None
         self._prompt_is_outdated = False
-        self._messages, self._traces = messages, traces
-        self._thinking: set[Thinking] = set()
-        self._calls = 0
+        self._call_count = 0
         self._keep_results = keep_results
         self._shown_results: list[int] = []
         self._hidden_results: set[int] = set()
@@ -48,30 +53,24 @@ class Transcript:
             self._prompt_is_outdated = self._shows_schemas
 
     def observe(self, messages: Sequence[Message]) -> bool:
-        """Add what the model sees next. If that would leave no room to answer, add no token and say no."""
+        """Add what the model sees next. If no room would be left to answer, add no token and return False."""
         self._messages.extend(as_stored(messages, self._limit))
         if is_oversized(messages, self._limit):
             return False
+        has_hidden_more = self._turn is not None and self._hide_old_results(len(messages))
+        earlier = None if has_hidden_more or self._prompt_is_outdated else self._turn
         schemas = self._schemas if self._shows_schemas else ()
-        if self._traces and not self._hide_old_results(len(messages)) and not self._prompt_is_outdated:
-            tokens, is_rewritten = self._renderer.bridge(
-                self.context[-1], messages, self._thinking, shows_schemas=bool(schemas)
-            )
-            if not is_rewritten:
-                return self._extend(self._traces[-1], tokens)
-        trace = Trace()
-        shown = [
-            message | {"content": HIDDEN_RESULT} if index in self._hidden_results else message
-            for index, message in enumerate(self._messages)
-        ]
-        if fits := self._extend(trace, self._renderer.prompt(shown, schemas)):
-            self._traces.append(trace)
-            self._prompt_is_outdated = False
-            self._thinking = set()
-        return fits
+        turn = self._builder.next_turn(earlier, messages, self._shown_messages, schemas)
+        if turn.context_length >= self._limit:
+            return False
+        self._builder.write_context(turn)
+        turn.parent = None  # this conversation never branches, so only the trace has to keep earlier turns
+        self._turn = turn
+        self._prompt_is_outdated = False
+        return True
 
     @property
-    def routed(self) -> int:
+    def routed_tokens(self) -> int:
         return self._traces[-1].routed_tokens
 
     def add_sampled(
@@ -83,20 +82,22 @@ class Transcript:
         routes: bytes = b"",
     ) -> Reply:
         reply = self._renderer.parse(self.context, tokens, self._schemas)
-        self._traces[-1].add_turn(tokens, logprobs, versions, supports, routes)
-        self._messages.append(reply.as_message(self._calls))
-        self._calls += len(reply.calls)
-        self._thinking.add(reply.thinking)
+        assert self._turn is not None
+        self._turn.set_sampled(SampledTokens(tokens, logprobs, versions, supports, routes), reply.thinking)
+        self._builder.write_sampled(self._turn)
+        self._messages.append(reply.as_message(self._call_count))
+        self._call_count += len(reply.calls)
         return reply
 
     def add_scripted(self, message: Message) -> bool:
-        """Add an assistant message as if the model had sampled it. Says no if it doesn't fit."""
+        """Add an assistant message as if the model had sampled it. Returns False if it doesn't fit."""
         text = self._renderer.template.turn_text(message)
         vocabulary = self._renderer.vocabulary
         opened = self._renderer.opens_in_reasoning(self.context)
         if opened:
             text = text.lstrip().removeprefix(THINK_OPEN).lstrip()
-        if (reasoning := message.get("reasoning_content", "")) or (opened and THINK_CLOSE not in text):
+        reasoning = message.get("reasoning_content", "")
+        if reasoning or (opened and THINK_CLOSE not in text):
             opening = "" if opened else f"{THINK_OPEN}\n"
             text = f"{opening}{vocabulary.escape(reasoning, special_only=True)}\n{THINK_CLOSE}\n\n{text}"
         end = self._renderer.end_of_calls if message.get("tool_calls") else self._renderer.end_of_turn
@@ -117,10 +118,11 @@ class Transcript:
         self._hidden_results.update(old)
         return bool(old)
 
-    def _extend(self, trace: Trace, tokens: list[int]) -> bool:
-        if fits := len(trace) + len(tokens) < self._limit:
-            trace.add_context(tokens)
-        return fits
+    def _shown_messages(self) -> list[Message]:
+        return [
+            message | {"content": HIDDEN_RESULT} if index in self._hidden_results else message
+            for index, message in enumerate(self._messages)
+        ]
 
 
 def transcribe(

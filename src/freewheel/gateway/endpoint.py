@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+MODEL = "policy"
+"""The name under which the policy is served."""
+
 
 @dataclass(frozen=True)
 class Endpoint:

@@ -21,6 +21,8 @@ CONCURRENCY = 32
 
 @dataclass(frozen=True)
 class Conversation:
+    """One example for a warm start, with all that is needed to render it as its episode was."""
+
     messages: list[Message]
     schemas: list[dict[str, Any]]
     keep_tool_results: int | None = None
@@ -53,12 +55,12 @@ def read_conversations(path: Path) -> list[Conversation]:
 
 async def demonstrate_all(task_source: TaskSource[PlaySettings], count: int | None) -> list[Conversation]:
     """One demonstration of each of the first `count` tasks, going round again if there are fewer."""
-    places = asyncio.Semaphore(CONCURRENCY)
+    concurrency = asyncio.Semaphore(CONCURRENCY)
     schemas = task_source.schemas
 
-    async def one(task: Task) -> Conversation:
+    async def demonstrate(task: Task) -> Conversation:
         episode = Episode(task)
-        async with places:
+        async with concurrency:
             await play_script(task_source, episode, demonstration, scored=False)
         if episode.error:
             raise InputError(
@@ -71,10 +73,10 @@ async def demonstrate_all(task_source: TaskSource[PlaySettings], count: int | No
         )
 
     tasks = itertools.islice(itertools.cycle(task_source.tasks), count or len(task_source.tasks))
-    running = [asyncio.create_task(one(task)) for task in tasks]
+    running = [asyncio.create_task(demonstrate(task)) for task in tasks]
     try:
         return await asyncio.gather(*running)
     finally:
-        for each in running:
-            each.cancel()
+        for future in running:
+            future.cancel()
         await asyncio.gather(*running, return_exceptions=True)

@@ -24,7 +24,7 @@ class RecordedReplies:
 
     def __init__(self, traces: Sequence[Trace], model: Sampler) -> None:
         self._model = model
-        self._turns = [(trace, start, end) for trace in traces for start, end in _turns(trace)]
+        self._turns = [(trace, start, end) for trace in traces for start, end in _turn_spans(trace)]
 
     def episode(self, key: int) -> AbstractContextManager[None]:
         return self._model.episode(key)
@@ -43,7 +43,7 @@ class RecordedReplies:
         return await self._model.generate(key, request)
 
 
-def _turns(trace: Trace) -> Iterator[tuple[int, int]]:
+def _turn_spans(trace: Trace) -> Iterator[tuple[int, int]]:
     """Where each sampled turn starts and ends."""
     previous_end = 0
     for end in trace.turn_ends:

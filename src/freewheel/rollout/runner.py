@@ -18,7 +18,8 @@ from freewheel.envs.runtime.session import Session
 from freewheel.errors import suggest
 from freewheel.records import Ending, Episode, Exceeded
 from freewheel.rewards.solved import SolvedRule, SolvedUnclear, parts_of
-from freewheel.rollout.agent_calls import Conversations, serve_agent
+from freewheel.rollout.agent_conversations import AgentConversations
+from freewheel.rollout.agent_requests import serve_agent
 from freewheel.rollout.recorded import Sampler
 from freewheel.rollout.task_source import TaskSource
 from freewheel.rollout.turns import credit, react, score
@@ -31,6 +32,8 @@ class PromptTooLong(Exception):
 
 
 class RolloutRunner:
+    """Plays the episodes of one task source, with one model's renderer and sampling settings."""
+
     def __init__(
         self,
         task_source: TaskSource[PlaySettings],
@@ -40,13 +43,16 @@ class RolloutRunner:
         audit_share: float = 0.0,
         records_routes: bool = False,
     ) -> None:
-        self.task_source, self._audit_share = task_source, audit_share
+        self.task_source = task_source
         self.token_limit = min(task_source.settings.max_episode_tokens, context)
         self._settings = task_source.settings
         self._solved_rule = SolvedRule(task_source.settings)
         self.peers: Mapping[str, RolloutRunner] = {}
-        """The sources that its episodes may have tasks for."""
-        self._renderer, self._sampling, self._records_routes = renderer, sampling, records_routes
+        """By name, the runners of the sources that its episodes may propose tasks to."""
+        self._renderer = renderer
+        self._sampling = sampling
+        self._audit_share = audit_share
+        self._records_routes = records_routes
 
     async def play(
         self,
@@ -87,97 +93,26 @@ class RolloutRunner:
         )
 
     async def _play(self, episode: Episode, session: Session, router: Sampler, is_attempt: bool) -> float:
-        await (self._serve if self._settings.agent else self._converse)(episode, session, router)
-        if any(errand.samples for errand in episode.proposed_tasks):
+        if self._settings.agent:
+            await self._play_agent(episode, session, router)
+        else:
+            await self._play_env(episode, session, router)
+        if _requests_attempts(episode):
             if is_attempt:
                 raise EnvFault("an attempt can't request attempts of its own")
-            await self._attempt_errands(episode, session, router)
+            await self._play_attempts(episode, session, router)
         reward = await score(session, episode, self._settings.reward.weights)
-        if any(errand.samples for errand in episode.proposed_tasks):
+        if _requests_attempts(episode):
             raise EnvFault(
                 "request_attempts came too late. Call it in a tool or in `respond`, before `reward`"
             )
-        self._check_errands(episode)
+        self._check_proposed_sources(episode)
         # Multiples of the golden ratio pick evenly from every run of ids, and so from every group.
         if not is_attempt and episode.id * GOLDEN_RATIO % 1 < self._audit_share:
             await session.audit()
         return reward
 
-    async def _serve(self, episode: Episode, session: Session, router: Sampler) -> None:
-        was_cut_short = False
-
-        async def sample(context: Sequence[int], budget: int, routed: int) -> Completion:
-            nonlocal was_cut_short
-            request = self.request(context, budget, routed, priority=episode.group)
-            completion = await router.generate(episode.group, request)
-            was_cut_short = completion.finish == "length"
-            return completion
-
-        conversations, heard = Conversations(self._renderer, self._settings, self.token_limit, sample), None
-        await session.reset(episode)
-        try:
-            heard = await serve_agent(session, conversations.answer)
-        except EnvFault as fault:
-            refused = conversations.refused
-            if refused is None:
-                if was_cut_short and fault.exceeded is None:
-                    fault.exceeded = "max_tokens"
-                raise
-            if not conversations.never_fit:
-                advice = "To give such an episode a reward of your own, catch that error in the agent"
-                limit: Exceeded = "max_turns" if refused.code == "max_turns_exceeded" else "max_tokens"
-                raise EnvFault(f"{fault}. {advice}", limit) from None
-        finally:
-            self.task_source.host.agent_tools |= conversations.tools
-            conversations.fill_in(episode, heard)
-        if conversations.never_fit:
-            raise PromptTooLong(f"its prompt does not fit in {self.token_limit} tokens")
-
-    async def _attempt_errands(self, episode: Episode, session: Session, router: Sampler) -> None:
-        self._check_errands(episode)
-        errands, episode.proposed_tasks = (
-            episode.proposed_tasks,
-            [each for each in episode.proposed_tasks if not each.samples],
-        )
-        attempts = [
-            Episode(each.task, episode.id, each.source, episode.group)
-            for each in errands
-            for _ in range(each.samples)
-        ]
-
-        async def attempt(each: Episode) -> None:
-            try:
-                await self.peers[each.source].play(each, router, is_attempt=True)
-            except PromptTooLong as error:
-                each.error = str(error)
-
-        async with asyncio.TaskGroup() as group:
-            for each in attempts:
-                group.create_task(attempt(each))
-        if not (scored := [each for each in attempts if not each.error]):
-            raise EnvFault(f"every attempt failed: {attempts[0].error}")
-        await session.note_attempts([self.peers[each.source].describe_attempt(each) for each in scored])
-
-    def describe_attempt(self, attempt: Episode) -> dict[str, Any]:
-        is_solved = None
-        with suppress(SolvedUnclear):  # the train loop asks the user
-            (is_solved,) = self._solved_rule.judge([parts_of(attempt)])
-        return {
-            "task": dict(attempt.task),
-            "reward": attempt.reward,
-            "solved": is_solved,
-            "final_text": attempt.final_text,
-        }
-
-    def _check_errands(self, episode: Episode) -> None:
-        if episode.proposed_tasks and not self.peers:
-            raise EnvFault("it has a task for another source, and only a training run plays those")
-        for source in {errand.source for errand in episode.proposed_tasks} - self.peers.keys():
-            raise EnvFault(
-                f"it has a task for '{source}', which is no source here. {suggest(source, self.peers)}"
-            )
-
-    async def _converse(self, episode: Episode, session: Session, router: Sampler) -> None:
+    async def _play_env(self, episode: Episode, session: Session, router: Sampler) -> None:
         prompt = await session.reset(episode)
         transcript = Transcript(
             self._renderer,
@@ -191,15 +126,15 @@ class RolloutRunner:
         if not transcript.observe(prompt):
             raise PromptTooLong(f"its prompt does not fit in {self.token_limit} tokens")
         while episode.ending is None:
-            episode.ending = await self._take_turn(episode, session, transcript, router)
+            episode.ending = await self._play_turn(episode, session, transcript, router)
             credit(episode, session.take_credits())
 
-    async def _take_turn(
+    async def _play_turn(
         self, episode: Episode, session: Session, transcript: Transcript, router: Sampler
     ) -> Ending | None:
         budget = min(self._settings.max_turn_tokens, transcript.room)
         # Older groups go first: they are nearest to going stale, and their earlier turns are still cached.
-        request = self.request(transcript.context, budget, transcript.routed, priority=episode.group)
+        request = self.request(transcript.context, budget, transcript.routed_tokens, priority=episode.group)
         completion = await router.generate(episode.group, request)
         reply = transcript.add_sampled(
             completion.tokens,
@@ -212,9 +147,89 @@ class RolloutRunner:
         episode.final_text = reply.text
         if completion.finish == "length":
             return "max_tokens"
-        reaction = await react(session, reply, episode)
-        if reaction.ending or episode.turns >= self._settings.max_turns:
-            episode.messages += as_stored(reaction.messages, self.token_limit)
-            return reaction.ending or "max_turns"
+        response = await react(session, reply, episode)
+        if response.ending or episode.turns >= self._settings.max_turns:
+            episode.messages += as_stored(response.messages, self.token_limit)
+            return response.ending or "max_turns"
         transcript.offer(session.schemas)
-        return None if transcript.observe(reaction.messages) else "max_tokens"
+        return None if transcript.observe(response.messages) else "max_tokens"
+
+    async def _play_agent(self, episode: Episode, session: Session, router: Sampler) -> None:
+        was_truncated = False
+
+        async def generate(context: Sequence[int], budget: int, routed: int) -> Completion:
+            nonlocal was_truncated
+            request = self.request(context, budget, routed, priority=episode.group)
+            completion = await router.generate(episode.group, request)
+            was_truncated = completion.finish == "length"
+            return completion
+
+        conversations = AgentConversations(
+            episode, self._renderer, self._settings, self.token_limit, generate
+        )
+        delivered = None
+        await session.reset(episode)
+        try:
+            delivered = await serve_agent(session, conversations.respond)
+        except EnvFault as fault:
+            # An agent that raises at one of our limits has ended badly, which is no fault of its code.
+            if conversations.limit_error is None:
+                if was_truncated and fault.exceeded is None:
+                    fault.exceeded = "max_tokens"
+                raise
+            if not conversations.prompt_never_fit:
+                advice = "To give such an episode a reward of your own, catch that error in the agent"
+                limit: Exceeded = "max_turns" if conversations.is_out_of_turns else "max_tokens"
+                raise EnvFault(f"{fault}. {advice}", limit) from None
+        finally:
+            self.task_source.host.agent_tools |= conversations.tool_names
+            conversations.fill_in_episode(delivered)
+        if conversations.prompt_never_fit:
+            raise PromptTooLong(f"its prompt does not fit in {self.token_limit} tokens")
+
+    async def _play_attempts(self, episode: Episode, session: Session, router: Sampler) -> None:
+        """Self-play: have other sources try the tasks that the episode has passed to `request_attempts`."""
+        self._check_proposed_sources(episode)
+        attempts = []
+        for proposed in episode.proposed_tasks:
+            for _ in range(proposed.samples):
+                attempts.append(Episode(proposed.task, episode.id, proposed.source, episode.group))
+        episode.proposed_tasks = [proposed for proposed in episode.proposed_tasks if not proposed.samples]
+
+        async def play(attempt: Episode) -> None:
+            try:
+                await self.peers[attempt.source].play(attempt, router, is_attempt=True)
+            except PromptTooLong as error:
+                attempt.error = str(error)
+
+        async with asyncio.TaskGroup() as group:
+            for attempt in attempts:
+                group.create_task(play(attempt))
+        scored = [attempt for attempt in attempts if not attempt.error]
+        if not scored:
+            raise EnvFault(f"every attempt failed: {attempts[0].error}")
+        described = [self.peers[attempt.source].describe_attempt(attempt) for attempt in scored]
+        await session.set_attempts(described)
+
+    def describe_attempt(self, attempt: Episode) -> dict[str, Any]:
+        is_solved = None
+        with suppress(SolvedUnclear):  # the train loop asks the user
+            (is_solved,) = self._solved_rule.judge([parts_of(attempt)])
+        return {
+            "task": dict(attempt.task),
+            "reward": attempt.reward,
+            "solved": is_solved,
+            "final_text": attempt.final_text,
+        }
+
+    def _check_proposed_sources(self, episode: Episode) -> None:
+        if episode.proposed_tasks and not self.peers:
+            raise EnvFault("it has a task for another source, and only a training run plays those")
+        for proposed in episode.proposed_tasks:
+            if proposed.source not in self.peers:
+                advice = suggest(proposed.source, self.peers)
+                raise EnvFault(f"it has a task for '{proposed.source}', which is no source here. {advice}")
+
+
+def _requests_attempts(episode: Episode) -> bool:
+    return any(proposed.samples for proposed in episode.proposed_tasks)

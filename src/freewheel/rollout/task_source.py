@@ -27,12 +27,17 @@ from freewheel.runtime.local import on_this_machine
 from freewheel.runtime.protocol import OpenRuntime
 
 Settings = TypeVar("Settings", bound=PlaySettings, covariant=True)
-Opened = TypeVar("Opened", bound=PlaySettings)
+Loaded = TypeVar("Loaded", bound=PlaySettings)
 TRIAL_TASKS = 3
+TOOL_KEYS = {key for key in PlaySettings.model_fields if key.startswith("tool_")} - {"tool_schemas"}
+HOST_KEYS = {"env", "agent", "variables", "gateway_host", "gateway_ignores", "mcp", "options", *TOOL_KEYS}
+"""The settings that a host reads, beside the judges."""
 
 
 @dataclass(frozen=True)
 class TaskSource(Generic[Settings]):
+    """A `[[source]]` or an `[[eval]]` of the recipe: its tasks, and the host of its environment."""
+
     settings: Settings
     host: EnvHost
     tasks: Sequence[Task]
@@ -87,7 +92,7 @@ class TaskSource(Generic[Settings]):
     def resources(self) -> list[str]:
         """The files or documents that the environment says its episodes can touch."""
         try:
-            return [str(each) for each in self.host.env.resources(dict(self.settings.options))]
+            return [str(name) for name in self.host.env.resources(dict(self.settings.options))]
         except Exception as error:
             where = f"{self.settings.key}: {self.host.env.__name__}.resources"
             raise InputError(f"{where} failed: {describe_fault(error)}") from None
@@ -99,52 +104,36 @@ class TaskSource(Generic[Settings]):
         on_restart: Callable[[], None] = lambda: None,
     ) -> None:
         """`work` fills in the episode and returns its reward, which stands once `close` has succeeded."""
-        blank = (episode.task, episode.id, episode.source, episode.group)
-        attempts = 0
+        starts = 0
 
-        async def attempt(session: Session) -> float | None:
-            nonlocal attempts
-            if attempts:
-                vars(episode).update(vars(Episode(*blank, restarts=attempts)))
+        async def start(session: Session) -> float | None:
+            nonlocal starts
+            if starts:  # its worker was lost
+                blank = Episode(episode.task, episode.id, episode.source, episode.group, restarts=starts)
+                vars(episode).update(vars(blank))
                 on_restart()
-            attempts += 1
+            starts += 1
             return await work(session)
 
-        episode.reward = await self.host.play(attempt, self.settings.episode_timeout)
+        episode.reward = await self.host.play(start, self.settings.episode_timeout)
         episode.reward_version = self.reward_version
 
 
 class TaskSources:
-    """Loads stages with no process started. Those alike in all that a host reads share one."""
+    """Loads task sources, and later starts their hosts. Those whose hosts would be the same share one."""
 
     def __init__(self) -> None:
         self.hosts: dict[str, EnvHost] = {}
         self.earlier_versions: dict[str, str] = {}
         self._task_sources: list[TaskSource[PlaySettings]] = []
 
-    async def load(self, settings: Opened, *, with_tasks: bool = True) -> TaskSource[Opened]:
-        with _naming(settings):
+    async def load(self, settings: Loaded, *, with_tasks: bool = True) -> TaskSource[Loaded]:
+        with _errors_under_key(settings):
             env = load_env(settings)
             if settings.tool_workers and f"{settings.env}{settings.agent}".startswith("__main__:"):
                 raise InputError("a worker can't import __main__. Name the file, or set tools.workers = 0.")
-            read = {key for key in PlaySettings.model_fields if key.startswith("tool_")} - {"tool_schemas"}
-            judges = settings.reward.judge, settings.reward.audit_judge
-            alike = (
-                settings.model_dump(
-                    include={
-                        "env",
-                        "agent",
-                        "variables",
-                        "gateway_host",
-                        "gateway_ignores",
-                        "mcp",
-                        "options",
-                        *read,
-                    }
-                ),
-                judges,
-            )
-            if (key := json.dumps(alike, sort_keys=True, default=str)) not in self.hosts:
+            key = _host_key(settings)
+            if key not in self.hosts:
                 self.hosts[key] = EnvHost(env, settings)
             host = self.hosts[key]
             limit = settings.max_tasks if isinstance(settings, EvalSettings) else None
@@ -159,11 +148,18 @@ class TaskSources:
         self, cleanup: AsyncExitStack, open_runtime: OpenRuntime = on_this_machine, *, trial: bool
     ) -> None:
         for host in self.hosts.values():
-            with _naming(host.settings):
+            with _errors_under_key(host.settings):
                 await cleanup.enter_async_context(host.running(open_runtime))
-        for task_source in self._task_sources if trial else ():
-            with _naming(task_source.settings):
+        if not trial:
+            return
+        for task_source in self._task_sources:
+            with _errors_under_key(task_source.settings):
                 await _try_reset(task_source)
+
+
+def _host_key(settings: PlaySettings) -> str:
+    parts = [settings.model_dump(include=HOST_KEYS), settings.reward.judge, settings.reward.audit_judge]
+    return json.dumps(parts, sort_keys=True, default=str)
 
 
 def _file_of(setting: str) -> str:
@@ -186,7 +182,7 @@ def _by_content(path: str) -> Any:
 
 
 @contextmanager
-def _naming(settings: PlaySettings) -> Iterator[None]:
+def _errors_under_key(settings: PlaySettings) -> Iterator[None]:
     try:
         yield
     except InputError as error:

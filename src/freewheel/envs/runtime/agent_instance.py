@@ -1,84 +1,98 @@
-"""One episode of an agent, in its worker: runs it, and passes its calls to the controller."""
+"""One episode of an outside agent, in its worker: runs it, and passes its requests to the controller."""
 
 import asyncio
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from freewheel.envs.agent import Agent
+from freewheel.envs.runtime.conversions import to_reward_parts
 from freewheel.envs.runtime.faults import EnvFault, as_fault
-from freewheel.envs.runtime.instance import Instance, Parts, as_parts
+from freewheel.envs.runtime.instance import EnvInstance, request
 from freewheel.envs.runtime.prepared import PreparedEnv
-from freewheel.gateway.openai_chat import ChatRequest, ChatResponse, RequestError
-from freewheel.gateway.server import Gateway, Line
+from freewheel.envs.runtime.protocol import AgentUpdate, RewardParts, RunningAgent
+from freewheel.gateway.request import ChatResponse, RequestError
 from freewheel.records import Episode, Message, Task
 
+if TYPE_CHECKING:
+    from freewheel.gateway.server import Gateway  # slow to import, and only agents need it
 
-class AgentInstance(Instance):
+
+class AgentInstance(EnvInstance, RunningAgent):
+    """The agent runs as one long task from `reset` on, and what it returns is the reward."""
+
     def __init__(self, prepared: PreparedEnv, on_busy: Callable[[bool], None]) -> None:
         super().__init__(prepared, on_busy)
         self._gateway: Gateway = prepared.shared
-        self._line: Line = self._gateway.open()
+        self._channel = self._gateway.open_channel()
         self._running: asyncio.Task[Any] | None = None
 
-    async def _reset(self, task: Task) -> list[Message]:
-        """Start it, and give the messages of its first call."""
+    @request
+    async def reset(self, task: Task) -> list[Message]:
+        """Start the agent, and return the messages of its first request."""
         agent = self._prepared.env
         assert issubclass(agent, Agent)
         self._running = asyncio.create_task(
-            self.caller.call(agent.run, copy.deepcopy(task), self._line.endpoint)
+            self.caller.call(agent.run, copy.deepcopy(task), self._channel.endpoint)
         )
-        self._running.add_done_callback(self._hang_up)
-        await self._line.has_news.wait()
-        if not self._line.unsent:
-            self._result()
+        self._running.add_done_callback(self._on_agent_ended)
+        await self._channel.changed.wait()
+        if not self._channel.unsent:
+            self._agent_result()
             raise EnvFault(
                 "the agent returned without calling the model. Have it use the endpoint that it is given"
             )
-        return self._line.unsent[0].messages
+        return self._channel.unsent[0].messages
 
-    async def _listen(self) -> list[ChatRequest] | set[int]:
-        """Its new calls. Once it has ended: the numbers of the answers that it got."""
+    @request
+    async def poll_agent(self) -> AgentUpdate:
         assert self._running is not None
-        line = self._line
-        await line.has_news.wait()
+        await self._channel.changed.wait()
         if self._running.done():
-            self._result()
-            return line.heard
-        line.has_news.clear()
-        calls, line.unsent = line.unsent, []
-        return calls
+            self._agent_result()
+            return AgentUpdate([], self._channel.delivered)
+        return AgentUpdate(self._channel.take_unsent())
 
-    async def _answer(self, number: int, answer: ChatResponse | RequestError) -> None:
-        self._line.answer(number, answer)
+    @request
+    async def send_response(self, number: int, response: ChatResponse | RequestError) -> None:
+        self._channel.respond(number, response)
 
-    async def _reward(self, episode: Episode) -> Parts:
+    @request
+    async def reward(self, episode: Episode) -> RewardParts:
         if self._running is None:
             raise EnvFault("an agent's reward comes only from running it")
-        return as_parts("the agent", self._result())
+        return to_reward_parts("the agent", self._agent_result())
 
     async def _close(self) -> None:
-        self._gateway.close(self._line)
+        self._gateway.close_channel(self._channel)
         seconds = self._prepared.settings.tool_timeout
         try:
             if self._running and not self._running.done():
                 self._running.cancel()
                 await asyncio.wait([self._running], timeout=seconds)
-                await self.caller.settle(seconds)  # a plain function ends when its next call is refused
+                # A plain function ends when its next request is refused.
+                await self.caller.wait_until_idle(seconds)
                 self.is_stuck = not self._running.done()
         finally:
             self.caller.release()
 
-    def _hang_up(self, running: "asyncio.Task[Any]") -> None:
+    def _on_agent_ended(self, running: "asyncio.Task[Any]") -> None:
         if not running.cancelled():
-            running.exception()  # it is reported if anyone is still listening
-        self._gateway.close(self._line)
-        self._line.has_news.set()
+            running.exception()  # so that asyncio doesn't log it. A poll reports it
+        self._gateway.close_channel(self._channel)
 
-    def _result(self) -> Any:
+    def _agent_result(self) -> Any:
+        """Raises a fault if the agent raised."""
         assert self._running is not None
         if self._running.cancelled():
             raise EnvFault("the agent was cancelled")
-        if isinstance(error := self._running.exception(), Exception):
+        error = self._running.exception()
+        if isinstance(error, Exception):
             raise as_fault("the agent", error)
         return self._running.result()
+
+
+def make_instance(prepared: PreparedEnv, on_busy: Callable[[bool], None] = lambda busy: None) -> EnvInstance:
+    """`on_busy` is told when the user's code starts and stops running."""
+    kind = AgentInstance if prepared.settings.agent else EnvInstance
+    return kind(prepared, on_busy)

@@ -49,13 +49,14 @@ class Caller:
             finally:
                 self._on_busy(False)
         except (SystemExit, asyncio.CancelledError) as error:
-            if (task := asyncio.current_task()) and task.cancelling():
+            task = asyncio.current_task()
+            if task and task.cancelling():
                 raise
             # Nobody cancelled us, so this is the function's own doing and must not end the run.
             raise _as_exception(error) from None
 
-    async def settle(self, seconds: float) -> bool:
-        """Wait for a call that was cancelled to return. If it doesn't, leave its thread behind and say no."""
+    async def wait_until_idle(self, seconds: float) -> bool:
+        """Wait for a cancelled call to return. If it doesn't, leave its thread behind and return False."""
         if self.is_busy:
             try:
                 await asyncio.wait_for(self._on_thread(lambda: None), seconds)
@@ -67,7 +68,7 @@ class Caller:
     def _on_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
-            threading.Thread(target=_work, args=(self._jobs,), daemon=True).start()
+            threading.Thread(target=_run_jobs, args=(self._jobs,), daemon=True).start()
         self._last_job = Future()
         self._jobs.put((function, self._last_job))
         return asyncio.wrap_future(self._last_job)
@@ -79,9 +80,8 @@ class Caller:
             self._jobs = None
 
 
-def _work(jobs: "queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]") -> None:
-    while job := jobs.get():
-        function, future = job
+def _run_jobs(jobs: "queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]") -> None:
+    for function, future in iter(jobs.get, None):
         if not future.set_running_or_notify_cancel():
             continue
         try:

@@ -11,10 +11,10 @@ Method = ast.FunctionDef | ast.AsyncFunctionDef
 def state_read_by_reward(env: type, sources: Iterable[bytes]) -> list[str]:
     methods = _methods(env, sources)
     scoring = _reached_from("reward", methods)
-    own = [node for name in scoring for node in ast.walk(methods[name])]
+    scoring_nodes = [node for name in scoring for node in ast.walk(methods[name])]
     others = methods.keys() - scoring - _reached_from("__init__", methods) - {"close"}
     changed = {_changed(node) for name in others for node in ast.walk(methods[name])}
-    read = {_attribute(node) for node in own} - {_changed(node) for node in own}
+    read = {_attribute(node) for node in scoring_nodes} - {_changed(node) for node in scoring_nodes}
     return sorted((read & changed) - RESTORED - {""})
 
 
@@ -22,7 +22,7 @@ def _methods(env: type, sources: Iterable[bytes]) -> dict[str, Method]:
     nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
     classes = {node.name: node for node in nodes if isinstance(node, ast.ClassDef)}
     # Freewheel's own environments are written to be scored again.
-    names = [each.__name__ for each in reversed(env.__mro__) if not each.__module__.startswith("freewheel.")]
+    names = [base.__name__ for base in reversed(env.__mro__) if not base.__module__.startswith("freewheel.")]
     bodies = [classes[name].body for name in names if name in classes]
     return {member.name: member for body in bodies for member in body if isinstance(member, Method)}
 
@@ -48,6 +48,7 @@ def _attribute(node: ast.AST) -> str:
 
 
 def _changed(node: ast.AST) -> str:
+    """The attribute of `self` that this node assigns to or mutates, or ""."""
     if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
         return _attribute(node)
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in MUTATORS:

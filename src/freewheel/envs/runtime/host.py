@@ -3,16 +3,18 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.env import Env
 from freewheel.envs.loading import overrides
+from freewheel.envs.runtime.agent_instance import make_instance
 from freewheel.envs.runtime.faults import EnvFault
-from freewheel.envs.runtime.instance import EnvResult, Instance, make_instance
+from freewheel.envs.runtime.instance import EnvInstance
 from freewheel.envs.runtime.pool import ISOLATING_SUSPICION, SETUP, WorkerLost, WorkerPool
 from freewheel.envs.runtime.prepared import PreparedEnv, prepare
-from freewheel.envs.runtime.session import Link, Session
+from freewheel.envs.runtime.protocol import EnvResult, Link, Params, Request, Value
+from freewheel.envs.runtime.session import Session
 from freewheel.envs.runtime.throttle import Throttle
 from freewheel.envs.source_files import find_sources
 from freewheel.envs.tools import Tool, find_tools
@@ -23,18 +25,22 @@ Result = TypeVar("Result")
 
 
 class EnvHost:
-    """Making one starts nothing. Episodes can be played inside `async with host.running()`."""
+    """Owns an environment's workers, tools and limits, which all its episodes share.
+
+    Making one starts nothing. Episodes can be played inside `async with host.running()`.
+    """
 
     def __init__(self, env: type[Env], settings: PlaySettings) -> None:
-        self.env, self.settings = env, settings
+        self.env = env
+        self.settings = settings
         self.tools: dict[str, Tool] = {**find_tools(env)}
         """Those of MCP servers join them once it is running."""
         self.agent_tools: dict[str, None] = {}
         """The names of those that an agent has offered the model so far."""
         self.sources = find_sources(env)
-        self.throttle = Throttle(settings.tool_concurrency, settings.tool_rate)
-        self.pool: WorkerPool | _Here
+        self.pool: WorkerPool | _InProcess
         self.on_worker_lost: Callable[[str], None] = lambda cause: None
+        self._throttle = Throttle(settings.tool_concurrency, settings.tool_rate)
 
     @property
     def tool_names(self) -> Collection[str]:
@@ -45,7 +51,7 @@ class EnvHost:
     async def running(self, open_runtime: OpenRuntime = on_this_machine) -> AsyncIterator["EnvHost"]:
         if not self.settings.tool_workers:
             async with prepare(self.env, self.settings) as prepared:
-                self.pool = _Here(prepared)
+                self.pool = _InProcess(prepared)
                 self.tools |= prepared.mcp.tools
                 yield self
             return
@@ -53,53 +59,63 @@ class EnvHost:
             ResourceBundle(f"worker {index} of {self.settings.name}")
             for index in range(self.settings.tool_workers)
         ]
-        async with open_runtime(SETUP, bundles) as runtime:
-            awaits_close = overrides(self.env, "close") or not all(each.shared for each in self.settings.mcp)
-            async with WorkerPool(runtime, self.settings, self.sources, awaits_close=awaits_close) as pool:
-                self.pool, pool.on_lost = pool, lambda cause: self.on_worker_lost(cause)
-                self.tools |= await pool.ask_first("mcp_tools")
-                yield self
+        has_own_servers = not all(server.shared for server in self.settings.mcp)
+        awaits_close = overrides(self.env, "close") or has_own_servers
+        async with (
+            open_runtime(SETUP, bundles) as runtime,
+            WorkerPool(runtime, self.settings, self.sources, awaits_close=awaits_close) as pool,
+        ):
+            self.pool = pool
+            pool.on_lost = lambda cause: self.on_worker_lost(cause)
+            self.tools |= await pool.ask_first("mcp_tools")
+            yield self
 
     async def stacks(self) -> dict[str, str]:
         return await self.pool.runtime.stacks() if isinstance(self.pool, WorkerPool) else {}
 
     async def play(self, work: Callable[[Session], Awaitable[Result]], seconds: float) -> Result:
         """Run `work` on a new instance, and again from the start if another episode costs it its worker."""
-        suspicion, deadline = 0, asyncio.get_running_loop().time() + seconds
+        deadline = asyncio.get_running_loop().time() + seconds
+        suspicion = 0
         try:
-            async with asyncio.timeout_at(deadline) as limit:
+            async with asyncio.timeout_at(deadline) as timeout:
                 while True:
                     link = await self.pool.link(isolated=suspicion >= ISOLATING_SUSPICION)
+                    session = Session(link, self.env, self.tools, self.settings, self._throttle, deadline)
                     try:
-                        async with Session(
-                            link, self.env, self.tools, self.settings, self.throttle, deadline
-                        ) as session:
+                        async with session:
                             return await work(session)
                     except WorkerLost as lost:
                         suspicion += lost.suspicion
         except TimeoutError:
-            if not limit.expired():
+            if not timeout.expired():
                 raise
             raise EnvFault(f"the episode took over {seconds:g} s (episode_timeout)", "time") from None
 
 
-class _Here:
+class _InProcess:
+    """Stands in for the pool when `tools.workers` is 0."""
+
     def __init__(self, prepared: PreparedEnv) -> None:
         self._prepared = prepared
 
     async def link(self, *, isolated: bool) -> Link:
-        return _DirectLink(make_instance(self._prepared))
+        return _InProcessLink(make_instance(self._prepared))
 
 
-class _DirectLink:
-    def __init__(self, instance: Instance) -> None:
+class _InProcessLink(Link):
+    """The way to an instance in the controller's own process."""
+
+    def __init__(self, instance: EnvInstance) -> None:
         self._instance = instance
 
-    async def ask(self, request: str, *args: Any) -> EnvResult:
-        return await self._instance.answer(request, *args)
+    def call(
+        self, method: Request[Params, Value], /, *args: Params.args, **kwargs: Params.kwargs
+    ) -> Awaitable[EnvResult[Value]]:
+        return self._instance.dispatch(method.__name__, args, kwargs)
 
     async def interrupt(self) -> bool:
-        return await self._instance.caller.settle(0)  # a thread can't be stopped, only left behind
+        return await self._instance.caller.wait_until_idle(0)  # a thread can't be stopped, only left behind
 
-    async def close(self, seconds: float) -> EnvResult:
-        return await self._instance.answer("close")
+    async def close(self, seconds: float) -> EnvResult[None]:
+        return await self._instance.close()

@@ -10,7 +10,7 @@ from typing import Any
 
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.runtime.faults import EnvFault
-from freewheel.envs.runtime.instance import EnvResult
+from freewheel.envs.runtime.protocol import EnvResult, Params, Request, Value
 from freewheel.envs.runtime.service import ENTERED, LEFT
 from freewheel.errors import InputError, RunError
 from freewheel.runtime.protocol import Runtime, Setup
@@ -125,7 +125,7 @@ class WorkerPool:
         self._alive: set[_Member] = set()
         self._ids = itertools.count()
         self._isolation = asyncio.Semaphore(MAX_ISOLATED)
-        self.closing: set[asyncio.Task[EnvResult]] = set()
+        self.closing: set[asyncio.Task[EnvResult[None]]] = set()
 
     async def __aenter__(self) -> "WorkerPool":
         started = time.monotonic()
@@ -191,9 +191,11 @@ class WorkerLink:
         self._doing = ""
         member.episodes.add(episode)
 
-    async def ask(self, request: str, *args: Any) -> EnvResult:
-        self._doing = f"the tool {args[0]}" if request == "call" else request
-        answer: EnvResult = await self._call("ask", request, *args)
+    async def call(
+        self, method: Request[Params, Value], /, *args: Params.args, **kwargs: Params.kwargs
+    ) -> EnvResult[Value]:
+        self._doing = f"the tool {args[0]}" if method.__name__ == "call_tool" else method.__name__
+        answer: EnvResult[Value] = await self._call("request", method.__name__, args, kwargs)
         return answer
 
     async def interrupt(self) -> bool:
@@ -206,7 +208,7 @@ class WorkerLink:
             raise WorkerLost(1)
         return stopped
 
-    async def close(self, seconds: float) -> EnvResult:
+    async def close(self, seconds: float) -> EnvResult[None]:
         closing = asyncio.create_task(self._close(max(seconds, STOP_SECONDS)))
         self._pool.closing.add(closing)
         closing.add_done_callback(self._pool.closing.discard)
@@ -215,14 +217,14 @@ class WorkerLink:
             await asyncio.wait([closing], timeout=2 * self._pool.settings.tool_timeout + REPLY_SECONDS)
         return closing.result() if closing.done() else EnvResult()
 
-    async def _close(self, seconds: float) -> EnvResult:
+    async def _close(self, seconds: float) -> EnvResult[None]:
         self._doing = "close"
         try:
-            answer: EnvResult = await self._call("close", seconds)
+            answer: EnvResult[None] = await self._call("close", seconds)
         except WorkerLost:
             return EnvResult()
         except EnvFault as fault:
-            return EnvResult(fault=str(fault), exceeded=fault.exceeded)
+            return EnvResult(fault=fault)
         finally:
             self._member.release(self._id)
         return answer

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PreparedEnv:
+    """What all the instances of an environment in one process share."""
+
     env: type[Env]
     tools: dict[str, MethodTool]
     settings: PlaySettings
@@ -39,15 +41,17 @@ async def prepare(env: type[Env], settings: PlaySettings) -> AsyncIterator[Prepa
     KNOWN.add(secrets_of({"source": [settings.model_dump()]}))  # a worker has loaded no recipe
     entered = AsyncExitStack()
     try:
-        judges = [_hire(entered, each) for each in (settings.reward.judge, settings.reward.audit_judge)]
-        tools, mcp = find_tools(env), McpServers(settings.mcp)
+        judge = _open_judge(entered, settings.reward.judge)
+        audit_judge = _open_judge(entered, settings.reward.audit_judge)
+        tools = find_tools(env)
+        mcp = McpServers(settings.mcp)
         entered.push_async_callback(mcp.close)
         await mcp.discover(taken=list(tools))
         try:
             shared = await _enter(entered, _setup(env, settings))
         except Exception as error:
             raise InputError(f"{env.__name__}.setup failed: {describe_fault(error)}") from None
-        yield PreparedEnv(env, tools, settings, shared, mcp, *judges)
+        yield PreparedEnv(env, tools, settings, shared, mcp, judge, audit_judge)
     finally:
         try:
             await entered.aclose()
@@ -64,12 +68,13 @@ def _setup(env: type[Env], settings: PlaySettings) -> Any:
     return serve_gateway(settings.gateway_host, settings.gateway_ignores)
 
 
-def _hire(stack: AsyncExitStack, settings: JudgeSettings | None) -> "Judge | None":
+def _open_judge(stack: AsyncExitStack, settings: JudgeSettings | None) -> "Judge | None":
     if settings is None:
         return None
     from freewheel.rewards.judge import Judge  # its HTTP client is slow to import
 
-    stack.push_async_callback((judge := Judge(settings)).close)
+    judge = Judge(settings)
+    stack.push_async_callback(judge.close)
     return judge
 
 

@@ -12,8 +12,10 @@ import psutil
 
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.loading import load_env
-from freewheel.envs.runtime.instance import EnvResult, Instance, make_instance
+from freewheel.envs.runtime.agent_instance import make_instance
+from freewheel.envs.runtime.instance import EnvInstance
 from freewheel.envs.runtime.prepared import prepare
+from freewheel.envs.runtime.protocol import EnvResult
 from freewheel.envs.source_files import pin_sources
 from freewheel.envs.tools import Tool
 
@@ -24,7 +26,7 @@ ENTERED, LEFT, STUCK = range(3)
 class EnvService:
     def __init__(self, notify: Callable[[tuple[int, int]], None]) -> None:
         self._notify = notify
-        self._instances: dict[int, Instance] = {}
+        self._instances: dict[int, EnvInstance] = {}
         self._requests: dict[int, asyncio.Task[Any]] = {}
         self._cleanup = AsyncExitStack()
 
@@ -35,7 +37,9 @@ class EnvService:
         env = load_env(settings)
         self._prepared = await self._cleanup.enter_async_context(prepare(env, settings))
 
-    async def ask(self, episode: int, request: str, *args: Any) -> EnvResult | None:
+    async def request(
+        self, episode: int, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> EnvResult[Any] | None:
         if episode not in self._instances:
             self._instances[episode] = make_instance(
                 self._prepared, lambda busy: self._notify((ENTERED if busy else LEFT, episode))
@@ -44,7 +48,7 @@ class EnvService:
         assert task is not None
         self._requests[episode] = task
         try:
-            return await self._instances[episode].answer(request, *args)
+            return await self._instances[episode].dispatch(method, args, kwargs)
         except asyncio.CancelledError:
             return None  # nobody is waiting for it
         finally:
@@ -57,17 +61,19 @@ class EnvService:
             task.cancel()
             await asyncio.wait([task], timeout=seconds)
         instance = self._instances.get(episode)
-        stopped = (not task or task.done()) and (not instance or await instance.caller.settle(seconds))
+        stopped = (not task or task.done()) and (
+            not instance or await instance.caller.wait_until_idle(seconds)
+        )
         if not stopped:
             self._notify((STUCK, episode))
         return stopped
 
-    async def close(self, episode: int, seconds: float) -> EnvResult:
+    async def close(self, episode: int, seconds: float) -> EnvResult[None]:
         if not self._prepared.settings.agent:  # an agent is always running, and closing is what stops it
             await self.interrupt(episode, seconds)
         if (instance := self._instances.pop(episode, None)) is None:
             return EnvResult()
-        answer = await instance.answer("close")
+        answer = await instance.close()
         if instance.caller.is_busy or instance.is_stuck:
             self._notify((STUCK, episode))
         return answer

@@ -1,4 +1,4 @@
-"""Every field of a chat request is obeyed, set by the recipe, of no bearing on the answer, or refused."""
+"""Each field of OpenAI's request is obeyed, set by the recipe, of no bearing on the answer, or refused."""
 
 import json
 from typing import Any

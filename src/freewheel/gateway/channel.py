@@ -1,0 +1,69 @@
+"""One episode's requests, between the HTTP server that takes them and the controller that answers them."""
+
+import asyncio
+import hashlib
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from freewheel.gateway.endpoint import Endpoint
+from freewheel.gateway.openai_chat import RequestParser, StreamOptions
+from freewheel.gateway.request import ChatRequest, ChatResponse, RequestError
+
+
+@dataclass
+class PendingRequest:
+    """What the server needs to answer a request, and to give a retry of it the same answer."""
+
+    number: int
+    options: StreamOptions
+    response: asyncio.Future[ChatResponse | RequestError]
+    is_abandoned: bool = False
+    """Whether the client disconnected before the response came."""
+
+
+class Channel:
+    """The server submits requests to it, and the episode's `AgentInstance` takes them and responds."""
+
+    def __init__(self, endpoint: Endpoint, ignored_fields: Collection[str]) -> None:
+        self.endpoint = endpoint
+        self.unsent: list[ChatRequest] = []
+        """The requests that the controller has yet to get."""
+        self.changed = asyncio.Event()
+        """Set when there are unsent requests, or the channel has closed."""
+        self.delivered: set[int] = set()
+        """The numbers of the requests whose responses reached the agent."""
+        self._parser = RequestParser(ignored_fields)
+        self._by_number: dict[int, PendingRequest] = {}
+        self._by_digest: dict[bytes, PendingRequest] = {}
+
+    def submit(self, body: bytes, *, is_retry: bool) -> PendingRequest:
+        """A client that retries, or that disconnected before, gets the response to its first try."""
+        digest = hashlib.blake2b(body, digest_size=16).digest()
+        earlier = self._by_digest.get(digest)
+        if earlier and (is_retry or earlier.is_abandoned):
+            earlier.is_abandoned = False
+            return earlier
+        request, options = self._parser.parse(body)
+        pending = PendingRequest(request.number, options, asyncio.get_running_loop().create_future())
+        self._by_number[request.number] = pending
+        self._by_digest[digest] = pending
+        self.unsent.append(request)
+        self.changed.set()
+        return pending
+
+    def take_unsent(self) -> list[ChatRequest]:
+        requests = self.unsent
+        self.unsent = []
+        self.changed.clear()
+        return requests
+
+    def respond(self, number: int, response: ChatResponse | RequestError) -> None:
+        future = self._by_number[number].response
+        if not future.done():
+            future.set_result(response)
+
+    def close(self, error: RequestError) -> None:
+        """Every request that is still waiting gets `error`."""
+        for number in self._by_number:
+            self.respond(number, error)
+        self.changed.set()

@@ -1,0 +1,56 @@
+"""The one request, response and error that every wire protocol is translated to and from."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from freewheel.records import Message
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """An agent's request for one assistant turn. Two are equal if they ask for the same thing."""
+
+    number: int = field(compare=False)
+    """Counts the episode's requests, in the order in which they came."""
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    seed: str = ""
+    """It changes no sample, but tells a request for a second sample from a retry."""
+    shared_messages: int = field(default=0, compare=False)
+    """How many first messages it shares with the request before. It travels without them."""
+    max_tool_calls: int | None = None
+
+    def with_history(self, previous: "ChatRequest") -> "ChatRequest":
+        """The request with its shared messages put back."""
+        messages = previous.messages[: self.shared_messages] + self.messages
+        tools = previous.tools if self.tools == previous.tools else self.tools  # one copy for all the turns
+        return replace(self, messages=messages, tools=tools)
+
+
+@dataclass(frozen=True)
+class ChatResponse:
+    """The policy's turn, as the agent gets it."""
+
+    message: Message
+    is_truncated: bool = False
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@dataclass(eq=False)
+class RequestError(Exception):
+    """The request is refused. The agent is told why, and its episode goes on."""
+
+    message: str
+    code: str = "invalid_request"
+    status: int = 400
+    param: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RequestError, (self.message, self.code, self.status, self.param)
+
+    def copy(self) -> "RequestError":
+        """Raise a copy of a shared error, since one that is raised over and over gathers every frame."""
+        return replace(self)
