@@ -282,7 +282,7 @@ class RolloutLoop:
         for source, last in tripped.items():
             self._scheduler.pause(source)
             self._outages[source] = asyncio.create_task(
-                self._failures.sit_out(last, partial(self._probe, source))
+                self._failures.wait_out_outage(last, partial(self._probe, source))
             )
             self._outages[source].add_done_callback(lambda _: self._wake.set())
 

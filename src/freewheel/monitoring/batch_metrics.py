@@ -13,13 +13,15 @@ from freewheel.schedule.rollout_batch import RolloutBatch
 from freewheel.store.episodes import DROPPED
 
 CLIPPED_SHARE = 0.04
-"""Of the rewards at each end, for the statistics that outliers don't move."""
+"""The share of rewards that is clipped at each end, for the statistics that outliers don't move."""
 FEWEST_CLIPPED = 8
 
 
 def batch_metrics(rollout_batch: RolloutBatch, record: StepRecord, usage: UsageCounter) -> dict[str, float]:
-    trained, dropped = rollout_batch.episodes, rollout_batch.dropped
-    sequences = {name for update in record.updates for names in update for name in names}
+    trained = rollout_batch.episodes
+    dropped = rollout_batch.dropped
+    micro_batches = [micro_batch for update in record.updates for micro_batch in update]
+    sequences = {sequence for micro_batch in micro_batches for sequence in micro_batch}
     metrics: dict[str, float] = {
         "train/episodes": len(trained),
         "train/backward_episodes": len({episode for episode, _ in sequences}),
@@ -28,13 +30,14 @@ def batch_metrics(rollout_batch: RolloutBatch, record: StepRecord, usage: UsageC
         "time/wait": rollout_batch.batch.waited,
     }
     metrics |= {f"schedule/{state}": len(dropped.get(state, ())) for state in DROPPED}
-    metrics["schedule/restarts"] = sum(each.restarts for each in rollout_batch.played)
+    metrics["schedule/restarts"] = sum(episode.restarts for episode in rollout_batch.played)
     staleness = [record.step - 1 - episode.oldest_version for episode in trained] or [0]
     metrics |= {"train/staleness_max": max(staleness), "train/staleness_mean": fmean(staleness)}
     for state, episodes in (("trained", trained), ("stale", dropped.get("stale"))):
         if episodes:
             metrics[f"schedule/{state}_length"] = fmean(episode.action_tokens for episode in episodes)
-    if scored := rollout_batch.scored:
+    scored = rollout_batch.scored
+    if scored:
         metrics |= {f"train/{name}": value for name, value in episode_metrics(scored).items()}
     for source in usage.tools:
         metrics |= _source_metrics(source, rollout_batch, scored)
@@ -45,19 +48,20 @@ def episode_metrics(episodes: list[Episode]) -> dict[str, float]:
     """Means over scored episodes, for training and evaluation alike."""
     endings = Counter(episode.ending for episode in episodes)
     parts = sorted({name for episode in episodes for name in episode.reward_parts})
+    calls = [call for episode in episodes for call in episode.tool_calls]
+    valid_calls = sum(call.valid for call in calls)
     metrics = {
         "reward": fmean(episode.reward for episode in episodes if episode.reward is not None),
         "turns": fmean(episode.turns for episode in episodes),
         "action_tokens": fmean(episode.action_tokens for episode in episodes),
-        "tool_calls": fmean(sum(call.valid for call in episode.tool_calls) for episode in episodes),
-        "invalid_calls": fmean(sum(not call.valid for call in episode.tool_calls) for episode in episodes),
+        "tool_calls": valid_calls / len(episodes),
+        "invalid_calls": (len(calls) - valid_calls) / len(episodes),
     }
     metrics |= _spread(episodes) | _audits(episodes)
     metrics |= {f"ending/{ending}": endings[ending] / len(episodes) for ending in get_args(Ending)}
-    return metrics | {
-        f"reward_parts/{name}": fmean(episode.reward_parts.get(name, 0.0) for episode in episodes)
-        for name in parts
-    }
+    for name in parts:
+        metrics[f"reward_parts/{name}"] = fmean(episode.reward_parts.get(name, 0.0) for episode in episodes)
+    return metrics
 
 
 def _spread(episodes: list[Episode]) -> dict[str, float]:
@@ -72,12 +76,16 @@ def _spread(episodes: list[Episode]) -> dict[str, float]:
     if len(ordered) < FEWEST_CLIPPED:
         return metrics
     tail = math.ceil(CLIPPED_SHARE * len(ordered))
-    clipped = [[min(max(each, ordered[tail]), ordered[-1 - tail]) for each in group] for group in groups]
+    clipped = [_clip(group, ordered[tail], ordered[-1 - tail]) for group in groups]
     clipped_std, clipped_error = _std_and_error(clipped)
     if clipped_std < std / 1.5:
         metrics["reward_clipped"] = fmean(reward for group in clipped for reward in group)
         metrics |= {"reward_clipped_std": clipped_std, "reward_clipped_error": clipped_error}
     return metrics
+
+
+def _clip(rewards: list[float], low: float, high: float) -> list[float]:
+    return [min(max(reward, low), high) for reward in rewards]
 
 
 def _std_and_error(groups: list[list[float]]) -> tuple[float, float]:
@@ -90,17 +98,19 @@ def _std_and_error(groups: list[list[float]]) -> tuple[float, float]:
 def _audits(episodes: list[Episode]) -> dict[str, float]:
     audits = [episode.audit for episode in episodes if episode.audit is not None]
     failed = sum(episode.audit_error is not None for episode in episodes)
-    counts: dict[str, float] = {"audited": len(audits), "audit_failed": failed} if audits or failed else {}
-    return counts | ({"audit": fmean(audits), "audit_std": _deviation(audits)} if audits else {})
+    metrics: dict[str, float] = {}
+    if audits or failed:
+        metrics |= {"audited": len(audits), "audit_failed": failed}
+    if audits:
+        metrics |= {"audit": fmean(audits), "audit_std": _deviation(audits)}
+    return metrics
 
 
 def _deviation(values: list[float]) -> float:
+    if len(set(values)) <= 1:
+        return 0.0  # exactly, whatever the rounding of the mean
     mean = fmean(values)
-    return (
-        math.hypot(*(value - mean for value in values)) / math.sqrt(len(values))
-        if len({*values}) > 1
-        else 0.0
-    )
+    return math.hypot(*(value - mean for value in values)) / math.sqrt(len(values))
 
 
 def _source_metrics(source: str, rollout_batch: RolloutBatch, scored: list[Episode]) -> dict[str, float]:
@@ -109,7 +119,8 @@ def _source_metrics(source: str, rollout_batch: RolloutBatch, scored: list[Episo
 
     metrics: dict[str, float] = {"episodes": count(rollout_batch.episodes)}
     metrics |= {state: count(rollout_batch.dropped.get(state, ())) for state in DROPPED}
-    if own := [episode for episode in scored if episode.source == source]:
+    own = [episode for episode in scored if episode.source == source]
+    if own:
         metrics |= episode_metrics(own) | {
             "scored": len(own),
             "seconds": fmean(episode.seconds for episode in own),

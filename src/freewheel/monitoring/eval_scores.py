@@ -19,10 +19,12 @@ MAX_FAILED_SHARE = 0.5
 
 @dataclass
 class Scores:
+    """One evaluation's metrics, and what the user should be told about them."""
+
     metrics: dict[str, float]
     """Only the counts, if too many episodes failed."""
     failures: str = ""
-    """For the user, as is `question`."""
+    """A sentence about the episodes that got no reward, if there are any."""
     question: str = ""
     """Why there is no pass@k."""
 
@@ -35,9 +37,9 @@ def score(
     `lowest` is that of earlier evaluations, in which answers that now fail may have been scored.
     `is_up` says that the environment was seen to work, so there is a score however many episodes failed.
     """
-    lowest = min(0.0, lowest, *(each.reward for each in episodes if each.reward is not None))
+    lowest = min(0.0, lowest, *(episode.reward for episode in episodes if episode.reward is not None))
     scores = Scores(count(episodes))
-    errors = [each.error for each in episodes if each.error]
+    errors = [episode.error for episode in episodes if episode.error]
     if not is_up and scores.metrics["failed"] > MAX_FAILED_SHARE * len(episodes):
         scores.failures = (
             f"{scores.metrics['failed']} of {len(episodes)} episodes of {settings.name} failed, "
@@ -50,7 +52,8 @@ def score(
             f"and count as {lowest:g}. The first: {errors[0]}"
         )
     counted = [
-        replace(each, reward=lowest, reward_parts={}) if each.reward is None else each for each in episodes
+        replace(episode, reward=lowest, reward_parts={}) if episode.reward is None else episode
+        for episode in episodes
     ]
     scores.metrics |= episode_metrics(counted) | _mean_reward(counted)
     try:
@@ -62,7 +65,7 @@ def score(
 
 
 def count(episodes: Sequence[Episode]) -> dict[str, float]:
-    failed = sum(each.has_failed for each in episodes)
+    failed = sum(episode.has_failed for episode in episodes)
     return {"episodes": len(episodes) - failed, "failed": failed}
 
 
@@ -84,7 +87,10 @@ def _pass_rates(episodes: Sequence[Episode], settings: EvalSettings) -> dict[str
         by_task[episode.group].append(is_solved)
     most = min(map(len, by_task.values()))
     ks = sorted({most, *(2**power for power in range(most.bit_length()))})
-    return {f"pass@{k}": fmean(pass_at(k, solved) for solved in by_task.values()) for k in ks}
+    rates = {}
+    for k in ks:
+        rates[f"pass@{k}"] = fmean(pass_at(k, solved) for solved in by_task.values())
+    return rates
 
 
 def _score_by(episodes: Sequence[Episode], columns: Sequence[str]) -> dict[str, float]:
@@ -96,7 +102,7 @@ def _score_by(episodes: Sequence[Episode], columns: Sequence[str]) -> dict[str, 
             parts[value_of(episode.task, column)].append(episode)
         for value in sorted(parts):
             scores = count(parts[value]) | _mean_reward(parts[value])
-            metrics |= {f"by/{column}/{value}/{name}": each for name, each in scores.items()}
+            metrics |= {f"by/{column}/{value}/{name}": number for name, number in scores.items()}
     return metrics
 
 

@@ -1,30 +1,40 @@
-"""Decides whether failing episodes are bad luck, an outage to sit out, or the end of the run."""
+"""Decides whether failing episodes are bad luck, an outage to wait out, or the end of the run."""
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from freewheel.errors import RunError
 from freewheel.records import Episode
 from freewheel.store.journal import Journal
 
-REPORTED = 5
+ALWAYS_REPORTED = 5
 MAX_SKIPS_IN_A_ROW = 4096
-FIRST_WAIT_SECONDS, MAX_WAIT_SECONDS = 0.5, 30.0
+FIRST_WAIT_SECONDS = 0.5
+MAX_WAIT_SECONDS = 30.0
 PROBES = 4
 UNPROVEN_PATIENCE = 10.0
 """Seconds, for an environment that has hardly worked, or not since it was edited. It is likely broken."""
 
 
 class FailureMonitor:
-    def __init__(self, journal: Journal, sources: int, patience: float) -> None:
-        self._journal, self._sources, self._patience = journal, sources, patience
+    """Reports failed, penalised and skipped episodes without flooding the log, and waits out outages."""
+
+    def __init__(
+        self, journal: Journal, sources: int, patience: float, skipped_tasks: Iterable[tuple[str, str]] = ()
+    ) -> None:
+        self._journal = journal
+        self._sources = sources
+        self._patience = patience
         self._has_scored = journal.step > 0
         self.is_proven = False
         """Whether some source, as it now is, has worked for a good share of its episodes."""
-        self._failures = self._penalties = self._skips_in_a_row = 0
+        self._failures = 0
+        self._penalties = 0
+        self._skips_in_a_row = 0
         self._paused_since: dict[str, float] = {}
-        self.skipped_tasks: set[tuple[str, str]] = set()
+        self.skipped_tasks = set(skipped_tasks)
+        """The source and id of each task whose prompt is too long."""
 
     def succeeded(self) -> None:
         self._has_scored = True
@@ -33,9 +43,7 @@ class FailureMonitor:
     def failed(self, episode: Episode) -> None:
         self._failures += 1
         if _is_reported(self._failures):
-            message = (
-                f"Episode {episode.id} ({_task(episode)}) failed, {self._failures} so far: {episode.error}"
-            )
+            message = f"{_name_of(episode)} failed, {self._failures} so far: {episode.error}"
             self._journal.event("episode_failed", message)
 
     def penalized(self, episode: Episode) -> None:
@@ -43,26 +51,29 @@ class FailureMonitor:
         if _is_reported(self._penalties):
             self._journal.event(
                 "episode_penalized",
-                f"Episode {episode.id} ({_task(episode)}) exceeded a limit and is trained on with the lowest "
+                f"{_name_of(episode)} exceeded a limit and is trained on with the lowest "
                 f"reward, {episode.reward:g}, {self._penalties} so far: {episode.error}",
             )
 
     def skipped(self, episode: Episode) -> None:
-        if (key := (episode.source, episode.task.id)) not in self.skipped_tasks:
+        key = (episode.source, episode.task.id)
+        if key not in self.skipped_tasks:
             self.skipped_tasks.add(key)
-            if len(self.skipped_tasks) <= REPORTED:
-                message = f"Skipped {_task(episode)}: {episode.error} (max_episode_tokens)."
+            if len(self.skipped_tasks) <= ALWAYS_REPORTED:
+                message = f"Skipped {_task_of(episode)}: {episode.error} (max_episode_tokens)."
                 self._journal.event("task_skipped", message)
         self._skips_in_a_row += 1
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise RunError(
-                f"{MAX_SKIPS_IN_A_ROW} episodes in a row were skipped. The last, on {_task(episode)}: "
+                f"{MAX_SKIPS_IN_A_ROW} episodes in a row were skipped. The last, on {_task_of(episode)}: "
                 f"{episode.error}. Raise max_episode_tokens."
             )
 
-    async def sit_out(self, last: Episode, probe: Callable[[], Awaitable[Episode]]) -> None:
+    async def wait_out_outage(self, last: Episode, probe: Callable[[], Awaitable[Episode]]) -> None:
         """Return when a paused source works again. If none has for `patience` seconds, end the run."""
-        source, clock, wait = last.source, asyncio.get_running_loop().time, FIRST_WAIT_SECONDS
+        source = last.source
+        clock = asyncio.get_running_loop().time
+        wait = FIRST_WAIT_SECONDS
         self._paused_since[source] = clock()
         left = self._time_left(clock())
         limit = f", for up to {left:.0f} s" if 0 < left < math.inf else ""
@@ -71,19 +82,20 @@ class FailureMonitor:
             "source_paused",
             f"Nearly every episode of {source} fails, so it is paused.{plan} The last: {last.error}",
         )
-        while (left := self._time_left(clock())) > 0:
+        while left > 0:
             await asyncio.sleep(min(wait, left))
-            failures = [
-                each for each in await asyncio.gather(*(probe() for _ in range(PROBES))) if each.error
-            ]
+            probes = await asyncio.gather(*(probe() for _ in range(PROBES)))
+            failures = [episode for episode in probes if episode.error]
             # An agent may raise at its limits in most episodes while its service is up.
-            if len(failures) < PROBES and sum(each.has_failed for each in failures) <= PROBES // 4:
+            if len(failures) < PROBES and sum(episode.has_failed for episode in failures) <= PROBES // 4:
                 seconds = clock() - self._paused_since.pop(source)
                 self._journal.event("source_resumed", f"{source} works again, after {seconds:.0f} s.")
                 return
-            last, wait = failures[-1], min(2 * wait, MAX_WAIT_SECONDS)
-        advice = " To sit out longer outages, raise tools.patience." if self.is_proven else ""
-        raise RunError(f"Nearly every episode fails. The last, on {_task(last)}: {last.error}.{advice}")
+            last = failures[-1]
+            wait = min(2 * wait, MAX_WAIT_SECONDS)
+            left = self._time_left(clock())
+        advice = " To wait out longer outages, raise tools.patience." if self.is_proven else ""
+        raise RunError(f"Nearly every episode fails. The last, on {_task_of(last)}: {last.error}.{advice}")
 
     def _time_left(self, now: float) -> float:
         if len(self._paused_since) < self._sources:
@@ -96,8 +108,12 @@ class FailureMonitor:
 
 def _is_reported(count: int) -> bool:
     """Every episode is in episodes.db. The log gets the first few, then one at each doubling."""
-    return count <= REPORTED or count.bit_count() == 1
+    return count <= ALWAYS_REPORTED or count.bit_count() == 1
 
 
-def _task(episode: Episode) -> str:
+def _name_of(episode: Episode) -> str:
+    return f"Episode {episode.id} ({_task_of(episode)})"
+
+
+def _task_of(episode: Episode) -> str:
     return f"task {episode.task.id} of source {episode.source}"

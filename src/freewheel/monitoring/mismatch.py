@@ -10,17 +10,23 @@ from freewheel.errors import RunError
 from freewheel.records import Trace
 
 TEXT = "Use the tools to find the answer, and say how you found it. What is the price of 12 cups of tea?"
-SAMPLES, TOKENS = 4, 12
-EXACT_LIMIT, ROUNDED_LIMIT = 1e-4, 0.02
-"""For fp32 on both sides, and for anything less."""
+SAMPLES = 4
+TOKENS = 12
+EXACT_LIMIT = 1e-4
+"""The KL that is allowed with fp32 on both sides."""
+ROUNDED_LIMIT = 0.02
+"""The KL that is allowed with any lower precision."""
 
 Scorer = Callable[[Trace, float], Awaitable[list[float]]]
 
 
 @dataclass(frozen=True)
 class MismatchCheck:
+    """Samples a few tokens from an engine, and fails with the likely cause if the trainer disagrees."""
+
     prompt: list[int]
     longest: int
+    """The most tokens that an engine takes in one sequence."""
     temperature: float
     dtypes: tuple[str, str]
     """The engine's and the trainer's."""
@@ -44,23 +50,25 @@ class MismatchCheck:
         async def scored(temperature: float) -> list[float]:
             return [logprob for trace in traces for logprob in await trainer(trace, temperature)]
 
-        theirs = [logprob for trace in traces for logprob in trace.logprobs[-trace.action_tokens :]]
-        ours = await scored(self.temperature)
+        by_engine = [logprob for trace in traces for logprob in trace.logprobs[-trace.action_tokens :]]
+        by_trainer = await scored(self.temperature)
         limit = self.limit or (EXACT_LIMIT if set(self.dtypes) == {"float32"} else ROUNDED_LIMIT)
-        if (kl := kl_estimate(ours, theirs)) <= limit:
+        kl = kl_estimate(by_trainer, by_engine)
+        if kl <= limit:
             return kl
+        cause = self._cause(by_engine, by_trainer, await scored(1.0))
         raise RunError(
             f"The {name} and the trainer disagree about the same tokens: their KL is {kl:.2g}, and "
-            f"health.max_mismatch allows {limit:g}. {self._cause(theirs, ours, await scored(1.0))}"
+            f"health.max_mismatch allows {limit:g}. {cause}"
         )
 
-    def _cause(self, theirs: list[float], ours: list[float], untempered: list[float]) -> str:
-        gap = _gap(theirs, ours)
-        if _gap(theirs, untempered) < gap / 4:
+    def _cause(self, by_engine: list[float], by_trainer: list[float], untempered: list[float]) -> str:
+        gap = _gap(by_engine, by_trainer)
+        if _gap(by_engine, untempered) < gap / 4:
             return "The engine reports log-probabilities from before the temperature is applied."
-        if min(_gap(theirs[1:], ours[:-1]), _gap(theirs[:-1], ours[1:])) < gap / 3:
+        if min(_gap(by_engine[1:], by_trainer[:-1]), _gap(by_engine[:-1], by_trainer[1:])) < gap / 3:
             return "The engine's log-probabilities are one token out of line."
-        if gap < 1 and fmean(theirs) - fmean(ours) > 0.95 * gap:
+        if gap < 1 and fmean(by_engine) - fmean(by_trainer) > 0.95 * gap:
             return "The engine's are always the higher, as if it cut the distribution with top-p or top-k."
         if set(self.dtypes) != {"float32"} and gap < 0.5:
             return (

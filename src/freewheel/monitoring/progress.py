@@ -20,12 +20,16 @@ EVENT_STYLES = {"finished": "", "resumed": "", "replayed": "", "alert_cleared": 
 
 
 class _Console(Console):
+    """A console whose reader may go away."""
+
     def on_broken_pipe(self) -> None:
         """rich would end the process."""
         self.quiet = True
 
 
 class Progress:
+    """All that a long command prints. Text from models and tools is escaped, and no write can fail."""
+
     def __init__(self, steps: int, *, stderr: bool = False) -> None:
         self._steps = steps
         self._console = _Console(stderr=stderr, highlight=False)
@@ -76,7 +80,8 @@ class Progress:
         self._step_seconds.append(row["time/step"])
         left = sum(self._step_seconds) / len(self._step_seconds) * (self._steps - step)
         parts = [f"step {step}/{self._steps}", f"{_duration(left)} left"]
-        parts += [f"reward {row['train/reward']:.3f}"] if "train/reward" in row else []
+        if "train/reward" in row:
+            parts.append(f"reward {row['train/reward']:.3f}")
         parts += [f"{name} {reward:.3f}" for name, reward in self._validation.items()]
         parts += [f"staleness {row['train/staleness_max']}", f"{row['engine/tokens_per_second']:,.0f} tok/s"]
         self._show("  ".join(parts), step, self._steps, logged=True)
@@ -85,9 +90,10 @@ class Progress:
         # A failure reaches the user as the command's error.
         if row["kind"] not in SILENT_EVENTS:
             self.say(row["message"], EVENT_STYLES.get(row["kind"], "yellow"))
-        for each in row.get("examples", ()):
+        for example in row.get("examples", ()):
             self.say(
-                f"  episode {each['id']}, reward {each['reward']}: {' '.join(each['text'].split())}", "dim"
+                f"  episode {example['id']}, reward {example['reward']}: {' '.join(example['text'].split())}",
+                "dim",
             )
 
     def on_summary(self, summary: dict[str, Any]) -> None:

@@ -15,39 +15,44 @@ class RewardSignalMonitor:
     """Only the start of a run is watched: rewards that become equal later mean that the task is solved."""
 
     def __init__(self, recipe: Recipe, run_store: RunStore) -> None:
-        self._recipe, self._journal, self._database = recipe, run_store.journal, run_store.database
+        self._recipe = recipe
+        self._journal = run_store.journal
+        self._database = run_store.database
         self._seen_signal = bool(self._database.note(SEEN_SIGNAL))
-        self._stepping_short = False
+        self._last_batch_was_short = False
         self._rewards: set[float] = set()
         self._parts: dict[str, set[str]] = defaultdict(set)
 
     def check(self, step: int, rollout_batch: RolloutBatch) -> None:
-        self._check_length(rollout_batch)
+        self._check_batch_size(rollout_batch)
         if step <= WARN_AFTER_STEPS:
             self._check_weights(step, rollout_batch)
         if not self._seen_signal:
             self._check_signal(step, rollout_batch)
 
-    def _check_length(self, rollout_batch: RolloutBatch) -> None:
-        short = rollout_batch.batch.empty_places > 0
-        if short and not self._stepping_short:
+    def _check_batch_size(self, rollout_batch: RolloutBatch) -> None:
+        is_short = rollout_batch.batch.empty_places > 0
+        if is_short and not self._last_batch_was_short:
             self._journal.event(
                 "short_batch",
                 f"Over {self._recipe.schedule.max_filtered_groups} groups in a row had equal rewards "
                 f"and were filtered, so this step has {len(rollout_batch.episodes)} episodes. "
                 "The tasks may be too easy or too hard.",
             )
-        self._stepping_short = short
+        self._last_batch_was_short = is_short
 
     def _check_weights(self, step: int, rollout_batch: RolloutBatch) -> None:
         for episode in rollout_batch.scored:
             self._parts[episode.source].update(episode.reward_parts)
-        if step == min(WARN_AFTER_STEPS, self._recipe.run.steps):
-            for source in self._recipe.source:
-                parts = self._parts[source.name]
-                for name in sorted(source.reward.weights.keys() - parts) if parts else ():
-                    message = f"source.{source.name}.reward.weights names '{name}', which no episode has had."
-                    self._journal.event("unknown_reward_part", f"{message} {suggest(name, parts)}")
+        if step != min(WARN_AFTER_STEPS, self._recipe.run.steps):
+            return
+        for source in self._recipe.source:
+            parts = self._parts[source.name]
+            if not parts:
+                continue
+            for name in sorted(source.reward.weights.keys() - parts):
+                message = f"source.{source.name}.reward.weights names '{name}', which no episode has had."
+                self._journal.event("unknown_reward_part", f"{message} {suggest(name, parts)}")
 
     def _check_signal(self, step: int, rollout_batch: RolloutBatch) -> None:
         by_group = defaultdict(set)
@@ -61,11 +66,11 @@ class RewardSignalMonitor:
         if self._seen_signal:
             self._database.set_note(SEEN_SIGNAL, True)
             return
-        seen = "the episodes of each group all scored the same"
+        finding = "the episodes of each group all scored the same"
         if len(self._rewards) == 1:
-            seen = f"every episode scored {min(self._rewards):g}"
+            finding = f"every episode scored {min(self._rewards):g}"
         message = (
-            f"No useful reward in {step} steps: {seen}, so there is nothing to learn from. Read some with "
+            f"No useful reward in {step} steps: {finding}, so there is nothing to learn from. Read some with "
             "`freewheel episodes`, then check the reward, change the tasks' difficulty or add a [warm_start]."
         )
         run = self._recipe.run

@@ -1,5 +1,6 @@
 """Where the time of the training steps went, and what held them back."""
 
+import math
 import time
 from collections import defaultdict
 from typing import Any
@@ -10,22 +11,27 @@ from freewheel.store.journal import Journal
 
 ACTIVITIES = ("generating", "training", "syncing", "switching", "checkpointing")
 SATURATED = 0.8
+"""The share of its time from which a worker counts as always busy."""
 
 
 class StepTimes:
     """Counts from the first weights being published to the last step's end, so not start-up."""
 
     def __init__(self, recipe: Recipe, journal: Journal) -> None:
-        self._recipe, self._journal = recipe, journal
+        self._recipe = recipe
+        self._journal = journal
         self._seconds: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(ACTIVITIES, 0.0))
-        self._start = self._end = float("inf")
-        self._controller_seconds, self._first_step = 0.0, journal.step
+        self._start = math.inf
+        self._end = math.inf
+        self._controller_seconds = 0.0
+        self._first_step = journal.step
 
     def open(self) -> None:
-        self._start, self._controller_seconds = time.monotonic(), -time.process_time()
+        self._start = time.monotonic()
+        self._controller_seconds = -time.process_time()
 
     def close(self) -> None:
-        if self._start < float("inf") == self._end:
+        if self._start < math.inf and self._end == math.inf:
             self._end = time.monotonic()
             self._controller_seconds += time.process_time()
 
@@ -34,7 +40,8 @@ class StepTimes:
         if spans:
             self._journal.spans(worker, spans)
         for span in spans:
-            if (inside := min(span.end, self._end) - max(span.start, self._start)) > 0:
+            inside = min(span.end, self._end) - max(span.start, self._start)
+            if inside > 0:
                 seconds[span.activity] += span.busy * inside / (span.end - span.start)
 
     def summary(self) -> dict[str, Any]:
@@ -42,10 +49,9 @@ class StepTimes:
         if self._journal.step == self._first_step:
             return {}
         elapsed = self._end - self._start
-        workers = {
-            worker: shares_of({name: each / elapsed for name, each in seconds.items()})
-            for worker, seconds in self._seconds.items()
-        }
+        workers = {}
+        for worker, activities in self._seconds.items():
+            workers[worker] = shares_of({name: seconds / elapsed for name, seconds in activities.items()})
         controller = round(self._controller_seconds / elapsed, 4)
         name, advice = find_bottleneck(workers, controller, self._recipe)
         return {
@@ -65,6 +71,7 @@ def shares_of(activities: dict[str, float]) -> dict[str, float]:
 def find_bottleneck(
     workers: dict[str, dict[str, float]], controller: float, recipe: Recipe
 ) -> tuple[str, str]:
+    """Its name, and advice. `controller` is the share of time that the controller's process was busy."""
     trainer = workers.get("trainer") or shares_of({})
     engines = [shares["busy"] for name, shares in workers.items() if name.startswith("engine")]
     stepping = trainer["busy"] - trainer["generating"]
@@ -81,8 +88,8 @@ def find_bottleneck(
     # With no engine of its own a run trains and generates on one device, and their shares add up.
     if (max(stepping, generating) if engines else trainer["busy"]) < SATURATED * 0.75:
         in_sync = recipe.schedule.mode == "sync"
-        cure = 'Set schedule.mode = "async"' if in_sync else "Raise schedule.max_staleness"
-        return "environment", f"Episodes mostly wait for tools. {cure} to run more at once."
+        remedy = 'Set schedule.mode = "async"' if in_sync else "Raise schedule.max_staleness"
+        return "environment", f"Episodes mostly wait for tools. {remedy} to run more at once."
     if stepping >= generating:
         return (
             "training",

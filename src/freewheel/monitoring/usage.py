@@ -1,4 +1,4 @@
-"""How tools and resources are used: metrics for each step, counts for the run, and word of what isn't."""
+"""How tools and resources are used: metrics for each step, counts for the run, and events for the unused."""
 
 import json
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from freewheel.store.files import write_json
 from freewheel.store.journal import Journal
 
 REPORT_EVERY_STEPS = 20
-NAMED = 10
+NAMES_IN_MESSAGE = 10
 MAX_NAMES = 100_000
 """Past this many, only the resources that are known already are counted."""
 
@@ -30,35 +30,38 @@ def tool_metrics(
     for episode in episodes:
         label_of = {name: name for name in tools[episode.source]} | labels.of(episode)
         for label in dict.fromkeys(label_of.values()):
-            own = [call for call in episode.tool_calls if label_of.get(call.name) == label]
-            offers.setdefault(label, []).append((episode, own))
+            calls = [call for call in episode.tool_calls if label_of.get(call.name) == label]
+            offers.setdefault(label, []).append((episode, calls))
     metrics: dict[str, float] = {}
     for tool, offered in offers.items():
-        calls = [call for _, own in offered for call in own]
-        rewards: dict[bool, list[float]] = {True: [], False: []}
-        for episode, own in offered:
-            if episode.reward is not None:
-                rewards[bool(own)].append(episode.reward)
-        row: dict[str, float] = {
-            "calls": len(calls),
-            "errors": sum(call.error for call in calls),
-            "faults": sum(call.fault is not None for call in calls),
-            "retries": sum(call.retries for call in calls),
-        }
-        if offered:
-            row["episode_share"] = fmean(bool(own) for _, own in offered)
-        if seconds := [call.seconds for call in calls if call.valid and call.seconds]:
-            row["seconds_p50"], row["seconds_p99"] = median_and_p99(seconds)
-        row |= {
-            f"reward_{word}": fmean(rewards[used])
-            for word, used in (("with", True), ("without", False))
-            if rewards[used]
-        }
-        metrics |= {f"tools/{tool}/{name}": value for name, value in row.items()}
+        metrics |= {f"tools/{tool}/{name}": value for name, value in _metrics_of_tool(offered).items()}
     return metrics
 
 
+def _metrics_of_tool(offered: Sequence[tuple[Episode, list[ToolCall]]]) -> dict[str, float]:
+    """From each episode that offered the tool, with its calls of that tool."""
+    calls = [call for _, own_calls in offered for call in own_calls]
+    metrics: dict[str, float] = {
+        "calls": len(calls),
+        "errors": sum(call.error for call in calls),
+        "faults": sum(call.fault is not None for call in calls),
+        "retries": sum(call.retries for call in calls),
+    }
+    if offered:
+        metrics["episode_share"] = fmean(bool(own_calls) for _, own_calls in offered)
+    seconds = [call.seconds for call in calls if call.valid and call.seconds]
+    if seconds:
+        metrics["seconds_p50"], metrics["seconds_p99"] = median_and_p99(seconds)
+    rewards: dict[str, list[float]] = {"reward_with": [], "reward_without": []}
+    for episode, own_calls in offered:
+        if episode.reward is not None:
+            rewards["reward_with" if own_calls else "reward_without"].append(episode.reward)
+    return metrics | {name: fmean(values) for name, values in rewards.items() if values}
+
+
 class UsageCounter:
+    """Counts a whole run's uses of each tool and resource, for usage.json, and reports those unused."""
+
     def __init__(
         self,
         tools: Mapping[str, Collection[str]],
@@ -66,7 +69,9 @@ class UsageCounter:
         path: Path,
         journal: Journal,
     ) -> None:
-        self.tools, self._path, self._journal = tools, path, journal
+        self.tools = tools
+        self._path = path
+        self._journal = journal
         self._calls = {source: Counter(dict.fromkeys(names, 0)) for source, names in tools.items()}
         self._touches = {source: Counter(dict.fromkeys(names, 0)) for source, names in resources.items()}
         self._called_lately: dict[str, set[str]] = defaultdict(set)
@@ -116,6 +121,8 @@ class UsageCounter:
 
     def _report(self, kind: str, source: str, names: list[str], what: str) -> None:
         if names and names != self._reported.get((kind, source)):
-            more = ", and more (see usage.json)" if len(names) > NAMED else ""
-            self._journal.event(kind, f"In {source} the model {what}: {', '.join(names[:NAMED])}{more}.")
+            more = ", and more (see usage.json)" if len(names) > NAMES_IN_MESSAGE else ""
+            self._journal.event(
+                kind, f"In {source} the model {what}: {', '.join(names[:NAMES_IN_MESSAGE])}{more}."
+            )
         self._reported[kind, source] = names

@@ -12,7 +12,9 @@ from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.ticks import TICK_SECONDS, stand_still
 from freewheel.store.journal import Journal
 
-BLOCKED_GRACE, CLOSING_GRACE, LAST_WORDS_SECONDS = 5.0, 60.0, 30.0
+BLOCKED_GRACE = 5.0
+CLOSING_GRACE = 60.0
+LAST_WORDS_SECONDS = 30.0
 
 
 class Stalled(RunError):
@@ -86,8 +88,10 @@ class Watchdog:
             await stand_still(self.progress, self.seconds)
             if self.is_a_worker_asked():
                 continue
-            account, stuck_at = f"The run has made no progress for {self.seconds:g} s.", self.progress()
-            if allowed := self.time_for_episodes():
+            account = f"The run has made no progress for {self.seconds:g} s."
+            stuck_at = self.progress()
+            allowed = self.time_for_episodes()
+            if allowed:
                 await self.report(
                     f"{account} Its episodes wait for their environments, until episode_timeout."
                 )

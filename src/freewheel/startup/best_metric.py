@@ -8,23 +8,30 @@ from freewheel.config.metric_names import PARTS
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.rollout import EvalSettings, PlaySettings
 from freewheel.errors import InputError, suggest
+from freewheel.records import Task
 from freewheel.rollout.breakdown import value_of
 from freewheel.rollout.task_source import TaskSource
 
 NEAR = 0.75
+"""How alike two names must be, by difflib's ratio, for one to count as a misspelling of the other."""
 
 
 def check_named_metric(recipe: Recipe, task_sources: Sequence[TaskSource[PlaySettings]]) -> None:
     _check_part(recipe, task_sources)
     for task_source in task_sources:
-        for column in task_source.settings.by if isinstance(task_source.settings, EvalSettings) else ():
-            prefix = f"eval/{task_source.settings.name}/by/{column}/"
-            value = recipe.best_metric.removeprefix(prefix).rpartition("/")[0]
-            values = {value_of(task, column) for task in task_source.tasks}
-            if recipe.best_metric.startswith(prefix) and value not in values:
-                raise InputError(
-                    f"checkpoint.best: no task's {column} is '{value}'. {suggest(value, values)}"
-                )
+        if isinstance(task_source.settings, EvalSettings):
+            _check_column_value(recipe.best_metric, task_source.settings, task_source.tasks)
+
+
+def _check_column_value(metric: str, settings: EvalSettings, tasks: Sequence[Task]) -> None:
+    for column in settings.by:
+        prefix = f"eval/{settings.name}/by/{column}/"
+        if not metric.startswith(prefix):
+            continue
+        value = metric.removeprefix(prefix).rpartition("/")[0]
+        values = {value_of(task, column) for task in tasks}
+        if value not in values:
+            raise InputError(f"checkpoint.best: no task's {column} is '{value}'. {suggest(value, values)}")
 
 
 def _check_part(recipe: Recipe, task_sources: Sequence[TaskSource[PlaySettings]]) -> None:
@@ -38,11 +45,13 @@ def _check_part(recipe: Recipe, task_sources: Sequence[TaskSource[PlaySettings]]
         if task_source.settings.key.replace(".", "/", 1) == scope or (scope == "train" and is_trained):
             known |= {name for source in task_source.host.sources.values() for name in _names_in(source)}
             known |= task_source.settings.reward.weights.keys()
-    if part not in known and (near := difflib.get_close_matches(part, known, cutoff=NEAR)):
+    near = difflib.get_close_matches(part, known, cutoff=NEAR)
+    if near and part not in known:
         raise InputError(f"checkpoint.best: no part of the reward is named '{part}'. {suggest(part, near)}")
 
 
 def _names_in(source: bytes) -> Iterator[str]:
+    """The strings and keyword arguments in Python code, any of which may name a part of the reward."""
     nodes: list[ast.AST] = [ast.parse(source)]
     while nodes:
         node = nodes.pop()

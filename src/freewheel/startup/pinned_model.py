@@ -15,7 +15,7 @@ from freewheel.store.files import write_json
 from freewheel.store.folder import RunFolder
 
 FIRST_FORMATS = ("hermes", "xml", "glm", "llama")
-"""Those that a run with no `model.revision` in its recipe can have been trained in."""
+"""The call formats that a run with no `model.revision` in its recipe can have been trained in."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class PinnedModel:
     """What a run found out as it started, and its recipe doesn't say."""
 
     dtype: str
-    """That the trainer computes in."""
+    """The one that the trainer computes in."""
     reference_revision: str = ""
 
     def write(self, run: RunFolder) -> None:
@@ -41,7 +41,7 @@ class PinnedModel:
 
 
 def pin_revision(recipe: Recipe) -> Recipe:
-    """With the commit that `model.revision` names now."""
+    """The recipe, with the commit that `model.revision` names now."""
     model = recipe.model
     commit = HubModel(model.name, model.revision).fetch_config().name if model.is_on_hub else ""
     return _with_model(recipe, revision=commit)
@@ -53,9 +53,8 @@ def as_trained(recipe: Recipe, run: RunFolder) -> Recipe:
         return recipe
     model = recipe.model
     for checkpoint in map(run.checkpoints.path, run.checkpoints.steps()):
-        with suppress(
-            InputError
-        ):  # whatever loads a damaged checkpoint reports it, and any other tells as much
+        # Whatever loads a damaged checkpoint reports it, and the next one serves as well here.
+        with suppress(InputError):
             tool_format = _first_tool_format(model, checkpoint)
             commit = None
             if needs_the_hub(recipe):
@@ -75,16 +74,21 @@ def _first_tool_format(model: ModelSettings, checkpoint: Path) -> str:
     if model.tool_format not in ("auto", "hermes"):
         return model.tool_format
     read = partial(Renderer.from_folder, checkpoint, model.template_options, model.name, model.tool_format)
-    then = read(default_only=True).template
-    now = read().template
-    was_built_in = then.spells_out_tools or then.refuses_tools or then.tool_format not in FIRST_FORMATS
-    return BUILT_IN_FORMAT if was_built_in and not now.spells_out_tools else model.tool_format
+    old_template = read(default_only=True).template
+    new_template = read().template
+    was_built_in = (
+        old_template.spells_out_tools
+        or old_template.refuses_tools
+        or old_template.tool_format not in FIRST_FORMATS
+    )
+    return BUILT_IN_FORMAT if was_built_in and not new_template.spells_out_tools else model.tool_format
 
 
 def _unrecorded_dtype(run: RunFolder, recipe: Recipe) -> str:
     if recipe.trainer.dtype != "auto":
         return recipe.trainer.dtype
-    if devices := recipe.trainer.devices:
+    devices = recipe.trainer.devices
+    if devices:
         return "float32" if devices[0] == "cpu" else "bfloat16"
     # A summary counts cores only if the trainer was on this machine's CPU.
     summary = read_json(run.summary) if run.summary.is_file() else {}

@@ -39,39 +39,47 @@ class ScoreConditions:
     """One fingerprint for each scope of metrics: `source/<name>`, `eval/<name>`, and `train` for the mix."""
 
     def __init__(self, recipe: Recipe, task_sources: Sequence[TaskSource[PlaySettings]]) -> None:
-        """The stages must have been started, so that their tools are known."""
+        """The task sources must have been started, so that their tools are known."""
         self._recipe = recipe
         self._task_sources = task_sources
-        self._now = {_scope(task_source): _fingerprint(recipe, task_source) for task_source in task_sources}
+        self._fingerprints = {
+            _scope(task_source): _fingerprint(recipe, task_source) for task_source in task_sources
+        }
         total = sum(source.weight for source in recipe.source)
-        mix = {each.name: [self._now[f"source/{each.name}"], each.weight / total] for each in recipe.source}
-        self._now["train"] = _digest(mix)
-        self.training_scopes = [scope for scope in self._now if not scope.startswith("eval/")]
+        mix = {
+            source.name: [self._fingerprints[f"source/{source.name}"], source.weight / total]
+            for source in recipe.source
+        }
+        self._fingerprints["train"] = _digest(mix)
+        self.training_scopes = [scope for scope in self._fingerprints if not scope.startswith("eval/")]
 
     def changed(self, database: Database) -> list[str]:
         """The scopes that have no row of metrics under their present conditions."""
-        noted = self._noted(database)
-        return [scope for scope, now in self._now.items() if noted.get(scope) != now]
+        stored = self._stored(database)
+        return [scope for scope, current in self._fingerprints.items() if stored.get(scope) != current]
 
     @contextmanager
     def marking(self, database: Database, scopes: Collection[str]) -> Iterator[dict[str, float]]:
         """The marks for a row of these scopes' metrics. They are given again unless the block stores it."""
-        noted = self._noted(database)
-        now = {scope: self._now[scope] for scope in scopes}
+        stored = self._stored(database)
+        current = {scope: self._fingerprints[scope] for scope in scopes}
         marks: dict[str, float] = {
-            f"{CHANGED}{scope}": 1 for scope in scopes if noted.get(scope, now[scope]) != now[scope]
+            f"{CHANGED}{scope}": 1 for scope in scopes if stored.get(scope, current[scope]) != current[scope]
         }
-        yield marks | ({CONDITIONS_CHANGED: 1} if marks else {})
-        if noted | now != database.note(NOTE):
-            database.set_note(NOTE, noted | now)
+        if marks:
+            marks[CONDITIONS_CHANGED] = 1
+        yield marks
+        if stored | current != database.note(NOTE):
+            database.set_note(NOTE, stored | current)
 
-    def _noted(self, database: Database) -> dict[str, str]:
-        noted = database.note(NOTE)
-        return self._from_format_1(database) if noted is None else dict(noted)
+    def _stored(self, database: Database) -> dict[str, str]:
+        stored = database.note(NOTE)
+        return self._from_format_1(database) if stored is None else dict(stored)
 
     def _from_format_1(self, database: Database) -> dict[str, str]:
         """Such a run noted one hash, which missed edits to tasks. Its episodes show what their tasks were."""
-        if (noted := database.note("conditions")) is None:
+        stored = database.note("conditions")
+        if stored is None:
             return {}
         recipe = self._recipe
         limits = {"max_turns", "max_turn_tokens", "max_episode_tokens", "keep_tool_results"}
@@ -79,9 +87,9 @@ class ScoreConditions:
         for task_source in self._task_sources:
             parts.append(task_source.reward_version)
             parts.append(task_source.settings.model_dump(include={*limits, "temperature", "weight"}))
-            parts.append([each.id for each in task_source.tasks[:: len(task_source.tasks) // 100 + 1]])
-        if hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16] != noted:
-            return dict.fromkeys(self._now, "")
+            parts.append([task.id for task in task_source.tasks[:: len(task_source.tasks) // 100 + 1]])
+        if hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16] != stored:
+            return dict.fromkeys(self._fingerprints, "")
         edited = [
             _scope(task_source)
             for task_source in self._task_sources
@@ -89,7 +97,7 @@ class ScoreConditions:
         ]
         if any(scope in self.training_scopes for scope in edited):
             edited.append("train")
-        return self._now | dict.fromkeys(edited, "")
+        return self._fingerprints | dict.fromkeys(edited, "")
 
 
 def _scope(task_source: TaskSource[PlaySettings]) -> str:
@@ -116,7 +124,7 @@ def _fingerprint(recipe: Recipe, task_source: TaskSource[PlaySettings]) -> str:
         | {
             "env": task_source.host.env.__name__,
             "code": _code(task_source),
-            "commands": [[*map(_word_of_command, each)] for each in without_credentials(commands)],
+            "commands": [list(map(_word_of_command, command)) for command in without_credentials(commands)],
             "tools": {name: tool.schema for name, tool in task_source.host.tools.items()},
             "weights": {part: weight for part, weight in reward.weights.items() if weight != 1},
             "judges": [_judged_by(reward.judge), _judged_by(reward.audit_judge)],
@@ -132,15 +140,16 @@ def _code(task_source: TaskSource[PlaySettings]) -> list[str]:
     keeps_docstrings = bool(task_source.settings.agent) or any(
         word in source for source in sources for word in READS_DOCSTRINGS
     )
-    return sorted(_meaning(source, keeps_docstrings=keeps_docstrings) for source in sources)
+    return sorted(_syntax_hash(source, keeps_docstrings=keeps_docstrings) for source in sources)
 
 
-def _meaning(source: bytes, *, keeps_docstrings: bool) -> str:
-    """Python code without its comments and its layout."""
+def _syntax_hash(source: bytes, *, keeps_docstrings: bool) -> str:
+    """A hash of Python code without its comments and its layout."""
     tree = ast.parse(source)
-    for node in () if keeps_docstrings else ast.walk(tree):
-        if isinstance(node, Documented) and ast.get_docstring(node) is not None:
-            del node.body[0]
+    if not keeps_docstrings:
+        for node in ast.walk(tree):
+            if isinstance(node, Documented) and ast.get_docstring(node) is not None:
+                del node.body[0]
     return _digest(ast.unparse(tree))
 
 
@@ -159,7 +168,7 @@ def _content_or_text(word: Any) -> Any:
         return {str(file.relative_to(path)): _content_or_text(str(file)) for file in files}
     if path.suffix == ".py":
         with suppress(SyntaxError):  # it may be meant for another version of Python
-            return _meaning(path.read_bytes(), keeps_docstrings=True)
+            return _syntax_hash(path.read_bytes(), keeps_docstrings=True)
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

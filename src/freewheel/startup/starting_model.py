@@ -33,7 +33,7 @@ from freewheel.monitoring.progress import Progress
 from freewheel.rollout.demonstrations import Conversation, demonstrate_all, read_conversations
 from freewheel.rollout.runner import RolloutRunner
 from freewheel.rollout.task_source import TaskSource
-from freewheel.startup.warm_start import WarmStartBatches, imitate
+from freewheel.startup.warm_start import WarmStartBatches, run_warm_start
 from freewheel.store.checkpoints import STATE_FILE
 from freewheel.store.files import atomic_folder
 from freewheel.store.folder import RunFolder
@@ -41,13 +41,18 @@ from freewheel.workers.manager import WorkerManager
 
 CACHE_FORMAT = 1
 TOKENIZER_CONVERSATIONS = 1000
+DEMONSTRATION_KEYS = {"options", "max_turns", "max_episode_tokens", "keep_tool_results", "tool_max_output"}
+"""The settings of a source that can change its demonstrations."""
 
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What the controller knows of a model, whose weights only workers load."""
+
     folder: Path
     renderer: Renderer
     context: int
+    """The most tokens that it can attend to."""
 
     @classmethod
     def read(cls, folder: Path, recipe: Recipe) -> "ModelInfo":
@@ -76,7 +81,9 @@ def keep_start(model: ModelInfo, run: RunFolder) -> None:
 
 
 def kept_start(run: RunFolder) -> Path | None:
-    return base if (base := run.path / BASE_FOLDER).is_dir() else None
+    """The copy that `keep_start` made, if it made one."""
+    base = run.path / BASE_FOLDER
+    return base if base.is_dir() else None
 
 
 def _is_from_a_run(folder: Path) -> bool:
@@ -94,8 +101,9 @@ class StartingModel:
     """Making one checks everything that it needs, with no worker. `prepare` then does the work."""
 
     def __init__(self, recipe: Recipe, sources: Sequence[TaskSource[SourceSettings]]) -> None:
-        self._recipe, self._settings = recipe, recipe.warm_start
-        name, settings = recipe.model.name, recipe.warm_start
+        self._recipe = recipe
+        name = recipe.model.name
+        settings = recipe.warm_start
         self._seed = recipe.run.seed if settings is None or settings.seed is None else settings.seed
         if recipe.lora:
             need_installed("peft", "lora", "[lora]")
@@ -105,10 +113,14 @@ class StartingModel:
         )
         is_trained = self._published is not None and _is_from_a_run(self._published.folder)
         if settings and is_trained and not settings.on_checkpoints:
-            self._settings = settings = None
+            settings = None
+        self._settings = settings
         self._conversations = read_conversations(Path(settings.data)) if settings and settings.data else []
-        self._teachers = [each for each in sources if settings and each.settings.name in settings.sources]
-        for env in (teacher.host.env for teacher in self._teachers):
+        self._demonstrators = [
+            source for source in sources if settings and source.settings.name in settings.sources
+        ]
+        for source in self._demonstrators:
+            env = source.host.env
             if not overrides(env, "demonstrate"):
                 raise InputError(
                     f"warm_start.source: {env.__name__} has no demonstrations. "
@@ -137,15 +149,15 @@ class StartingModel:
             return
         count = self._settings.episodes
         conversations = self._conversations[:count]
-        for teacher in self._teachers:
-            conversations += await demonstrate_all(teacher, count)
+        for source in self._demonstrators:
+            conversations += await demonstrate_all(source, count)
         with tempfile.TemporaryDirectory(dir=destination) as scratch:
             try:
                 origin = self._published or await self._build_tiny(Path(scratch), conversations, manager)
-                limits = [teacher.settings.max_episode_tokens for teacher in self._teachers]
+                limits = [source.settings.max_episode_tokens for source in self._demonstrators]
                 limit = min(origin.context, max(limits, default=self._recipe.rollout.max_episode_tokens))
                 batches = WarmStartBatches(self._settings, conversations, origin.renderer, limit, self._seed)
-                await imitate(manager, self._recipe, batches, origin.folder, destination, progress)
+                await run_warm_start(manager, self._recipe, batches, origin.folder, destination, progress)
             except TemplateError as error:
                 raise InputError(f"warm_start: the chat template refused a conversation: {error}") from None
 
@@ -156,8 +168,11 @@ class StartingModel:
         save_tiny_tokenizer(folder)
         if conversations:
             template = Renderer.from_folder(folder, {}, TINY).template
-            spread = conversations[:: max(1, len(conversations) // TOKENIZER_CONVERSATIONS)]
-            texts = (template.render(each.messages, each.all_schemas, prompt=False) for each in spread)
+            sample = conversations[:: max(1, len(conversations) // TOKENIZER_CONVERSATIONS)]
+            texts = (
+                template.render(conversation.messages, conversation.all_schemas, prompt=False)
+                for conversation in sample
+            )
             save_tiny_tokenizer(folder, texts, shape.vocabulary)
         await manager.errand("build_tiny", folder, shape, self._seed, self._recipe.model.name == TINY_MOE)
         return ModelInfo.read(folder, self._recipe)
@@ -174,23 +189,16 @@ class StartingModel:
         if self._settings:
             parts += [self._settings.model_dump(exclude={"data", "seed", "on_checkpoints"})]
             parts.append(recipe.trainer.dtype)
-            parts += [recipe.rollout.max_episode_tokens, [vars(each) for each in self._conversations]]
-        for teacher in self._teachers:
-            parts.append(
-                teacher.settings.model_dump(
-                    include={
-                        "options",
-                        "max_turns",
-                        "max_episode_tokens",
-                        "keep_tool_results",
-                        "tool_max_output",
-                    }
-                )
-            )
             parts += [
-                teacher.schemas,
-                [dict(task) for task in teacher.tasks],
-                teacher.host.env.__name__,
-                hashes(teacher.host.sources),
+                recipe.rollout.max_episode_tokens,
+                [vars(conversation) for conversation in self._conversations],
+            ]
+        for source in self._demonstrators:
+            parts += [
+                source.settings.model_dump(include=DEMONSTRATION_KEYS),
+                source.schemas,
+                [dict(task) for task in source.tasks],
+                source.host.env.__name__,
+                hashes(source.host.sources),
             ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]

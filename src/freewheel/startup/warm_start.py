@@ -28,31 +28,35 @@ class WarmStartBatches:
         limit: int,
         seed: int,
     ) -> None:
-        self._settings, self._conversations = settings, conversations
-        self._renderer, self._limit = renderer, limit
+        self._settings = settings
+        self._conversations = conversations
+        self._renderer = renderer
+        self._limit = limit
         self._random = random.Random(seed)
 
     def __iter__(self) -> Iterator[list[list[Trace]]]:
-        settings, wholes = self._settings, self._wholes()
+        settings = self._settings
+        conversations = self._whole_conversations()
         for _ in range(settings.excerpt_steps):
             yield [self._excerpt() for _ in range(settings.excerpt_batch_size)]
         for _ in range(settings.steps):
-            yield [next(wholes) for _ in range(settings.batch_size)]
+            yield [next(conversations) for _ in range(settings.batch_size)]
 
-    def _wholes(self) -> Iterator[list[Trace]]:
+    def _whole_conversations(self) -> Iterator[list[Trace]]:
         order = list(self._conversations)
         while True:
             self._random.shuffle(order)
             fitted = 0
-            for each in order:
-                if traces := transcribe(
+            for conversation in order:
+                traces = transcribe(
                     self._renderer,
-                    each.messages,
-                    each.schemas,
+                    conversation.messages,
+                    conversation.schemas,
                     self._limit,
-                    each.keep_tool_results,
-                    each.added_tools,
-                ):
+                    conversation.keep_tool_results,
+                    conversation.added_tools,
+                )
+                if traces:
                     fitted += 1
                     yield traces
             if not fitted:
@@ -69,7 +73,7 @@ class WarmStartBatches:
         return transcribe(self._renderer, messages[ends[first] : ends[first + turns]], (), self._limit)
 
 
-async def imitate(
+async def run_warm_start(
     manager: WorkerManager,
     recipe: Recipe,
     batches: WarmStartBatches,
@@ -77,6 +81,7 @@ async def imitate(
     destination: Path,
     progress: Progress,
 ) -> None:
+    """Train the model in `origin` on the batches, and save it in `destination`."""
     settings = recipe.warm_start
     assert settings is not None
     optimizer = {key: getattr(settings, key) for key in OptimizerSettings.model_fields}
@@ -93,7 +98,8 @@ async def imitate(
             progress.on_warm_start(step, steps, result.metrics["loss"])
 
     for step, traces in enumerate(batches, start=1):
-        episodes, scale = list(range(len(traces))), settings.lr_scale(step, steps)
+        episodes = list(range(len(traces)))
+        scale = settings.lr_scale(step, steps)
         record = StepRecord(
             step=step,
             episodes=episodes,
