@@ -1,39 +1,72 @@
-"""How much better than expected each action turned out."""
+"""How much better than expected each action turned out.
+
+A new `GroupAdvantage` goes here, and is registered in `config/algorithm_registry.py`.
+"""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from freewheel.config.algorithm_registry import ADVANTAGES
+from freewheel.config.sections.algorithm import AlgorithmSettings
 
-def group_advantages(rewards_G: Tensor, *, divide_by_std: bool) -> Tensor:
-    """Each reward minus its group's mean, optionally over the group's sample deviation."""
-    # Rounding would leave equal rewards a tiny difference, which the division would blow up.
-    if rewards_G.max() == rewards_G.min():
-        return torch.zeros_like(rewards_G, dtype=torch.float32)
-    rewards_G = rewards_G.double()
-    centred_G = rewards_G - rewards_G.mean()
-    return (centred_G / (rewards_G.std() + 1e-6) if divide_by_std else centred_G).float()
+GroupAdvantage: TypeAlias = Callable[[Tensor, AlgorithmSettings], Tensor]
+"""From the rewards of one group's episodes, each episode's advantage."""
 
 
-def leave_one_out(rewards_G: Tensor, *, divide_by_std: bool) -> Tensor:
+def find_advantage(name: str) -> GroupAdvantage:
+    path = ADVANTAGES[name].function
+    assert path is not None, f"{name} is computed from a critic's values"
+    advantage: GroupAdvantage = resolve_name(path)
+    return advantage
+
+
+def group(rewards_G: Tensor, settings: AlgorithmSettings) -> Tensor:
+    """GRPO's: each reward minus its group's mean, optionally over the group's sample deviation."""
+    return _subtract_mean(rewards_G, divide_by_std=settings.divide_by_std)
+
+
+def centered(rewards_G: Tensor, settings: AlgorithmSettings) -> Tensor:
+    """Each reward minus its group's mean."""
+    return _subtract_mean(rewards_G, divide_by_std=False)
+
+
+def leave_one_out(rewards_G: Tensor, settings: AlgorithmSettings) -> Tensor:
     """Each reward minus the mean of the others, which is the group advantage times G / (G - 1)."""
-    return (
-        group_advantages(rewards_G, divide_by_std=divide_by_std) * len(rewards_G) / max(1, len(rewards_G) - 1)
-    )
+    size = len(rewards_G)
+    return group(rewards_G, settings) * size / max(1, size - 1)
 
 
 def whiten(advantages_E: Tensor, counts_E: Tensor) -> Tensor:
     """To mean 0 and variance 1 over all action tokens, each of which has its episode's advantage."""
     shares_E = counts_E.double() / counts_E.sum()
-    centred_E = advantages_E - (shares_E * advantages_E).sum()
-    return (centred_E * (shares_E * centred_E.square()).sum().clamp(min=1e-8).rsqrt()).float()
+    centered_E = advantages_E - (shares_E * advantages_E).sum()
+    variance = (shares_E * centered_E.square()).sum()
+    return (centered_E * variance.clamp(min=1e-8).rsqrt()).float()
 
 
 def gae(rewards_A: Tensor, values_A: Tensor, *, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
     """Advantages and value targets over one episode's action tokens. The value after the last is 0."""
-    advantages, advantage, next_value = [], 0.0, 0.0
+    advantages = []
+    advantage = 0.0
+    next_value = 0.0
     for reward, value in zip(reversed(rewards_A.tolist()), reversed(values_A.tolist()), strict=True):
         advantage = reward + gamma * next_value - value + gamma * lam * advantage
         advantages.append(advantage)
         next_value = value
     advantages_A = values_A.new_tensor(advantages[::-1])
     return advantages_A, advantages_A + values_A
+
+
+def _subtract_mean(rewards_G: Tensor, *, divide_by_std: bool) -> Tensor:
+    # Rounding would leave equal rewards a tiny difference, which the division would blow up.
+    if rewards_G.max() == rewards_G.min():
+        return torch.zeros_like(rewards_G, dtype=torch.float32)
+    rewards_G = rewards_G.double()
+    advantages_G = rewards_G - rewards_G.mean()
+    if divide_by_std:
+        advantages_G = advantages_G / (rewards_G.std() + 1e-6)
+    return advantages_G.float()

@@ -13,15 +13,18 @@ def importance_weights(
 ) -> tuple[Tensor, Tensor]:
     """proximal / sampler, truncated or masked if a correction says so, and the tokens that this changed."""
     log_ratio_A = proximal_A - sampler_A
-    if settings.correction_level != "token":
-        log_ratio_A = (sequences.sum if settings.correction_level == "sequence" else sequences.mean)(
-            log_ratio_A
-        )
-    weights_A = ratio_A = bounded_exp(log_ratio_A)
+    if settings.correction_level == "sequence":
+        log_ratio_A = sequences.sum(log_ratio_A)
+    elif settings.correction_level == "geometric":
+        log_ratio_A = sequences.mean(log_ratio_A)
+    ratio_A = bounded_exp(log_ratio_A)
     if settings.correction == "truncate":
         weights_A = ratio_A.clamp(max=settings.correction_high)
     elif settings.correction == "mask":
-        weights_A = ratio_A * ((settings.correction_low <= ratio_A) & (ratio_A <= settings.correction_high))
+        in_band_A = (settings.correction_low <= ratio_A) & (ratio_A <= settings.correction_high)
+        weights_A = ratio_A * in_band_A
+    else:
+        weights_A = ratio_A
     return weights_A, weights_A != ratio_A
 
 
@@ -32,9 +35,9 @@ def sequence_mask(log_ratio_A: Tensor, advantages_A: Tensor, sequences: Sequence
 
 def second_moment_mask(log_ratio_A: Tensor, advantages_A: Tensor, limit: float) -> Tensor:
     """M2PO: of the tokens that clipping acts on, drops the fewest that bring mean log(r)^2 to `limit`."""
-    (places,) = (log_ratio_A * advantages_A > 0).nonzero(as_tuple=True)
-    squares, order = log_ratio_A[places].double().square().sort(stable=True)
+    (candidates,) = (log_ratio_A * advantages_A > 0).nonzero(as_tuple=True)
+    squares, order = log_ratio_A[candidates].double().square().sort(stable=True)
     means = squares.cumsum(0) / torch.arange(1, len(squares) + 1, device=squares.device)
     dropped_A = torch.zeros_like(log_ratio_A, dtype=torch.bool)
-    dropped_A[places[order[means > limit]]] = True
+    dropped_A[candidates[order[means > limit]]] = True
     return dropped_A

@@ -1,6 +1,7 @@
 """What depends on an episode's length: its segments under compaction, and the overlong penalty. No torch."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from freewheel.records import Trace
 
@@ -10,10 +11,14 @@ def segment_sizes(trace: Trace, budget: int | None) -> list[int]:
 
     A turn's new tokens are its own and those of the observation before it. The prompt isn't counted.
     """
-    if budget is None or not trace.turn_ends:
-        return [trace.action_tokens] if trace.turn_ends else []
-    mask, sizes = trace.action_mask.tobytes(), [0]
-    start = previous = mask.index(1)
+    if not trace.turn_ends:
+        return []
+    if budget is None:
+        return [trace.action_tokens]
+    mask = trace.action_mask.tobytes()
+    sizes = [0]
+    start = mask.index(1)
+    previous = start
     for end in trace.turn_ends:
         if end - start > budget and sizes[-1]:
             start = previous
@@ -28,9 +33,6 @@ def overlong_share(traces: Sequence[Trace], turn_limit: int, episode_limit: int,
     used = 0.0
     for trace in traces:
         mask = trace.action_mask.tobytes()
-        turns = (
-            mask.count(1, start, end)
-            for start, end in zip([0, *trace.turn_ends], trace.turn_ends, strict=False)
-        )
-        used = max(used, max(turns, default=0) / turn_limit, len(trace) / episode_limit)
+        turn_sizes = [mask.count(1, start, end) for start, end in pairwise([0, *trace.turn_ends])]
+        used = max(used, max(turn_sizes, default=0) / turn_limit, len(trace) / episode_limit)
     return min(1.0, max(0.0, 1 - (1 - used) / buffer))

@@ -1,32 +1,44 @@
-"""What is optimised for each action token."""
+"""What is optimised for each action token.
+
+A new `Objective` goes here, and is registered in `config/algorithm_registry.py`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from freewheel.algorithms.sequences import Sequences
+from freewheel.config.algorithm_registry import OBJECTIVES
 from freewheel.config.sections.algorithm import AlgorithmSettings
 
 
 @dataclass(frozen=True)
-class Tokens:
+class ObjectiveInputs:
+    """All that an objective may know of a micro-batch's action tokens."""
+
     logprobs_A: Tensor
     """The policy's, with a gradient."""
-    centre_A: Tensor
+    old_logprobs_A: Tensor
     """Those at the centre of the trust region: the sampler's or the proximal policy's."""
     advantages_A: Tensor
     sequences: Sequences
 
     @property
     def log_ratio_A(self) -> Tensor:
-        return self.logprobs_A - self.centre_A
+        return self.logprobs_A - self.old_logprobs_A
 
 
-Objective: TypeAlias = Callable[[Tokens, AlgorithmSettings], tuple[Tensor, Tensor]]
-"""Gives the quantity to maximise, and which tokens the trust region cut off."""
+Objective: TypeAlias = Callable[[ObjectiveInputs, AlgorithmSettings], tuple[Tensor, Tensor]]
+"""Gives each token's quantity to maximise, and a mask of the tokens that it clipped."""
+
+
+def find_objective(name: str) -> Objective:
+    objective: Objective = resolve_name(OBJECTIVES[name].function)
+    return objective
 
 
 def bounded_exp(log_ratio_A: Tensor) -> Tensor:
@@ -34,38 +46,28 @@ def bounded_exp(log_ratio_A: Tensor) -> Tensor:
     return log_ratio_A.clamp(max=20).exp()
 
 
-def clipped(tokens: Tokens, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+def clipped(tokens: ObjectiveInputs, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
     """PPO's surrogate: no gain from moving the probability ratio outside [1 - low, 1 + high]."""
     return _clip(bounded_exp(tokens.log_ratio_A), tokens.advantages_A, settings)
 
 
-def unclipped(tokens: Tokens, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+def unclipped(tokens: ObjectiveInputs, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
     """The importance-weighted policy gradient. It leaves the trust region to a correction."""
-    gain_A = bounded_exp(tokens.log_ratio_A) * tokens.advantages_A
-    return gain_A, torch.zeros_like(gain_A, dtype=torch.bool)
+    objective_A = bounded_exp(tokens.log_ratio_A) * tokens.advantages_A
+    return objective_A, torch.zeros_like(objective_A, dtype=torch.bool)
 
 
-def gspo(tokens: Tokens, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+def gspo(tokens: ObjectiveInputs, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
     """PPO's surrogate on one ratio for a whole sequence, the geometric mean of its tokens'."""
-    return _clip(bounded_exp(tokens.sequences.mean(tokens.log_ratio_A)), tokens.advantages_A, settings)
+    ratio_A = bounded_exp(tokens.sequences.mean(tokens.log_ratio_A))
+    return _clip(ratio_A, tokens.advantages_A, settings)
 
 
-def cispo(tokens: Tokens, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+def cispo(tokens: ObjectiveInputs, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
     """REINFORCE with a capped importance weight, so that no token loses its gradient."""
     ratio_A = bounded_exp(tokens.log_ratio_A.detach())
-    gain_A = ratio_A.clamp(max=settings.cispo_cap) * tokens.advantages_A * tokens.logprobs_A
-    return gain_A, ratio_A > settings.cispo_cap
-
-
-# The decoupled objectives differ from `clipped` only in their centre and their weight.
-OBJECTIVES: dict[str, Objective] = {
-    "clipped": clipped,
-    "unclipped": unclipped,
-    "decoupled": clipped,
-    "ewma": clipped,
-    "gspo": gspo,
-    "cispo": cispo,
-}
+    objective_A = ratio_A.clamp(max=settings.cispo_cap) * tokens.advantages_A * tokens.logprobs_A
+    return objective_A, ratio_A > settings.cispo_cap
 
 
 def clipped_value_loss(values_A: Tensor, old_values_A: Tensor, targets_A: Tensor, clip: float) -> Tensor:
@@ -81,6 +83,6 @@ def reference_kl(logprobs_A: Tensor, reference_A: Tensor) -> Tensor:
 
 
 def _clip(ratio_A: Tensor, advantages_A: Tensor, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
-    free_A = ratio_A * advantages_A
+    unclipped_A = ratio_A * advantages_A
     bounded_A = ratio_A.clamp(1 - settings.clip_low, 1 + settings.clip_high) * advantages_A
-    return torch.minimum(free_A, bounded_A), bounded_A < free_A
+    return torch.minimum(unclipped_A, bounded_A), bounded_A < unclipped_A

@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Sequences:
-    """Consecutive runs of action tokens."""
+    """Says which sequence each of a pack's action tokens belongs to, for objectives that need to know."""
 
     counts: list[int]
     index_A: Tensor
@@ -19,11 +19,14 @@ class Sequences:
 
     def sum(self, values_A: Tensor) -> Tensor:
         """For each token, the sum over its sequence."""
-        return values_A.new_zeros(len(self.counts)).index_add(0, self.index_A, values_A)[self.index_A]
+        sums = values_A.new_zeros(len(self.counts)).index_add(0, self.index_A, values_A)
+        return sums[self.index_A]
 
     def mean(self, values_A: Tensor) -> Tensor:
         return self.sum(values_A) / values_A.new_tensor(self.counts)[self.index_A]
 
     def first(self, values_A: Tensor) -> Tensor:
+        """For each token, the value of its sequence's first token."""
         counts = self.index_A.new_tensor(self.counts)
-        return values_A[(counts.cumsum(0) - counts)[self.index_A]]
+        starts = counts.cumsum(0) - counts
+        return values_A[starts[self.index_A]]

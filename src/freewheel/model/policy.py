@@ -22,7 +22,7 @@ from freewheel.model.compiling import compile_layers
 from freewheel.model.cpu_linear import speed_up_decoding
 from freewheel.model.experts import autocast_experts
 from freewheel.model.folder import CHAT_FILES, base_of, copy_files, read_config, refusal
-from freewheel.model.ranks import ALONE, local
+from freewheel.model.ranks import SINGLE_RANK, local
 from freewheel.model.recurrent.interface import Recurrence
 from freewheel.model.recurrent.layout import StateName
 from freewheel.model.routing import find_routing
@@ -33,7 +33,7 @@ Outputs = TypeVar("Outputs")
 
 
 class Policy:
-    ranks = ALONE
+    ranks = SINGLE_RANK
 
     def __init__(
         self, folder: Path, device: torch.device, dtype: torch.dtype, lora: LoraSettings | None = None
@@ -81,10 +81,10 @@ class Policy:
         """One pass. A sharded model has its weights only inside `work`, which returns all that needs them."""
         return work()
 
-    def spread(self, module: nn.Module) -> None:
+    def shard_module(self, module: nn.Module) -> None:
         """Share a further module out among the ranks."""
 
-    def reference(self, folder: Path, dtype: torch.dtype) -> "Policy":
+    def load_reference(self, folder: Path, dtype: torch.dtype) -> "Policy":
         """Another model, held in the same way."""
         return Policy(folder, self.device, dtype)
 
@@ -98,7 +98,7 @@ class Policy:
     ) -> Tensor:
         """The last hidden state of each packed token, through the experts of `routes_TB` if it is given."""
         if self.routing:
-            self.routing.impose(routes_TB)
+            self.routing.replay(routes_TB)
         output = self._body(
             input_ids=tokens_T[None],
             position_ids=positions_T[None],

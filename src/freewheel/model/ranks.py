@@ -80,7 +80,7 @@ class Ranks:
             loads[owners[name]] += sizes[name]
         return owners
 
-    def collect(self, parts: Mapping[str, tuple[Tensor, int]]) -> dict[str, Tensor]:
+    def gather_for_saving(self, parts: Mapping[str, tuple[Tensor, int]]) -> dict[str, Tensor]:
         """From each tensor's rows and full length, host copies of the tensors that fall to this rank."""
         owners = self.owners(
             {name: length * part.shape[1:].numel() for name, (part, length) in parts.items()}
@@ -92,7 +92,7 @@ class Ranks:
         if self.count > 1:
             dist.all_reduce(tensor)
 
-    def gather(self, item: Item) -> list[Item]:
+    def all_gather(self, item: Item) -> list[Item]:
         """Every rank's. It must hold no tensor that is on a GPU."""
         items = [item] * self.count
         if self.count > 1:
@@ -105,7 +105,7 @@ class Ranks:
             dist.broadcast_object_list(box, 0)
         return box[0]
 
-    def turns(self, work: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
+    def own_share(self, work: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
         """This rank's share of work that is dealt round. It is empty where only the others have any."""
         rounds = (work[first : first + self.count] for first in range(0, len(work), self.count))
         return [each[self.rank] if self.rank < len(each) else [] for each in rounds if any(each)]
@@ -116,4 +116,4 @@ class Ranks:
         return name if self.count == 1 else f"{stem}-{number:05}-of-{self.count:05}.safetensors"
 
 
-ALONE = Ranks()
+SINGLE_RANK = Ranks()

@@ -16,7 +16,7 @@ from freewheel.errors import InputError
 
 
 @dataclass(frozen=True)
-class Tally:
+class RoutingStats:
     load_LE: Tensor
     """How many tokens each expert got."""
     replayed: int
@@ -65,17 +65,17 @@ class Routing:
                 "Set trainer.routing_replay = false."
             )
 
-    def impose(self, routes_TB: Tensor | None) -> None:
+    def replay(self, routes_TB: Tensor | None) -> None:
         """It holds until the next call, since activation checkpointing runs each layer a second time."""
         self._imposed_TLK = None
         if routes_TB is not None:
             self._imposed_TLK = routes_TB.view(self._dtype).long().unflatten(1, (self._layers, -1))
 
-    def chosen(self) -> Tensor:
+    def last_routes(self) -> Tensor:
         """The routes of the last pass, as bytes for each token."""
         return self._own_TLK().to(self._dtype).flatten(1).view(torch.uint8)
 
-    def tally(self) -> Tally | None:
+    def stats(self) -> RoutingStats | None:
         """Of the last pass."""
         if not self.is_readable:
             return None
@@ -85,9 +85,9 @@ class Routing:
             1, used_LN, torch.ones_like(used_LN)
         )
         if imposed_TLK is None:
-            return Tally(load_LE.cpu(), 0, 0)
+            return RoutingStats(load_LE.cpu(), 0, 0)
         differs_TL = (own_TLK != imposed_TLK).any(-1)
-        return Tally(load_LE.cpu(), differs_TL.numel(), int(differs_TL.sum()))
+        return RoutingStats(load_LE.cpu(), differs_TL.numel(), int(differs_TL.sum()))
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -62,14 +62,14 @@ class ShardedPolicy(Policy):
         outputs: Outputs = self._root(work)
         return outputs
 
-    def spread(self, module: nn.Module, dtype: torch.dtype = torch.float32) -> None:
+    def shard_module(self, module: nn.Module, dtype: torch.dtype = torch.float32) -> None:
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         unit: Any = fully_shard(module, mesh=self._mesh, mp_policy=precision, reshard_after_forward=True)
         # Each token's weight already holds the whole batch's normaliser.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
 
-    def reference(self, folder: Path, dtype: torch.dtype) -> Policy:
+    def load_reference(self, folder: Path, dtype: torch.dtype) -> Policy:
         return ShardedPolicy(folder, self.device, dtype, None, self.ranks, dtype)
 
     def copy_weights(self, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
@@ -134,7 +134,7 @@ class ShardedPolicy(Policy):
     def _settle(self) -> None:
         self._root = _Root(self.model)
         for unit in (*self._layers("trainer.workers"), self._root):
-            self.spread(unit, self._computes_in)
+            self.shard_module(unit, self._computes_in)
         buffers = {name: each.clone() for name, each in self.model.named_buffers()}
         self._root.to_empty(device=self.device)
         for name, buffer in self.model.named_buffers():

@@ -19,7 +19,7 @@ class ValueHead(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(1, policy.width, device=policy.device))
         self._ranks = policy.ranks
-        policy.spread(self)
+        policy.shard_module(self)
 
     def forward(self, hidden_RW: Tensor) -> Tensor:
         # Not a matrix product, which autocast would round to bf16.
@@ -27,7 +27,7 @@ class ValueHead(nn.Module):
 
     def copy_weights(self) -> dict[str, Tensor]:
         """Only the first rank gets any."""
-        return self._ranks.collect({KEY: (local(self.weight).detach(), 1)})
+        return self._ranks.gather_for_saving({KEY: (local(self.weight).detach(), 1)})
 
     def load(self, file: Path, content: bytes | None = None) -> None:
         try:

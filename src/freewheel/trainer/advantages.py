@@ -1,15 +1,14 @@
 """One step's advantage for every action token, and for a critic its targets."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from freewheel.algorithms.advantages import gae, group_advantages, leave_one_out, whiten
+from freewheel.algorithms.advantages import GroupAdvantage, find_advantage, gae, whiten
 from freewheel.algorithms.lengths import segment_sizes
 from freewheel.algorithms.sequences import Sequences
 from freewheel.config.sections.algorithm import AlgorithmSettings
@@ -18,99 +17,109 @@ from freewheel.trainer.packing import action_positions
 
 
 class Advantages:
-    """Group advantages are known at once. A critic's wait for `take_values`."""
+    """Applies the algorithm's advantage to a whole batch, and keeps the result for each sequence.
+
+    Group advantages are known at once. Those that need a critic are computed by `add_values`.
+    """
 
     def __init__(
         self,
         settings: AlgorithmSettings,
         record: StepRecord,
         traces: Sequence[Sequence[Trace]],
-        own_advantage: Callable[[Tensor], Tensor] | None = None,
+        advantage: GroupAdvantage | None = None,
     ) -> None:
-        self._settings, self._record, self._traces = settings, record, traces
-        self.segments = {
-            (episode, index): segment_sizes(trace, settings.segment_tokens)
-            for episode, each in enumerate(traces)
-            for index, trace in enumerate(each)
-        }
-        self._segment_counts = [
-            sum(len(self.segments[episode, index]) for index in range(len(each)))
-            for episode, each in enumerate(traces)
-        ]
-        self.advantages: dict[SequenceId, Tensor] = {}
+        """`advantage` is a user's own function. Without it, the settings name a built-in one."""
+        self._settings = settings
+        self._record = record
+        self._traces = traces
+        self.segments: dict[SequenceId, list[int]] = {}
+        """For each sequence, the number of action tokens in each of its segments."""
+        self._segment_counts = [0] * len(traces)
+        for episode, episode_traces in enumerate(traces):
+            for index, trace in enumerate(episode_traces):
+                sizes = segment_sizes(trace, settings.segment_tokens)
+                self.segments[episode, index] = sizes
+                self._segment_counts[episode] += len(sizes)
+        self.per_token: dict[SequenceId, Tensor] = {}
         self.old_values: dict[SequenceId, Tensor] = {}
         self.targets: dict[SequenceId, Tensor] = {}
-        self.metrics = {"segments": fmean(self._segment_counts)} if settings.segment_tokens and traces else {}
+        self.metrics: dict[str, float] = {}
+        if traces and settings.segment_tokens:
+            self.metrics["segments"] = fmean(self._segment_counts)
         if traces and not settings.has_critic:
-            self._credit_groups(own_advantage or self._group_rule())
+            self._compute_by_group(advantage or find_advantage(settings.advantage))
 
-    def take_values(self, values: Mapping[SequenceId, Tensor]) -> None:
-        """The critic's values for all the traces of some episodes."""
+    def add_values(self, values: Mapping[SequenceId, Tensor]) -> None:
+        """Compute advantages and targets from the critic's values for all the traces of some episodes."""
         by_episode = defaultdict(list)
-        for name in sorted(values):
-            by_episode[name[0]].append(name)
-        for episode, names in by_episode.items():
-            values_A = torch.cat([values[name] for name in names])
+        for episode, index in sorted(values):
+            by_episode[episode].append((episode, index))
+        for episode, sequence_ids in by_episode.items():
+            values_A = torch.cat([values[sequence_id] for sequence_id in sequence_ids])
             if self._settings.advantage == "gae":
                 rewards_A = self._token_rewards(episode)
                 advantages_A, targets_A = gae(
                     rewards_A, values_A, gamma=self._settings.gamma, lam=self._settings.gae_lambda
                 )
             else:
-                values_A = Sequences.of([size for name in names for size in self.segments[name]]).first(
-                    values_A
-                )
+                values_A = Sequences.of(self.segment_sizes(sequence_ids)).first(values_A)
                 targets_A = torch.full_like(values_A, self._record.total_reward(episode))
-                advantages_A = (targets_A - values_A) * self._share(episode)
-            counts = [len(values[name]) for name in names]
-            for store, column_A in (
-                (self.advantages, advantages_A),
-                (self.old_values, values_A),
-                (self.targets, targets_A),
-            ):
-                store.update(zip(names, column_A.split(counts), strict=True))
+                advantages_A = (targets_A - values_A) * self._segment_scale(episode)
+            counts = [len(values[sequence_id]) for sequence_id in sequence_ids]
+            self.per_token.update(zip(sequence_ids, advantages_A.split(counts), strict=True))
+            self.old_values.update(zip(sequence_ids, values_A.split(counts), strict=True))
+            self.targets.update(zip(sequence_ids, targets_A.split(counts), strict=True))
 
-    def _group_rule(self) -> Callable[[Tensor], Tensor]:
-        if self._settings.advantage == "reinforce++":
-            return partial(group_advantages, divide_by_std=False)
-        rule = group_advantages if self._settings.advantage == "group" else leave_one_out
-        return partial(rule, divide_by_std=self._settings.divide_by_std)
+    def segment_sizes(self, sequence_ids: Sequence[SequenceId]) -> list[int]:
+        """Those of these sequences, end to end."""
+        return [size for sequence_id in sequence_ids for size in self.segments[sequence_id]]
 
-    def _credit_groups(self, rule: Callable[[Tensor], Tensor]) -> None:
+    def _compute_by_group(self, advantage: GroupAdvantage) -> None:
         members = defaultdict(list)
         for episode, group in enumerate(self._record.groups):
             members[group].append(episode)
         advantages_E = torch.zeros(len(self._traces))
         for episodes in members.values():
-            advantages_E[episodes] = rule(
-                torch.tensor([*map(self._record.total_reward, episodes)], dtype=torch.float64)
-            )
-        if self._settings.advantage == "reinforce++":
-            counts_E = torch.tensor([sum(trace.action_tokens for trace in each) for each in self._traces])
+            rewards = [self._record.total_reward(episode) for episode in episodes]
+            rewards_G = torch.tensor(rewards, dtype=torch.float64)
+            advantages_E[episodes] = advantage(rewards_G, self._settings).float()
+        if self._settings.advantage_spec.whitens:
+            counts_E = torch.tensor([_action_tokens(traces) for traces in self._traces])
             advantages_E = whiten(advantages_E, counts_E)
-        inherited = [
-            advantage * self._share(episode) for episode, advantage in enumerate(advantages_E.tolist())
-        ]
-        for name, sizes in self.segments.items():
-            self.advantages[name] = torch.full((sum(sizes),), inherited[name[0]])
+        scaled = [value * self._segment_scale(episode) for episode, value in enumerate(advantages_E.tolist())]
+        for (episode, index), sizes in self.segments.items():
+            self.per_token[episode, index] = torch.full((sum(sizes),), scaled[episode])
         if self._settings.segment_tokens:
-            # Over a group's episodes the advantages sum to zero. Over its segments they needn't.
-            residuals = [
-                abs(sum(inherited[each] * self._segment_counts[each] for each in episodes)) / norm
-                for episodes in members.values()
-                if (norm := float(advantages_E[episodes].norm()))
-            ]
-            self.metrics |= {"baseline_residual": fmean(residuals)} if residuals else {}
+            self._measure_baseline_residual(list(members.values()), advantages_E, scaled)
 
-    def _share(self, episode: int) -> float:
+    def _measure_baseline_residual(
+        self, groups: list[list[int]], advantages_E: Tensor, scaled: list[float]
+    ) -> None:
+        """Over a group's episodes the advantages sum to zero. Over its segments they needn't."""
+        residuals = []
+        for episodes in groups:
+            norm = float(advantages_E[episodes].norm())
+            if norm:
+                total = sum(scaled[episode] * self._segment_counts[episode] for episode in episodes)
+                residuals.append(abs(total) / norm)
+        if residuals:
+            self.metrics["baseline_residual"] = fmean(residuals)
+
+    def _segment_scale(self, episode: int) -> float:
         return 1 / self._segment_counts[episode] if self._settings.divide_by_segments else 1.0
 
     def _token_rewards(self, episode: int) -> Tensor:
-        """A turn's reward sits on its last action token."""
-        turn_rewards, pieces = iter(self._record.rewards[episode]), []
+        """A turn's reward goes to its last action token."""
+        turn_rewards = iter(self._record.rewards[episode])
+        by_trace = []
         for trace in self._traces[episode]:
             rewards = np.zeros(len(trace))
             for end in trace.turn_ends:
                 rewards[end - 1] = next(turn_rewards)
-            pieces.append(rewards[action_positions(trace)])
-        return torch.from_numpy(np.concatenate(pieces))
+            by_trace.append(rewards[action_positions(trace)])
+        return torch.from_numpy(np.concatenate(by_trace))
+
+
+def _action_tokens(traces: Sequence[Trace]) -> int:
+    return sum(trace.action_tokens for trace in traces)

@@ -1,4 +1,4 @@
-"""What an algorithm needs from outside the recipe. It is read once, for every trainer of a run."""
+"""The files and models that an algorithm needs from outside the recipe."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ from freewheel.model.folder import VALUE_HEAD_FILE, content_hash, find_model
 
 @dataclass(frozen=True)
 class AlgorithmInputs:
+    """Read once by the controller, so that every rank and every restarted trainer gets the same content."""
+
     plugins: dict[str, bytes] = field(default_factory=dict)
     """The source of each `file.py:function`."""
     reference: Path | None = None
@@ -19,8 +21,13 @@ class AlgorithmInputs:
 
     def fingerprint(self, start: Path | None) -> str:
         """Of all that a replay needs from outside the run folder, which may include the `start`ing model."""
-        models = [content_hash(each) for each in (self.reference, start) if each]
-        return hashlib.sha256(b"".join([*self.plugins.values(), *map(str.encode, models)])).hexdigest()[:16]
+        digest = hashlib.sha256()
+        for source in self.plugins.values():
+            digest.update(source)
+        for model in (self.reference, start):
+            if model:
+                digest.update(content_hash(model).encode())
+        return digest.hexdigest()[:16]
 
     @classmethod
     def gather(
@@ -30,7 +37,8 @@ class AlgorithmInputs:
         plugins = {}
         for key, part in (("advantage", settings.advantage), ("objective", settings.objective)):
             if is_plugin(part):
-                plugins[part] = _existing(key, Path(part.rpartition(":")[0])).read_bytes()
+                file, _, _ = part.rpartition(":")
+                plugins[part] = _read(key, Path(file))
         try:
             reference = find_model(settings.reference, revision) if settings.reference else None
         except InputError as error:
@@ -38,13 +46,14 @@ class AlgorithmInputs:
         if settings.value_head is None or is_resumed:
             return cls(plugins, reference)
         path = Path(settings.value_head)
-        path = _existing("value_head", path / VALUE_HEAD_FILE if path.is_dir() else path)
-        return cls(plugins, reference, (path, path.read_bytes()))
+        if path.is_dir():
+            path = path / VALUE_HEAD_FILE
+        return cls(plugins, reference, (path, _read("value_head", path)))
 
 
-def _existing(key: str, path: Path) -> Path:
+def _read(key: str, path: Path) -> bytes:
     if not path.is_file():
         raise InputError(
             f"algorithm.{key}: {path} does not exist. Paths in a recipe are relative to the recipe."
         )
-    return path
+    return path.read_bytes()

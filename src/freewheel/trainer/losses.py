@@ -9,7 +9,13 @@ from torch import Tensor
 
 from freewheel.algorithms.corrections import importance_weights, second_moment_mask, sequence_mask
 from freewheel.algorithms.normalizers import NORMALIZERS
-from freewheel.algorithms.objectives import OBJECTIVES, Objective, Tokens, clipped_value_loss, reference_kl
+from freewheel.algorithms.objectives import (
+    Objective,
+    ObjectiveInputs,
+    clipped_value_loss,
+    find_objective,
+    reference_kl,
+)
 from freewheel.algorithms.sequences import Sequences
 from freewheel.config.sections.algorithm import AlgorithmSettings
 from freewheel.records import SequenceId, Trace
@@ -17,12 +23,16 @@ from freewheel.trainer.advantages import Advantages
 from freewheel.trainer.packing import Pack, action_positions
 
 Traces = Sequence[Sequence[Trace]]
+"""For each episode of a batch, its traces."""
 PerToken = dict[SequenceId, Tensor]
+"""For each sequence, a value for each of its action tokens."""
+Columns = dict[str, Tensor]
+"""Named values for each action token of a pack, from which `TokenMetrics` makes the step's metrics."""
 
 
 @dataclass
 class Predictions:
-    """What the model makes of a pack's action tokens."""
+    """The model's outputs for a pack's action tokens."""
 
     logprobs_A: Tensor
     entropy_A: Tensor
@@ -30,119 +40,149 @@ class Predictions:
 
 
 class ImitationLoss:
+    """Cross-entropy on the action tokens: the supervised loss of a warm start."""
+
     def __init__(self, traces: Traces) -> None:
         self._traces = traces
 
-    def __call__(self, pack: Pack, predictions: Predictions) -> tuple[Tensor, dict[str, Tensor]]:
+    def __call__(self, pack: Pack, predictions: Predictions) -> tuple[Tensor, Columns]:
         return -predictions.logprobs_A, {}
 
     def token_weights(self, episodes: Sequence[int]) -> PerToken:
         counts = {
-            (each, index): trace.action_tokens
-            for each in episodes
-            for index, trace in enumerate(self._traces[each])
+            (episode, index): trace.action_tokens
+            for episode in episodes
+            for index, trace in enumerate(self._traces[episode])
         }
         weight = 1 / max(1, sum(counts.values()))
-        return {name: torch.full((count,), weight) for name, count in counts.items()}
+        return {sequence_id: torch.full((count,), weight) for sequence_id, count in counts.items()}
 
 
 class PolicyLoss:
-    """The loss of each action token. What takes a forward pass of its own is handed to it beforehand."""
+    """Combines the objective, its correction and the value, entropy and KL terms into each token's loss.
+
+    It never runs the model. The trainer sets `proximal` and `reference`, which take passes of their own.
+    """
 
     def __init__(
         self,
         settings: AlgorithmSettings,
-        credit: Advantages,
+        advantages: Advantages,
         traces: Traces,
         *,
         trains_policy: bool = True,
-        own_objective: Objective | None = None,
+        objective: Objective | None = None,
     ) -> None:
-        self._settings, self.credit, self._trains_policy = settings, credit, trains_policy
-        self._objective = own_objective or OBJECTIVES[settings.objective]
+        """`objective` is a user's own function. Without it, the settings name a built-in one."""
+        self._settings = settings
+        self.advantages = advantages
+        self._trains_policy = trains_policy
+        self._objective = objective or find_objective(settings.objective)
         self._sampler: PerToken = {}
         self._versions: PerToken = {}
-        for episode, index in credit.segments:
+        for episode, index in advantages.segments:
             trace = traces[episode][index]
-            acted = action_positions(trace)
-            self._sampler[episode, index] = torch.from_numpy(np.asarray(trace.logprobs)[acted])
-            versions_A = torch.from_numpy(np.asarray(trace.versions)[acted])
-            # Later tokens follow routes that older weights chose, so they lag too.
-            self._versions[episode, index] = (
-                versions_A[:1].expand_as(versions_A) if trace.routes else versions_A
-            )
+            positions = action_positions(trace)
+            self._sampler[episode, index] = torch.from_numpy(np.asarray(trace.logprobs)[positions])
+            versions_A = torch.from_numpy(np.asarray(trace.versions)[positions])
+            if trace.routes:  # later tokens follow routes that older weights chose, so they lag too
+                versions_A = versions_A[:1].expand_as(versions_A)
+            self._versions[episode, index] = versions_A
         self.proximal: PerToken = {}
         """Left empty if the proximal policy is the policy itself, as in a batch's only update."""
         self.reference: PerToken = {}
         self._outliers: PerToken = {}
 
-    def __call__(self, pack: Pack, predictions: Predictions) -> tuple[Tensor, dict[str, Tensor]]:
-        """Each token's loss, and per-token readings for the step's metrics."""
-        settings, values_A = self._settings, predictions.values_A
-        sizes = [size for name in pack.names for size in self.credit.segments[name]]
-        sequences = Sequences.of(sizes, pack.tokens_T.device)
-        readings = {"sampler": pack.line_up(self._sampler), "version": pack.line_up(self._versions)}
-        losses_A = torch.zeros_like(predictions.logprobs_A)
-        if values_A is not None:
-            if pack.names[0] not in self.credit.advantages:
-                self.credit.take_values(pack.by_sequence(values_A))
-            values_A = values_A if settings.advantage == "gae" else sequences.first(values_A)
-            old_values_A, targets_A = pack.line_up(self.credit.old_values), pack.line_up(self.credit.targets)
-            value_loss_A = clipped_value_loss(values_A, old_values_A, targets_A, settings.value_clip)
-            readings |= {"value": old_values_A, "target": targets_A, "value_loss": value_loss_A}
-            losses_A = settings.value_weight * value_loss_A
+    def __call__(self, pack: Pack, predictions: Predictions) -> tuple[Tensor, Columns]:
+        """Each token's loss, and the values for the step's metrics."""
+        settings = self._settings
+        sequences = Sequences.of(self.advantages.segment_sizes(pack.sequence_ids), pack.tokens_T.device)
+        columns = {"sampler": pack.concatenate(self._sampler), "version": pack.concatenate(self._versions)}
+        if predictions.values_A is None:
+            losses_A = torch.zeros_like(predictions.logprobs_A)
+        else:
+            losses_A = settings.value_weight * self._value_loss(
+                pack, predictions.values_A, sequences, columns
+            )
         if not self._trains_policy:
-            return losses_A, readings
-        losses_A = losses_A - self._gain(pack, predictions.logprobs_A, sequences, readings)
+            return losses_A, columns
+        losses_A = losses_A - self._corrected_objective(pack, predictions.logprobs_A, sequences, columns)
         if settings.entropy_bonus:
             losses_A = losses_A - settings.entropy_bonus * predictions.entropy_A
         if settings.kl_weight:
-            readings["reference_kl"] = reference_kl(predictions.logprobs_A, pack.line_up(self.reference))
-            losses_A = losses_A + settings.kl_weight * readings["reference_kl"]
-        return losses_A, readings
+            columns["reference_kl"] = reference_kl(predictions.logprobs_A, pack.concatenate(self.reference))
+            losses_A = losses_A + settings.kl_weight * columns["reference_kl"]
+        return losses_A, columns
 
     def token_weights(self, episodes: Sequence[int]) -> PerToken:
-        """For an update that averages over these episodes."""
-        settings, members = self._settings, set(episodes)
-        segments = {name: sizes for name, sizes in self.credit.segments.items() if name[0] in members}
-        sizes_S = torch.tensor([size for sizes in segments.values() for size in sizes])
-        owners_S = torch.tensor([name[0] for name, sizes in segments.items() for _ in sizes])
-        examples_S = (
-            torch.arange(len(sizes_S)) if settings.segment_tokens else owners_S.unique(return_inverse=True)[1]
-        )
+        """For an update that averages over these episodes. In tensor names S is their segments."""
+        members = set(episodes)
+        token_counts: dict[SequenceId, int] = {}
+        segment_sizes = []
+        segment_episodes = []
+        for (episode, index), sizes in self.advantages.segments.items():
+            if episode in members:
+                token_counts[episode, index] = sum(sizes)
+                segment_sizes += sizes
+                segment_episodes += [episode] * len(sizes)
+        sizes_S = torch.tensor(segment_sizes)
+        # To the normaliser an example is an episode, or under compaction a segment.
+        if self._settings.segment_tokens:
+            examples_S = torch.arange(len(sizes_S))
+        else:
+            _, examples_S = torch.tensor(segment_episodes).unique(return_inverse=True)
         counts_E = sizes_S.new_zeros(int(examples_S.max()) + 1).index_add_(0, examples_S, sizes_S)
-        weights_E = NORMALIZERS[settings.normalizer](counts_E, settings.normalizer_tokens or 1)
+        normalizer = NORMALIZERS[self._settings.normalizer]
+        weights_E = normalizer(counts_E, self._settings.normalizer_tokens or 1)
         weights_A = weights_E[examples_S].repeat_interleave(sizes_S)
-        return dict(zip(segments, weights_A.split([*map(sum, segments.values())]), strict=True))
+        return dict(zip(token_counts, weights_A.split(list(token_counts.values())), strict=True))
 
     def find_outliers(self, logprobs: Mapping[SequenceId, Tensor]) -> None:
         """For M2PO, given the policy's log-probabilities over a whole update."""
-        log_ratio_A = torch.cat([logprobs[name] - self._sampler[name] for name in logprobs])
-        advantages_A = torch.cat([self.credit.advantages[name] for name in logprobs])
+        log_ratio_A = torch.cat(
+            [logprobs[sequence_id] - self._sampler[sequence_id] for sequence_id in logprobs]
+        )
+        advantages_A = torch.cat([self.advantages.per_token[sequence_id] for sequence_id in logprobs])
         dropped_A = second_moment_mask(log_ratio_A, advantages_A, self._settings.m2po_limit)
-        self._outliers = dict(zip(logprobs, dropped_A.split([*map(len, logprobs.values())]), strict=True))
+        token_counts = [len(logprobs_A) for logprobs_A in logprobs.values()]
+        self._outliers = dict(zip(logprobs, dropped_A.split(token_counts), strict=True))
 
-    def _gain(
-        self, pack: Pack, logprobs_A: Tensor, sequences: Sequences, readings: dict[str, Tensor]
+    def _value_loss(self, pack: Pack, values_A: Tensor, sequences: Sequences, columns: Columns) -> Tensor:
+        if pack.sequence_ids[0] not in self.advantages.per_token:
+            self.advantages.add_values(pack.by_sequence(values_A))
+        if self._settings.advantage != "gae":
+            values_A = sequences.first(values_A)
+        old_values_A = pack.concatenate(self.advantages.old_values)
+        targets_A = pack.concatenate(self.advantages.targets)
+        value_loss_A = clipped_value_loss(values_A, old_values_A, targets_A, self._settings.value_clip)
+        columns |= {"value": old_values_A, "target": targets_A, "value_loss": value_loss_A}
+        return value_loss_A
+
+    def _corrected_objective(
+        self, pack: Pack, logprobs_A: Tensor, sequences: Sequences, columns: Columns
     ) -> Tensor:
-        settings, advantages_A = self._settings, pack.line_up(self.credit.advantages)
-        centre_A = sampler_A = readings["sampler"]
-        weights_A = torch.ones_like(sampler_A)
+        """What to maximise for each token, weighted or masked by the off-policy correction."""
+        settings = self._settings
+        advantages_A = pack.concatenate(self.advantages.per_token)
+        sampler_A = columns["sampler"]
         # The ratio to the sampler is counted once: in the objective, or split between it and the weight.
         if settings.has_proximal_policy:
-            centre_A = pack.line_up(self.proximal) if self.proximal else logprobs_A.detach()
-            weights_A, corrected_A = importance_weights(centre_A, sampler_A, sequences, settings)
-            readings |= {"corrected": corrected_A} if settings.weighs_by_correction else {}
+            old_logprobs_A = pack.concatenate(self.proximal) if self.proximal else logprobs_A.detach()
+            weights_A, corrected_A = importance_weights(old_logprobs_A, sampler_A, sequences, settings)
+            if settings.weighs_by_correction:
+                columns["corrected"] = corrected_A
+        else:
+            old_logprobs_A = sampler_A
+            weights_A = torch.ones_like(sampler_A)
         if settings.correction == "sequence-mask":
             log_ratio_A = logprobs_A.detach() - sampler_A
-            readings["corrected"] = sequence_mask(
-                log_ratio_A, advantages_A, sequences, settings.sequence_mask_limit
-            )
+            limit = settings.sequence_mask_limit
+            columns["corrected"] = sequence_mask(log_ratio_A, advantages_A, sequences, limit)
+            weights_A = weights_A * ~columns["corrected"]
         elif settings.correction == "m2po":
-            readings["corrected"] = pack.line_up(self._outliers)
-        if settings.correction in ("sequence-mask", "m2po"):
-            weights_A = weights_A * ~readings["corrected"]
-        gain_A, readings["clipped"] = self._objective(
-            Tokens(logprobs_A, centre_A, advantages_A, sequences), settings
-        )
-        return weights_A * gain_A
+            columns["corrected"] = pack.concatenate(self._outliers)
+            weights_A = weights_A * ~columns["corrected"]
+        inputs = ObjectiveInputs(logprobs_A, old_logprobs_A, advantages_A, sequences)
+        objective_A, clipped_A = self._objective(inputs, settings)
+        columns["clipped"] = clipped_A
+        return weights_A * objective_A

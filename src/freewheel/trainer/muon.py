@@ -12,55 +12,63 @@ from torch import Tensor
 from freewheel.model.ranks import Ranks
 
 MOMENTUM = 0.95
-# A quintic that drives every singular value to about 1 in five rounds (Jordan et al., 2024).
-LINEAR, CUBIC, QUINTIC = 3.4445, -4.7750, 2.0315
-STACK_ELEMENTS = 2**24
+# The coefficients of a quintic that drives every singular value to about 1 (Jordan et al., 2024).
+LINEAR = 3.4445
+CUBIC = -4.7750
+QUINTIC = 2.0315
+NEWTON_SCHULZ_STEPS = 5
+MAX_BATCH_ELEMENTS = 2**24
 
 
 class Muon(torch.optim.Optimizer):
+    """Works on shards: it gathers each matrix to orthogonalise it, in batches of matrices of one shape."""
+
     def __init__(self, shapes: dict[Tensor, torch.Size], ranks: Ranks) -> None:
-        """`shapes` gives, for this rank's rows of each matrix, the shape of the whole."""
+        """`shapes` gives, for this rank's shard of each matrix, the shape of the whole matrix."""
         super().__init__(list(shapes), {"lr": 0.0, "weight_decay": 0.0})
-        self._shapes, self._ranks = shapes, ranks
+        self._shapes = shapes
+        self._ranks = ranks
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         by_shape = defaultdict(list)
-        for matrix in group["params"]:
-            if matrix.grad is not None:
-                by_shape[self._shapes[matrix]].append(matrix)
-        for shape, matrices in by_shape.items():
-            rows, columns = shape[-2:]  # a mixture's experts are a stack of matrices already
-            height = max(1, STACK_ELEMENTS // shape.numel())
-            for start in range(0, len(matrices), height):
-                stack = matrices[start : start + height]
-                directions = torch.stack(
-                    [self._ranks.whole(self._look_ahead(matrix), shape[0]) for matrix in stack]
+        for shard in group["params"]:
+            if shard.grad is not None:
+                by_shape[self._shapes[shard]].append(shard)
+        for shape, shards in by_shape.items():
+            batch_size = max(1, MAX_BATCH_ELEMENTS // shape.numel())
+            for start in range(0, len(shards), batch_size):
+                self._step_batch(
+                    shards[start : start + batch_size], shape, group["lr"], group["weight_decay"]
                 )
-                updates = _orthogonalize(directions.view(-1, rows, columns)).reshape(directions.shape)
-                for matrix, update in zip(stack, updates, strict=True):
-                    matrix.mul_(1 - group["lr"] * group["weight_decay"])
-                    matrix.sub_(
-                        self._ranks.own_part(update), alpha=group["lr"] * max(1, rows / columns) ** 0.5
-                    )
 
-    def _look_ahead(self, matrix: Any) -> Any:
-        """Nesterov's momentum."""
-        state = self.state[matrix]
+    def _step_batch(self, shards: list[Tensor], shape: torch.Size, lr: float, weight_decay: float) -> None:
+        rows, columns = shape[-2:]  # a mixture's experts are a batch of matrices already
+        directions = torch.stack([self._ranks.whole(self._nesterov(shard), shape[0]) for shard in shards])
+        updates = _orthogonalize(directions.view(-1, rows, columns)).reshape(directions.shape)
+        for shard, update in zip(shards, updates, strict=True):
+            shard.mul_(1 - lr * weight_decay)
+            shard.sub_(self._ranks.own_part(update), alpha=lr * max(1, rows / columns) ** 0.5)
+
+    def _nesterov(self, shard: Tensor) -> Tensor:
+        """Update the momentum, and return the direction that looks one step ahead."""
+        assert shard.grad is not None
+        state = self.state[shard]
         if not state:
-            state["momentum"] = torch.zeros_like(matrix)
-        return matrix.grad.lerp(state["momentum"].lerp_(matrix.grad, 1 - MOMENTUM), MOMENTUM)
+            state["momentum"] = torch.zeros_like(shard)
+        state["momentum"].lerp_(shard.grad, 1 - MOMENTUM)
+        return shard.grad.lerp(state["momentum"], MOMENTUM)
 
 
-def _orthogonalize(stack: Tensor) -> Tensor:
-    if stack.shape[1] > stack.shape[2]:
-        return _orthogonalize(stack.mT).mT
-    stack = stack / torch.linalg.matrix_norm(stack, keepdim=True).clamp(min=1e-7)
-    stack = stack.bfloat16() if stack.is_cuda else stack
-    for _ in range(5):
-        gram = stack @ stack.mT
-        stack = torch.baddbmm(
-            stack, torch.baddbmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC), stack, beta=LINEAR
-        )
-    return stack
+def _orthogonalize(matrices: Tensor) -> Tensor:
+    if matrices.shape[1] > matrices.shape[2]:
+        return _orthogonalize(matrices.mT).mT
+    matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
+    if matrices.is_cuda:
+        matrices = matrices.bfloat16()
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = matrices @ matrices.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=LINEAR)
+    return matrices

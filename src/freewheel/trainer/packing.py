@@ -23,24 +23,27 @@ def action_positions(trace: Trace) -> NDArray[np.intp]:
     return np.flatnonzero(np.frombuffer(trace.action_mask, dtype=np.int8))
 
 
-def _tensor(pieces: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.concatenate(pieces, dtype=np.int64)).to(device, non_blocking=True)
+def _tensor(arrays: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays, dtype=np.int64)).to(device, non_blocking=True)
 
 
 def _supports(traces: list[Trace], device: torch.device) -> Supports | None:
     if not any(trace.supports for trace in traces):
         return None
     sizes = np.concatenate([trace.support_sizes or [0] * trace.action_tokens for trace in traces])
-    columns = np.concatenate([trace.supports for trace in traces]), np.repeat(np.arange(len(sizes)), sizes)
-    return Supports(*(torch.from_numpy(column).to(device, torch.int64) for column in columns))
+    tokens_S = torch.from_numpy(np.concatenate([trace.supports for trace in traces]))
+    actions_S = torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes))
+    return Supports(tokens_S.to(device, torch.int64), actions_S.to(device, torch.int64))
 
 
 class PassInput:
-    """The tokens of one forward pass. In the key table they follow the prefixes that are held."""
+    """The tokens of one forward pass. In the key table they follow the prefixes that are cached."""
 
-    def __init__(self, runs: Sequence[tuple[Trace, Segment]], device: torch.device) -> None:
-        tokens, positions, routes = [], [], []
-        for trace, segment in runs:
+    def __init__(self, stretches: Sequence[tuple[Trace, Segment]], device: torch.device) -> None:
+        tokens = []
+        positions = []
+        routes = []
+        for trace, segment in stretches:
             end = len(segment.path)
             start = end - segment.queries
             tokens.append(model_input(trace)[start:end])
@@ -50,7 +53,7 @@ class PassInput:
         self.tokens_T = _tensor(tokens, device)
         self.positions_T = _tensor(positions, device)
         self.routes_TB = torch.from_numpy(np.concatenate(routes)).to(device) if routes else None
-        self.segments = [segment for _, segment in runs]
+        self.segments = [segment for _, segment in stretches]
         self.layout = Layout(self.segments)
 
 
@@ -60,45 +63,53 @@ def prefix_input(trace: Trace, start: int, end: int, device: torch.device) -> Pa
 
 
 class Pack(PassInput):
-    """Actions are listed for every sequence, shared or not, since each has its own advantage."""
+    """A micro-batch as one pass's input, with the rows at which to read each action's log-probability.
+
+    Actions are listed for every sequence, shared or not, since each has its own advantage.
+    """
 
     def __init__(
         self,
         traces: Mapping[SequenceId, Trace],
         device: torch.device,
-        held_paths: Mapping[SequenceId, NDArray[Any]] | None = None,
-        held_rows: int = 0,
+        cached_paths: Mapping[SequenceId, NDArray[Any]] | None = None,
+        cached_rows: int = 0,
     ) -> None:
-        """`held_paths` says which of the `held_rows` of earlier passes hold each sequence's first tokens."""
-        self.names: list[SequenceId] = []
+        """`cached_paths` says which of the chunks' `cached_rows` hold each sequence's first tokens."""
+        self.sequence_ids: list[SequenceId] = []
         self.action_counts: list[int] = []
-        runs, predictors, actions = [], [], []
+        stretches = []
+        predictors = []
+        actions = []
         path = np.empty(0, dtype=np.int64)
-        next_row = held_rows
-        for name, sequence, shared in in_prefix_order(traces):
+        next_row = cached_rows
+        for sequence_id, sequence, shared in in_prefix_order(traces):
             path = path[:shared]
-            if held_paths and len(held_paths[name]) > shared:
-                path = held_paths[name]
+            if cached_paths and len(cached_paths[sequence_id]) > shared:
+                path = cached_paths[sequence_id]
             added = len(sequence) - len(path)
             path = np.concatenate([path, np.arange(next_row, next_row + added)])
             next_row += added
             if added:
-                runs.append((traces[name], Segment(added, path)))
-            acted = action_positions(traces[name])
-            predictors.append(path[acted - 1])
-            actions.append(np.frombuffer(traces[name].tokens, dtype=np.int32)[acted])
-            self.names.append(name)
-            self.action_counts.append(len(acted))
-        super().__init__(runs, device)
+                stretches.append((traces[sequence_id], Segment(added, path)))
+            positions = action_positions(traces[sequence_id])
+            predictors.append(path[positions - 1])
+            actions.append(np.frombuffer(traces[sequence_id].tokens, dtype=np.int32)[positions])
+            self.sequence_ids.append(sequence_id)
+            self.action_counts.append(len(positions))
+        super().__init__(stretches, device)
         predictors_R, rows_A = np.unique(np.concatenate(predictors), return_inverse=True)
         self.predictors_R = _tensor([predictors_R], device)
         self.rows_A = _tensor([rows_A], device)
         self.actions_A = _tensor(actions, device)
-        self.supports = _supports([traces[name] for name in self.names], device)
+        self.supports = _supports([traces[sequence_id] for sequence_id in self.sequence_ids], device)
 
     def by_sequence(self, values_A: Tensor) -> dict[SequenceId, Tensor]:
-        return dict(zip(self.names, values_A.detach().cpu().split(self.action_counts), strict=True))
+        """Detached, and on the host."""
+        parts = values_A.detach().cpu().split(self.action_counts)
+        return dict(zip(self.sequence_ids, parts, strict=True))
 
-    def line_up(self, values: Mapping[SequenceId, Tensor]) -> Tensor:
+    def concatenate(self, values: Mapping[SequenceId, Tensor]) -> Tensor:
         """The inverse of `by_sequence`."""
-        return torch.cat([values[name] for name in self.names]).to(self.tokens_T.device, non_blocking=True)
+        values_A = torch.cat([values[sequence_id] for sequence_id in self.sequence_ids])
+        return values_A.to(self.tokens_T.device, non_blocking=True)

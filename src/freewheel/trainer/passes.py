@@ -1,11 +1,12 @@
 """Runs the model over one rank's micro-batches, computing a prefix that several of them share only once.
 
-Such a prefix gets a forward pass of its own, whose graph is kept. Later passes read its keys, values and
-states as leaves, and once the last of them is done, the leaves' gradients go back through that graph.
+Such a prefix is cut into chunks. Each gets a forward pass of its own, whose graph is kept. Later passes read
+its keys, values and states as leaves. After the last one, the leaves' gradients go back through the graph.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,34 +14,43 @@ from torch import Tensor
 
 from freewheel.model.head import token_logprobs
 from freewheel.model.policy import Policy
-from freewheel.model.routing import Tally
+from freewheel.model.routing import RoutingStats
 from freewheel.model.value_head import ValueHead
 from freewheel.records import SequenceId, Trace
 from freewheel.trainer.losses import Predictions
 from freewheel.trainer.packing import Pack, PassInput, prefix_input
-from freewheel.trainer.pieces import PassContext, Piece
-from freewheel.trainer.prefix_plan import PrefixPlan, forks, plan_prefixes
+from freewheel.trainer.prefix_chunks import PassContext, PrefixChunk
+from freewheel.trainer.prefix_plan import PrefixPlan, branch_lengths, plan_prefixes
 
-_FILLER = Trace()
-_FILLER.add_context([0, 0])
-_FILLER.add_turn([0], [0.0], [0])
+_DUMMY_TRACE = Trace()
+_DUMMY_TRACE.add_context([0, 0])
+_DUMMY_TRACE.add_turn([0], [0.0], [0])
+
+
+class PassCounts(NamedTuple):
+    """How many passes go with one micro-batch. A sharded model needs the same numbers on every rank."""
+
+    forward: int
+    backward: int
 
 
 @dataclass
-class Passes:
+class PassRunner:
+    """Makes the passes of one update, or of one scoring of the batch, and counts their tokens."""
+
     policy: Policy
     critic: ValueHead | None
     dtype: torch.dtype
     temperature: float
     on_pass: Callable[[], None]
     entropy_grad: bool = False
-    frozen: bool = False
+    freezes_policy: bool = False
     """Only the critic's head gets a gradient."""
     replays_routes: bool = True
 
     def __post_init__(self) -> None:
         self.tokens = 0
-        self.tallies: list[Tally] = []
+        self.routing_stats: list[RoutingStats] = []
 
     def run(
         self, micro_batches: Sequence[Mapping[SequenceId, Trace]], budget: int
@@ -49,68 +59,78 @@ class Passes:
 
         With gradients on, the caller runs each micro-batch's backward pass before it asks for the next.
         """
-        remaining = plan_prefixes([each for each in micro_batches if each], budget)
+        remaining = plan_prefixes([traces for traces in micro_batches if traces], budget)
         planned = iter(remaining)
-        plans = [next(planned) if each else None for each in micro_batches]
-        pieces: list[Piece] = []
-        fillers: list[Piece] = []
-        for traces, plan, spare in zip(micro_batches, plans, self._spare_passes(plans), strict=True):
-            for _ in range(spare[0]):
-                fillers.append(self._open(prefix_input(_FILLER, 0, 2, self.policy.device), []))
+        plans = [next(planned) if traces else None for traces in micro_batches]
+        chunks: list[PrefixChunk] = []
+        dummy_chunks: list[PrefixChunk] = []
+        for traces, plan, dummies in zip(micro_batches, plans, self._dummy_passes(plans), strict=True):
+            for _ in range(dummies.forward):
+                dummy_input = prefix_input(_DUMMY_TRACE, 0, 2, self.policy.device)
+                dummy_chunks.append(self._forward_chunk(dummy_input, []))
             if plan:
-                closing = pieces[plan.retained :]
-                del pieces[plan.retained :]
-                self._open_planned(remaining, traces[plan.last], pieces)
+                expiring = chunks[plan.retained :]
+                del chunks[plan.retained :]
+                self._add_planned_chunks(remaining, traces[plan.last], chunks)
                 del remaining[0]
-                pack = Pack(traces, self.policy.device, *_held_rows(plan))
-                predictions = self.predict(pack, pieces + closing)
+                cached_paths, cached_rows = _cached_paths(plan)
+                pack = Pack(traces, self.policy.device, cached_paths, cached_rows)
+                predictions = self.predict(pack, chunks + expiring)
                 self._count(pack)
                 yield pack, predictions
-                while closing:
-                    self._close(closing.pop())
-            for _ in range(spare[1]):
-                self._close(fillers.pop())
+                while expiring:
+                    self._backward_chunk(expiring.pop())
+            for _ in range(dummies.backward):
+                self._backward_chunk(dummy_chunks.pop())
 
-    def predict(self, pack: Pack, pieces: Sequence[Piece] = ()) -> Predictions:
-        context = PassContext(pack, pieces, is_recording=False)
+    def predict(self, pack: Pack, chunks: Sequence[PrefixChunk] = ()) -> Predictions:
+        context = PassContext(pack, chunks, is_recording=False)
 
-        def work() -> tuple[Tensor, Tensor, Tensor | None]:
-            hidden_TW = context.all_hidden(self._body(context))
-            return self._heads(hidden_TW.index_select(0, pack.predictors_R), pack)
+        def forward() -> tuple[Tensor, Tensor, Tensor | None]:
+            hidden_TW = context.all_hidden(self._run_body(context))
+            return self._run_heads(hidden_TW.index_select(0, pack.predictors_R), pack)
 
-        return Predictions(*self.policy.run(work))
+        return Predictions(*self.policy.run(forward))
 
-    def _open_planned(self, plans: Sequence[PrefixPlan], trace: Trace, pieces: list[Piece]) -> None:
+    def _add_planned_chunks(
+        self, plans: Sequence[PrefixPlan], trace: Trace, chunks: list[PrefixChunk]
+    ) -> None:
         """`plans` are this micro-batch's and those after it."""
-        start = max(plans[0].inherited[: plans[0].retained], default=0)
-        for end in plans[0].opened:
+        plan = plans[0]
+        start = max(plan.inherited[: plan.retained], default=0)
+        for end in plan.added:
             inputs = prefix_input(trace, start, end, self.policy.device)
-            stops = [length - 1 for length in forks(plans, start, end)]
-            pieces.append(self._open(inputs, pieces[:], stops))
+            stops = [length - 1 for length in branch_lengths(plans, start, end)]
+            chunks.append(self._forward_chunk(inputs, list(chunks), stops))
             self._count(inputs)
             start = end
 
-    def _open(self, inputs: PassInput, ancestors: list[Piece], stops: Collection[int] = ()) -> Piece:
-        context = PassContext(inputs, ancestors, is_recording=True)
+    def _forward_chunk(
+        self, inputs: PassInput, earlier_chunks: list[PrefixChunk], stops: Collection[int] = ()
+    ) -> PrefixChunk:
+        context = PassContext(inputs, earlier_chunks, is_recording=True)
 
-        def work() -> list[Tensor]:
-            hidden_TW = self._body(context, stops)
+        def forward() -> list[Tensor]:
+            hidden_TW = self._run_body(context, stops)
             if self.policy.ranks.count == 1:
                 return [hidden_TW]
             # Another rank's pass may be a micro-batch, and ranks must use the same parameters in each.
-            logprobs_A, _, values_A = self._heads(hidden_TW[:1], Pack({(0, 0): _FILLER}, self.policy.device))
-            return [hidden_TW, logprobs_A] if values_A is None else [hidden_TW, logprobs_A, values_A]
+            dummy_pack = Pack({(0, 0): _DUMMY_TRACE}, self.policy.device)
+            logprobs_A, _, values_A = self._run_heads(hidden_TW[:1], dummy_pack)
+            if values_A is None:
+                return [hidden_TW, logprobs_A]
+            return [hidden_TW, logprobs_A, values_A]
 
-        hidden_TW, *others = self.policy.run(work)
+        hidden_TW, *unused_outputs = self.policy.run(forward)
         context.is_recording = False  # activation checkpointing runs the layers again
-        return Piece(context, hidden_TW, others)
+        return PrefixChunk(context, hidden_TW, unused_outputs)
 
-    def _close(self, piece: Piece) -> None:
+    def _backward_chunk(self, chunk: PrefixChunk) -> None:
         if self.policy.routing:  # activation checkpointing runs the layers again
-            self.policy.routing.impose(piece.routes_TB if self.replays_routes else None)
-        piece.backward()
+            self.policy.routing.replay(chunk.routes_TB if self.replays_routes else None)
+        chunk.backward()
 
-    def _body(self, context: PassContext, stops: Collection[int] = ()) -> Tensor:
+    def _run_body(self, context: PassContext, stops: Collection[int] = ()) -> Tensor:
         self.on_pass()
         inputs = context.inputs
         routes_TB = inputs.routes_TB if self.replays_routes else None
@@ -120,7 +140,7 @@ class Passes:
                 inputs.tokens_T, inputs.positions_T, context.attend, recurrence, routes_TB
             )
 
-    def _heads(self, hidden_RW: Tensor, pack: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _run_heads(self, hidden_RW: Tensor, pack: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
         with self._policy_gradients(), self.policy.computing_in(self.dtype):
             logprobs_A, entropy_A = token_logprobs(
                 self.policy,
@@ -135,47 +155,58 @@ class Passes:
         return logprobs_A, entropy_A, values_A
 
     def _policy_gradients(self) -> torch.set_grad_enabled:
-        return torch.set_grad_enabled(torch.is_grad_enabled() and not self.frozen)
+        return torch.set_grad_enabled(torch.is_grad_enabled() and not self.freezes_policy)
 
     def _count(self, inputs: PassInput) -> None:
         self.tokens += len(inputs.tokens_T)
-        tally = self.policy.routing.tally() if self.policy.routing and torch.is_grad_enabled() else None
-        if tally:
-            self.tallies.append(tally)
+        if self.policy.routing and torch.is_grad_enabled():
+            stats = self.policy.routing.stats()
+            if stats:
+                self.routing_stats.append(stats)
 
-    def _spare_passes(self, plans: Sequence[PrefixPlan | None]) -> list[tuple[int, int]]:
-        """For each micro-batch, the forward and backward passes of no weight that keep this rank in step.
+    def _dummy_passes(self, plans: Sequence[PrefixPlan | None]) -> list[PassCounts]:
+        """For each micro-batch, the passes with a zero gradient that keep this rank in step with the others.
 
-        A sharded model's pass needs every rank's rows, so all ranks make the same passes in the same order.
+        A sharded model's pass needs every rank's shards, so all ranks make the same passes in the same order.
+        In array names R is the ranks and M the micro-batches.
         """
-        own = [
-            (1 + len(plan.opened), 1 + len(plan.inherited) - plan.retained) if plan else (0, 0)
-            for plan in plans
-        ]
-        counts_RM2 = np.array(self.policy.ranks.gather(own), dtype=int).reshape(
-            self.policy.ranks.count, -1, 2
-        )
-        # The graphs that the ranks hold after each micro-batch, which is what the busiest rank needs.
-        held_M = (counts_RM2[..., 0] - counts_RM2[..., 1]).cumsum(1).max(0)
+        ranks = self.policy.ranks
+        own_counts = [_real_passes(plan) for plan in plans]
+        counts_RM2 = np.array(ranks.all_gather(own_counts), dtype=int).reshape(ranks.count, -1, 2)
+        forward_RM = counts_RM2[..., 0]
+        backward_RM = counts_RM2[..., 1]
+        # After each micro-batch, every rank holds as many graphs as the one that needs the most.
+        held_M = (forward_RM - backward_RM).cumsum(1).max(0)
         growth_M = np.diff(held_M, prepend=0)
-        forward_M = np.maximum(counts_RM2[..., 0].max(0), counts_RM2[..., 1].max(0) + growth_M)
+        forward_M = np.maximum(forward_RM.max(0), backward_RM.max(0) + growth_M)
+        backward_M = forward_M - growth_M
         return [
-            (int(forward) - own_forward, int(forward - growth) - own_backward)
-            for forward, growth, (own_forward, own_backward) in zip(forward_M, growth_M, own, strict=True)
+            PassCounts(int(forward) - own.forward, int(backward) - own.backward)
+            for forward, backward, own in zip(forward_M, backward_M, own_counts, strict=True)
         ]
 
 
-def _held_rows(plan: PrefixPlan) -> tuple[dict[SequenceId, np.ndarray], int]:
-    """The rows that hold each sequence's first tokens, and how many rows there are.
+def _real_passes(plan: PrefixPlan | None) -> PassCounts:
+    if plan is None:
+        return PassCounts(0, 0)
+    expiring = len(plan.inherited) - plan.retained
+    return PassCounts(forward=1 + len(plan.added), backward=1 + expiring)
 
-    The pieces that stay come first, so their rows are their positions. Those about to close follow.
+
+def _cached_paths(plan: PrefixPlan) -> tuple[dict[SequenceId, np.ndarray], int]:
+    """The rows of the chunks that hold each sequence's first tokens, and how many rows the chunks have.
+
+    The chunks that stay come first, so their rows are their positions. Those that expire follow.
     """
-    fork = max(plan.inherited[: plan.retained], default=0)
-    kept = max(plan.opened, default=fork)
-    total = kept + max(plan.inherited, default=0) - fork
-    inherited_rows = np.r_[:fork, kept:total]
-    rows = {}
-    for name, length in plan.in_kept.items():
-        is_longer = plan.in_inherited[name] > length
-        rows[name] = inherited_rows[: plan.in_inherited[name]] if is_longer else np.arange(length)
-    return rows, total
+    retained_end = max(plan.inherited[: plan.retained], default=0)
+    kept_end = max(plan.added, default=retained_end)
+    total_rows = kept_end + max(plan.inherited, default=0) - retained_end
+    inherited_rows = np.r_[:retained_end, kept_end:total_rows]
+    paths = {}
+    for sequence_id, kept_length in plan.tokens_in_kept.items():
+        inherited_length = plan.tokens_in_inherited[sequence_id]
+        if inherited_length > kept_length:
+            paths[sequence_id] = inherited_rows[:inherited_length]
+        else:
+            paths[sequence_id] = np.arange(kept_length)
+    return paths, total_rows

@@ -4,7 +4,8 @@ import heapq
 import random
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
+from typing import NamedTuple
 
 from freewheel.records import SequenceId, Trace
 from freewheel.trainer.prefixes import in_prefix_order
@@ -13,74 +14,50 @@ IMBALANCE = 1.1
 """A group is split, at the cost of its shared prefix, only while a rank has over this times its share."""
 
 
+class _Bundle(NamedTuple):
+    """Episodes that go to one rank together, since they share a prefix: a group, or a part of one."""
+
+    tokens: int
+    episodes: list[int]
+
+
+class _RankLoad(NamedTuple):
+    """What a rank has been given so far. These sort by load, and then by rank."""
+
+    tokens: int
+    rank: int
+    episodes: list[int]
+
+
 def partition_minibatches(groups: Sequence[int], count: int, epochs: int, seed: int) -> list[list[int]]:
     """The episodes of each update. Groups stay whole, since their episodes share a prefix."""
-    members: dict[int, list[int]] = defaultdict(list)
-    for index, group in enumerate(groups):
-        members[group].append(index)
-    deck, shuffler = list(members.values()), random.Random(seed)
+    episodes_by_group = _by_group(range(len(groups)), groups)
+    shuffler = random.Random(seed)
     minibatches = []
     for _ in range(epochs):
-        shuffler.shuffle(deck)
-        minibatches += [
-            sorted(index for group in deck[hand::count] for index in group) for hand in range(count)
-        ]
-    return [minibatch for minibatch in minibatches if minibatch]
+        shuffler.shuffle(episodes_by_group)
+        for index in range(count):
+            minibatch = sorted(chain.from_iterable(episodes_by_group[index::count]))
+            if minibatch:
+                minibatches.append(minibatch)
+    return minibatches
 
 
 def informative_episodes(groups: Sequence[int], rewards: Sequence[float]) -> Collection[int]:
     """The episodes whose group's rewards differ. A group advantage gives the others no gradient."""
-    seen: dict[int, set[float]] = defaultdict(set)
+    distinct_rewards: dict[int, set[float]] = defaultdict(set)
     for group, reward in zip(groups, rewards, strict=True):
-        seen[group].add(reward)
-    return {index for index, group in enumerate(groups) if len(seen[group]) > 1}
+        distinct_rewards[group].add(reward)
+    return {episode for episode, group in enumerate(groups) if len(distinct_rewards[group]) > 1}
 
 
 def partition_micro_batches(
     traces: Sequence[Sequence[Trace]], episodes: Sequence[int], groups: Sequence[int], budget: int, ranks: int
 ) -> list[list[SequenceId]]:
-    """Rounds of one micro-batch for each rank, laid end to end. Where a rank has run out, its is empty."""
-    hands = _deal_groups(traces, episodes, groups, ranks) if ranks > 1 else [episodes]
-    shares = (cut_micro_batches(traces, hand, budget) for hand in hands)
-    return [names or [] for each in zip_longest(*shares) for names in each]
-
-
-def _deal_groups(
-    traces: Sequence[Sequence[Trace]], episodes: Sequence[int], groups: Sequence[int], ranks: int
-) -> Sequence[Sequence[int]]:
-    """Each rank's episodes. The largest group goes first, to the rank that has the fewest tokens."""
-
-    def weigh(members: list[int]) -> tuple[int, list[int]]:
-        ordered = list(in_prefix_order(_inputs(traces, members)))
-        size = sum(len(tokens) - shared for _, tokens, shared in ordered)
-        return size, list(dict.fromkeys(episode for (episode, _), _, _ in ordered))
-
-    by_group = defaultdict(list)
-    for episode in episodes:
-        by_group[groups[episode]].append(episode)
-    units = [*map(weigh, by_group.values())]
-    while True:
-        hands: list[tuple[int, int, list[int]]] = [(0, rank, []) for rank in range(ranks)]
-        units.sort(reverse=True)
-        for size, members in units:
-            load, rank, hand = hands[0]
-            heapq.heapreplace(hands, (load + size, rank, hand + members))
-        heaviest, _, hand = max(hands)
-        divisible = [unit for unit in units if len(unit[1]) > 1 and unit[1][0] in hand]
-        if heaviest <= IMBALANCE * sum(size for size, _ in units) / ranks or not divisible:
-            return [hand for _, _, hand in hands]
-        units.remove(divisible[0])
-        half = len(members := divisible[0][1]) // 2
-        units += [weigh(members[:half]), weigh(members[half:])]
-
-
-def _inputs(traces: Sequence[Sequence[Trace]], episodes: Iterable[int]) -> dict[SequenceId, Trace]:
-    return {
-        (episode, index): trace
-        for episode in episodes
-        for index, trace in enumerate(traces[episode])
-        if trace.turn_ends
-    }
+    """Rounds of one micro-batch for each rank, end to end. A rank that has run out gets empty ones."""
+    episodes_by_rank = _balance_ranks(traces, episodes, groups, ranks) if ranks > 1 else [episodes]
+    shares = [cut_micro_batches(traces, rank_episodes, budget) for rank_episodes in episodes_by_rank]
+    return [micro_batch or [] for micro_batch in chain.from_iterable(zip_longest(*shares))]
 
 
 def cut_micro_batches(
@@ -88,16 +65,75 @@ def cut_micro_batches(
 ) -> list[list[SequenceId]]:
     """Split the episodes' traces into packs that compute at most `budget` tokens. A longer one runs alone.
 
-    What a pack shares with the one before is held and not computed again. It takes memory all the same, so
+    What a pack shares with the one before is cached and not computed again. It takes memory all the same, so
     it counts, but for no more than half of the budget.
     """
     micro_batches: list[list[SequenceId]] = []
     computed = 0
-    for name, tokens, shared in in_prefix_order(_inputs(traces, episodes)):
+    for sequence_id, tokens, shared in in_prefix_order(_traces_with_actions(traces, episodes)):
         added = len(tokens) - shared
         computed += added
         if not micro_batches or (added and computed > budget):
             micro_batches.append([])
             computed = added + min(shared, budget // 2)
-        micro_batches[-1].append(name)
+        micro_batches[-1].append(sequence_id)
     return micro_batches
+
+
+def _by_group(episodes: Iterable[int], groups: Sequence[int]) -> list[list[int]]:
+    members = defaultdict(list)
+    for episode in episodes:
+        members[groups[episode]].append(episode)
+    return list(members.values())
+
+
+def _balance_ranks(
+    traces: Sequence[Sequence[Trace]], episodes: Sequence[int], groups: Sequence[int], ranks: int
+) -> Sequence[Sequence[int]]:
+    """Each rank's episodes. While the busiest rank has too much, its largest group is halved."""
+    bundles = [_make_bundle(traces, members) for members in _by_group(episodes, groups)]
+    while True:
+        bundles.sort(reverse=True)
+        loads = _assign_to_least_loaded(bundles, ranks)
+        busiest = max(loads)
+        limit = IMBALANCE * sum(bundle.tokens for bundle in bundles) / ranks
+        divisible = [
+            bundle
+            for bundle in bundles
+            if len(bundle.episodes) > 1 and bundle.episodes[0] in busiest.episodes
+        ]
+        if busiest.tokens <= limit or not divisible:
+            return [load.episodes for load in loads]
+        largest = divisible[0]
+        half = len(largest.episodes) // 2
+        bundles.remove(largest)
+        bundles.append(_make_bundle(traces, largest.episodes[:half]))
+        bundles.append(_make_bundle(traces, largest.episodes[half:]))
+
+
+def _assign_to_least_loaded(bundles: Sequence[_Bundle], ranks: int) -> list[_RankLoad]:
+    loads = [_RankLoad(0, rank, []) for rank in range(ranks)]
+    for bundle in bundles:
+        least = loads[0]
+        grown = _RankLoad(least.tokens + bundle.tokens, least.rank, least.episodes + bundle.episodes)
+        heapq.heapreplace(loads, grown)
+    return loads
+
+
+def _make_bundle(traces: Sequence[Sequence[Trace]], episodes: list[int]) -> _Bundle:
+    """Its episodes come in prefix order, so that each half of it shares as much as it can."""
+    ordered = list(in_prefix_order(_traces_with_actions(traces, episodes)))
+    unique_tokens = sum(len(tokens) - shared for _, tokens, shared in ordered)
+    ordered_episodes = dict.fromkeys(episode for (episode, _), _, _ in ordered)
+    return _Bundle(unique_tokens, list(ordered_episodes))
+
+
+def _traces_with_actions(
+    traces: Sequence[Sequence[Trace]], episodes: Iterable[int]
+) -> dict[SequenceId, Trace]:
+    return {
+        (episode, index): trace
+        for episode in episodes
+        for index, trace in enumerate(traces[episode])
+        if trace.turn_ends
+    }

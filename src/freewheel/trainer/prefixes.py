@@ -25,19 +25,20 @@ def route_rows(trace: Trace) -> NDArray[np.uint8]:
 
 def in_prefix_order(traces: Mapping[SequenceId, Trace]) -> Iterator[tuple[SequenceId, Tokens, int]]:
     """Each sequence's input, sorted, with the length of the prefix that it shares with the one before."""
-    keys = {name: _identities(trace) for name, trace in traces.items()}
+    keys = {sequence_id: _token_keys(trace) for sequence_id, trace in traces.items()}
     previous: NDArray[np.integer] = np.empty(0, dtype=np.int32)
-    for name in sorted(keys, key=lambda name: keys[name].tobytes()):
-        yield name, model_input(traces[name]), common_length(previous, keys[name])
-        previous = keys[name]
+    for sequence_id in sorted(keys, key=lambda sequence_id: keys[sequence_id].tobytes()):
+        shared = common_length(previous, keys[sequence_id])
+        yield sequence_id, model_input(traces[sequence_id]), shared
+        previous = keys[sequence_id]
 
 
 def shared_length(first: Trace, second: Trace) -> int:
-    return common_length(_identities(first), _identities(second))
+    return common_length(_token_keys(first), _token_keys(second))
 
 
-def _identities(trace: Trace) -> NDArray[np.integer]:
-    """The same token through other experts is another token. A 64-bit hash stands for the pair."""
+def _token_keys(trace: Trace) -> NDArray[np.integer]:
+    """What must be equal for a token to be shared: its id, or with routes a 64-bit hash of both."""
     tokens = model_input(trace)
     if not trace.routes:
         return tokens

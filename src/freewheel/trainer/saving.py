@@ -1,4 +1,4 @@
-"""A trainer's state, copied out so that it can be written while training goes on."""
+"""The files of a checkpoint that a trainer writes."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +8,14 @@ from torch import Tensor
 
 from freewheel.model.policy import Policy
 
-OPTIMIZER_FILE, AVERAGE_FILE = "optimizer.safetensors", "average.safetensors"
+OPTIMIZER_FILE = "optimizer.safetensors"
+AVERAGE_FILE = "average.safetensors"
 
 
 @dataclass(frozen=True)
 class SavedState:
+    """A trainer's state, copied to the host so that it can be written while training goes on."""
+
     policy: Policy
     weights: dict[str, Tensor]
     files: dict[str, dict[str, Tensor]]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from freewheel.config.sections.algorithm import AlgorithmSettings, is_plugin
+from freewheel.config.sections.algorithm import AlgorithmSettings
 from freewheel.config.sections.workers import TrainerSettings
 from freewheel.errors import InputError
 from freewheel.model.folder import VALUE_HEAD_FILE
@@ -17,21 +17,22 @@ from freewheel.model.value_head import ValueHead
 from freewheel.records import SequenceId, StepRecord, StepResult, Trace
 from freewheel.trainer.advantages import Advantages
 from freewheel.trainer.algorithm_inputs import AlgorithmInputs
-from freewheel.trainer.average import MovingAverage
 from freewheel.trainer.losses import ImitationLoss, PerToken, PolicyLoss, Predictions, Traces
+from freewheel.trainer.moving_average import MovingAverage
 from freewheel.trainer.optimizer import Optimizer
 from freewheel.trainer.packing import Pack
-from freewheel.trainer.passes import Passes
-from freewheel.trainer.plugins import Plugin
+from freewheel.trainer.passes import PassRunner
+from freewheel.trainer.plugins import load_advantage, load_objective
 from freewheel.trainer.saving import AVERAGE_FILE, OPTIMIZER_FILE, SavedState
-from freewheel.trainer.token_metrics import TokenMetrics
+from freewheel.trainer.step_totals import StepTotals
 
 MicroBatches = Sequence[Sequence[SequenceId]]
 
 
 class Trainer:
-    """With no `algorithm` it imitates the action tokens, which is how a warm start trains.
+    """Owns all that a step changes: the policy, the critic, the optimiser and the moving average.
 
+    With no `algorithm` it imitates the action tokens, which is how a warm start trains.
     Every rank of a sharded policy is given the same calls, and returns the same results.
     """
 
@@ -43,24 +44,23 @@ class Trainer:
         dtype: torch.dtype,
         algorithm_inputs: AlgorithmInputs | None = None,
     ) -> None:
-        algorithm_inputs = algorithm_inputs or AlgorithmInputs()
-        self.policy, self._algorithm, self._dtype = policy, algorithm, dtype
+        inputs = algorithm_inputs or AlgorithmInputs()
+        self.policy = policy
+        self._algorithm = algorithm
+        self._dtype = dtype
         self._ranks = policy.ranks
         self.critic = ValueHead(policy) if algorithm and algorithm.has_critic else None
-        if self.critic and algorithm_inputs.value_head:
-            self.critic.load(*algorithm_inputs.value_head)
+        if self.critic and inputs.value_head:
+            self.critic.load(*inputs.value_head)
         self.optimizer = Optimizer(policy, settings, self.critic)
         self.average: MovingAverage | None = None
-        self._reference = (
-            self._load_reference(algorithm_inputs.reference) if algorithm and algorithm.kl_weight else None
-        )
-        parts = {"advantage": algorithm.advantage, "objective": algorithm.objective} if algorithm else {}
-        self._plugins = {
-            key: Plugin(key, part, algorithm_inputs.plugins[part])
-            for key, part in parts.items()
-            if is_plugin(part)
-        }
+        self._reference: Policy | None = None
+        if algorithm and algorithm.kl_weight:
+            self._reference = self._load_reference(inputs.reference)
+        self._plugin_advantage = load_advantage(algorithm, inputs) if algorithm else None
+        self._plugin_objective = load_objective(algorithm, inputs) if algorithm else None
         self.passes = 0
+        """Counts forward passes, which shows that a long step is not stuck."""
         if settings.compile:
             policy.compile()
         if settings.activation_checkpointing:
@@ -69,63 +69,37 @@ class Trainer:
             policy.routing.check_replay()
 
     def step(self, record: StepRecord, traces: Traces) -> StepResult:
+        """Make the record's optimiser updates. `traces` holds those of each of its episodes."""
         torch.set_num_threads(record.threads)
         torch.manual_seed(record.seed)
-        self._configure(record)
-        loss = self._policy_loss(record, traces) if self._algorithm else ImitationLoss(traces)
-        result, readings = StepResult(), TokenMetrics(version=record.step - 1)
-        losses: list[float] = []
-        norms: list[float] = []
+        self._apply_settings(record)
+        loss = self._make_policy_loss(record, traces) if self._algorithm else ImitationLoss(traces)
+        totals = StepTotals(version=record.step - 1)
         for micro_batches, episodes in zip(record.updates, record.minibatches, strict=False):
             if not micro_batches:
                 continue
             if isinstance(loss, PolicyLoss):
-                self._look_before_update(loss, micro_batches, record, traces)
-            weights, total = loss.token_weights(episodes), torch.zeros((), device=self.policy.device)
-            passes = self._passes(record.temperature, frozen=self._warms_up_critic(record))
-            for pack, predictions in passes.run(self._own_share(micro_batches, traces), self._budget):
-                losses_A, columns = loss(pack, predictions)
-                weighted = (losses_A * pack.line_up(weights)).sum()
-                weighted.backward()
-                total += weighted.detach()
-                columns |= {"logprob": predictions.logprobs_A, "entropy": predictions.entropy_A}
-                readings.add(columns, first_update=not norms)
-                if not norms and record.probe in pack.names:
-                    result.probe_logprobs = pack.by_sequence(predictions.logprobs_A)[record.probe].tolist()
-            result.packed_tokens += passes.tokens
-            readings.add_routes(passes.tallies)
-            norms.append(self.optimizer.step(record.lr_scale))
-            losses.append(float(total))
-            if self.average and self._algorithm and math.isfinite(norms[-1]):
-                self.average.update(self._algorithm.ewma_beta)
-        if not norms and record.probe is not None:
-            self._observe_probe(record.probe, record.temperature, traces, result, readings)
-        totals, counts, probes = zip(
-            *self._ranks.gather((losses, result.packed_tokens, result.probe_logprobs)), strict=True
-        )
-        losses, result.packed_tokens = [*map(sum, zip(*totals, strict=True))], sum(counts)
-        result.probe_logprobs = max(probes, key=len)
-        applied = [number for number, norm in enumerate(norms) if math.isfinite(norm)]
-        result.applied_updates, result.non_finite_updates = len(applied), len(norms) - len(applied)
-        result.weights_are_finite = not applied or self.optimizer.weights_are_finite()
-        metrics = readings.metrics(self._ranks) | (
-            loss.credit.metrics if isinstance(loss, PolicyLoss) else {}
-        )
-        for name, values in (("loss", losses), ("grad_norm", norms)):
-            metrics[name] = sum(values[number] for number in applied) / max(1, len(applied))
-        result.metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
+                self._prepare_update(loss, micro_batches, record, traces)
+            self._update(loss, micro_batches, episodes, record, traces, totals)
+        if not totals.grad_norms and record.probe is not None:
+            self._score_probe(record.probe, record.temperature, traces, totals)
+        advantage_metrics = loss.advantages.metrics if isinstance(loss, PolicyLoss) else {}
+        result = totals.result(self._ranks, advantage_metrics)
+        if result.applied_updates:
+            result.weights_are_finite = self.optimizer.weights_are_finite()
         return result
 
-    def pack(self, names: Sequence[SequenceId], traces: Traces) -> Pack:
-        return Pack(_select(names, traces), self.policy.device)
+    def pack(self, sequence_ids: Sequence[SequenceId], traces: Traces) -> Pack:
+        return Pack(_select(sequence_ids, traces), self.policy.device)
 
     def predict(self, pack: Pack, temperature: float) -> Predictions:
-        return self._passes(temperature).predict(pack)
+        return self._pass_runner(temperature).predict(pack)
 
     @torch.no_grad()
     def score(self, trace: Trace, temperature: float) -> list[float]:
         """The log-probabilities of a trace's actions."""
-        return self.predict(self.pack([(0, 0)], [[trace]]), temperature).logprobs_A.tolist()
+        pack = self.pack([(0, 0)], [[trace]])
+        return self.predict(pack, temperature).logprobs_A.tolist()
 
     def copy_state(self) -> SavedState:
         files = {self._ranks.file_name(OPTIMIZER_FILE): self.optimizer.copy_state()}
@@ -141,31 +115,16 @@ class Trainer:
         if self.critic:
             self.critic.load(checkpoint / VALUE_HEAD_FILE)
         self.average = None
-        if stored := map_tensors(checkpoint, AVERAGE_FILE):
+        stored_average = map_tensors(checkpoint, AVERAGE_FILE)
+        if stored_average:
             self.average = MovingAverage(self.policy.trainable, self._ranks)
-            self.average.load_state(stored)
-
-    @property
-    def _budget(self) -> int:
-        return self.optimizer.settings.micro_batch_tokens
-
-    def _passes(self, temperature: float, *, frozen: bool = False) -> Passes:
-        entropy_grad = self._algorithm is not None and self._algorithm.entropy_bonus > 0
-        return Passes(
-            self.policy, self.critic, self._dtype, temperature, self._count_pass, entropy_grad, frozen
-        )
-
-    def _count_pass(self) -> None:
-        self.passes += 1
-
-    def _own_share(self, micro_batches: MicroBatches, traces: Traces) -> list[dict[SequenceId, Trace]]:
-        return [_select(names, traces) for names in self._ranks.turns(micro_batches)]
+            self.average.load_state(stored_average)
 
     def _load_reference(self, folder: Path | None) -> Policy:
         """Under LoRA the starting model is the policy with its adapters off."""
         if folder is None and self.policy.adapters:
             return self.policy
-        reference = self.policy.reference(folder or self.policy.folder, self._dtype)
+        reference = self.policy.load_reference(folder or self.policy.folder, self._dtype)
         if reference.vocabulary_size != self.policy.vocabulary_size:
             raise InputError(
                 f"algorithm.reference: {folder} has another vocabulary than the model. Use one of its family."
@@ -174,92 +133,158 @@ class Trainer:
             reference.compile()
         return reference
 
-    def _configure(self, record: StepRecord) -> None:
+    def _apply_settings(self, record: StepRecord) -> None:
+        """A resume may change the settings, so each step brings its own."""
         if record.settings is not None:
             self.optimizer.settings = TrainerSettings(**record.settings["trainer"])
             self._algorithm = AlgorithmSettings(**record.settings["algorithm"])
-        averages = self._algorithm is not None and self._algorithm.objective == "ewma"
-        self.average = (
-            (self.average or MovingAverage(self.policy.trainable, self._ranks)) if averages else None
-        )
+        if self._algorithm is None or self._algorithm.objective != "ewma":
+            self.average = None
+        elif self.average is None:
+            self.average = MovingAverage(self.policy.trainable, self._ranks)
 
     def _warms_up_critic(self, record: StepRecord) -> bool:
         return self._algorithm is not None and record.step <= self._algorithm.critic_warmup_steps
 
-    def _policy_loss(self, record: StepRecord, traces: Traces) -> PolicyLoss:
-        """It is given what must be known of the whole batch before any update changes the weights."""
-        settings, plugins, trains_policy = self._algorithm, self._plugins, not self._warms_up_critic(record)
+    def _make_policy_loss(self, record: StepRecord, traces: Traces) -> PolicyLoss:
+        """The loss, with all that must be known of the whole batch before an update changes the weights."""
+        settings = self._algorithm
         assert settings is not None
-        credit = Advantages(
-            settings, record, traces, plugins["advantage"].advantages if "advantage" in plugins else None
+        trains_policy = not self._warms_up_critic(record)
+        advantages = Advantages(settings, record, traces, self._plugin_advantage)
+        loss = PolicyLoss(
+            settings, advantages, traces, trains_policy=trains_policy, objective=self._plugin_objective
         )
-        objective = plugins["objective"].objective if "objective" in plugins else None
-        loss = PolicyLoss(settings, credit, traces, trains_policy=trains_policy, own_objective=objective)
-        everything = [names for update in record.updates for names in update]
-        moves = sum(map(bool, record.updates)) > 1
+        micro_batches = [micro_batch for update in record.updates for micro_batch in update]
+        has_several_updates = sum(1 for update in record.updates if update) > 1
+        has_several_traces = any(index > 0 for micro_batch in micro_batches for _, index in micro_batch)
         # GAE needs all of an episode's values. Often the pass that trains gives just that.
-        splits_episodes = any(index for names in everything for _, index in names)
-        wants_values = settings.has_critic and (moves or splits_episodes or settings.correction == "m2po")
-        wants_proximal = trains_policy and moves and settings.has_proximal_policy and self.average is None
-        if wants_values or wants_proximal:
-            logprobs, values = self._survey(everything, record, traces)
-            loss.proximal = logprobs if wants_proximal else {}
-            credit.take_values(values)
+        needs_values = settings.has_critic and (
+            has_several_updates or has_several_traces or settings.correction == "m2po"
+        )
+        needs_proximal = (
+            trains_policy and has_several_updates and settings.has_proximal_policy and self.average is None
+        )
+        if needs_values or needs_proximal:
+            logprobs, values = self._compute_logprobs(micro_batches, record, traces)
+            if needs_proximal:
+                loss.proximal = logprobs
+            advantages.add_values(values)
         if self._reference and trains_policy:
             with self._reference.without_adapters():
-                loss.reference = self._survey(everything, record, traces, self._reference)[0]
+                loss.reference, _ = self._compute_logprobs(micro_batches, record, traces, self._reference)
         return loss
 
-    def _look_before_update(
+    def _prepare_update(
         self, loss: PolicyLoss, micro_batches: MicroBatches, record: StepRecord, traces: Traces
     ) -> None:
+        """Give the loss what changes with every update, and takes a forward pass of its own."""
         if self._algorithm is None or self._warms_up_critic(record):
             return
         if self.average:
-            with self.average.in_place():
-                loss.proximal = self._survey(micro_batches, record, traces)[0]
+            with self.average.swapped_in():
+                loss.proximal, _ = self._compute_logprobs(micro_batches, record, traces)
         if self._algorithm.correction == "m2po":
-            loss.find_outliers(self._survey(micro_batches, record, traces)[0])
+            logprobs, _ = self._compute_logprobs(micro_batches, record, traces)
+            loss.find_outliers(logprobs)
+
+    def _update(
+        self,
+        loss: PolicyLoss | ImitationLoss,
+        micro_batches: MicroBatches,
+        episodes: Sequence[int],
+        record: StepRecord,
+        traces: Traces,
+        totals: StepTotals,
+    ) -> None:
+        """Accumulate the gradient of this rank's micro-batches, and step the optimiser."""
+        is_first_update = not totals.grad_norms
+        token_weights = loss.token_weights(episodes)
+        total_loss = torch.zeros((), device=self.policy.device)
+        runner = self._pass_runner(record.temperature, freezes_policy=self._warms_up_critic(record))
+        for pack, predictions in runner.run(self._own_share(micro_batches, traces), self._token_budget):
+            losses_A, columns = loss(pack, predictions)
+            weighted_loss = (losses_A * pack.concatenate(token_weights)).sum()
+            weighted_loss.backward()
+            total_loss += weighted_loss.detach()
+            columns["logprob"] = predictions.logprobs_A
+            columns["entropy"] = predictions.entropy_A
+            totals.token_metrics.add(columns, first_update=is_first_update)
+            if is_first_update and record.probe in pack.sequence_ids:
+                totals.probe_logprobs = pack.by_sequence(predictions.logprobs_A)[record.probe].tolist()
+        totals.packed_tokens += runner.tokens
+        totals.token_metrics.add_routing(runner.routing_stats)
+        grad_norm = self.optimizer.step(record.lr_scale)
+        totals.grad_norms.append(grad_norm)
+        totals.losses.append(float(total_loss))
+        if self.average and self._algorithm and math.isfinite(grad_norm):
+            self.average.update(self._algorithm.ewma_beta)
 
     @torch.no_grad()
-    def _survey(
+    def _compute_logprobs(
         self, micro_batches: MicroBatches, record: StepRecord, traces: Traces, reference: Policy | None = None
     ) -> tuple[PerToken, PerToken]:
-        """Each sequence's log-probabilities, and the critic's values if there is one."""
+        """Each sequence's log-probabilities, and the critic's values if there is one, from all ranks."""
+        runner = self._pass_runner(record.temperature)
+        if reference:  # a policy of its own, so it chooses its own experts
+            runner = replace(runner, policy=reference, critic=None, replays_routes=False)
+        own_share = self._own_share(_without_repeats(micro_batches), traces)
         logprobs: PerToken = {}
         values: PerToken = {}
-        seen: set[SequenceId] = set()
-        missing = []
-        for names in micro_batches:  # each epoch has them all again
-            missing.append([name for name in names if name not in seen])
-            seen.update(names)
-        passes = self._passes(record.temperature)
-        if reference:  # a policy of its own, so it chooses its own experts
-            passes = replace(passes, policy=reference, critic=None, replays_routes=False)
-        for pack, predictions in passes.run(self._own_share(missing, traces), self._budget):
+        for pack, predictions in runner.run(own_share, self._token_budget):
             logprobs |= pack.by_sequence(predictions.logprobs_A)
-            values |= {} if predictions.values_A is None else pack.by_sequence(predictions.values_A)
-        return self._pool(logprobs), self._pool(values)
+            if predictions.values_A is not None:
+                values |= pack.by_sequence(predictions.values_A)
+        return self._all_gather(logprobs), self._all_gather(values)
 
-    def _pool(self, own: PerToken) -> PerToken:
+    def _all_gather(self, own: PerToken) -> PerToken:
         # As arrays, since a pickled tensor takes along all of the tensor that it is a view of.
-        parts = self._ranks.gather({name: each.numpy() for name, each in own.items()})
-        return {name: torch.from_numpy(each) for part in parts for name, each in part.items()}
+        own_arrays = {sequence_id: tensor.numpy() for sequence_id, tensor in own.items()}
+        gathered: PerToken = {}
+        for arrays in self._ranks.all_gather(own_arrays):
+            for sequence_id, array in arrays.items():
+                gathered[sequence_id] = torch.from_numpy(array)
+        return gathered
 
     @torch.no_grad()
-    def _observe_probe(
-        self,
-        probe: SequenceId,
-        temperature: float,
-        traces: Traces,
-        result: StepResult,
-        readings: TokenMetrics,
-    ) -> None:
+    def _score_probe(self, probe: SequenceId, temperature: float, traces: Traces, totals: StepTotals) -> None:
         """A step with no gradient still reports entropy and mismatch, from one sequence."""
         predictions = self.predict(self.pack([probe], traces), temperature)
-        readings.add({"logprob": predictions.logprobs_A, "entropy": predictions.entropy_A}, first_update=True)
-        result.probe_logprobs = predictions.logprobs_A.tolist()
+        columns = {"logprob": predictions.logprobs_A, "entropy": predictions.entropy_A}
+        totals.token_metrics.add(columns, first_update=True)
+        totals.probe_logprobs = predictions.logprobs_A.tolist()
+
+    @property
+    def _token_budget(self) -> int:
+        return self.optimizer.settings.micro_batch_tokens
+
+    def _pass_runner(self, temperature: float, *, freezes_policy: bool = False) -> PassRunner:
+        return PassRunner(
+            self.policy,
+            self.critic,
+            self._dtype,
+            temperature,
+            on_pass=self._count_pass,
+            entropy_grad=self._algorithm is not None and self._algorithm.entropy_bonus > 0,
+            freezes_policy=freezes_policy,
+        )
+
+    def _count_pass(self) -> None:
+        self.passes += 1
+
+    def _own_share(self, micro_batches: MicroBatches, traces: Traces) -> list[dict[SequenceId, Trace]]:
+        return [_select(micro_batch, traces) for micro_batch in self._ranks.own_share(micro_batches)]
 
 
-def _select(names: Sequence[SequenceId], traces: Traces) -> dict[SequenceId, Trace]:
-    return {name: traces[name[0]][name[1]] for name in names}
+def _select(sequence_ids: Sequence[SequenceId], traces: Traces) -> dict[SequenceId, Trace]:
+    return {(episode, index): traces[episode][index] for episode, index in sequence_ids}
+
+
+def _without_repeats(micro_batches: MicroBatches) -> list[list[SequenceId]]:
+    """Each epoch lists every sequence again. This keeps only the first mention."""
+    seen: set[SequenceId] = set()
+    result = []
+    for micro_batch in micro_batches:
+        result.append([sequence_id for sequence_id in micro_batch if sequence_id not in seen])
+        seen.update(micro_batch)
+    return result

@@ -218,6 +218,6 @@ def test_the_trainer_can_replay_its_routes_and_its_supports(subject):
     assert all(1 <= len(support) <= 5 for support in completion.supports)
     trainer = make_trainer(subject.saved, {"name": "grpo"})
     assert trainer.score(completion.as_trace(PROMPT), 1.0) == approx(completion.logprobs, abs=1e-3)
-    assert trainer.policy.routing.tally().disagreements == 0
+    assert trainer.policy.routing.stats().disagreements == 0
     later = subject.generate([*PROMPT, *completion.tokens], 1, 1.0, top_k=5, routes_from=10)
     assert later.routes[:-4] == completion.routes[10 * 4 :]

@@ -18,8 +18,8 @@ def first_advantages(settings):
     record = StepRecord(1, [0, 1], [0, 0], [[0.0, 1.0], [0.0, 0.0]], [], [], 1.0, 1.0, 1.0, 0, 1)
     credit = Advantages(settings, record, traces)
     if settings.has_critic:
-        credit.take_values({(episode, 0): torch.zeros(301) for episode in range(2)})
-    return [credit.advantages[episode, 0][0].item() for episode in range(2)]
+        credit.add_values({(episode, 0): torch.zeros(301) for episode in range(2)})
+    return [credit.per_token[episode, 0][0].item() for episode in range(2)]
 
 
 @pytest.mark.parametrize("given", [{}, {"name": "ppo"}, {"name": "ppo-ewma", "advantage": "gae"}])

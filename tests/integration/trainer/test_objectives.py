@@ -13,13 +13,13 @@ from freewheel.algorithms.advantages import leave_one_out, whiten
 from freewheel.algorithms.corrections import importance_weights, second_moment_mask, sequence_mask
 from freewheel.algorithms.lengths import overlong_share, segment_sizes
 from freewheel.algorithms.normalizers import by_constant
-from freewheel.algorithms.objectives import Tokens, cispo, gspo, reference_kl, unclipped
+from freewheel.algorithms.objectives import ObjectiveInputs, cispo, gspo, reference_kl, unclipped
 from freewheel.algorithms.sequences import Sequences
 from freewheel.config.loading import BUILT_IN, load_recipe
 from freewheel.config.sections.algorithm import PRESETS, AlgorithmSettings
 from freewheel.model import head
 from freewheel.trainer.advantages import Advantages
-from freewheel.trainer.average import MovingAverage
+from freewheel.trainer.moving_average import MovingAverage
 from freewheel.trainer.plan import cut_micro_batches
 
 from support.models import (
@@ -40,10 +40,10 @@ def logs(*ratios):
 
 
 def test_leave_one_out_and_whitening_by_hand():
-    assert leave_one_out(torch.tensor([1.0, 0, 0, 0.5]), divide_by_std=False).tolist() == approx(
+    assert leave_one_out(torch.tensor([1.0, 0, 0, 0.5]), AlgorithmSettings(name="rloo")).tolist() == approx(
         [5 / 6, -0.5, -0.5, 1 / 6]
     )
-    assert leave_one_out(torch.tensor([0.7]), divide_by_std=False).tolist() == [0]
+    assert leave_one_out(torch.tensor([0.7]), AlgorithmSettings(name="rloo")).tolist() == [0]
     # Tokens [0.5, -0.5, -0.5, -0.5]: mean -0.25, deviation sqrt(3) / 4.
     assert whiten(torch.tensor([0.5, -0.5]), torch.tensor([1, 3])).tolist() == approx([3**0.5, -(3**-0.5)])
     assert whiten(torch.zeros(2), torch.tensor([1, 3])).tolist() == [0, 0]
@@ -51,7 +51,9 @@ def test_leave_one_out_and_whitening_by_hand():
 
 def gain_and_gradient(objective, ratios, advantages, counts, **settings):
     logprobs = (logs(*ratios) - 1).requires_grad_()
-    tokens = Tokens(logprobs, -torch.ones(len(ratios)), torch.tensor(advantages), Sequences.of(counts))
+    tokens = ObjectiveInputs(
+        logprobs, -torch.ones(len(ratios)), torch.tensor(advantages), Sequences.of(counts)
+    )
     gain, cut = objective(tokens, AlgorithmSettings(**settings))
     gain.sum().backward()
     return gain.tolist(), logprobs.grad.tolist(), cut.tolist()
@@ -114,7 +116,7 @@ def test_the_moving_average_of_0_1_2_with_beta_one_half():
     for value in (1, 2):
         weight.fill_(value)
         average.update(0.5)
-        with average.in_place():
+        with average.swapped_in():
             seen.append(weight.item())
     assert seen == approx([0, 2 / 3, 10 / 7]) and weight.item() == 2
 
@@ -406,7 +408,7 @@ def test_a_mistake_in_a_plug_in_is_named_before_the_run_starts(model, tmp_path, 
         ("name=gspo correction=m2po", "drops single tokens"),
         ("name=ppo segment_tokens=9", "compacted PPO"),
         ("advantage=segment-value", "needs segments"),
-        ("name=cispo clip_high=0.28", "only for objectives that clip"),
+        ("name=cispo clip_high=0.28", 'only for objective "clipped" or "decoupled" or "ewma" or "gspo"'),
         ("name=ppo divide_by_std=true", "no effect"),
         ("critic_warmup_steps=5", "only for a critic"),
         ("correction_level=sequence", "only for corrections"),

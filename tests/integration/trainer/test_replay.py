@@ -233,7 +233,7 @@ def test_a_sigmoid_router_weighs_imposed_experts_by_its_own_rule(tmp_path):
     policy = make_trainer(save_model(tmp_path, "glm4_moe", **MIXTURES["glm4_moe"])).policy
     router, hidden = policy.model.model.layers[1].mlp.gate, torch.randn(1, 64)
     router.e_score_correction_bias.normal_()  # it takes part in the choice, and not in the weights
-    policy.routing.impose(torch.tensor([[1, 6]], dtype=torch.uint8))
+    policy.routing.replay(torch.tensor([[1, 6]], dtype=torch.uint8))
     scores = (router.weight[[1, 6]] @ hidden[0]).sigmoid()
     assert router(hidden)[1][0].tolist() == approx((2.5 * scores / scores.sum()).tolist())
 

@@ -4,14 +4,14 @@ import pytest
 import torch
 from pytest import approx
 
-from freewheel.algorithms.advantages import gae, group_advantages
+from freewheel.algorithms.advantages import gae, group
 from freewheel.algorithms.diagnostics import explained_variance, kl_estimate
 from freewheel.algorithms.normalizers import per_sequence, per_token
-from freewheel.algorithms.objectives import Tokens, clipped, clipped_value_loss
+from freewheel.algorithms.objectives import ObjectiveInputs, clipped, clipped_value_loss
 from freewheel.algorithms.sequences import Sequences
 from freewheel.config.sections.algorithm import AlgorithmSettings
 from freewheel.config.sections.workers import OptimizerSettings
-from freewheel.model.ranks import ALONE
+from freewheel.model.ranks import SINGLE_RANK
 from freewheel.monitoring.eval_scores import interval, pass_at
 from freewheel.records import total_reward
 from freewheel.trainer.muon import Muon
@@ -21,7 +21,7 @@ from freewheel.trainer.muon import Muon
 @pytest.mark.parametrize("divide", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_equal_rewards_give_advantages_of_exactly_zero(rewards, divide, dtype):
-    advantages = group_advantages(torch.tensor(rewards, dtype=dtype), divide_by_std=divide)
+    advantages = group(torch.tensor(rewards, dtype=dtype), AlgorithmSettings(divide_by_std=divide))
     assert advantages.tolist() == [0.0] * len(rewards)
 
 
@@ -32,7 +32,7 @@ def test_rewards_that_differ_only_by_rounding_tie():
 def test_a_small_difference_survives_a_bf16_run():
     with torch.autocast("cpu", torch.bfloat16):
         rewards = torch.tensor([1, 1, 1, 1.0078125], dtype=torch.bfloat16)
-        advantages = group_advantages(rewards, divide_by_std=True)
+        advantages = group(rewards, AlgorithmSettings(divide_by_std=True))
     assert advantages.tolist() == approx([-0.5, -0.5, -0.5, 1.5], abs=1e-3)
 
 
@@ -45,7 +45,7 @@ def test_gae_by_hand():
 
 def test_the_clipped_objective_stops_only_gains():
     logprobs = torch.tensor([1.5, 0.5, 1.5, 0.5, 1.1]).log().requires_grad_()
-    tokens = Tokens(logprobs, torch.zeros(5), torch.tensor([1.0, 1, -1, -1, 2]), Sequences.of([5]))
+    tokens = ObjectiveInputs(logprobs, torch.zeros(5), torch.tensor([1.0, 1, -1, -1, 2]), Sequences.of([5]))
     gain, cut = clipped(tokens, AlgorithmSettings())
     gain.sum().backward()
     assert gain.tolist() == approx([1.2, 0.5, -1.5, -0.8, 2.2])
@@ -85,7 +85,10 @@ def test_the_learning_rate_warms_up_and_decays():
 def test_muon_agrees_with_torchs(shape):
     torch.manual_seed(0)
     ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in range(2))
-    optimizers = [Muon({ours: ours.shape}, ALONE), torch.optim.Muon([theirs], lr=0.1, weight_decay=0.05)]
+    optimizers = [
+        Muon({ours: ours.shape}, SINGLE_RANK),
+        torch.optim.Muon([theirs], lr=0.1, weight_decay=0.05),
+    ]
     optimizers[0].param_groups[0].update(lr=0.1, weight_decay=0.05)
     for _ in range(3):
         ours.grad = torch.randn(shape)

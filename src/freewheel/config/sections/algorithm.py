@@ -1,15 +1,14 @@
 """The `[algorithm]` section. A preset is a set of defaults for its parts."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from freewheel.config.algorithm_registry import ADVANTAGES, OBJECTIVES, AdvantageSpec, ObjectiveSpec
 from freewheel.config.sections.base import Amount, Count, Positive, PositiveAmount, Section, Share
 from freewheel.errors import suggest
-
-ADVANTAGES = ("group", "leave-one-out", "reinforce++", "gae", "segment-value")
-OBJECTIVES = ("clipped", "unclipped", "decoupled", "ewma", "gspo", "cispo")
 
 _GRPO = {"advantage": "group", "divide_by_std": True}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -129,7 +128,7 @@ class AlgorithmSettings(Section):
 
     @field_validator("advantage", "objective")
     @classmethod
-    def _is_known(cls, part: str, info: Any) -> str:
+    def _is_known(cls, part: str, info: ValidationInfo) -> str:
         known = ADVANTAGES if info.field_name == "advantage" else OBJECTIVES
         if part not in known and not is_plugin(part):
             raise ValueError(
@@ -138,21 +137,47 @@ class AlgorithmSettings(Section):
         return part
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
-        for is_wrong, reason in self._conflicts():
-            if is_wrong:
-                raise ValueError(reason)
-        for keys, is_used, user in self._uses():
-            for key in keys:
-                default = type(self).model_fields[key].default
-                unset = (default, PRESETS[self.name].get(key, default), FORMER_DEFAULTS.get(key, default))
-                if not is_used and getattr(self, key) not in unset:
-                    raise ValueError(f"{key} would have no effect: it is only for {user}. Leave it out.")
+    def _check_parts_fit(self) -> Self:
+        if self.objective == "gspo" and self.advantage == "gae":
+            raise ValueError(
+                'objective "gspo" has one advantage for a sequence, but "gae" has one for each token. '
+                'Use a group advantage, or objective = "clipped".'
+            )
+        if self.objective == "gspo" and self.correction == "m2po":
+            raise ValueError(
+                'correction "m2po" drops single tokens by their own ratio, which "gspo" never uses. '
+                'Use objective = "unclipped".'
+            )
+        if self.advantage == "gae" and self.segment_tokens is not None:
+            raise ValueError(
+                '"gae" runs across a whole episode, so it can\'t be cut by segment_tokens. '
+                'For compacted PPO, set advantage = "segment-value".'
+            )
+        if self.advantage == "segment-value" and self.segment_tokens is None:
+            raise ValueError('advantage "segment-value" needs segments. Set segment_tokens.')
+        return self
+
+    @model_validator(mode="after")
+    def _check_keys_have_effect(self) -> Self:
+        for key, purpose in self._unused_keys():
+            default = type(self).model_fields[key].default
+            defaults = (default, PRESETS[self.name].get(key, default), FORMER_DEFAULTS.get(key, default))
+            if getattr(self, key) not in defaults:
+                raise ValueError(f"{key} would have no effect: it is only for {purpose}. Leave it out.")
         return self
 
     @property
+    def advantage_spec(self) -> AdvantageSpec:
+        """Nothing is assumed of a user's own function."""
+        return AdvantageSpec(self.advantage) if is_plugin(self.advantage) else ADVANTAGES[self.advantage]
+
+    @property
+    def objective_spec(self) -> ObjectiveSpec:
+        return ObjectiveSpec(self.objective) if is_plugin(self.objective) else OBJECTIVES[self.objective]
+
+    @property
     def has_critic(self) -> bool:
-        return self.advantage in ("gae", "segment-value")
+        return self.advantage_spec.function is None
 
     @property
     def weighs_by_correction(self) -> bool:
@@ -161,57 +186,48 @@ class AlgorithmSettings(Section):
     @property
     def has_proximal_policy(self) -> bool:
         """Whether the trust region is centred on a policy other than the sampler."""
-        return self.objective in ("decoupled", "ewma") or self.weighs_by_correction
+        return self.objective_spec.is_decoupled or self.weighs_by_correction
 
     @property
     def learns_from_ties(self) -> bool:
         """Whether a group whose rewards are all equal still gives a gradient, in any batch."""
-        return (
-            self.has_critic
-            or is_plugin(self.advantage)
-            or is_plugin(self.objective)
-            or bool(self.entropy_bonus or self.kl_weight)
-        )
+        if self.entropy_bonus or self.kl_weight:
+            return True
+        return not (self.advantage_spec.zero_on_ties and self.objective_spec.zero_on_ties)
 
-    def _conflicts(self) -> Iterator[tuple[bool, str]]:
-        is_gspo = self.objective == "gspo"
-        yield (
-            is_gspo and self.advantage == "gae",
-            'objective "gspo" has one advantage for a sequence, but "gae" has one for each token. '
-            'Use a group advantage, or objective = "clipped".',
-        )
-        yield (
-            is_gspo and self.correction == "m2po",
-            'correction "m2po" drops single tokens by their own ratio, which "gspo" never uses. '
-            'Use objective = "unclipped".',
-        )
-        yield (
-            self.advantage == "gae" and self.segment_tokens is not None,
-            '"gae" runs across a whole episode, so it can\'t be cut by segment_tokens. '
-            'For compacted PPO, set advantage = "segment-value".',
-        )
-        yield (
-            self.advantage == "segment-value" and self.segment_tokens is None,
-            'advantage "segment-value" needs segments. Set segment_tokens.',
-        )
+    def _unused_keys(self) -> Iterator[tuple[str, str]]:
+        """Each key that the chosen parts ignore, with what it is for."""
+        yield from _keys_of_others("advantage", ADVANTAGES, self.advantage_spec.keys)
+        yield from _keys_of_others("objective", OBJECTIVES, self.objective_spec.keys)
+        if not self.weighs_by_correction:
+            for key in ("correction_level", "correction_high"):
+                yield key, 'corrections "truncate" and "mask"'
+        if self.correction != "mask":
+            yield "correction_low", 'correction "mask"'
+        if self.correction != "sequence-mask":
+            yield "sequence_mask_limit", 'correction "sequence-mask"'
+        if self.correction != "m2po":
+            yield "m2po_limit", 'correction "m2po"'
+        if self.normalizer != "constant":
+            yield "normalizer_tokens", 'normalizer "constant"'
+        if not self.has_critic:
+            for key in ("value_clip", "value_weight", "value_head", "critic_warmup_steps"):
+                yield key, "a critic"
+        if not self.kl_weight:
+            yield "reference", "a kl_weight above 0"
+        if self.segment_tokens is None:
+            yield "divide_by_segments", "an episode that segment_tokens cuts"
+        if not self.overlong_penalty:
+            yield "overlong_share", "an overlong_penalty above 0"
 
-    def _uses(self) -> Iterator[tuple[tuple[str, ...], bool, str]]:
-        clips = self.objective in ("clipped", "decoupled", "ewma", "gspo")
-        yield ("divide_by_std",), self.advantage in ("group", "leave-one-out"), '"group" and "leave-one-out"'
-        yield ("gamma", "gae_lambda"), self.advantage == "gae", 'advantage "gae"'
-        yield ("clip_low", "clip_high"), clips, "objectives that clip"
-        yield ("cispo_cap",), self.objective == "cispo", 'objective "cispo"'
-        yield ("ewma_beta",), self.objective == "ewma", 'objective "ewma"'
-        yield (
-            ("correction_level", "correction_high"),
-            self.weighs_by_correction,
-            'corrections "truncate" and "mask"',
-        )
-        yield ("correction_low",), self.correction == "mask", 'correction "mask"'
-        yield ("sequence_mask_limit",), self.correction == "sequence-mask", 'correction "sequence-mask"'
-        yield ("m2po_limit",), self.correction == "m2po", 'correction "m2po"'
-        yield ("normalizer_tokens",), self.normalizer == "constant", 'normalizer "constant"'
-        yield ("value_clip", "value_weight", "value_head", "critic_warmup_steps"), self.has_critic, "a critic"
-        yield ("reference",), self.kl_weight > 0, "a kl_weight above 0"
-        yield ("divide_by_segments",), self.segment_tokens is not None, "an episode that segment_tokens cuts"
-        yield ("overlong_share",), self.overlong_penalty > 0, "an overlong_penalty above 0"
+
+def _keys_of_others(
+    kind: str, table: Mapping[str, AdvantageSpec | ObjectiveSpec], used_keys: tuple[str, ...]
+) -> Iterator[tuple[str, str]]:
+    readers = defaultdict(list)
+    for name, spec in table.items():
+        for key in spec.keys:
+            readers[key].append(f'"{name}"')
+    for key, names in readers.items():
+        if key not in used_keys:
+            yield key, f"{kind} {' or '.join(names)}"

@@ -158,4 +158,4 @@ class KVCache:
         hidden_TW = self._policy.hidden(tokens_T, positions_T, attend, recurrence)
         self._hidden.index_copy_(0, slots_T, hidden_TW.to(self._hidden.dtype))
         if self._routing:
-            self._routes.index_copy_(0, slots_T, self._routing.chosen())
+            self._routes.index_copy_(0, slots_T, self._routing.last_routes())

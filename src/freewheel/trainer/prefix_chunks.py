@@ -1,4 +1,4 @@
-"""A piece of a shared prefix that has had its forward pass, and how later passes read it."""
+"""A chunk of a shared prefix that has had its forward pass, and how later passes read it."""
 
 from collections.abc import Collection, Sequence
 
@@ -12,35 +12,39 @@ from freewheel.trainer.packing import PassInput
 
 
 class PassContext:
-    """What one pass reads of the pieces before it. While `is_recording`, it notes what it could hand on."""
+    """Gives one pass the keys, values and states of the chunks before it.
 
-    def __init__(self, inputs: PassInput, pieces: Sequence["Piece"], *, is_recording: bool) -> None:
+    While `is_recording` it also keeps those of the pass itself, from which a `PrefixChunk` is made.
+    """
+
+    def __init__(self, inputs: PassInput, chunks: Sequence["PrefixChunk"], *, is_recording: bool) -> None:
         self.inputs = inputs
         self.is_recording = is_recording
         self.keys_and_values: dict[int, tuple[Tensor, Tensor]] = {}
         self.states: dict[StateName, Tensor] = {}
         self.state_rows: list[int] = []
         """The row of the pass after which each of those states holds."""
-        self._pieces = pieces
+        self._chunks = chunks
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
         if self.is_recording:
             self.keys_and_values[layer] = (key, value)
-        keys = _join([piece.keys_and_values[layer][0] for piece in self._pieces], key)
-        values = _join([piece.keys_and_values[layer][1] for piece in self._pieces], value)
+        keys = _append_to([chunk.keys_and_values[layer][0] for chunk in self._chunks], key)
+        values = _append_to([chunk.keys_and_values[layer][1] for chunk in self._chunks], value)
         return self.inputs.layout.attend(query, keys, values, options)
 
     def recurrence(self, stops: Collection[int]) -> TreeRecurrence:
         """States are also recorded after the rows of the key table that `stops` names."""
         runs = Runs(self.inputs.segments, stops)
         self.state_rows = [run.rows[-1] for run in runs.runs]
-        held: dict[int, tuple[Piece, int]] = {}
+        cached: dict[int, tuple[PrefixChunk, int]] = {}
         first_row = 0
-        for piece in self._pieces:
-            held |= {first_row + row: (piece, index) for index, row in enumerate(piece.state_rows)}
-            first_row += len(piece.hidden_TW)
+        for chunk in self._chunks:
+            for index, row in enumerate(chunk.state_rows):
+                cached[first_row + row] = (chunk, index)
+            first_row += len(chunk.hidden_TW)
 
         def read(name: StateName, shape: tuple[int, ...]) -> Tensor:
             states = []
@@ -48,8 +52,8 @@ class PassContext:
                 if token == NO_TOKEN:
                     states.append(torch.zeros(shape, device=self.inputs.tokens_T.device))
                 else:
-                    piece, index = held[token]
-                    states.append(piece.states[name][index])
+                    chunk, index = cached[token]
+                    states.append(chunk.states[name][index])
             return torch.stack(states)
 
         def write(name: StateName, states: Tensor) -> None:
@@ -60,36 +64,39 @@ class PassContext:
 
     def all_hidden(self, own_TW: Tensor) -> Tensor:
         """For every row of the key table."""
-        return _join([piece.hidden_TW for piece in self._pieces], own_TW)
+        return _append_to([chunk.hidden_TW for chunk in self._chunks], own_TW)
 
 
-class Piece:
-    """Its outputs are handed on as leaves, whose gradients `backward` later sends through its graph."""
+class PrefixChunk:
+    """Lets many micro-batches share one forward and one backward pass over a stretch of their prefix.
 
-    def __init__(self, context: PassContext, hidden_TW: Tensor, others: list[Tensor]) -> None:
-        """`others` are outputs that nothing reads. They get a gradient of zero."""
+    They read its outputs as leaves, whose summed gradients `backward` later sends through its graph.
+    """
+
+    def __init__(self, context: PassContext, hidden_TW: Tensor, unused_outputs: list[Tensor]) -> None:
+        """`unused_outputs` get a gradient of zero."""
         self.routes_TB = context.inputs.routes_TB
         self.state_rows = context.state_rows
-        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._outputs_and_leaves: list[tuple[Tensor, Tensor]] = []
         self.hidden_TW = self._leaf(hidden_TW)
         self.keys_and_values = {
             layer: (self._leaf(key), self._leaf(value))
             for layer, (key, value) in context.keys_and_values.items()
         }
         self.states = {name: self._leaf(states) for name, states in context.states.items()}
-        for output in others:
+        for output in unused_outputs:
             self._leaf(output)
         # Under activation checkpointing the graph holds the context, so this would be a cycle.
         context.keys_and_values.clear()
         context.states.clear()
 
     def backward(self) -> None:
-        outputs = [output for output, _ in self._pairs]
+        outputs = [output for output, _ in self._outputs_and_leaves]
         gradients = [
             torch.zeros_like(output) if leaf.grad is None else leaf.grad.to(output.dtype)
-            for output, leaf in self._pairs
+            for output, leaf in self._outputs_and_leaves
         ]
-        self._pairs.clear()
+        self._outputs_and_leaves.clear()
         self.keys_and_values.clear()
         self.states.clear()
         if outputs:
@@ -100,9 +107,9 @@ class Piece:
             return output
         leaf = output.detach().requires_grad_()
         leaf.grad_dtype = torch.float32  # the gradients of many micro-batches add up in it
-        self._pairs.append((output, leaf))
+        self._outputs_and_leaves.append((output, leaf))
         return leaf
 
 
-def _join(held: list[Tensor], own: Tensor) -> Tensor:
-    return torch.cat([*held, own]) if held else own
+def _append_to(cached: list[Tensor], own: Tensor) -> Tensor:
+    return torch.cat([*cached, own]) if cached else own

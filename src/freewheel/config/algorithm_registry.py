@@ -1,0 +1,58 @@
+"""The built-in objectives and advantages. A line in one of these tables is all that registers a new one.
+
+Recipes are checked against the tables, and the trainer finds the functions through them. A function is given
+by its import path, because it needs torch and the process that reads recipes never imports that.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ObjectiveSpec:
+    """What a recipe's checks and a step's plan must know of an objective, without importing it."""
+
+    function: str
+    """`module:name` of an `algorithms.objectives.Objective`."""
+    keys: tuple[str, ...] = ()
+    """The keys of `[algorithm]` that it reads. Setting one for an objective that doesn't is refused."""
+    is_decoupled: bool = False
+    """Its ratio is taken to a proximal policy, and the rest of the ratio to the sampler becomes a weight."""
+    zero_on_ties: bool = False
+    """An advantage of zero gives it no gradient, so such episodes need no pass."""
+
+
+@dataclass(frozen=True)
+class AdvantageSpec:
+    """Likewise for an advantage."""
+
+    function: str | None
+    """`module:name` of an `algorithms.advantages.GroupAdvantage`. None for those that use a critic, which
+    `trainer/advantages.py` computes."""
+    keys: tuple[str, ...] = ()
+    whitens: bool = False
+    """The function's results are then whitened over the batch's action tokens."""
+    zero_on_ties: bool = False
+    """The function gives zeros for a group whose rewards are all equal."""
+
+
+_CLIPPED = "freewheel.algorithms.objectives:clipped"
+_CLIP_KEYS = ("clip_low", "clip_high")
+
+OBJECTIVES = {
+    "clipped": ObjectiveSpec(_CLIPPED, _CLIP_KEYS, zero_on_ties=True),
+    "unclipped": ObjectiveSpec("freewheel.algorithms.objectives:unclipped", zero_on_ties=True),
+    "decoupled": ObjectiveSpec(_CLIPPED, _CLIP_KEYS, is_decoupled=True, zero_on_ties=True),
+    "ewma": ObjectiveSpec(_CLIPPED, (*_CLIP_KEYS, "ewma_beta"), is_decoupled=True, zero_on_ties=True),
+    "gspo": ObjectiveSpec("freewheel.algorithms.objectives:gspo", _CLIP_KEYS, zero_on_ties=True),
+    "cispo": ObjectiveSpec("freewheel.algorithms.objectives:cispo", ("cispo_cap",), zero_on_ties=True),
+}
+
+ADVANTAGES = {
+    "group": AdvantageSpec("freewheel.algorithms.advantages:group", ("divide_by_std",), zero_on_ties=True),
+    "leave-one-out": AdvantageSpec(
+        "freewheel.algorithms.advantages:leave_one_out", ("divide_by_std",), zero_on_ties=True
+    ),
+    "reinforce++": AdvantageSpec("freewheel.algorithms.advantages:centered", whitens=True, zero_on_ties=True),
+    "gae": AdvantageSpec(None, ("gamma", "gae_lambda")),
+    "segment-value": AdvantageSpec(None),
+}
