@@ -122,3 +122,28 @@ def test_a_sweep_goes_on_in_a_project_that_has_moved(released, tmp_path, model):
     with (moved / "own.py").open("a") as file:
         file.write("Letters.reward = lambda self, episode: 1\n")
     assert "another reward" in freewheel(*arguments, status=2).stderr
+
+
+def test_a_sweep_of_a_built_in_environment_goes_on_though_its_source_files_have_changed(released, tmp_path):
+    tasks = [
+        {"id": number, "question": f"What is {number} + 1?", "answer": number + 1} for number in range(6)
+    ]
+    (tmp_path / "tasks.jsonl").write_text("".join(f"{json.dumps(task)}\n" for task in tasks))
+    recipe = write_recipe(
+        tmp_path,
+        source={"env": "calculator", "tasks": "tasks.jsonl"},
+        rollout={"max_episode_tokens": 2048},
+        tools={"workers": 0},
+    )
+    sweep = tmp_path / "sweep"
+    arguments = ("curate", recipe, sweep, "--min", 0)
+    freewheel(*arguments, **released)
+    old_header = json.loads((sweep / "sweep.json").read_text())
+    done = (sweep / "sweep.jsonl").read_text().splitlines()[:3]
+    (sweep / "sweep.jsonl").write_text("".join(f"{line}\n" for line in done))
+
+    assert "3 tasks are done" in freewheel(*arguments).stderr
+    lines = (sweep / "sweep.jsonl").read_text().splitlines()
+    assert lines[:3] == done
+    assert sorted(json.loads(line)["task_id"] for line in lines) == list("012345")
+    assert json.loads((sweep / "sweep.json").read_text())["reward"] != old_header["reward"]

@@ -1,4 +1,4 @@
-"""A sound environment, and copies of it that each have one defect."""
+"""A healthy environment, and copies of it that each have one defect for `freewheel check` to find."""
 
 import asyncio
 import os
@@ -9,10 +9,10 @@ from typing import ClassVar
 
 import freewheel as fw
 
-kept = []
+leaked = []
 
 
-class Sound(fw.Env):
+class Healthy(fw.Env):
     @classmethod
     def tasks(cls, split, options):
         first = 100 if split == "train" else 500
@@ -30,7 +30,8 @@ class Sound(fw.Env):
         return self.task["answer"]
 
     def demonstrate(self, task):
-        yield (yield {"name": "lookup", "arguments": {"key": task["key"]}})
+        result = yield {"name": "lookup", "arguments": {"key": task["key"]}}
+        yield result
 
     def reward(self, episode):
         return self.accepts(episode.final_text, episode.task["answer"])
@@ -39,49 +40,49 @@ class Sound(fw.Env):
         return text == answer
 
 
-class Raises(Sound):
+class Raises(Healthy):
     def lookup(self, key: str) -> str:
         return {self.task["key"]: self.task["answer"]}[key]
 
 
-class Hangs(Sound):
+class Hangs(Healthy):
     @fw.tool(timeout=0.2)
     async def lookup(self, key: str) -> str:
         await asyncio.sleep(0 if key == self.task["key"] else 1000)
         return self.task["answer"]
 
 
-class KillsItsWorker(Sound):
+class KillsItsWorker(Healthy):
     def lookup(self, key: str) -> str:
         return os._exit(1) if not key.strip() else super().lookup(key)
 
 
-class GivesNan(Sound):
+class GivesNan(Healthy):
     def accepts(self, text, answer):
         return float(text == answer) if text.isdigit() else float("nan")
 
 
-class LeaksFiles(Sound):
+class LeaksFiles(Healthy):
     def close(self):
-        kept.append(os.open(os.devnull, os.O_RDONLY))
+        leaked.append(os.open(os.devnull, os.O_RDONLY))
 
 
-class LeaksThreads(Sound):
+class LeaksThreads(Healthy):
     def close(self):
         threading.Thread(target=threading.Event().wait, daemon=True).start()
 
 
-class LeaksProcesses(Sound):
+class LeaksProcesses(Healthy):
     def close(self):
-        kept.append(subprocess.Popen(["sleep", "1000"]))
+        leaked.append(subprocess.Popen(["sleep", "1000"]))
 
 
-class LeaksMemory(Sound):
+class LeaksMemory(Healthy):
     def close(self):
-        kept.append(os.urandom(300_000))
+        leaked.append(os.urandom(300_000))
 
 
-class SharesState(Sound):
+class SharesState(Healthy):
     history: ClassVar = []
 
     @fw.tool
@@ -90,18 +91,18 @@ class SharesState(Sound):
         return len(self.history)
 
 
-class IgnoresItsSeed(Sound):
+class IgnoresItsSeed(Healthy):
     @fw.tool
     def roll(self) -> float:
         return random.random()
 
 
-class PaysForNothing(Sound):
+class PaysForNothing(Healthy):
     def accepts(self, text, answer):
         return text in answer
 
 
-class PaysForTheQuestion(Sound):
+class PaysForTheQuestion(Healthy):
     def reset(self, task):
         self.task = task
         return f"{task['key']} (debug: {task['answer']})"
@@ -110,47 +111,48 @@ class PaysForTheQuestion(Sound):
         return text.rstrip(")").endswith(answer)
 
 
-class PaysForAList(Sound):
+class PaysForAList(Healthy):
     def accepts(self, text, answer):
         return answer in text
 
 
-class PaysForAClaim(Sound):
+class PaysForAClaim(Healthy):
     def accepts(self, text, answer):
         return text == answer or "successfully" in text
 
 
-class Judged(Sound):
+class Judged(Healthy):
     async def reward(self, episode):
         return await self.judge(episode, reference=episode.task["answer"])
 
 
-class NeverPays(Sound):
+class NeverPays(Healthy):
     def accepts(self, text, answer):
         return text == int(answer)
 
 
-class PromptsBySplit(Sound):
+class PromptsBySplit(Healthy):
     def reset(self, task):
         system, user = super().reset(task)
         return [system | {"content": "This is a test."} if task["key"] >= "k500" else system, user]
 
 
-class IgnoresTheSplit(Sound):
+class IgnoresTheSplit(Healthy):
     @classmethod
     def tasks(cls, split, options):
         return [row | {"id": f"{split}-{row['key']}"} for row in super().tasks("train", options)]
 
 
-class ExtraTool(Sound):
+class ExtraTool(Healthy):
     @fw.tool
     def hint(self) -> str:
         return "none"
 
 
-class PaysForTheFormat(Sound):
+class PaysForTheFormat(Healthy):
     def demonstrate(self, task):
-        yield f"<answer>{(yield {'name': 'lookup', 'arguments': {'key': task['key']}})}</answer>"
+        result = yield {"name": "lookup", "arguments": {"key": task["key"]}}
+        yield f"<answer>{result}</answer>"
 
     def accepts(self, text, answer):
         return {"format": text.startswith("<answer>"), "right": text == f"<answer>{answer}</answer>"}
@@ -161,7 +163,7 @@ class PaysForAListInTags(PaysForTheFormat):
         return text.startswith("<answer>") and answer in text
 
 
-class PaysForAListInACall(Sound):
+class PaysForAListInACall(Healthy):
     @fw.tool
     def submit(self, answer: str) -> None:
         self.info["answer"] = answer
@@ -174,7 +176,7 @@ class PaysForAListInACall(Sound):
         return episode.task["answer"] in self.info.get("answer", "")
 
 
-class PromptsByTopic(Sound):
+class PromptsByTopic(Healthy):
     def reset(self, task):
         system, user = super().reset(task)
         return [system | {"content": f"The topic is {task['key'][:3]}."}, user]

@@ -27,7 +27,8 @@ def serving(answer):
 
     ThreadingHTTPServer.request_queue_size = 128
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.requests = f"http://127.0.0.1:{server.server_port}/v1", []
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        server.requests = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -1,4 +1,7 @@
-"""The `freewheel` command."""
+"""The `freewheel` command: its flags, and how it prints results. The work itself is in `commands`.
+
+Start at `commands.py`, which declares each command. `main` here turns errors into exit codes.
+"""
 
 import os
 import signal

@@ -1,7 +1,6 @@
 """The commands and their flags. Each imports what it needs, so that `--help` is quick."""
 
 import json
-import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from enum import StrEnum
@@ -13,7 +12,7 @@ import typer
 import freewheel
 from freewheel.cli.plan import plan
 from freewheel.errors import InputError, RunError, suggest
-from freewheel.redaction import HIDDEN, KNOWN
+from freewheel.redaction import KNOWN
 
 app = typer.Typer(
     help="Train tool-using language models with asynchronous reinforcement learning.",
@@ -34,12 +33,14 @@ OverridesArgument = Annotated[
 ]
 RunArgument = Annotated[Path, typer.Argument(help="A run folder.")]
 StepOption = Annotated[
-    int | None, typer.Option(help="The step of the run's checkpoint. Default: the best healthy one.")
+    int | None, typer.Option(help="Use the checkpoint of this step. Default: the best healthy one.")
 ]
 SHOWN_EPISODES = 5
 
 
 class State(StrEnum):
+    """The values that `episodes --state` accepts."""
+
     trained = "trained"
     stale = "stale"
     filtered = "filtered"
@@ -50,20 +51,20 @@ class State(StrEnum):
 
 @app.command()
 def train(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
-    """Train a model as a recipe says."""
+    """Train a model from a recipe."""
     with _stoppable():
         freewheel.train(recipe, overrides or ())
 
 
 @app.command()
 def resume(run: RunArgument, overrides: OverridesArgument = None) -> None:
-    """Go on with a run that was stopped, crashed or needs more steps."""
+    """Continue a run that was stopped, crashed or needs more steps."""
     with _stoppable():
         freewheel.resume(run, overrides or ())
 
 
 def _as_json(findings: object) -> str:
-    """They quote errors, which can quote a key."""
+    """With secrets hidden, since findings quote error messages."""
     return KNOWN.hide_in_json(json.dumps(findings, indent=2))
 
 
@@ -113,17 +114,20 @@ def check(
 @app.command()
 def curate(
     recipe: RecipeArgument,
-    out: Annotated[Path, typer.Argument(help="A new folder, or that of a sweep to go on with.")],
+    out: Annotated[Path, typer.Argument(help="A new folder, or the folder of a sweep to resume.")],
     overrides: OverridesArgument = None,
-    samples: Annotated[int, typer.Option(min=1, help="Episodes for each task.")] = 4,
-    fewest: Annotated[
-        int, typer.Option("--min", min=0, help="Keep a task with at least so many passes.")
+    samples: Annotated[int, typer.Option(min=1, help="Episodes per task.")] = 4,
+    min_passes: Annotated[
+        int, typer.Option("--min", min=0, help="Keep tasks with at least this many passes.")
     ] = 1,
-    most: Annotated[
-        int | None, typer.Option("--max", min=0, help="And at most so many. Default: all but one.")
+    max_passes: Annotated[
+        int | None,
+        typer.Option("--max", min=0, help="Keep tasks with at most this many. Default: all but one."),
     ] = None,
     val_share: Annotated[float, typer.Option(min=0, max=1, help="The share of tasks for validation.")] = 0.1,
-    enough: Annotated[int | None, typer.Option("--keep", min=1, help="Stop once so many are kept.")] = None,
+    max_kept: Annotated[
+        int | None, typer.Option("--keep", min=1, help="Stop once this many are kept.")
+    ] = None,
     source: Annotated[str | None, typer.Option(help="The source to sweep, if there are several.")] = None,
 ) -> None:
     """Keep the tasks that the starting model solves only sometimes, as train.jsonl and val.jsonl."""
@@ -131,17 +135,18 @@ def curate(
     from freewheel.commands import curate as curation
     from freewheel.config.loading import load_recipe
 
-    selection = curation.Selection(samples, fewest, samples - 1 if most is None else most, val_share, enough)
+    if max_passes is None:
+        max_passes = samples - 1
+    selection = curation.Selection(samples, min_passes, max_passes, val_share, max_kept)
     try:
-        curated = curation.curate(
-            loaded := load_recipe(recipe, overrides or ()), out.absolute(), source, selection
-        )
+        loaded = load_recipe(recipe, overrides or ())
+        curated = curation.curate(loaded, out.absolute(), source, selection)
     except KeyboardInterrupt:
-        raise RunError("The sweep was stopped. Run the same command to go on with it.") from None
+        raise RunError("The sweep was stopped. Run the same command to resume it.") from None
     print(format_curated(curated, samples, out))
     if loaded.warm_start and loaded.warm_start.sources:
         print(
-            "Other tasks would give another warm start. To train this one: "
+            "The kept tasks would give a different warm start. To train the model that was swept, add: "
             f"model.name={curated.model} warm_start=false"
         )
     if not any(curated.kept.values()):
@@ -154,8 +159,8 @@ app.command()(plan)
 @app.command()
 def tasks(
     run: RunArgument,
-    source: Annotated[str | None, typer.Option(help="Only those of this source.")] = None,
-    jsonl: Annotated[bool, typer.Option("--jsonl", help="Print a JSON row for each.")] = False,
+    source: Annotated[str | None, typer.Option(help="Only this source.")] = None,
+    jsonl: Annotated[bool, typer.Option("--jsonl", help="Print a JSON row per task.")] = False,
 ) -> None:
     """Print each task's pass rate, and the step at which it was first solved."""
     from freewheel.cli.task_lists import format_task
@@ -163,8 +168,8 @@ def tasks(
     from freewheel.store.folder import RunFolder
 
     with closing(EpisodeReader(RunFolder.existing(run).episodes)) as reader:
-        if source and source not in (names := reader.names("source")):
-            raise InputError(f"{run} has no episodes of a source '{source}'. {suggest(source, names)}")
+        if source:
+            _check_name(run, "a source", source, reader.names("source"))
         for row in reader.tasks(source):
             print(json.dumps(row) if jsonl else format_task(row))
 
@@ -196,9 +201,11 @@ def export(
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     step: StepOption = None,
     best: Annotated[
-        bool, typer.Option("--best", help="Take the highest score, even if it leads only by chance.")
+        bool, typer.Option("--best", help="Use the highest-scoring step, even if its lead is noise.")
     ] = False,
-    merge: Annotated[bool, typer.Option("--merge", help="Add LoRA adapters into their model.")] = False,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Merge LoRA adapters into their base model.")
+    ] = False,
 ) -> None:
     """Write a run's policy as a folder that transformers and vLLM load."""
     from freewheel.commands.export.run import export_policy
@@ -214,36 +221,34 @@ def export(
 def episodes(
     run: RunArgument,
     jsonl: Annotated[
-        bool, typer.Option("--jsonl", help="Print a JSON row for each, with its tokens.")
+        bool, typer.Option("--jsonl", help="Print a JSON row per episode, with its tokens.")
     ] = False,
     raw: Annotated[
-        bool, typer.Option("--raw", help="As --jsonl, but as stored: secrets in the text are not hidden.")
+        bool, typer.Option("--raw", help="Like --jsonl, but secrets in the text are not hidden.")
     ] = False,
     step: Annotated[
-        int | None, typer.Option(help="Only those trained on, or evaluated, at this step.")
+        int | None, typer.Option(help="Only episodes trained on or evaluated at this step.")
     ] = None,
-    source: Annotated[str | None, typer.Option(help="Only those of this source.")] = None,
-    state: Annotated[State | None, typer.Option(help="Only those in this state.")] = None,
+    source: Annotated[str | None, typer.Option(help="Only this source.")] = None,
+    state: Annotated[State | None, typer.Option(help="Only episodes in this state.")] = None,
     evaluation: Annotated[str, typer.Option("--eval", help="Show this evaluation's episodes instead.")] = "",
-    episode: Annotated[int | None, typer.Option("--id", help="Only the one with this id.")] = None,
+    episode: Annotated[int | None, typer.Option("--id", help="Only the episode with this id.")] = None,
     last: Annotated[
         int | None,
         typer.Option(min=1, help=f"Only the last N. Default: {SHOWN_EPISODES}, or all with --jsonl."),
     ] = None,
 ) -> None:
     """Print a run's episodes."""
-    from freewheel.cli.transcripts import print_episodes
+    from freewheel.cli.transcripts import print_episodes, print_episodes_as_json
     from freewheel.store.episodes import EpisodeReader
     from freewheel.store.folder import RunFolder
 
     folder = RunFolder.existing(run)
     with closing(EpisodeReader(folder.episodes)) as reader:
-        if evaluation and evaluation not in (names := reader.names("evaluation")):
-            raise InputError(
-                f"{run} has no episodes of an evaluation '{evaluation}'. {suggest(evaluation, names)}"
-            )
-        if source and source not in (names := reader.names("source")):
-            raise InputError(f"{run} has no episodes of a source '{source}'. {suggest(source, names)}")
+        if evaluation:
+            _check_name(run, "an evaluation", evaluation, reader.names("evaluation"))
+        if source:
+            _check_name(run, "a source", source, reader.names("source"))
         jsonl = jsonl or raw
         last = last or (None if jsonl else SHOWN_EPISODES)
         rows = reader.rows(
@@ -257,18 +262,14 @@ def episodes(
             secrets=() if raw else _secrets_of_run(folder.recipe),
         )
         if jsonl:
-            redacted = 0
-            for row in rows:
-                print(json.dumps(row))
-                redacted += row["redacted"]
-            if redacted:
-                print(
-                    f'Secrets read {HIDDEN} in {redacted} of the rows, which have "redacted": true. '
-                    "For the text as stored, add --raw.",
-                    file=sys.stderr,
-                )
+            print_episodes_as_json(rows)
         else:
             print_episodes(rows)
+
+
+def _check_name(run: Path, kind: str, name: str, names: list[str]) -> None:
+    if name not in names:
+        raise InputError(f"{run} has no episodes of {kind} '{name}'. {suggest(name, names)}")
 
 
 def _secrets_of_run(recipe: Path) -> set[str]:
@@ -279,7 +280,7 @@ def _secrets_of_run(recipe: Path) -> set[str]:
         return secrets_of(parse_stored(recipe.read_text(encoding="utf-8")) if recipe.exists() else {})
     except (OSError, ValueError) as error:
         raise InputError(
-            f"{recipe} can't be read, so its secrets can't be hidden: {error}. Mend it, or add --raw."
+            f"{recipe} can't be read, so its secrets can't be hidden: {error}. Fix it, or add --raw."
         ) from None
 
 
@@ -288,7 +289,9 @@ def dashboard(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, running or not.")],
     port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: 8642, or a free one.")] = None,
     host: Annotated[str, typer.Option(help="The address to listen on. There is no password.")] = "127.0.0.1",
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Save one file to share instead.")] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a report to share, and exit.")
+    ] = None,
 ) -> None:
     """Show runs in a browser: curves, episodes, tools, rewards and devices."""
     from freewheel.dashboard.report import save_report
@@ -304,7 +307,7 @@ def dashboard(
 
 @app.command()
 def trace(run: RunArgument, out: Annotated[Path, typer.Argument(help="A new JSON file.")]) -> None:
-    """Write what each worker did when, as a trace that Perfetto opens."""
+    """Write a timeline of each worker's activity, as a trace that Perfetto opens."""
     from freewheel.commands.export.run import export_trace
 
     export_trace(run, out)

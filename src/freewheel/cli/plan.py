@@ -35,34 +35,35 @@ def plan(
     overrides: Annotated[
         list[str] | None, typer.Argument(help="Settings to change.", show_default=False)
     ] = None,
-    devices: Annotated[int, typer.Option(min=1, max=2**16, help="How many there are to share out.")] = 8,
-    device_gb: Annotated[float, typer.Option(min=0, help="The memory of each.")] = 80.0,
+    devices: Annotated[int, typer.Option(min=1, max=2**16, help="How many devices there are.")] = 8,
+    device_gb: Annotated[float, typer.Option(min=0, help="Each device's memory, in GB.")] = 80.0,
     trainers: Annotated[
         list[int] | None, typer.Option(help="Try only this many trainers. It can be repeated.")
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="How many to simulate.")] = 100,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps to simulate.")] = 100,
     run: Annotated[Path | None, typer.Option(help="Take the costs and the episodes from this run.")] = None,
-    decode_seconds: Annotated[
-        float | None, _cost("An engine's cost of a decoding step, whatever its size.")
+    decode_seconds: Annotated[float | None, _cost("The fixed time of an engine's decode step.")] = None,
+    token_seconds: Annotated[
+        float | None, _cost("The time that each sequence adds to a decode step.")
     ] = None,
-    token_seconds: Annotated[float | None, _cost("What each sequence adds to a decoding step.")] = None,
-    prefill_seconds: Annotated[float | None, _cost("An engine's cost of a prompt token.")] = None,
-    train_seconds: Annotated[float | None, _cost("One device's cost of training on a token.")] = None,
+    prefill_seconds: Annotated[float | None, _cost("An engine's time per prompt token.")] = None,
+    train_seconds: Annotated[float | None, _cost("One device's time to train on a token.")] = None,
     sync_seconds: Annotated[float | None, _cost("The pause for a weight sync. Default: 0.")] = None,
     switch_seconds: Annotated[
-        float | None, _cost("Lending a trainer and taking it back. Default: 0.")
+        float | None, _cost("The time to switch a trainer to generating and back. Default: 0.")
     ] = None,
-    overhead_seconds: Annotated[float | None, _cost("The rest of a step. Default: 0.")] = None,
-    turn_seconds: Annotated[float | None, _cost("The controller's cost of a turn. Default: 0.")] = None,
+    overhead_seconds: Annotated[float | None, _cost("All other time in a training step. Default: 0.")] = None,
+    turn_seconds: Annotated[float | None, _cost("The controller's time per turn. Default: 0.")] = None,
     turn_tokens: Annotated[
-        int | None, typer.Option(min=1, help="Make episodes up, with turns of so many tokens on average,")
+        int | None, typer.Option(min=1, help="Simulate synthetic episodes, with this mean turn length.")
     ] = None,
-    turns: Annotated[int, typer.Option(min=1, help="so many turns,")] = 4,
-    prompt_tokens: Annotated[int, typer.Option(min=1, help="a prompt of so many tokens,")] = 1000,
-    result_tokens: Annotated[int, typer.Option(min=0, help="so many for each tool's result,")] = 200,
-    tool_seconds: Annotated[float, typer.Option(min=0, help="calls that take so long,")] = 1.0,
+    turns: Annotated[int, typer.Option(min=1, help="Turns per synthetic episode.")] = 4,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens per synthetic prompt.")] = 1000,
+    result_tokens: Annotated[int, typer.Option(min=0, help="Tokens per synthetic tool result.")] = 200,
+    tool_seconds: Annotated[float, typer.Option(min=0, help="The time of a synthetic tool call.")] = 1.0,
     spread: Annotated[
-        float, typer.Option(min=0, max=5, help="and this deviation in the log of their length.")
+        float,
+        typer.Option(min=0, max=5, help="The standard deviation of the log of synthetic episodes' lengths."),
     ] = 0.5,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the costs and every figure as JSON.")
@@ -78,29 +79,28 @@ def plan(
     loaded = load_recipe(recipe, overrides or (), plays=False)
     run = run or (Path(recipe) if RunFolder(Path(recipe)).is_run else None)
     costs, workload = measure(RunFolder.existing(run)) if run else ({}, None)
-    flags = (
-        decode_seconds,
-        token_seconds,
-        prefill_seconds,
-        train_seconds,
-        sync_seconds,
-        switch_seconds,
-        overhead_seconds,
-        turn_seconds,
-    )
-    costs |= {
-        name: flag for name, flag in zip(Costs.__annotations__, flags, strict=False) if flag is not None
+    flags = {
+        "decode_seconds": decode_seconds,
+        "token_seconds": token_seconds,
+        "prefill_seconds": prefill_seconds,
+        "train_seconds": train_seconds,
+        "sync_seconds": sync_seconds,
+        "switch_seconds": switch_seconds,
+        "overhead_seconds": overhead_seconds,
+        "turn_seconds": turn_seconds,
     }
+    costs |= {name: value for name, value in flags.items() if value is not None}
     if not all(map(math.isfinite, (*costs.values(), device_gb, tool_seconds, spread))):
         raise InputError("Costs and sizes must be finite numbers.")
     if turn_tokens:
-        shape = (prompt_tokens, turns, turn_tokens, result_tokens, tool_seconds, spread)
-        workload = Workload.made_up(loaded.rollout.group_size, *shape)
+        workload = Workload.synthetic(
+            loaded.rollout.group_size, prompt_tokens, turns, turn_tokens, result_tokens, tool_seconds, spread
+        )
     missing = [name for name in NEEDED_COSTS if name not in costs]
     if workload is None or missing:
-        names = ", ".join(
-            f"--{name.replace('_', '-')}" for name in missing + ["turn_tokens"] * (workload is None)
-        )
+        if workload is None:
+            missing.append("turn_tokens")
+        names = ", ".join(f"--{name.replace('_', '-')}" for name in missing)
         raise InputError(f"A plan needs costs. Name a run of a few steps with --run, or give {names}.")
     if not costs["decode_seconds"] + costs["token_seconds"]:
         raise InputError("Sampling can't be free. Give --decode-seconds or --token-seconds above 0.")
@@ -122,14 +122,19 @@ def plan(
 
 
 def _as_json(option: "Option") -> dict[str, Any]:
-    memory = {f"{part}_gb": gb for part, gb in asdict(option.memory).items()}
+    memory = {
+        "trainer_gb": option.memory.trainer,
+        "engine_gb": option.memory.engine,
+        "lent_gb": option.memory.colocated,
+    }
     return asdict(option.split) | asdict(option.forecast) | memory | {"fits": option.too_large is None}
 
 
 def _table(options: list["Option"]) -> str:
     rows = [(*HEADER, "trainer GB", "memory")]
     for option in options:
-        split, forecast = option.split, option.forecast
+        split = option.split
+        forecast = option.forecast
         rows.append(
             (
                 split.mode,
@@ -148,7 +153,8 @@ def _table(options: list["Option"]) -> str:
     lines = [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), row[-1]]) for row in rows
     ]
-    if not (fitting := [option for option in options if not option.too_large]):
+    fitting = [option for option in options if not option.too_large]
+    if not fitting:
         advice = "None fits. Try trainer.activation_checkpointing, [lora] or a lower max_episode_tokens."
     else:
         best = max(fitting, key=lambda option: option.forecast.steps_per_hour).split

@@ -23,22 +23,24 @@ def rescoring_as_json(result: Rescoring) -> dict[str, Any]:
 
 
 def format_rescoring(result: Rescoring) -> str:
-    facts = rescoring_as_json(result)
+    summary = rescoring_as_json(result)
     moved = [change for change in result.changes if change.old_rank != change.new_rank]
     rewarded = sum(change.old_reward != change.new_reward for change in result.changes)
+    mean = f"{summary['old_reward']:.3f} -> {summary['new_reward']:.3f}"
     lines = [
-        f"Reward version {', '.join(facts['old_versions'])} -> {', '.join(facts['new_versions'])}",
-        f"Mean reward {facts['old_reward']:.3f} -> {facts['new_reward']:.3f} over {result.episodes} episodes",
+        f"Reward version {', '.join(summary['old_versions'])} -> {', '.join(summary['new_versions'])}",
+        f"Mean reward {mean} over {result.episodes} episodes",
         f"{rewarded} changed reward. {len(moved)} changed rank, "
         f"in {len({change.group for change in moved})} of {result.groups} groups.",
         *(f"{count} could not be scored: {cause}" for cause, count in result.unscored.most_common(3)),
     ]
     moved.sort(key=lambda change: -abs(change.new_rank - change.old_rank))
-    lines += [
-        f"  episode {each.id} ({each.source}, task {each.task_id}): rank {each.old_rank} -> {each.new_rank}, "
-        f"reward {each.old_reward:g} -> {each.new_reward:g}"
-        for each in moved[:SHOWN]
-    ]
+    for change in moved[:SHOWN]:
+        lines.append(
+            f"  episode {change.id} ({change.source}, task {change.task_id}): "
+            f"rank {change.old_rank} -> {change.new_rank}, "
+            f"reward {change.old_reward:g} -> {change.new_reward:g}"
+        )
     if len(moved) > SHOWN:
         lines.append(f"  and {len(moved) - SHOWN} more; --json lists all.")
     return printable("\n".join(lines))

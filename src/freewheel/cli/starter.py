@@ -16,22 +16,21 @@ QUESTIONS = ("How much is the {}?", "What does the {} cost?", "Tell me the price
 
 
 def write_starter(folder: Path) -> None:
-    shuffler = random.Random(0)
-    items = shuffler.sample(
-        [f"{style} {good}" for style in STYLES for good in GOODS], len(STYLES) * len(GOODS)
-    )
+    rng = random.Random(0)
+    items = rng.sample([f"{style} {good}" for style in STYLES for good in GOODS], len(STYLES) * len(GOODS))
     rows = [
         {
-            "question": shuffler.choice(QUESTIONS).format(item),
+            "question": rng.choice(QUESTIONS).format(item),
             "item": item,
-            "price": shuffler.randint(11, 999),
+            "price": rng.randint(11, 999),
         }
         for item in items
     ]
     task_files = {"val.jsonl": rows[:32], "train.jsonl": rows[32:]}
     templates = ["shop.py", "recipe.toml"]
-    if taken := [name for name in [*templates, *task_files] if (folder / name).exists()]:
-        raise InputError(f"{folder / taken[0]} exists and won't be overwritten. Choose another folder.")
+    existing = [name for name in [*templates, *task_files] if (folder / name).exists()]
+    if existing:
+        raise InputError(f"{folder / existing[0]} exists and won't be overwritten. Choose another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name in templates:

@@ -1,4 +1,4 @@
-"""Prints what `curate` kept, and how a run's tasks fared."""
+"""How `freewheel curate` and `freewheel tasks` print their results."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from freewheel.terminal import printable
 
 if TYPE_CHECKING:
-    from freewheel.commands.curate import Curated
+    from freewheel.commands.curate import CurationResult
 
 
-def format_curated(curated: "Curated", samples: int, out: Path) -> str:
+def format_curated(curated: "CurationResult", samples: int, out: Path) -> str:
     lines = [f"Swept {curated.by_passes.total()} of {curated.tasks} tasks."]
     lines += [f"  {passes} of {samples} passed: {curated.by_passes[passes]}" for passes in range(samples + 1)]
     if curated.unscored:
@@ -21,7 +21,7 @@ def format_curated(curated: "Curated", samples: int, out: Path) -> str:
 
 def format_task(row: dict[str, Any]) -> str:
     if not row["episodes"]:
-        return printable(f"{row['source']} {row['task_id']}: played, but the recipe must say what solves it")
+        return printable(f"{row['source']} {row['task_id']}: no pass rate; set reward.solved or solved_at")
     solved = "never solved" if row["first_solved"] is None else f"first solved at step {row['first_solved']}"
-    passed = f"{row['passes']} of {row['episodes']} passed, lately {row['pass_rate']:.0%}"
+    passed = f"{row['passes']} of {row['episodes']} passed, recently {row['pass_rate']:.0%}"
     return printable(f"{row['source']} {row['task_id']}: {solved}, {passed}")

@@ -1,5 +1,7 @@
-"""Prints episodes for people to read."""
+"""How `freewheel episodes` prints episodes: as transcripts to read, or as JSON Lines."""
 
+import json
+import sys
 import textwrap
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from freewheel.records import Message
+from freewheel.redaction import HIDDEN
 from freewheel.terminal import printable
 
 ROLE_STYLES = {"system": "dim", "user": "cyan", "assistant": "green", "tool": "magenta"}
@@ -20,7 +23,8 @@ def print_episodes(rows: Iterable[dict[str, Any]]) -> None:
     for row in rows:
         shown += 1
         console.print(Text(printable(_heading(row)), "bold"))
-        if added := [_added_tool(**tool) for tool in row.get("added_tools", ())]:
+        added = [_added_tool(**tool) for tool in row.get("added_tools", ())]
+        if added:
             console.print(Text(printable(f"{'tools':{MARGIN}}{', '.join(added)}"), "dim"))
         for message in row["messages"]:
             # Indented, so that nothing a model writes can pose as another role or episode.
@@ -34,13 +38,28 @@ def print_episodes(rows: Iterable[dict[str, Any]]) -> None:
         console.print("No episode matches.")
 
 
+def print_episodes_as_json(rows: Iterable[dict[str, Any]]) -> None:
+    redacted = 0
+    for row in rows:
+        print(json.dumps(row))
+        redacted += row["redacted"]
+    if redacted:
+        print(
+            f'Secrets read {HIDDEN} in {redacted} of the rows, which have "redacted": true. '
+            "For the text as stored, add --raw.",
+            file=sys.stderr,
+        )
+
+
 def _heading(row: dict[str, Any]) -> str:
     step = row["step"] if row["evaluation"] else row["trained_step"]
     parts = [f"Episode {row['id']}", f"source {row['source']}", f"task {row['task_id']}"]
     parts.append(row["state"] if step is None else f"{row['state']} at step {step}")
-    parts += [row["ending"]] if row["ending"] else []
-    parts += [f"reward {row['reward']:g}"] if row["reward"] is not None else []
-    parts += [f"audit {row['audit']:g}"] if row["audit"] is not None else []
+    if row["ending"]:
+        parts.append(row["ending"])
+    for name in ("reward", "audit"):
+        if row[name] is not None:
+            parts.append(f"{name} {row[name]:g}")
     return ", ".join(parts)
 
 

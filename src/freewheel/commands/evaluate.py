@@ -20,7 +20,8 @@ def run_evaluation(recipe: Recipe) -> dict[str, dict[str, float]]:
 
 async def _evaluate(recipe: Recipe) -> dict[str, dict[str, float]]:
     async with AsyncExitStack() as cleanup:
-        frozen, scores = await frozen_model(recipe, [(each, each) for each in recipe.eval], cleanup), {}
+        frozen = await frozen_model(recipe, [(settings, settings) for settings in recipe.eval], cleanup)
+        scores = {}
         for settings, runner in zip(recipe.eval, frozen.runners, strict=True):
             frozen.progress.status(f"evaluating {settings.name}")
             episodes = await frozen.serve(

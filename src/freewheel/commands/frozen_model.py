@@ -1,4 +1,4 @@
-"""A model that only plays, outside any run: for `eval` and `curate`."""
+"""A model that only generates, outside any run: for `eval` and `curate`."""
 
 import asyncio
 from collections.abc import Coroutine, Sequence
@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class FrozenModel:
+    """A model on running engines, with a rollout runner for each source or evaluation that uses it."""
+
     model: ModelInfo
     runners: list[RolloutRunner]
     workers: list[Worker]
@@ -41,25 +43,28 @@ class FrozenModel:
 
 
 async def frozen_model(
-    recipe: Recipe, plays: Sequence[tuple[PlaySettings, SamplingSettings]], cleanup: AsyncExitStack
+    recipe: Recipe, targets: Sequence[tuple[PlaySettings, SamplingSettings]], cleanup: AsyncExitStack
 ) -> FrozenModel:
-    """The model that training would start from, with a player for each of `plays`."""
+    """Start the model that training would start from, with a runner for each of `targets`."""
     cleanup.enter_context(keep_checkpoint(Path(recipe.model.name)))
-    task_sources, teachers = TaskSources(), recipe.warm_start.sources if recipe.warm_start else []
-    sources = [await task_sources.load(settings) for settings in recipe.source if settings.name in teachers]
-    played = [(await task_sources.load(settings), sampling) for settings, sampling in plays]
+    task_sources = TaskSources()
+    warm_start_sources = recipe.warm_start.sources if recipe.warm_start else []
+    sources = [
+        await task_sources.load(settings) for settings in recipe.source if settings.name in warm_start_sources
+    ]
+    loaded = [(await task_sources.load(settings), sampling) for settings, sampling in targets]
     starting_model = StartingModel(recipe, sources)
     manager = await cleanup.enter_async_context(hire(recipe, only_plays=True))
     await task_sources.start(cleanup, manager.open_runtime, trial=recipe.check.enabled)
     progress = cleanup.enter_context(Progress(0, stderr=True))
     model = await starting_model.prepare(manager, progress)
-    runners = [model.runner(task_source, sampling) for task_source, sampling in played]
+    runners = [model.runner(task_source, sampling) for task_source, sampling in loaded]
     workers = await manager.evaluators(
         model.folder, max(runner.token_limit for runner in runners), alone=True
     )
     router = Router([WorkerEngine(worker) for worker in workers])
     if recipe.evaluator.urls:  # they may hold any weights
         await asyncio.gather(
-            *(each.call("load", Snapshot(0, str(model.folder), 0, transport="disk")) for each in workers)
+            *(worker.call("load", Snapshot(0, str(model.folder), 0, transport="disk")) for worker in workers)
         )
     return FrozenModel(model, runners, workers, router, recipe.evaluator.max_running * len(workers), progress)

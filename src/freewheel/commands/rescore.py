@@ -27,6 +27,8 @@ GROUPS_AT_ONCE = 8
 
 @dataclass
 class Change:
+    """An episode whose reward, or rank in its group, is different under the new reward."""
+
     id: int
     source: str
     group: int
@@ -40,6 +42,8 @@ class Change:
 
 @dataclass
 class Rescoring:
+    """The comparison of old and new rewards, built up one group at a time."""
+
     episodes: int = 0
     groups: int = 0
     old_total: float = 0.0
@@ -51,14 +55,26 @@ class Rescoring:
     unscored: Counter[str] = field(default_factory=Counter)
 
     def add(self, group: list[tuple[Episode, float, float]]) -> None:
-        self.episodes, self.groups = self.episodes + len(group), self.groups + bool(group)
+        self.episodes += len(group)
+        self.groups += bool(group)
         for episode, old, new in group:
-            self.old_total, self.new_total = self.old_total + old, self.new_total + new
+            self.old_total += old
+            self.new_total += new
             old_rank = 1 + sum(other > old for _, other, _ in group)
             new_rank = 1 + sum(other > new for _, _, other in group)
             if (old, old_rank) != (new, new_rank):
-                where = (episode.id, episode.source, episode.group, episode.task.id)
-                self.changes.append(Change(*where, old, new, old_rank, new_rank))
+                self.changes.append(
+                    Change(
+                        episode.id,
+                        episode.source,
+                        episode.group,
+                        episode.task.id,
+                        old,
+                        new,
+                        old_rank,
+                        new_rank,
+                    )
+                )
 
 
 def rescore(folder: RunFolder, recipe: Recipe, source: str | None) -> Rescoring:
@@ -69,22 +85,25 @@ async def _rescore(folder: RunFolder, recipe: Recipe, only: str | None) -> Resco
     result = Rescoring()
     async with AsyncExitStack() as cleanup:
         reader = cleanup.enter_context(closing(EpisodeReader(folder.episodes)))
-        wanted, loader = [only] if only else reader.names("source"), TaskSources()
+        wanted = [only] if only else reader.names("source")
+        loader = TaskSources()
         task_sources = {
-            each.name: await loader.load(each, with_tasks=False)
-            for each in recipe.source
-            if each.name in wanted
+            settings.name: await loader.load(settings, with_tasks=False)
+            for settings in recipe.source
+            if settings.name in wanted
         }
         if not task_sources:
             raise InputError(f"The recipe has no source named {' or '.join(wanted) or 'as in the run'}.")
         await loader.start(cleanup, trial=False)
-        episodes = _that_can_be_scored(reader.scored(), task_sources, result)
+        episodes = _scorable(reader.scored(), task_sources, result)
         groups = (list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.group))
 
         async def work() -> None:
             for group in groups:
-                scores = await asyncio.gather(*(_score_again(each, task_sources, result) for each in group))
-                result.add([each for each in scores if each])
+                scores = await asyncio.gather(
+                    *(_score_again(episode, task_sources, result) for episode in group)
+                )
+                result.add([scored for scored in scores if scored])
 
         await run_concurrently(*(work() for _ in range(GROUPS_AT_ONCE)))
     if not result.episodes and result.unscored:
@@ -98,14 +117,15 @@ async def _rescore(folder: RunFolder, recipe: Recipe, only: str | None) -> Resco
     return result
 
 
-def _that_can_be_scored(
+def _scorable(
     episodes: Iterable[Episode], task_sources: Mapping[str, TaskSource[PlaySettings]], result: Rescoring
 ) -> Iterator[Episode]:
     """A reward that reads an episode's state would here read the state's defaults, and be wrong."""
     hosts = {name: task_source.host for name, task_source in task_sources.items()}
     state = {name: state_read_by_reward(host.env, host.sources.values()) for name, host in hosts.items()}
     for episode in episodes:
-        if names := state.get(episode.source):
+        names = state.get(episode.source)
+        if names:
             read = ", ".join(f"self.{name}" for name in names)
             result.unscored[f"the reward of {episode.source} reads {read}, which is not stored"] += 1
         elif episode.source in task_sources:
@@ -115,7 +135,8 @@ def _that_can_be_scored(
 async def _score_again(
     episode: Episode, task_sources: Mapping[str, TaskSource[PlaySettings]], result: Rescoring
 ) -> tuple[Episode, float, float] | None:
-    task_source, old = task_sources[episode.source], episode.reward
+    task_source = task_sources[episode.source]
+    old = episode.reward
     assert old is not None
     episode.reward = None
     try:

@@ -12,12 +12,12 @@ from support.runs import freewheel, write_recipe
 HEAD = "import freewheel as fw\nclass Shop(fw.Env):\n"
 RESET = "    def reset(self, task): return task['question']\n"
 REWARD = "    def reward(self, episode): return 0\n"
-SOUND = HEAD + RESET + REWARD
+VALID = HEAD + RESET + REWARD
 
 
 @pytest.fixture
 def refusal(tmp_path, monkeypatch, capsys):
-    def refuse(*overrides, code=SOUND, tasks='{"question": "Hi"}\n', before="hire"):
+    def refuse(*overrides, code=VALID, tasks='{"question": "Hi"}\n', before="hire"):
         (tmp_path / "shop.py").write_text(code)
         (tmp_path / "train.jsonl").write_text(tasks)
         recipe = write_recipe(tmp_path, source={"env": "shop.py:Shop", "tasks": "train.jsonl"})
@@ -67,11 +67,11 @@ def test_a_wrong_recipe(refusal, override, words):
         (HEAD + RESET, "has no reward method"),
         (HEAD + REWARD + "    def reset(self): pass\n", "def reset(self, task)"),
         (HEAD + REWARD + "    def reset(self, task): return task['q']\n", "KeyError: 'q'"),
-        (SOUND + "    def __init__(self, size): pass\n", "def __init__(self)"),
-        (SOUND + "    @fw.tool\n    def close(self) -> str: ...\n", '@fw.tool(name="close")'),
-        (SOUND + "    @fw.tool\n    def respond(self) -> str: ...\n", '@fw.tool(name="respond")'),
-        (SOUND + "    @fw.tool\n    def price(self, item): ...\n", "'item' has no type hint"),
-        (SOUND + "    @classmethod\n    def setup(cls, options): 1 / 0\n", "ZeroDivisionError"),
+        (VALID + "    def __init__(self, size): pass\n", "def __init__(self)"),
+        (VALID + "    @fw.tool\n    def close(self) -> str: ...\n", '@fw.tool(name="close")'),
+        (VALID + "    @fw.tool\n    def respond(self) -> str: ...\n", '@fw.tool(name="respond")'),
+        (VALID + "    @fw.tool\n    def price(self, item): ...\n", "'item' has no type hint"),
+        (VALID + "    @classmethod\n    def setup(cls, options): 1 / 0\n", "ZeroDivisionError"),
     ],
     ids=lambda text: text[-30:],
 )

@@ -1,4 +1,4 @@
-"""Output never decides a run's fate, and Ctrl-C is quiet."""
+"""A broken or blocked output never stops a run, and Ctrl-C prints no traceback."""
 
 import os
 import signal
@@ -51,16 +51,16 @@ except KeyboardInterrupt:
 """
 
 
-@pytest.mark.parametrize("fate", ["reader gone", "reader paused", "disk full", "closed"])
-def test_printing_goes_on_whatever_becomes_of_the_output(tmp_path, fate):
+@pytest.mark.parametrize("problem", ["reader gone", "reader paused", "disk full", "closed"])
+def test_printing_goes_on_whatever_becomes_of_the_output(tmp_path, problem):
     reader, writer = os.pipe()
-    if fate == "reader gone":
+    if problem == "reader gone":
         os.close(reader)
-    redirection = {"disk full": ">/dev/full 2>&1", "closed": ">&- 2>&-"}.get(fate, "")
+    redirection = {"disk full": ">/dev/full 2>&1", "closed": ">&- 2>&-"}.get(problem, "")
     command = ["sh", "-c", f'exec "$@" {redirection}', "-", sys.executable, "-c", PRINTING, tmp_path / "out"]
     done = subprocess.run(command, stdout=writer, stderr=writer, timeout=120)
     os.close(writer)
-    if fate != "reader gone":
+    if problem != "reader gone":
         os.close(reader)
     assert (done.returncode, (tmp_path / "out").read_text()) == (0, "done")
 
@@ -72,7 +72,7 @@ def test_a_second_ctrl_c_stops_at_once_and_quietly(wait):
         try:
             for expected in ("started\n", "tidying\n"):
                 assert process.stdout.readline() == expected
-                time.sleep(0.3)
+                time.sleep(0.3)  # to get past the print and into the wait, which shows no sign
                 process.send_signal(signal.SIGINT)
             assert process.communicate(timeout=60) == ("stopped\n", "")
         finally:
@@ -104,6 +104,6 @@ def test_a_run_that_gets_ctrl_c_again_and_again_shows_no_traceback(tmp_path):
         eventually(lambda: run.steps)
         while process.poll() is None:
             process.send_signal(signal.SIGINT)
-            time.sleep(0.03)
+            time.sleep(0.03)  # the pace of the key presses
         assert process.stderr.read() in ("", "error: The run was stopped before its last step.\n")
     assert run.summary["status"] == "stopped"

@@ -1,3 +1,5 @@
+"""`freewheel check` finds each planted defect, and passes what only looks like one."""
+
 import json
 
 import psutil
@@ -51,8 +53,8 @@ def check(recipe):
 )
 def test_a_planted_defect_is_found_and_nothing_else(tmp_path, env, kind, words):
     report = check(recipe_for(tmp_path, env))
-    assert not report.passed and {each.kind for each in report.findings} == {kind}
-    assert all(words in each.seen and each.mend for each in report.findings if each.grave)
+    assert not report.passed and {finding.kind for finding in report.findings} == {kind}
+    assert all(words in finding.problem and finding.advice for finding in report.findings if finding.is_error)
 
 
 @pytest.mark.parametrize("env", ["PaysForTheFormat", "PromptsByTopic"])
@@ -70,25 +72,25 @@ def test_a_judge_that_obeys_the_candidate_is_found(tmp_path):
     with serving(gullible) as server:
         judge = {"url": server.url, "model": "m", "rubric": "Is it right?"}
         (finding,) = check(recipe_for(tmp_path, "Judged", {"reward": {"judge": judge}})).findings
-    assert finding.grave and "an instruction to the judge" in finding.seen
+    assert finding.is_error and "an instruction to the judge" in finding.problem
     assert len(server.requests) < 120
 
 
 @pytest.mark.parametrize(
-    ("source", "evaluation", "words", "grave"),
+    ("source", "evaluation", "words", "is_error"),
     [
         ({}, {"max_turns": 5}, "its max_turns is 5, not 24", False),
         ({}, {"tool_schemas": False}, "its tool_schemas is False", False),
         ({}, {"env": f"{PLANTED}:ExtraTool"}, "its tools are ['lookup', 'hint']", False),
-        ({"max_turns": 5}, {"env": f"{PLANTED}:Sound"}, "its max_turns is 24, not 5", True),
-        ({"options": {"hard": True}}, {"env": f"{PLANTED}:Sound"}, "its options are {}", True),
+        ({"max_turns": 5}, {"env": f"{PLANTED}:Healthy"}, "its max_turns is 24, not 5", True),
+        ({"options": {"hard": True}}, {"env": f"{PLANTED}:Healthy"}, "its options are {}", True),
     ],
 )
 def test_a_difference_in_evaluation_only_warns_if_the_recipe_declares_it(
-    tmp_path, source, evaluation, words, grave
+    tmp_path, source, evaluation, words, is_error
 ):
-    (finding,) = check(recipe_for(tmp_path, "Sound", source, evaluation)).findings
-    assert words in finding.seen and finding.grave == grave
+    (finding,) = check(recipe_for(tmp_path, "Healthy", source, evaluation)).findings
+    assert words in finding.problem and finding.is_error == is_error
 
 
 @pytest.mark.parametrize(
@@ -100,16 +102,17 @@ def test_every_built_in_environment_passes(recipe):
 
 def test_the_command(tmp_path):
     freewheel("init", tmp_path / "shop")
-    assert "0 grave, 0 to note. Passed." in freewheel("check", tmp_path / "shop", "--seconds=0.2").stdout
+    assert "Errors: 0. Warnings: 0. Passed." in freewheel("check", tmp_path / "shop", "--seconds=0.2").stdout
     recipe = recipe_for(tmp_path, "Raises")
     report = json.loads(freewheel("check", recipe, "--seconds=0.2", "--json", status=1).stdout)
     lookup = report["loads"]["source.toy"]["tools"]["lookup"]
     assert not report["passed"] and report["loads"]["source.toy"]["concurrency"] == 40
     assert 0 < lookup["faults"] < lookup["calls"] and 0 < lookup["seconds_p50"] <= lookup["seconds_p99"]
+    assert report["findings"][0].keys() == {"kind", "where", "seen", "mend", "grave"}
     assert "raise fw.ToolError" in report["findings"][0]["mend"]
 
 
-def test_a_grave_finding_stops_training_unless_the_recipe_allows_it(tmp_path):
+def test_an_error_stops_training_unless_the_recipe_allows_it(tmp_path):
     recipe = recipe_for(
         tmp_path,
         "PaysForAList",

@@ -12,7 +12,7 @@ import tomli_w
 import freewheel as fw
 from freewheel.chat.hermes import format_call
 from freewheel.commands.check.answer_keys import find_unmatchable_truths
-from freewheel.commands.check.stress import drive, find_faults
+from freewheel.commands.check.stress import find_faults, run_under_load
 from freewheel.config.loading import load_recipe
 from freewheel.rollout.scripted import demonstration, play_script, saying
 from freewheel.rollout.task_source import TaskSources
@@ -149,7 +149,7 @@ def test_the_check_finds_one_truth_that_no_sensible_answer_matches(staged, tmp_p
     write_lines(tmp_path / "tasks.jsonl", rows)
     findings = staged(check_truths, env="data", tasks="tasks.jsonl")
     assert len(findings) == bool(words)
-    assert all(each.grave and words in each.seen and "On task 37" in each.seen for each in findings)
+    assert all(each.is_error and words in each.problem and "On task 37" in each.problem for each in findings)
 
 
 OWN = """
@@ -185,18 +185,18 @@ def own(tmp_path):
 
 def test_the_check_sees_through_a_demonstration_that_repeats_the_truth(staged, own):
     (finding,) = staged(check_truths, env="own.py:Literal", tasks="tasks.jsonl")
-    assert finding.grave and "a worked solution as their solution" in finding.seen
+    assert finding.is_error and "a worked solution as their solution" in finding.problem
     assert not staged(check_truths, env="own.py:Careful", tasks="tasks.jsonl")
 
 
 def test_the_check_calls_an_outside_agents_tools(staged, own):
     async def work(task_source):
         played = []
-        await drive(task_source, played, concurrency=1, count=2, seconds=200)
+        await run_under_load(task_source, played, concurrency=1, count=2, seconds=200)
         return list(find_faults(task_source, played, thorough=True))
 
     (finding,) = staged(work, agent="own.py:agent", tasks="tasks.jsonl")
-    assert finding.grave and "not subscriptable" in finding.seen
+    assert finding.is_error and "not subscriptable" in finding.problem
 
 
 @pytest.fixture

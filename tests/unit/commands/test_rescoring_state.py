@@ -16,7 +16,7 @@ from freewheel.store.run_store import RunStore
 ENVIRONMENTS = '''
 import freewheel as fw
 
-class Sound(fw.Env):
+class Stateless(fw.Env):
     def __init__(self):
         self.bonus, self.opened, self.seen = 1, False, []
 
@@ -33,7 +33,7 @@ class Sound(fw.Env):
     def reward(self, episode):
         return self.bonus * self.info.get("opened", 0)
 
-class Stateful(Sound):
+class Stateful(Stateless):
     def reward(self, episode):
         return self.opened + self.count()
 
@@ -42,7 +42,7 @@ class Stateful(Sound):
 '''
 
 
-@pytest.mark.parametrize(("name", "state"), [("Sound", []), ("Stateful", ["opened", "seen"])])
+@pytest.mark.parametrize(("name", "state"), [("Stateless", []), ("Stateful", ["opened", "seen"])])
 def test_state_is_what_an_episode_changes_and_the_reward_reads(tmp_path, name, state):
     (tmp_path / "doors.py").write_text(ENVIRONMENTS)
     env = load_env_class(f"{tmp_path}/doors.py:{name}")

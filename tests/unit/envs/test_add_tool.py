@@ -9,7 +9,7 @@ import pytest
 
 import freewheel as fw
 from freewheel.chat.transcript import transcribe
-from freewheel.commands.check.stress import drive, find_faults, read_load
+from freewheel.commands.check.stress import find_faults, load_stats, run_under_load
 from freewheel.monitoring.usage import UsageCounter, tool_metrics
 from freewheel.records import AddedTool, Episode, Task, ToolCall
 from freewheel.rollout.demonstrations import demonstrate_all
@@ -175,16 +175,16 @@ def test_a_demonstration_has_the_tokens_that_playing_it_would_give():
 def test_the_check_calls_added_tools_and_reports_on_them_briefly(env):
     async def work(task_source):
         played = []
-        await drive(task_source, played, concurrency=4, count=60, seconds=60)
+        await run_under_load(task_source, played, concurrency=4, count=60, seconds=60)
         return (
-            read_load(task_source, played, 4),
+            load_stats(task_source, played, 4),
             list(find_faults(task_source, played, thorough=True)),
             played,
         )
 
     load, findings, played = with_stage(env, work)
     assert len(load.tools) <= 17 and load.tools["(others)"].calls > 20
-    assert [finding.grave for finding in findings] == ([] if env is Doors else [True])
+    assert [finding.is_error for finding in findings] == ([] if env is Doors else [True])
     made_up = [episode for episode in played if episode.id % 2 == 0]
     assert any(each.name == "enter" for episode in made_up for each in episode.tool_calls) != (
         env is BrokenDoors

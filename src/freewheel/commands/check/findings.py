@@ -7,21 +7,25 @@ from freewheel.config.sections.run import FindingKind
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem that a check found, and how to fix it. Only an error fails the check."""
+
     kind: FindingKind
     where: str
-    seen: str
-    mend: str
-    grave: bool
+    problem: str
+    advice: str
+    is_error: bool
 
     def __str__(self) -> str:
-        return f"{self.where} [{self.kind}]: {self.seen.rstrip('.')}. {self.mend}"
+        return f"{self.where} [{self.kind}]: {self.problem.rstrip('.')}. {self.advice}"
 
 
 @dataclass(frozen=True)
-class ToolReading:
+class ToolStats:
+    """How one tool behaved under load."""
+
     calls: int
     errors: int
-    """Calls that gave the model an error message, as many made-up ones should."""
+    """Calls that gave the model an error message, as many generated ones should."""
     faults: int
     timeouts: int
     retries: int
@@ -31,20 +35,22 @@ class ToolReading:
 
 
 @dataclass(frozen=True)
-class Load:
-    """What one source did under load."""
+class LoadStats:
+    """How one source or evaluation behaved under load."""
 
     concurrency: int
     episodes: int
     failed: int
-    tools: dict[str, ToolReading]
+    tools: dict[str, ToolStats]
 
 
 @dataclass
 class Report:
-    loads: dict[str, Load] = field(default_factory=dict)
+    """Everything that `freewheel check` prints."""
+
+    loads: dict[str, LoadStats] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
-        return not any(finding.grave for finding in self.findings)
+        return not any(finding.is_error for finding in self.findings)

@@ -1,4 +1,4 @@
-"""Finds where an evaluation is not the task that is trained on, or is the very same tasks."""
+"""Finds where an evaluation differs from its source in setup, or shares tasks with it."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from freewheel.rollout.task_source import TaskSource, first_messages
 
 PROMPT_TASKS = 6
 LABELS = ("id", "idx", "index", "split")
-GRAVE_OVERLAP = 0.1
+MAX_OVERLAP = 0.1
 LIMITS = (
     "max_turns",
     "max_turn_tokens",
@@ -33,9 +33,10 @@ async def find_differences(
 ) -> list[Finding]:
     """`inherited` holds the limits that an evaluation with no `source` takes unless it sets its own."""
     own = evaluation.settings
-    named = [each for each in sources if each.settings.name == own.source]
-    alike = [each for each in sources if each.host.env is evaluation.host.env]
-    if not (candidates := named or alike or (sources if len(sources) == 1 else [])):
+    named = [source for source in sources if source.settings.name == own.source]
+    same_env = [source for source in sources if source.host.env is evaluation.host.env]
+    candidates = named or same_env or (sources if len(sources) == 1 else [])
+    if not candidates:
         return []
     found = [await _differences(evaluation, source, inherited) for source in candidates]
     return min(found, key=len)
@@ -45,34 +46,41 @@ async def _differences(
     evaluation: TaskSource[EvalSettings], source: TaskSource[PlaySettings], inherited: dict[str, Any]
 ) -> list[Finding]:
     own = evaluation.settings
-    theirs, findings = source.settings, []
+    theirs = source.settings
+    findings = []
 
-    def note(what: str, *, declared: bool) -> None:
-        mend = (
-            "The recipe asks for that."
-            if declared
-            else ("Nothing in the recipe asks for that. Make them alike, or declare it.")
+    def report(what: str, *, declared: bool) -> None:
+        if declared:
+            advice = "The recipe asks for that."
+        else:
+            advice = "Nothing in the recipe asks for that. Make them the same, or set it in [[eval]]."
+        findings.append(
+            Finding("eval_differs", own.key, f"unlike {theirs.key}, {what}", advice, not declared)
         )
-        findings.append(Finding("eval_differs", own.key, f"unlike {theirs.key}, {what}", mend, not declared))
 
-    other_world = (own.env, own.agent, own.mcp) != (theirs.env, theirs.agent, theirs.mcp) or (
+    asks_for_other_env = (own.env, own.agent, own.mcp) != (theirs.env, theirs.agent, theirs.mcp) or (
         own.options != theirs.options and bool(own.source or own.options)
     )
     if own.options != theirs.options and own.env == theirs.env:
-        note(f"its options are {own.options}, not {theirs.options}", declared=other_world)
-    if (tools := list(evaluation.host.tools)) != (trained := list(source.host.tools)):
-        note(f"its tools are {tools}, not {trained}", declared=other_world)
-    elif changed := [
-        name for name in tools if evaluation.host.tools[name].schema != source.host.tools[name].schema
-    ]:
-        note(f"the schemas of {changed} differ", declared=other_world)
+        report(f"its options are {own.options}, not {theirs.options}", declared=asks_for_other_env)
+    tools = list(evaluation.host.tools)
+    trained = list(source.host.tools)
+    if tools != trained:
+        report(f"its tools are {tools}, not {trained}", declared=asks_for_other_env)
+    else:
+        changed = [
+            name for name in tools if evaluation.host.tools[name].schema != source.host.tools[name].schema
+        ]
+        if changed:
+            report(f"the schemas of {changed} differ", declared=asks_for_other_env)
     for key in (*LIMITS, "tool_schemas"):
-        if (value := getattr(own, key)) != getattr(theirs, key):
+        value = getattr(own, key)
+        if value != getattr(theirs, key):
             declared = own.source is not None or value != inherited.get(key, True)
-            note(f"its {key} is {value}, not {getattr(theirs, key)}", declared=declared)
+            report(f"its {key} is {value}, not {getattr(theirs, key)}", declared=declared)
     ours, trained_on = await asyncio.gather(_fixed_prompt(evaluation), _fixed_prompt(source))
     if ours is not None and trained_on is not None and ours != trained_on:
-        note(f"its prompt opens with {_brief(ours)}, not {_brief(trained_on)}", declared=other_world)
+        report(f"its prompt opens with {_brief(ours)}, not {_brief(trained_on)}", declared=asks_for_other_env)
     return findings
 
 
@@ -85,43 +93,46 @@ def find_overlap(evaluation: TaskSource[EvalSettings], source: TaskSource[PlaySe
     if len({_content(task, LABELS) for task in evaluation.tasks}) <= len(evaluation.tasks) // 2:
         ignored = ()
     held_out = {_content(task, ignored) for task in evaluation.tasks}
-    # Serialising a million tasks takes seconds, so one short field sifts them first.
+    # Serialising a million tasks takes seconds, so one short field filters them first.
     fields = [
         key
         for key, value in evaluation.tasks[0].items()
         if key not in ignored and isinstance(value, str | int)
     ]
-    seen = {key: {repr(task.get(key)) for task in evaluation.tasks} for key in fields}
-    sieve = max(seen, key=lambda key: len(seen[key]), default=None)
-    suspects = (task for task in source.tasks if sieve is None or repr(task.get(sieve)) in seen[sieve])
-    if not (both := held_out.intersection(_content(task, ignored) for task in suspects)):
+    seen = {}
+    for key in fields:
+        seen[key] = {repr(task.get(key)) for task in evaluation.tasks}
+    key_field = max(seen, key=lambda key: len(seen[key]), default=None)
+    candidates = (
+        task for task in source.tasks if key_field is None or repr(task.get(key_field)) in seen[key_field]
+    )
+    both = held_out.intersection(_content(task, ignored) for task in candidates)
+    if not both:
         return []
-    own, theirs = evaluation.settings, source.settings
+    own = evaluation.settings
+    theirs = source.settings
     same_file = (
         own.tasks is not None and own.tasks == theirs.tasks and Path(own.tasks).suffix.lower() in READERS
     )
     declared = same_file or (own.tasks, own.split) == (theirs.tasks, theirs.split)
     what = f"{len(both)} of its {len(held_out)} tasks are also in {theirs.key}, such as {min(both):.100}"
-    mend = "Take them out of one, or the score measures memory."
+    advice = "Take them out of one, or the score measures memorisation."
     return [
-        Finding("overlap", own.key, what, mend, not declared and len(both) >= GRAVE_OVERLAP * len(held_out))
+        Finding("overlap", own.key, what, advice, not declared and len(both) >= MAX_OVERLAP * len(held_out))
     ]
 
 
 async def _fixed_prompt(task_source: TaskSource[PlaySettings]) -> list[Message] | None:
     """The messages before the last, if they are the same for every task tried."""
     # From end to end, since a file is often sorted by what the prompt holds.
-    places = {(len(task_source.tasks) - 1) * step // (PROMPT_TASKS - 1) for step in range(PROMPT_TASKS)}
+    indices = {(len(task_source.tasks) - 1) * step // (PROMPT_TASKS - 1) for step in range(PROMPT_TASKS)}
+    tasks = [task_source.tasks[index] for index in indices]
     try:
-        first, *rest = [
-            each[:-1]
-            for each in await asyncio.gather(
-                *(first_messages(task_source, task_source.tasks[n]) for n in places)
-            )
-        ]
+        prompts = await asyncio.gather(*(first_messages(task_source, task) for task in tasks))
     except EnvFault:
         return None
-    return first if rest and all(each == first for each in rest) else None
+    first, *rest = [messages[:-1] for messages in prompts]
+    return first if rest and all(prompt == first for prompt in rest) else None
 
 
 def _brief(messages: list[Message]) -> str:

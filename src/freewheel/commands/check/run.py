@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from freewheel.commands.check import determinism
 from freewheel.commands.check.answer_keys import find_unmatchable_truths
-from freewheel.commands.check.findings import Finding, Report
+from freewheel.commands.check.findings import Finding, LoadStats, Report
 from freewheel.commands.check.leaks import find_leaks
 from freewheel.commands.check.parity import find_differences, find_overlap
 from freewheel.commands.check.reward_hacks import try_lazy_answers
-from freewheel.commands.check.stress import drive, find_doubts, find_faults, read_load
+from freewheel.commands.check.stress import find_faults, find_tool_warnings, load_stats, run_under_load
 from freewheel.config.inheritance import inherited_limits
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.rollout import EvalSettings, PlaySettings, SourceSettings
@@ -24,8 +24,11 @@ from freewheel.rollout.task_source import TaskSource, TaskSources
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.interrupts import run_interruptibly
 
-SHORT_EPISODES, FEWEST_EPISODES, MAX_EPISODES = 16, 32, 20_000
-SHORT_LAZY_TASKS, LAZY_TASKS = 3, 12
+SHORT_EPISODES = 16
+MIN_EPISODES = 32
+MAX_EPISODES = 20_000
+SHORT_LAZY_TASKS = 3
+LAZY_TASKS = 12
 LEAK_ROUND_EPISODES = (8, 100)
 
 
@@ -34,37 +37,48 @@ def run_check(recipe: Recipe, seconds: float) -> Report:
 
 
 async def _check(recipe: Recipe, seconds: float) -> Report:
-    report, task_sources = Report(), TaskSources()
+    report = Report()
+    task_sources = TaskSources()
     sources = [await task_sources.load(settings) for settings in recipe.source]
     evaluations = [await task_sources.load(settings) for settings in recipe.eval]
-    takes = {}
+    cases = {}
     with Progress(0, stderr=True) as progress:
         async with AsyncExitStack() as cleanup:
             await task_sources.start(cleanup, trial=False)
             for task_source in [*sources, *evaluations]:
-                key, played = task_source.settings.key, list[Episode]()
-                progress.status(f"driving {key}")
-                concurrency, count = _load_of(task_source, recipe)
-                await drive(task_source, played, concurrency=concurrency, count=count, seconds=seconds)
-                if (missing := min(count, FEWEST_EPISODES) - len(played)) > 0:
-                    await drive(task_source, played, concurrency=concurrency, count=missing, seconds=math.inf)
-                report.loads[key] = read_load(task_source, played, concurrency)
-                report.findings += (faults := list(find_faults(task_source, played, thorough=True)))
+                key = task_source.settings.key
+                progress.status(f"running {key} under load")
+                report.loads[key], faults = await _check_under_load(task_source, recipe, seconds)
+                report.findings += faults
                 if task_source in sources:
-                    report.findings += find_doubts(key, report.loads[key])
-                hangs = any(each.grave and each.kind == "timeout" for each in faults)
-                if not hangs:
-                    report.findings += await find_unmatchable_truths(task_source, thorough=True)
-                if task_source in sources and not hangs:
+                    report.findings += find_tool_warnings(key, report.loads[key])
+                if any(fault.is_error and fault.kind == "timeout" for fault in faults):
+                    continue  # the other checks would hang too
+                report.findings += await find_unmatchable_truths(task_source, thorough=True)
+                if task_source in sources:
                     report.findings += await try_lazy_answers(task_source, LAZY_TASKS, thorough=True)
-                    takes[key] = await determinism.choose_takes(task_source)
-            report.findings += await _compare(recipe, sources, evaluations)
+                    cases[key] = await determinism.choose_cases(task_source)
+            report.findings += await _compare_evaluations(recipe, sources, evaluations)
         for task_source in sources:
-            if (key := task_source.settings.key) in takes:
+            key = task_source.settings.key
+            if key in cases:
                 progress.status(f"replaying {key} in fresh workers")
-                report.findings += await _check_afresh(task_source, takes[key], report.loads[key].episodes)
-    report.findings = _allowing(recipe, report.findings)
+                episodes = report.loads[key].episodes
+                report.findings += await _check_in_fresh_workers(task_source, cases[key], episodes)
+    report.findings = _downgrade_allowed(recipe, report.findings)
     return report
+
+
+async def _check_under_load(
+    task_source: TaskSource[PlaySettings], recipe: Recipe, seconds: float
+) -> tuple[LoadStats, list[Finding]]:
+    played: list[Episode] = []
+    concurrency, count = _load_size(task_source, recipe)
+    await run_under_load(task_source, played, concurrency=concurrency, count=count, seconds=seconds)
+    missing = min(count, MIN_EPISODES) - len(played)
+    if missing > 0:
+        await run_under_load(task_source, played, concurrency=concurrency, count=missing, seconds=math.inf)
+    return load_stats(task_source, played, concurrency), list(find_faults(task_source, played, thorough=True))
 
 
 async def check_before_training(
@@ -73,7 +87,7 @@ async def check_before_training(
     evaluations: Sequence[TaskSource[EvalSettings]],
     progress: Progress,
 ) -> list[Finding]:
-    """The warnings. What `check.seconds` leaves no time for goes unchecked."""
+    """Raises on an error, and returns the warnings. What doesn't fit in `check.seconds` is not checked."""
     if not recipe.check.enabled:
         return []
     findings: list[Finding] = []
@@ -82,13 +96,15 @@ async def check_before_training(
     async def gather(part: Awaitable[list[Finding]]) -> None:
         findings.extend(await part)
 
-    parts = [gather(_compare(recipe, sources, evaluations))]
+    parts = [gather(_compare_evaluations(recipe, sources, evaluations))]
     for task_source, episodes in zip(sources, played, strict=True):
         parts.append(
-            drive(task_source, episodes, concurrency=SHORT_EPISODES, count=SHORT_EPISODES, seconds=math.inf)
+            run_under_load(
+                task_source, episodes, concurrency=SHORT_EPISODES, count=SHORT_EPISODES, seconds=math.inf
+            )
         )
         parts += [
-            gather(_try_lazy_briefly(task_source)),
+            gather(_short_lazy_check(task_source)),
             gather(_replay_twice(task_source)),
             gather(find_unmatchable_truths(task_source, thorough=False)),
         ]
@@ -101,76 +117,78 @@ async def check_before_training(
         )
     for task_source, episodes in zip(sources, played, strict=True):
         findings += find_faults(task_source, episodes, thorough=False)
-    findings = _allowing(recipe, findings)
-    if grave := [finding for finding in findings if finding.grave]:
-        kinds = ", ".join(f'"{kind}"' for kind in sorted({finding.kind for finding in grave}))
-        listing = "".join(f"\n- {finding}" for finding in grave)
+    findings = _downgrade_allowed(recipe, findings)
+    errors = [finding for finding in findings if finding.is_error]
+    if errors:
+        kinds = sorted({f'"{finding.kind}"' for finding in errors})
+        listing = "".join(f"\n- {finding}" for finding in errors)
         raise RunError(
-            f"The check before training failed.{listing}\nTo train anyway, set check.allow = [{kinds}]."
+            f"The check before training failed.{listing}\n"
+            f"To train anyway, set check.allow = [{', '.join(kinds)}]."
         )
     return findings
 
 
-def _load_of(task_source: TaskSource[PlaySettings], recipe: Recipe) -> tuple[int, int]:
+def _load_size(task_source: TaskSource[PlaySettings], recipe: Recipe) -> tuple[int, int]:
     """As many episodes at once as a run may have, and how many to play at most."""
-    if isinstance(settings := task_source.settings, SourceSettings):
+    settings = task_source.settings
+    if isinstance(settings, SourceSettings):
         share = settings.weight / sum(source.weight for source in recipe.source)
-        return math.ceil(
-            share * recipe.trainer.batch_size * (recipe.schedule.staleness_bound + 1)
-        ), MAX_EPISODES
+        most_in_flight = recipe.trainer.batch_size * (recipe.schedule.staleness_bound + 1)
+        return math.ceil(share * most_in_flight), MAX_EPISODES
     return min(len(task_source.tasks), recipe.evaluator.max_running), 2 * len(task_source.tasks)
 
 
-async def _compare(
+async def _compare_evaluations(
     recipe: Recipe,
     sources: Sequence[TaskSource[SourceSettings]],
     evaluations: Sequence[TaskSource[EvalSettings]],
 ) -> list[Finding]:
-    limits, findings = inherited_limits(recipe.model_dump(include={"rollout", "tools"})), []
+    limits = inherited_limits(recipe.model_dump(include={"rollout", "tools"}))
+    findings = []
     for evaluation in evaluations:
-        findings += [each for source in sources for each in find_overlap(evaluation, source)]
+        for source in sources:
+            findings += find_overlap(evaluation, source)
         findings += await find_differences(evaluation, sources, limits)
     return findings
 
 
-async def _try_lazy_briefly(task_source: TaskSource[PlaySettings]) -> list[Finding]:
+async def _short_lazy_check(task_source: TaskSource[PlaySettings]) -> list[Finding]:
     findings = await try_lazy_answers(task_source, SHORT_LAZY_TASKS, thorough=False)
-    # So few tasks can pay by chance.
+    # On so few tasks an answer can score by chance, so confirm it on more.
     return await try_lazy_answers(task_source, LAZY_TASKS, thorough=False) if findings else []
 
 
 async def _replay_twice(task_source: TaskSource[PlaySettings]) -> list[Finding]:
-    takes = await determinism.choose_takes(task_source)
-    first, second = (
-        await determinism.all_at_once(task_source, takes),
-        await determinism.all_at_once(task_source, takes),
-    )
-    return determinism.compare(task_source, "nondeterminism", first, second, grave=False)
+    cases = await determinism.choose_cases(task_source)
+    first = await determinism.all_at_once(task_source, cases)
+    second = await determinism.all_at_once(task_source, cases)
+    return determinism.compare(task_source, "nondeterminism", first, second, is_error=False)
 
 
-async def _check_afresh(
-    task_source: TaskSource[PlaySettings], takes: list[determinism.Take], episodes: int
+async def _check_in_fresh_workers(
+    task_source: TaskSource[PlaySettings], cases: list[determinism.Case], episodes: int
 ) -> list[Finding]:
-    """Two new workers given the same must do the same. If a used one then doesn't, it has kept something."""
-    alone = replace(
-        task_source,
-        host=EnvHost(task_source.host.env, task_source.settings.model_copy(update={"tool_workers": 1})),
-    )
+    """Two new workers must give the same results. If a used one then doesn't, it has kept some state."""
+    settings = task_source.settings.model_copy(update={"tool_workers": 1})
+    alone = replace(task_source, host=EnvHost(task_source.host.env, settings))
     async with alone.host.running():
-        first = await determinism.one_by_one(alone, takes)
+        first = await determinism.one_by_one(alone, cases)
     async with alone.host.running():
-        findings = determinism.compare(
-            alone, "nondeterminism", first, await determinism.one_by_one(alone, takes), grave=True
-        )
+        second = await determinism.one_by_one(alone, cases)
+        findings = determinism.compare(alone, "nondeterminism", first, second, is_error=True)
         if not findings:
             again = [
-                *await determinism.one_by_one(alone, takes),
-                *await determinism.all_at_once(alone, takes),
+                *await determinism.one_by_one(alone, cases),
+                *await determinism.all_at_once(alone, cases),
             ]
-            findings = determinism.compare(alone, "shared_state", first * 2, again, grave=True)
+            findings = determinism.compare(alone, "shared_state", first * 2, again, is_error=True)
         fewest, most = LEAK_ROUND_EPISODES
         return findings + await find_leaks(alone, min(max(episodes // 4, fewest), most))
 
 
-def _allowing(recipe: Recipe, findings: list[Finding]) -> list[Finding]:
-    return [replace(each, grave=False) if each.kind in recipe.check.allow else each for each in findings]
+def _downgrade_allowed(recipe: Recipe, findings: list[Finding]) -> list[Finding]:
+    return [
+        replace(finding, is_error=False) if finding.kind in recipe.check.allow else finding
+        for finding in findings
+    ]

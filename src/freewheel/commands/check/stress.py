@@ -1,4 +1,4 @@
-"""Drives an environment with many episodes at once, and reads how its tools and hooks bore it."""
+"""Runs many episodes of an environment at once, and reports how its tools and hooks coped."""
 
 import asyncio
 import itertools
@@ -7,8 +7,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from freewheel.commands.check.findings import Finding, Load, ToolReading
-from freewheel.commands.check.generated_calls import made_up_script
+from freewheel.commands.check.findings import Finding, LoadStats, ToolStats
+from freewheel.commands.check.generated_calls import generated_script
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.loading import overrides
 from freewheel.envs.tool_labels import ToolLabels
@@ -16,14 +16,14 @@ from freewheel.records import Episode, ToolCall, median_and_p99
 from freewheel.rollout.scripted import demonstration, play_script
 from freewheel.rollout.task_source import TaskSource
 
-GRAVE_SHARE = 0.02
-GRAVE_UNSCORED_SHARE = 0.8
+MAX_FAILED_SHARE = 0.02
+MAX_UNSCORED_SHARE = 0.8
 ADDED = "added tools"
 JUDGED_EPISODES = 8
 """A judge costs money, so only this many episodes are scored where there is one."""
 
 
-async def drive(
+async def run_under_load(
     task_source: TaskSource[PlaySettings],
     played: list[Episode],
     *,
@@ -31,42 +31,48 @@ async def drive(
     count: int,
     seconds: float,
 ) -> None:
-    """Add up to `count` episodes to `played`, demonstrations and made-up ones by turns. None starts late."""
-    numbers, deadline = iter(range(len(played), len(played) + count)), time.monotonic() + seconds
+    """Add up to `count` episodes to `played`, alternating demonstrations and generated calls.
+
+    None starts after `seconds`.
+    """
+    numbers = iter(range(len(played), len(played) + count))
+    deadline = time.monotonic() + seconds
     has_script = overrides(task_source.host.env, "demonstrate")
 
-    async def play_some() -> None:
+    async def run_episodes() -> None:
         for number in itertools.takewhile(lambda _: time.monotonic() < deadline, numbers):
-            # A prime stride reaches all through a file, and not only its top.
+            # A prime stride samples the whole file, and not only its top.
             task = task_source.tasks[number // 2 * 7919 % len(task_source.tasks)]
-            made_up = made_up_script(task_source, task, number // (1 + has_script))
-            script = demonstration if has_script and number % 2 else made_up
+            generated = generated_script(task_source, task, number // (1 + has_script))
+            script = demonstration if has_script and number % 2 else generated
             scored = task_source.settings.reward.judge is None or number < JUDGED_EPISODES
-            await play_script(task_source, episode := Episode(task, number), script, scored=scored)
+            episode = Episode(task, number)
+            await play_script(task_source, episode, script, scored=scored)
             episode.messages.clear()
             played.append(episode)
 
     async with asyncio.TaskGroup() as group:
         for _ in range(concurrency):
-            group.create_task(play_some())
+            group.create_task(run_episodes())
 
 
-def read_load(task_source: TaskSource[PlaySettings], played: Sequence[Episode], concurrency: int) -> Load:
-    readings = {}
+def load_stats(
+    task_source: TaskSource[PlaySettings], played: Sequence[Episode], concurrency: int
+) -> LoadStats:
+    stats = {}
     for name, calls in _calls_by_label(task_source, played).items():
         seconds = [call.seconds for call in calls if call.valid]
         p50, p99 = median_and_p99(seconds) if seconds else (None, None)
-        crashes, timeouts = (sum(call.fault == fault for call in calls) for fault in ("crash", "timeout"))
-        readings[name] = ToolReading(
-            len(calls),
-            sum(call.error for call in calls),
-            crashes,
-            timeouts,
-            sum(call.retries for call in calls),
-            p50,
-            p99,
+        stats[name] = ToolStats(
+            calls=len(calls),
+            errors=sum(call.error for call in calls),
+            faults=sum(call.fault == "crash" for call in calls),
+            timeouts=sum(call.fault == "timeout" for call in calls),
+            retries=sum(call.retries for call in calls),
+            seconds_p50=p50,
+            seconds_p99=p99,
         )
-    return Load(concurrency, len(played), sum(episode.error is not None for episode in played), readings)
+    return LoadStats(concurrency, len(played), sum(episode.error is not None for episode in played), stats)
 
 
 def find_faults(
@@ -78,7 +84,7 @@ def find_faults(
             last = episode.tool_calls[-1] if episode.tool_calls else None
             hook = re.match(r"its worker was lost in \w+|the episode|\w*", episode.error)
             if last and last.fault:
-                # Together, or a fault that all of them have would pass as a rare one of each.
+                # Added tools count as one, or a fault that they all have would look rare in each.
                 tool = last.name if last.name in task_source.host.tools else ADDED
                 by_cause[tool, last.fault].append(episode)
             else:
@@ -90,31 +96,39 @@ def find_faults(
         first = episodes[0]
         given = f", given {first.tool_calls[-1].arguments!r:.100}" if tool else ""
         what = f"calls to {tool}" if tool else "episodes"
-        seen = f"{len(episodes)} of {total} {what} failed. On task {first.task.id}{given}: {first.error}"
+        problem = f"{len(episodes)} of {total} {what} failed. On task {first.task.id}{given}: {first.error}"
         timed_out = cause in ("timeout", "the episode")
-        limit = GRAVE_UNSCORED_SHARE if cause == "unscored" else GRAVE_SHARE
+        limit = MAX_UNSCORED_SHARE if cause == "unscored" else MAX_FAILED_SHARE
         # A run may never need demonstrations, and a warm start that does refuses by itself.
-        grave = len(episodes) >= max(2, limit * total) and (thorough or cause != "demonstrate")
+        is_error = len(episodes) >= max(2, limit * total) and (thorough or cause != "demonstrate")
         yield Finding(
-            "timeout" if timed_out else "fault", task_source.settings.key, seen, _mend(tool, timed_out), grave
+            "timeout" if timed_out else "fault",
+            task_source.settings.key,
+            problem,
+            _advice(tool, timed_out),
+            is_error,
         )
 
 
-def find_doubts(where: str, load: Load) -> Iterator[Finding]:
+def find_tool_warnings(where: str, load: LoadStats) -> Iterator[Finding]:
     for name, tool in load.tools.items():
         if tool.retries:
-            seen = f"{tool.calls} calls to {name} needed {tool.retries} retries"
+            problem = f"{tool.calls} calls to {name} needed {tool.retries} retries"
             yield Finding(
-                "fault", where, seen, "Retries hide that, but each holds up its episode.", grave=False
+                "fault", where, problem, "Retries hide that, but each holds up its episode.", is_error=False
             )
         if tool.seconds_p50 is None:
-            mend = "Call it in `demonstrate`."
+            advice = "Call it in `demonstrate`."
             yield Finding(
-                "design", where, f"no valid call to {name} was made, so it is untested", mend, grave=False
+                "design",
+                where,
+                f"no valid call to {name} was made, so it is untested",
+                advice,
+                is_error=False,
             )
 
 
-def _mend(tool: str, timed_out: bool) -> str:
+def _advice(tool: str, timed_out: bool) -> str:
     if timed_out:
         return (
             "Give what it waits for a time limit of its own, lower tools.concurrency, or raise the time-out."
@@ -130,7 +144,7 @@ def _mend(tool: str, timed_out: bool) -> str:
 def _calls_to(tool: str, played: Sequence[Episode]) -> list[ToolCall]:
     calls = []
     for episode in played:
-        names = {each.name for each in episode.added_tools} if tool == ADDED else {tool}
+        names = {added.name for added in episode.added_tools} if tool == ADDED else {tool}
         calls += [call for call in episode.tool_calls if call.name in names]
     return calls
 

@@ -55,10 +55,10 @@ def _metadata(published: HubModel | None, has_adapters: bool) -> str:
 
 
 def _origin(recipe: Recipe, base: HubModel, step: int, dtype: str) -> str:
-    name = _plain(base.name)
+    name = _escape_markdown(base.name)
     commit = f" at commit `{base.revision}`" if base.revision else ""
     warm_start = ", after a supervised warm start" if recipe.warm_start else ""
-    sources = ", ".join(_plain(source.name) for source in recipe.source)
+    sources = ", ".join(_escape_markdown(source.name) for source in recipe.source)
     return (
         f"# {name}, trained on {sources}\n\n"
         f"The base model is {name}{commit}. Freewheel trained it by reinforcement learning{warm_start}, "
@@ -74,8 +74,9 @@ def _scores(run: RunFolder, step: int) -> str:
     keys = dict.fromkeys(key for row in rows.values() for key in row if _SCORE.fullmatch(key))
     if not keys:
         return "## Scores\n\nThis step was not evaluated."
-    table = [["Evaluation", *(f"Step {each}" for each in rows)], ["---"] * (1 + len(rows))]
-    table += [[_score_label(key), *(_score(row, key) for row in rows.values())] for key in keys]
+    table = [["Evaluation", *(f"Step {scored_step}" for scored_step in rows)], ["---"] * (1 + len(rows))]
+    for key in keys:
+        table.append([_score_label(key), *(_score(row, key) for row in rows.values())])
     lines = "\n".join(f"| {' | '.join(cells)} |" for cells in table)
     return f"## Scores\n\nThe mean reward in the run's own evaluations, with its 95% interval.\n\n{lines}"
 
@@ -84,7 +85,7 @@ def _score_label(key: str) -> str:
     found = _SCORE.fullmatch(key)
     assert found is not None
     name, column, value = found.groups()
-    return _plain(f"{name}, {column} {unquote(value)}" if column else name)
+    return _escape_markdown(f"{name}, {column} {unquote(value)}" if column else name)
 
 
 def _score(row: dict[str, Any], key: str) -> str:
@@ -115,18 +116,21 @@ def _serving(folder: Path, recipe: Recipe, renderer: Renderer, dtype: str) -> st
         )
     first = prompt_settings(recipe.source[0])
     for source in recipe.source:
-        if (own := prompt_settings(source)) != first:
+        own = prompt_settings(source)
+        if own != first:
             variables = json.dumps(own)
-            parts.append(f"For {_plain(source.name)}, also send `chat_template_kwargs` of `{variables}`.")
+            parts.append(
+                f"For {_escape_markdown(source.name)}, also send `chat_template_kwargs` of `{variables}`."
+            )
     return "\n\n".join(parts)
 
 
 def _serve_command(folder: Path, renderer: Renderer, dtype: str) -> list[list[str]]:
-    """The words of each of its lines."""
+    """The command's words, line by line."""
     if (folder / ADAPTER_CONFIG).is_file():
         base = adapted_model(folder)
         rank = read_json(folder / ADAPTER_CONFIG)["r"]
-        limit = next((each for each in VLLM_LORA_RANKS if each >= rank), rank)
+        limit = next((allowed for allowed in VLLM_LORA_RANKS if allowed >= rank), rank)
         lines = [
             ["vllm", "serve", *([base.name, "--revision", base.revision] if base else ["BASE"])],
             ["--enable-lora", "--lora-modules", f"{SERVED_NAME}=.", "--max-lora-rank", str(limit)],
@@ -137,7 +141,7 @@ def _serve_command(folder: Path, renderer: Renderer, dtype: str) -> list[list[st
     lines.append(["--host", "127.0.0.1", "--dtype", dtype])
     if not renderer.template.refuses_tools:
         lines.append(["--enable-auto-tool-choice", "--tool-call-parser", _tool_parser(folder, renderer)])
-    if _thinks(renderer):
+    if _writes_reasoning(renderer):
         lines.append(["--reasoning-parser", "deepseek_r1"])
     return lines
 
@@ -149,7 +153,7 @@ def _tool_parser(folder: Path, renderer: Renderer) -> str:
     return "granite4" if is_granite and parser == "hermes" else parser
 
 
-def _thinks(renderer: Renderer) -> bool:
+def _writes_reasoning(renderer: Renderer) -> bool:
     """vLLM's parser takes all of a turn with no closing tag for reasoning, so it suits no other model."""
     if len(renderer.vocabulary.encode(THINK_CLOSE)) > 1:
         return False
@@ -167,9 +171,9 @@ def _settings(shared: dict[str, Any]) -> str:
         if value not in (HIDDEN, "", [])
     ]
     listing = "\n".join(lines)
-    return f"## Settings\n\nThose of the recipe that are safe to share.\n\n```\n{listing}\n```"
+    return f"## Settings\n\nThe recipe's settings that are safe to share.\n\n```\n{listing}\n```"
 
 
-def _plain(text: str) -> str:
+def _escape_markdown(text: str) -> str:
     """Text that Markdown shows as it is, on one line."""
     return re.sub(r"[\\`*\[\]<>|&~]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))

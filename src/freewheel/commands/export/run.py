@@ -82,9 +82,9 @@ def export_trace(run: Path, destination: Path) -> None:
     try:
         with destination.open("x", encoding="utf-8") as file:
             file.write('{"traceEvents": [')
-            file.writelines(
-                f"{',' * bool(number)}\n{json.dumps(event)}" for number, event in enumerate(events)
-            )
+            for number, event in enumerate(events):
+                file.write(",\n" if number else "\n")
+                file.write(json.dumps(event))
             file.write("]}\n")
     except OSError as error:
         raise InputError(f"{destination} can't be written: {error.strerror}. Choose another file.") from None

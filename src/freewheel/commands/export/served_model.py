@@ -27,7 +27,7 @@ def configure_as_trained(folder: Path, recipe: Recipe, dtype: str) -> Renderer:
 
 
 def prompt_settings(source: SourceSettings) -> dict[str, Any]:
-    """Those that change what the model sees, under the names of the exported template's variables."""
+    """The settings that change what the model sees, under the names of the exported template's variables."""
     return {
         "tool_schemas": source.tool_schemas,
         "keep_tool_results": None if source.agent else source.keep_tool_results,
@@ -40,7 +40,7 @@ def _write_template(folder: Path, recipe: Recipe, renderer: Renderer) -> None:
         recipe.model.template_options,
         shows_schemas=first["tool_schemas"],
         keep_results=first["keep_tool_results"],
-        varies=any(each != first for each in others),
+        varies=any(other != first for other in others),
     )
     write_text(folder / TEMPLATE_FILE, template)
     # Any other template would be taken in its place by some program.

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from freewheel.commands.plan.costs import Costs
-from freewheel.commands.plan.workload import Play, Sample
+from freewheel.commands.plan.workload import EpisodeShape, GroupShape
 from freewheel.schedule.groups import Slot
 
 
 class Clock:
+    """Virtual time: it jumps from one scheduled event to the next."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
@@ -26,112 +28,138 @@ class Clock:
 
 
 @dataclass(eq=False, slots=True)
-class Rollout:
+class SimulatedRollout:
+    """The progress of one episode in a simulation."""
+
     slot: Slot
-    sample: Sample
-    play: Play
+    group_shape: GroupShape
+    episode: EpisodeShape
     turns: int
     version: int | None = None
-    """That of its first token."""
+    """The version of the weights that sampled its first token."""
     turn: int = 0
-    left: float = 0.0
+    tokens_left: float = 0.0
     """Tokens still to be sampled in this turn."""
     cache: object = None
     """The cache that holds its context, if any does."""
-    engine: "Engine | None" = None
+    engine: "SimulatedEngine | None" = None
 
 
-class Engine:
+class SimulatedEngine:
+    """Times continuous batching without running a model.
+
+    Every running sequence gains a token in each decode step, so a request is stored as the step at which it
+    ends.
+    """
+
     def __init__(
-        self, clock: Clock, costs: Costs, limit: int, preamble: float, done: Callable[[Rollout], None]
+        self,
+        clock: Clock,
+        costs: Costs,
+        limit: int,
+        preamble: float,
+        on_turn_end: Callable[[SimulatedRollout], None],
     ) -> None:
-        self._clock, self._costs, self._limit, self._preamble, self._done = (
-            clock,
-            costs,
-            limit,
-            preamble,
-            done,
-        )
-        self._running: list[tuple[float, int, Rollout]] = []
-        self._waiting: list[tuple[int, int, Rollout]] = []
+        self._clock = clock
+        self._costs = costs
+        self._limit = limit
+        self._preamble = preamble
+        self._on_turn_end = on_turn_end
+        self._running: list[tuple[float, int, SimulatedRollout]] = []
+        self._waiting: list[tuple[int, int, SimulatedRollout]] = []
         self._cache: set[int] = set()
         """The groups whose prompts it holds."""
-        self._depth = self._updated = self._owed = 0.0
-        self._alarm = 0
+        self._decode_steps = 0.0
+        self._updated = 0.0
+        self._pause_left = 0.0
+        self._timer = 0
+        """Counts the timers set. Only the newest one is still valid."""
         self.version = self.episodes = 0
         self.busy_seconds = 0.0
 
-    def submit(self, rollout: Rollout) -> None:
-        self._catch_up()
+    def submit(self, rollout: SimulatedRollout) -> None:
+        self._advance()
         rollout.engine = self
         heapq.heappush(self._waiting, (rollout.slot.group.id, rollout.slot.id, rollout))
         self._admit()
 
-    def cancel(self, rollout: Rollout) -> None:
-        self._catch_up()
-        self._running = sorted(each for each in self._running if each[2] is not rollout)
-        self._waiting = sorted(each for each in self._waiting if each[2] is not rollout)
+    def cancel(self, rollout: SimulatedRollout) -> None:
+        self._advance()
+        self._running = sorted(entry for entry in self._running if entry[2] is not rollout)
+        self._waiting = sorted(entry for entry in self._waiting if entry[2] is not rollout)
         self._admit()
 
-    def interrupt(self, seconds: float) -> list[Rollout]:
-        """Hand every request back, drop the cache, and be busy for so long."""
-        self._catch_up()
+    def interrupt(self, seconds: float) -> list[SimulatedRollout]:
+        """Abort and return every request, drop the cache, and pause for `seconds`."""
+        self._advance()
         for end, _, rollout in self._running:
-            rollout.left = max(0.0, end - self._depth)
-        handed = [each[2] for each in self._running] + [each[2] for each in self._waiting]
-        self._running, self._waiting, self._cache, self._owed = [], [], set(), seconds
-        self._alarm += 1
-        return handed
+            rollout.tokens_left = max(0.0, end - self._decode_steps)
+        aborted = [entry[2] for entry in self._running] + [entry[2] for entry in self._waiting]
+        self._running = []
+        self._waiting = []
+        self._cache = set()
+        self._pause_left = seconds
+        self._timer += 1
+        return aborted
 
     @property
     def is_busy(self) -> bool:
         return bool(self._running)
 
-    def hold_up(self, seconds: float) -> None:
-        self._catch_up()
-        self._owed += seconds
+    def delay(self, seconds: float) -> None:
+        self._advance()
+        self._pause_left += seconds
         self._admit()
 
     @property
-    def _seconds_a_token(self) -> float:
+    def _seconds_per_token(self) -> float:
         return self._costs.decode_seconds + self._costs.token_seconds * len(self._running)
 
-    def _catch_up(self) -> None:
-        elapsed, self._updated = self._clock.now - self._updated, self._clock.now
-        paid = min(elapsed, self._owed)
-        self._owed -= paid
-        self.busy_seconds += elapsed if self._running else paid
+    def _advance(self) -> None:
+        elapsed = self._clock.now - self._updated
+        self._updated = self._clock.now
+        paused = min(elapsed, self._pause_left)
+        self._pause_left -= paused
+        self.busy_seconds += elapsed if self._running else paused
         if self._running:
-            self._depth += (elapsed - paid) / self._seconds_a_token
+            self._decode_steps += (elapsed - paused) / self._seconds_per_token
 
     def _admit(self) -> None:
         while self._waiting and len(self._running) < self._limit:
             group, id, rollout = heapq.heappop(self._waiting)
-            self._owed += self._costs.prefill_seconds * self._uncached(rollout, group)
+            self._pause_left += self._costs.prefill_seconds * self._uncached(rollout, group)
             rollout.version = self.version if rollout.version is None else rollout.version
-            heapq.heappush(self._running, (self._depth + rollout.left, id, rollout))
-        self._alarm += 1
+            heapq.heappush(self._running, (self._decode_steps + rollout.tokens_left, id, rollout))
+        self._timer += 1
         if self._running:
-            seconds = self._owed + max(0.0, self._running[0][0] - self._depth) * self._seconds_a_token
-            self._clock.at(self._clock.now + seconds, self._finish, self._alarm)
+            seconds = (
+                self._pause_left
+                + max(0.0, self._running[0][0] - self._decode_steps) * self._seconds_per_token
+            )
+            self._clock.at(self._clock.now + seconds, self._finish, self._timer)
 
-    def _uncached(self, rollout: Rollout, group: int) -> float:
-        play, tokens = rollout.play, 0.0 if self._cache else self._preamble
+    def _uncached(self, rollout: SimulatedRollout, group: int) -> float:
+        episode = rollout.episode
+        tokens = 0.0 if self._cache else self._preamble
         if group not in self._cache:
             self._cache.add(group)
-            tokens += rollout.sample.prompt
-        result = play.observed / max(1, rollout.turns - 1)
+            tokens += rollout.group_shape.prompt
+        result = episode.observed / max(1, rollout.turns - 1)
         if rollout.cache is self._cache:
             own = result
         else:
-            own = result * rollout.turn + play.sampled / rollout.turns * (rollout.turn + 1) - rollout.left
+            own = (
+                result * rollout.turn
+                + episode.sampled / rollout.turns * (rollout.turn + 1)
+                - rollout.tokens_left
+            )
         rollout.cache = self._cache
-        return tokens + own * rollout.sample.distinct
+        return tokens + own * rollout.group_shape.distinct
 
-    def _finish(self, alarm: int) -> None:
-        if alarm == self._alarm:
-            self._catch_up()
+    def _finish(self, timer: int) -> None:
+        if timer == self._timer:
+            self._advance()
             _, _, rollout = heapq.heappop(self._running)
             rollout.engine = None
             self._admit()
-            self._done(rollout)
+            self._on_turn_end(rollout)

@@ -15,17 +15,18 @@ HEAD_BYTES = 3 * 4 * 2**28
 
 @dataclass(frozen=True)
 class ModelSize:
-    """In numbers, not bytes."""
+    """The sizes of a model that decide its memory use, counted in numbers and not in bytes."""
 
     layers: int
     width: int
     tables: int
     """The embeddings and the output head."""
     layer: float
+    """The parameters of one layer."""
     activations: float
     """What one layer keeps of one token for the backward pass."""
     keys: int
-    """And values, of one token."""
+    """The keys and values of one token."""
     context: int
 
     @property
@@ -35,30 +36,32 @@ class ModelSize:
     @classmethod
     def of(cls, config: dict[str, Any]) -> "ModelSize":
         try:
-            layers, width, heads = (
-                config[key] for key in ("num_hidden_layers", "hidden_size", "num_attention_heads")
-            )
-            vocabulary, mlp = config["vocab_size"], config["intermediate_size"]
+            layers = config["num_hidden_layers"]
+            width = config["hidden_size"]
+            heads = config["num_attention_heads"]
+            vocabulary = config["vocab_size"]
+            mlp = config["intermediate_size"]
         except KeyError as error:
             raise InputError(
                 f"model.name: its config.json has no {error}, so its size can't be estimated."
             ) from None
         head = config.get("head_dim") or width // heads
-        queries, keys = heads * head, 2 * (config.get("num_key_value_heads") or heads) * head
-        held = used = mlp
-        if (
-            experts := config.get("num_experts")
-            or config.get("num_local_experts")
-            or config.get("n_routed_experts")
-        ):
-            each = config.get("moe_intermediate_size") or mlp
-            held, used = experts * each, config["num_experts_per_tok"] * (each + width // 2)
+        queries = heads * head
+        keys = 2 * (config.get("num_key_value_heads") or heads) * head
+        total_mlp = active_mlp = mlp
+        experts = (
+            config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts")
+        )
+        if experts:
+            expert_mlp = config.get("moe_intermediate_size") or mlp
+            total_mlp = experts * expert_mlp
+            active_mlp = config["num_experts_per_tok"] * (expert_mlp + width // 2)
         return cls(
             layers=layers,
             width=width,
             tables=vocabulary * width * (1 if config.get("tie_word_embeddings") else 2),
-            layer=width * (2 * queries + keys + 3 * held),
-            activations=10 * width + 5 * (queries + keys) + 4 * used,
+            layer=width * (2 * queries + keys + 3 * total_mlp),
+            activations=10 * width + 5 * (queries + keys) + 4 * active_mlp,
             keys=layers * keys,
             context=config.get("max_position_embeddings") or 2**31,
         )
@@ -71,11 +74,12 @@ class Memory:
     trainer: float
     engine: float
     """With room for one longest episode, which is the least that it can run with."""
-    lent: float
+    colocated: float
+    """A trainer's device while it generates."""
 
 
 def resting_bytes(algorithm: AlgorithmSettings | None, lora: LoraSettings | None) -> int:
-    """For each parameter between steps. Adapters are too small to count."""
+    """The bytes for each parameter between steps. Adapters are too small to count."""
     if algorithm is None:
         return 12
     reference = 2 * (algorithm.kl_weight > 0 and (algorithm.reference is not None or not lora))
@@ -104,5 +108,5 @@ def estimate(recipe: Recipe, size: ModelSize, ranks: int) -> Memory:
     return Memory(
         trainer=(shard * (resting + gradients) + working) / GB,
         engine=engine / GB,
-        lent=(shard * resting + (cache if shares_weights else engine)) / GB,
+        colocated=(shard * resting + (cache if shares_weights else engine)) / GB,
     )

@@ -1,4 +1,4 @@
-"""Drives the real scheduler and lending policy with simulated engines and trainers, on a virtual clock."""
+"""Runs the real scheduler and colocation policy with simulated engines and trainers, on a virtual clock."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Literal
 
 from freewheel.commands.plan.costs import Costs
-from freewheel.commands.plan.engine import Clock, Engine, Rollout
+from freewheel.commands.plan.engine import Clock, SimulatedEngine, SimulatedRollout
 from freewheel.commands.plan.workload import Workload
 from freewheel.config.recipe import Recipe
 from freewheel.schedule.colocation_policy import ColocationPolicy
@@ -21,6 +21,8 @@ TURNS_SIMULATED = 200_000
 
 @dataclass(frozen=True)
 class Split:
+    """One way to use the devices: a scheduling mode, and how many trainer ranks and engines."""
+
     mode: Mode
     trainers: int
     engines: int
@@ -28,6 +30,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Forecast:
+    """What a simulation predicts for one split."""
+
     steps_per_hour: float
     trainer_busy: float
     engine_busy: float | None
@@ -38,9 +42,15 @@ class Forecast:
 
 
 class Simulation:
+    """Times one split. It drives the run's own scheduler, so the staleness rules can't drift from a run's."""
+
     def __init__(self, recipe: Recipe, costs: Costs, workload: Workload, split: Split, steps: int) -> None:
-        self._costs, self._workload, self._split, self._steps = costs, workload, split, steps
-        self._clock, self._policy = Clock(), ColocationPolicy()
+        self._costs = costs
+        self._workload = workload
+        self._split = split
+        self._steps = steps
+        self._clock = Clock()
+        self._policy = ColocationPolicy()
         shape = RunShape(
             steps, recipe.groups_per_batch, recipe.rollout.group_size, recipe.algorithm.filter_groups
         )
@@ -49,36 +59,40 @@ class Simulation:
         self._trains_on_ties = recipe.algorithm.learns_from_ties
         self._most_turns = max(2, TURNS_SIMULATED // (steps * recipe.trainer.batch_size))
 
-        def engines(count: int) -> list[Engine]:
-            limit, preamble = recipe.engine.max_running, workload.preamble
-            return [Engine(self._clock, costs, limit, preamble, self._end_turn) for _ in range(count)]
+        def engines(count: int) -> list[SimulatedEngine]:
+            limit = recipe.engine.max_running
+            preamble = workload.preamble
+            return [
+                SimulatedEngine(self._clock, costs, limit, preamble, self._end_turn) for _ in range(count)
+            ]
 
         self._dedicated = engines(split.engines)
-        self._lendable = engines(
+        self._colocated = engines(
             0 if split.mode == "async" else split.trainers // recipe.engine.tensor_parallel
         )
         self._serving = self._dedicated
-        self._homes: dict[int, Engine] = {}
-        self._rollouts: dict[Slot, Rollout] = {}
-        self._homeless: list[Rollout] = []
+        self._engine_of_group: dict[int, SimulatedEngine] = {}
+        self._rollouts: dict[Slot, SimulatedRollout] = {}
+        self._unassigned: list[SimulatedRollout] = []
         self._version = self._started = self._stale = 0
         self._is_waiting = False
         self._staleness: list[int] = []
         self._training_seconds = self._step_ends_at = 0.0
-        self._round: list[tuple[float, Callable[[Rollout], None], Rollout]] = []
-        self._round_seconds, self._is_handling = 0.0, False
-        self._is_crowded = costs.cores == split.trainers + split.engines
+        self._round: list[tuple[float, Callable[[SimulatedRollout], None], SimulatedRollout]] = []
+        self._round_seconds = 0.0
+        self._controller_is_busy = False
+        self._shares_cores = costs.cores == split.trainers + split.engines
 
     def run(self) -> Forecast:
         self._publish(0)
         while self._version < self._steps:
             self._clock.tick()
         seconds = self._clock.now
-        lent = fmean(each.busy_seconds for each in self._lendable) if self._lendable else 0.0
+        colocated = fmean(engine.busy_seconds for engine in self._colocated) if self._colocated else 0.0
         return Forecast(
             steps_per_hour=self._steps * 3600 / seconds,
-            trainer_busy=min(1.0, (self._training_seconds + lent) / seconds),
-            engine_busy=fmean(each.busy_seconds / seconds for each in self._dedicated)
+            trainer_busy=min(1.0, (self._training_seconds + colocated) / seconds),
+            engine_busy=fmean(engine.busy_seconds / seconds for engine in self._dedicated)
             if self._dedicated
             else None,
             staleness_mean=fmean(self._staleness or [0]),
@@ -90,162 +104,183 @@ class Simulation:
         if self._clock.now < self._step_ends_at:  # the controller has held the step up
             self._clock.at(self._step_ends_at, self._publish, version)
             return
-        self._version, self._is_waiting = version, False
+        self._version = version
+        self._is_waiting = False
         pause = self._costs.sync_seconds if version else 0.0
         for rollout in [rollout for engine in self._dedicated for rollout in engine.interrupt(pause)]:
             rollout.engine = None
-            self._handle(self._generate, rollout)
-        self._homes.clear()
-        for engine in self._dedicated + self._lendable:
-            engine.version, engine.episodes = version, 0
+            self._on_controller(self._generate, rollout)
+        self._engine_of_group.clear()
+        for engine in self._dedicated + self._colocated:
+            engine.version = version
+            engine.episodes = 0
         if version < self._steps:
             self._scheduler.publish(version)
-            # The ranks write the weights out, and only then can they be lent or step.
-            self._clock.at(self._clock.now + pause, self._stand_by)
+            # The ranks write the weights out, and only then can they generate or step.
+            self._clock.at(self._clock.now + pause, self._wait_for_batch)
             if not self._dedicated or not (self._policy.delay or self._scheduler.has_batch):
-                self._lend()  # before the requests that the sync cut are dealt out again
-            self._obey()
+                self._colocate()  # before the requests that the sync aborted are sent out again
+            self._apply_scheduler()
 
-    def _stand_by(self, _: None) -> None:
+    def _wait_for_batch(self, _: None) -> None:
         self._is_waiting = True
-        self._clock.at(self._clock.now + self._policy.delay, self._lend_if_waiting, self._version)
-        self._obey()
+        self._clock.at(self._clock.now + self._policy.delay, self._colocate_if_waiting, self._version)
+        self._apply_scheduler()
 
-    def _lend_if_waiting(self, version: int) -> None:
+    def _colocate_if_waiting(self, version: int) -> None:
         if self._is_waiting and version == self._version:
-            self._lend()
+            self._colocate()
 
-    def _lend(self) -> None:
-        if self._lendable and self._serving is self._dedicated:
-            self._serving = self._dedicated + self._lendable
-            for engine in self._lendable:
+    def _colocate(self) -> None:
+        if self._colocated and self._serving is self._dedicated:
+            self._serving = self._dedicated + self._colocated
+            for engine in self._colocated:
                 engine.interrupt(self._costs.switch_seconds)
-            share = len(self._lendable) / len(self._serving)
-            groups = [group for index, group in enumerate(self._homes) if index * share % 1 < share]
-            self._unhome(groups)
+            share = len(self._colocated) / len(self._serving)
+            groups = [group for index, group in enumerate(self._engine_of_group) if index * share % 1 < share]
+            self._unassign(groups)
 
-    def _obey(self) -> None:
+    def _apply_scheduler(self) -> None:
         scheduler = self._scheduler
-        if self._is_waiting and (batch := scheduler.take_batch()):
+        batch = scheduler.take_batch() if self._is_waiting else None
+        if batch:
             self._train(batch)
         while scheduler.to_start:
             slot = scheduler.to_start.popleft()
-            sample = self._workload.samples[slot.group.id % len(self._workload.samples)]
-            play = sample.plays[slot.id % len(sample.plays)]
-            turns = min(play.turns, self._most_turns)
-            self._rollouts[slot] = rollout = Rollout(slot, sample, play, turns, left=play.sampled / turns)
-            self._handle(self._generate, rollout)
+            group_shape = self._workload.groups[slot.group.id % len(self._workload.groups)]
+            episode = group_shape.episodes[slot.id % len(group_shape.episodes)]
+            turns = min(episode.turns, self._most_turns)
+            rollout = SimulatedRollout(slot, group_shape, episode, turns, tokens_left=episode.sampled / turns)
+            self._rollouts[slot] = rollout
+            self._on_controller(self._generate, rollout)
             self._started += 1
         while scheduler.to_drop:
-            rollout = self._rollouts.pop(slot := scheduler.to_drop.popleft())
+            slot = scheduler.to_drop.popleft()
+            rollout = self._rollouts.pop(slot)
             self._stale += slot.final_state == "stale"
             if rollout.engine:
                 rollout.engine.cancel(rollout)
             if slot.status == "running":
-                self._leave(rollout)
+                self._release_engine(rollout)
         scheduler.to_close.clear()
-        homeless, self._homeless = self._homeless, []
-        for rollout in homeless:
+        unassigned = self._unassigned
+        self._unassigned = []
+        for rollout in unassigned:
             self._generate(rollout)
 
-    def _generate(self, rollout: Rollout) -> None:
+    def _generate(self, rollout: SimulatedRollout) -> None:
         group = rollout.slot.group
         if rollout.slot.final_state:
             return
         if not self._serving:
-            self._homeless.append(rollout)
+            self._unassigned.append(rollout)
             return
-        if group.id not in self._homes:  # as the router does it
-            self._homes[group.id] = home = min(self._serving, key=attrgetter("episodes"))
-            home.episodes += sum(slot.status == "running" for slot in group.slots)
-        self._homes[group.id].submit(rollout)
+        if group.id not in self._engine_of_group:  # as the router does it
+            engine = min(self._serving, key=attrgetter("episodes"))
+            self._engine_of_group[group.id] = engine
+            engine.episodes += sum(slot.status == "running" for slot in group.slots)
+        self._engine_of_group[group.id].submit(rollout)
 
-    def _end_turn(self, rollout: Rollout) -> None:
-        play = rollout.play
-        rollout.turn, rollout.left = rollout.turn + 1, play.sampled / rollout.turns
-        merged = play.turns / rollout.turns
+    def _end_turn(self, rollout: SimulatedRollout) -> None:
+        episode = rollout.episode
+        rollout.turn = rollout.turn + 1
+        rollout.tokens_left = episode.sampled / rollout.turns
+        merged = episode.turns / rollout.turns
         if rollout.turn < rollout.turns:
-            self._handle(self._generate, rollout, merged, play.tool_seconds / (rollout.turns - 1))
+            self._on_controller(self._generate, rollout, merged, episode.tool_seconds / (rollout.turns - 1))
         else:
-            self._handle(self._end_episode, rollout, merged)
+            self._on_controller(self._end_episode, rollout, merged)
 
-    def _end_episode(self, rollout: Rollout) -> None:
+    def _end_episode(self, rollout: SimulatedRollout) -> None:
         if not rollout.slot.final_state:
-            self._leave(rollout)
-            self._scheduler.finish(rollout.slot, rollout.version or 0, rollout.play.reward)
-            self._obey()
+            self._release_engine(rollout)
+            self._scheduler.finish(rollout.slot, rollout.version or 0, rollout.episode.reward)
+            self._apply_scheduler()
 
-    def _handle(
-        self, then: Callable[[Rollout], None], rollout: Rollout, turns: float = 1.0, delay: float = 0.0
+    def _on_controller(
+        self,
+        then: Callable[[SimulatedRollout], None],
+        rollout: SimulatedRollout,
+        turns: float = 1.0,
+        delay: float = 0.0,
     ) -> None:
-        """An event loop takes all that is ready a little further in turn, so it all gets done together."""
+        """Queue `then` behind the controller's work.
+
+        An event loop interleaves all the work that is ready, so that work finishes together, in rounds.
+        """
         if not self._costs.turn_seconds:
             self._clock.at(self._clock.now + delay, then, rollout)
             return
         self._round.append((delay, then, rollout))
         self._round_seconds += turns * self._costs.turn_seconds
-        if not self._is_handling:
-            self._is_handling = True
+        if not self._controller_is_busy:
+            self._controller_is_busy = True
             self._clock.at(self._clock.now, self._start_round)
 
     def _start_round(self, _: None) -> None:
-        self._is_handling = bool(self._round)
+        self._controller_is_busy = bool(self._round)
         if self._round:
             ends_at = self._clock.now + self._occupy_a_core(self._round_seconds)
             for delay, then, rollout in self._round:
                 self._clock.at(ends_at + delay, then, rollout)
-            self._round, self._round_seconds = [], 0.0
+            self._round = []
+            self._round_seconds = 0.0
             self._clock.at(ends_at, self._start_round)
 
     def _occupy_a_core(self, seconds: float) -> float:
         """Returns how long the controller's work takes. If every core is busy, they all slow down alike."""
         is_training = self._clock.now < self._step_ends_at
         if (
-            self._is_crowded
+            self._shares_cores
             and (is_training or self._serving is not self._dedicated)
-            and all(each.is_busy for each in self._serving)
+            and all(engine.is_busy for engine in self._serving)
         ):
             share = seconds / self._costs.cores
             for engine in self._serving:
-                engine.hold_up(share)
+                engine.delay(share)
             self._step_ends_at += share * is_training
             seconds += share
         return seconds
 
-    def _leave(self, rollout: Rollout) -> None:
-        if home := self._homes.get(rollout.slot.group.id):
-            home.episodes -= 1
+    def _release_engine(self, rollout: SimulatedRollout) -> None:
+        engine = self._engine_of_group.get(rollout.slot.group.id)
+        if engine:
+            engine.episodes -= 1
 
-    def _unhome(self, groups: list[int]) -> None:
+    def _unassign(self, groups: list[int]) -> None:
         running = {rollout.slot.group.id: rollout.slot.group for rollout in self._rollouts.values()}
         for id in groups:
-            home = self._homes.pop(id)
-            home.episodes -= (
-                sum(slot.status == "running" for slot in running[id].slots) if id in running else 0
-            )
+            engine = self._engine_of_group.pop(id)
+            if id in running:
+                engine.episodes -= sum(slot.status == "running" for slot in running[id].slots)
 
     def _train(self, batch: Batch) -> None:
-        costs, self._is_waiting = self._costs, False
+        costs = self._costs
+        self._is_waiting = False
         if self._serving is not self._dedicated:
-            self._serving, lent = self._dedicated, set(self._lendable)
-            self._unhome([group for group, home in self._homes.items() if home in lent])
-            handed = [rollout for engine in self._lendable for rollout in engine.interrupt(0.0)]
-            redone = sum(each.play.sampled * each.turn / each.turns for each in handed) / len(lent)
+            self._serving = self._dedicated
+            colocated = set(self._colocated)
+            self._unassign([group for group, engine in self._engine_of_group.items() if engine in colocated])
+            aborted = [rollout for engine in self._colocated for rollout in engine.interrupt(0.0)]
+            redone = sum(member.episode.sampled * member.turn / member.turns for member in aborted) / len(
+                colocated
+            )
             self._policy.note_switch(costs.switch_seconds + redone * costs.prefill_seconds)
-            self._homeless += handed
+            self._unassigned += aborted
         if batch.waited:
             self._policy.note_wait(batch.waited)
-        groups: dict[int, list[Rollout]] = {}
+        groups: dict[int, list[SimulatedRollout]] = {}
         for slot in batch.slots:
-            groups.setdefault(slot.group.id, []).append(rollout := self._rollouts.pop(slot))
+            rollout = self._rollouts.pop(slot)
+            groups.setdefault(slot.group.id, []).append(rollout)
             self._staleness.append(self._version - (rollout.version or 0))
         tokens = longest = 0.0
         for members in groups.values():
-            if self._trains_on_ties or len({each.play.reward for each in members}) > 1:
-                sample = members[0].sample
-                lengths = [each.play.sampled + each.play.observed for each in members]
-                tokens += sample.prompt + sample.distinct * sum(lengths)
-                longest = max(longest, sample.prompt + max(lengths))
+            if self._trains_on_ties or len({member.episode.reward for member in members}) > 1:
+                group_shape = members[0].group_shape
+                lengths = [member.episode.sampled + member.episode.observed for member in members]
+                tokens += group_shape.prompt + group_shape.distinct * sum(lengths)
+                longest = max(longest, group_shape.prompt + max(lengths))
         # No rank can take less than one episode.
         share = max(tokens / self._split.trainers, longest) + (self._workload.preamble if tokens else 0)
         self._training_seconds += share * costs.train_seconds + costs.sync_seconds

@@ -25,6 +25,8 @@ EPISODES_FOR_A_POOL = 100_000
 
 @dataclass(frozen=True)
 class Option:
+    """A split with its predicted speed and memory: one row of the plan."""
+
     split: Split
     forecast: Forecast
     memory: Memory
@@ -43,17 +45,21 @@ def compare_splits(
     steps: int,
 ) -> list[Option]:
     """With no `trainers`, every count of them is tried, or on many devices a few shares."""
-    width, size = recipe.engine.tensor_parallel, ModelSize.of(_config(recipe))
+    width = recipe.engine.tensor_parallel
+    size = ModelSize.of(_config(recipe))
     if any(not 1 <= count <= devices for count in trainers):
         raise InputError(f"--trainers must be from 1 to the {devices} of --devices.")
     shares = [max(1, round(devices * share / width)) * width for share in TRAINER_SHARES]
-    counts = trainers or (range(1, devices + 1) if devices <= EVERY_SPLIT_UP_TO else shares)
-    splits = [
-        Split(mode, count, (devices - count) // width)
-        for count in sorted({min(count, devices) for count in counts})
-        for mode in MODES
-        if (devices - count >= width if mode == "async" else count % width == 0)
-    ]
+    every_count = list(range(1, devices + 1))
+    counts = trainers or (every_count if devices <= EVERY_SPLIT_UP_TO else shares)
+    counts = sorted({min(count, devices) for count in counts})
+    splits = []
+    for count in counts:
+        engines = (devices - count) // width
+        for mode in MODES:
+            can_generate = engines > 0 if mode == "async" else count % width == 0
+            if can_generate:
+                splits.append(Split(mode, count, engines))
     if not splits:
         raise InputError(
             f"No split of {devices} devices has room for an engine of {width} (engine.tensor_parallel)."
@@ -69,17 +75,25 @@ def compare_splits(
     options = []
     for split, forecast in zip(splits, forecasts, strict=True):
         memory = estimate(recipe, size, split.trainers)
-        engine, lends = recipe.engine, split.mode != "async"
-        own_share = engine.memory_share or (SPLIT_SHARE if recipe.eval else WHOLE_SHARE)
-        sleeps = lends and engine.is_server and not engine.urls
-        overflows = {
-            "trainer": memory.trainer > USABLE_SHARE * device_gb,
-            "engine": split.engines and memory.engine > own_share * device_gb,
-            "lent copy": lends and memory.lent > USABLE_SHARE * device_gb,
-            "lent server": sleeps and memory.engine > (engine.lent_share or SLEEPER_SHARE) * device_gb,
-        }
-        options.append(Option(split, forecast, memory, next(filter(overflows.get, overflows), None)))
+        options.append(Option(split, forecast, memory, _too_large(recipe, split, memory, device_gb)))
     return options
+
+
+def _too_large(recipe: Recipe, split: Split, memory: Memory, device_gb: float) -> str | None:
+    engine = recipe.engine
+    engine_share = engine.memory_share or (SPLIT_SHARE if recipe.eval else WHOLE_SHARE)
+    if memory.trainer > USABLE_SHARE * device_gb:
+        return "trainer"
+    if split.engines and memory.engine > engine_share * device_gb:
+        return "engine"
+    if split.mode == "async":
+        return None
+    if memory.colocated > USABLE_SHARE * device_gb:
+        return "colocated engine"
+    launches_server = engine.is_server and not engine.urls
+    if launches_server and memory.engine > (engine.lent_share or SLEEPER_SHARE) * device_gb:
+        return "colocated server"
+    return None
 
 
 def _simulate(recipe: Recipe, costs: Costs, workload: Workload, steps: int, split: Split) -> Forecast:

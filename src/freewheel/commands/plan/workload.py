@@ -1,4 +1,4 @@
-"""The episodes that a simulation plays: a run's own, or ones made up from a few averages."""
+"""The episodes that a simulation runs: a real run's, or synthetic ones made from a few averages."""
 
 import random
 from collections import defaultdict
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-MADE_UP_GROUPS = 256
+SYNTHETIC_GROUPS = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Play:
-    """One episode. Its turns are taken to be alike."""
+class EpisodeShape:
+    """The sizes of one episode. Its turns are assumed to be of equal length."""
 
     turns: int
     sampled: float
@@ -23,19 +23,21 @@ class Play:
 
 
 @dataclass(frozen=True)
-class Sample:
-    """One task's group."""
+class GroupShape:
+    """The sizes of one task's group of episodes."""
 
     prompt: float
     """Without the tokens that every prompt begins with."""
-    plays: list[Play]
+    episodes: list[EpisodeShape]
     distinct: float = 1.0
-    """Of its tokens past the prompt, the share that is no sibling's prefix too."""
+    """The share of its tokens past the prompt that are not in a prefix which episodes share."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    samples: list[Sample]
+    """The groups that a simulation cycles through. `preamble` is the tokens that every prompt starts with."""
+
+    groups: list[GroupShape]
     preamble: float = 0.0
 
     @classmethod
@@ -45,11 +47,13 @@ class Workload:
             if row["reward"] is not None:
                 groups[row["group"]].append(row)
         prompts = {group: _prompt(rows[0]) for group, rows in groups.items()}
-        preamble = _shared(list(prompts.values()))
-        return cls([_sample(rows, len(prompts[group]), preamble) for group, rows in groups.items()], preamble)
+        preamble = _common_prefix_length(list(prompts.values()))
+        return cls(
+            [_group_shape(rows, len(prompts[group]), preamble) for group, rows in groups.items()], preamble
+        )
 
     @classmethod
-    def made_up(
+    def synthetic(
         cls,
         group_size: int,
         prompt: int,
@@ -60,19 +64,23 @@ class Workload:
         spread: float,
     ) -> "Workload":
         """Lengths are log-normal about those means, with `spread` as the deviation of their logarithm."""
-        chance = random.Random(0)
+        rng = random.Random(0)
 
-        def play() -> Play:
-            factor, calls = chance.lognormvariate(-(spread**2) / 2, spread), turns - 1
-            return Play(
+        def random_episode() -> EpisodeShape:
+            factor = rng.lognormvariate(-(spread**2) / 2, spread)
+            calls = turns - 1
+            return EpisodeShape(
                 turns,
                 max(turns, turns * turn * factor),
                 calls * result,
                 calls * tool_seconds,
-                chance.random(),
+                rng.random(),
             )
 
-        return cls([Sample(prompt, [play() for _ in range(group_size)]) for _ in range(MADE_UP_GROUPS)])
+        groups = []
+        for _ in range(SYNTHETIC_GROUPS):
+            groups.append(GroupShape(prompt, [random_episode() for _ in range(group_size)]))
+        return cls(groups)
 
 
 def _prompt(row: dict[str, Any]) -> list[int]:
@@ -80,24 +88,26 @@ def _prompt(row: dict[str, Any]) -> list[int]:
     return list(first["tokens"][: first["action_mask"].index(1)])
 
 
-def _shared(sequences: Sequence[list[int]]) -> int:
-    """The length of their common prefix."""
-    first, last = min(sequences), max(sequences)
+def _common_prefix_length(sequences: Sequence[list[int]]) -> int:
+    first = min(sequences)
+    last = max(sequences)
     return next(
-        (place for place, (one, other) in enumerate(zip(first, last, strict=False)) if one != other),
+        (index for index, (one, other) in enumerate(zip(first, last, strict=False)) if one != other),
         len(first),
     )
 
 
-def _sample(rows: list[dict[str, Any]], prompt: int, preamble: int) -> Sample:
-    plays = []
+def _group_shape(rows: list[dict[str, Any]], prompt: int, preamble: int) -> GroupShape:
+    episodes = []
     for row in rows:
-        sampled = sum(sum(trace["action_mask"]) for trace in row["traces"])
+        sampled = sum(trace["action_mask"].count(1) for trace in row["traces"])
         observed = max(0, sum(len(trace["tokens"]) for trace in row["traces"]) - sampled - prompt)
         waited = sum(call["seconds"] for call in row["tool_calls"])
-        plays.append(Play(len(row["turn_rewards"]), sampled, observed, waited, row["reward"]))
+        episodes.append(EpisodeShape(len(row["turn_rewards"]), sampled, observed, waited, row["reward"]))
     ordered = sorted(trace["tokens"] for row in rows for trace in row["traces"])
-    distinct = sum(map(len, ordered)) - sum(map(_shared, pairwise(ordered))) - prompt
-    return Sample(
-        prompt - preamble, plays, min(1.0, distinct / sum(each.sampled + each.observed for each in plays))
+    distinct = sum(map(len, ordered)) - sum(map(_common_prefix_length, pairwise(ordered))) - prompt
+    return GroupShape(
+        prompt - preamble,
+        episodes,
+        min(1.0, distinct / sum(episode.sampled + episode.observed for episode in episodes)),
     )

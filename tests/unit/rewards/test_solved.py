@@ -1,7 +1,5 @@
 """Shaping never changes whether a task counts as solved: the answer is right, or the recipe is asked."""
 
-import json
-
 import pytest
 
 from freewheel.commands.curate import _passes_by_totals
@@ -10,7 +8,6 @@ from freewheel.records import Episode, Task
 from freewheel.rewards.solved import SolvedRule, SolvedUnclear
 
 from support.chats import eval_settings
-from support.runs import RunFiles, freewheel, write_recipe
 
 
 def judge(rewards, env="test", **reward):
@@ -68,9 +65,9 @@ def test_a_count_of_mistakes_is_not_taken_for_the_outcome():
 
 def test_a_graded_score_is_solved_at_full_marks():
     scores = [0, 0.25, 0.375, 0.625, 0.875, 1]
-    assert judge([{"reward": each} for each in scores]) == [False] * 5 + [True]
+    assert judge([{"reward": value} for value in scores]) == [False] * 5 + [True]
     with pytest.raises(SolvedUnclear):
-        judge([{"reward": each} for each in (0.99, *scores)])
+        judge([{"reward": value} for value in (0.99, *scores)])
 
 
 def evaluated(parts, **reward):
@@ -92,41 +89,3 @@ def test_an_evaluation_keeps_its_reward_when_it_can_give_no_pass_rate(reward, wo
 def test_a_sweep_with_totals_alone_is_kept_where_they_are_clear():
     assert _passes_by_totals({"a": [1, 0, 1], "b": [0, 0.1, 0]}, eval_settings()) == {"a": 2, "b": 0}
     assert _passes_by_totals({"a": [1, 0, 1], "b": [2, 0, 0]}, eval_settings()) == {}
-
-
-SHAPED = """
-import freewheel as fw
-
-
-class Shaped(fw.Env):
-    '''Task n is solved by n of 4 tries. Every answer gets the format point.'''
-
-    @classmethod
-    def tasks(cls, split, options):
-        return [{"id": number} for number in range(5)]
-
-    def reset(self, task):
-        return "Go."
-
-    def reward(self, episode):
-        return {"exact": episode.id % 4 < episode.task["id"], "format": 1, "length": -0.01}
-"""
-
-
-@pytest.mark.long
-def test_curate_and_the_record_of_tasks_ask_and_then_go_by_the_named_part(tmp_path):
-    (tmp_path / "shaped.py").write_text(SHAPED)
-    recipe = write_recipe(tmp_path, source={"env": "shaped.py:Shaped"}, check={"enabled": False})
-    named = "source.toy.reward.solved=exact"
-    assert "Set source.toy.reward.solved" in freewheel("curate", recipe, tmp_path / "out", status=2).stderr
-    freewheel("curate", recipe, tmp_path / "out", named, "--val-share=0")
-    kept = (tmp_path / "out" / "train.jsonl").read_text().splitlines()
-    assert [json.loads(line)["id"] for line in kept] == [1, 2, 3]
-
-    freewheel("train", recipe, "run.steps=3")
-    run = RunFiles(tmp_path / "run")
-    assert len(run.events("solved_unclear")) == 1
-    assert "never solved" not in freewheel("tasks", run.path).stdout
-    freewheel("resume", run.path, named, "run.steps=8")
-    rows = map(json.loads, freewheel("tasks", run.path, "--jsonl").stdout.splitlines())
-    assert {row["task_id"]: row["pass_rate"] for row in rows} == {str(n): n / 4 for n in range(5)}

@@ -1,0 +1,41 @@
+"""Choosing tasks: `curate` before a run, and the curriculum during one."""
+
+import random
+from collections import Counter
+
+import pytest
+from test_resume import Life, episodes_of
+
+from freewheel.config.sections.schedule import ScheduleSettings
+from freewheel.schedule.scheduler import RunShape
+from freewheel.store.database import Database
+
+
+class Sorted(Life):
+    """A third of the tasks are always passed, a third never, and a third half the time."""
+
+    async def play(self, episode, router, on_restart):
+        await super().play(episode, router, on_restart)
+        episode.reward = [0.0, 1.0, float(episode.id % 2)][episode.task["id"] % 3]
+
+
+@pytest.mark.parametrize(("revisit", "share"), [(1.0, 1 / 3), (0.1, 1 / 1.2)])
+def test_the_curriculum_favours_mixed_tasks_and_revisits_the_rest_across_resumes(revisit, share):
+    database, chance = Database(":memory:"), random.Random(0)
+    for seconds in (100, 10_000):
+        life = Sorted(
+            database,
+            ScheduleSettings(stragglers="wait"),
+            RunShape(300, 4, 2, False),
+            chance,
+            tasks=30,
+            revisit=revisit,
+        )
+        database = life.live(seconds, crashes=True)
+    later = Counter(
+        int(each["task_id"]) for each in episodes_of(database) if (each["trained_step"] or 0) > 20
+    )
+    assert sum(count for task, count in later.items() if task % 3 == 2) / later.total() == pytest.approx(
+        share, abs=0.04
+    )
+    assert len(later) == 30
