@@ -19,7 +19,7 @@ from freewheel.config.sections.rollout import PlaySettings
 
 PAGE = Path(__file__).parent.parent / "docs" / "keys.md"
 INTRODUCTION = """\
-<!-- `make keys` writes this page from the docstrings in src/freewheel/recipe/. Edit those. -->
+<!-- `make keys` writes this page from the docstrings in src/freewheel/config/sections/. Edit those. -->
 
 # Recipe keys
 
@@ -31,37 +31,50 @@ INHERITED = inherited_limits({})
 
 
 def render() -> str:
-    lines, tables_of = [INTRODUCTION], {}
+    lines = [INTRODUCTION]
+    first_table_of_model: dict[type, str] = {}
+    first_table_of_row: dict[tuple[type, str], str] = {}
     # The warm start comes last, so that the keys which it shares stand under [trainer].
     for name, title, model in sorted(sections(), key=lambda section: section[0] == "warm_start"):
-        if (same := tables_of.setdefault(model, title)) != title:
-            lines += [f"As in `{same}`: the table `{title}`.\n"] if name.count(".") == 1 else []
-            continue
-        lines.append(f"## `{title}`\n")
-        rows, shared = [], {}
-        for key, field in model.model_fields.items():
-            if _table_in(field.annotation):
-                continue
-            if issubclass(model, PlaySettings) and key in INHERITED:
-                origin = "`[tools]`, with `tool_` in front" if key.startswith("tool_") else "`[rollout]`"
-                shared.setdefault(f"To override {origin}", []).append(key)
-                continue
-            takes = _values(field.annotation, field.metadata)
-            row = f"| `{key}` | {takes} | {_default(field)} | {meaning(model, key)} |"
-            if (earlier := tables_of.setdefault((_owner(model, key), row), title)) == title:
-                rows.append(row)
-            else:
-                shared.setdefault(f"As in `{earlier}`", []).append(key)
-        if rows:
-            lines += ["| Key | Takes | Default | Meaning |", "| --- | --- | --- | --- |", *rows, ""]
-        lines += [f"{words}: {', '.join(f'`{key}`' for key in keys)}.\n" for words, keys in shared.items()]
+        first = first_table_of_model.setdefault(model, title)
+        if first == title:
+            lines += _render_table(title, model, first_table_of_row)
+        elif name.count(".") == 1:
+            lines.append(f"As in `{first}`: the table `{title}`.\n")
     return "\n".join(lines)
+
+
+def _render_table(
+    title: str, model: type[BaseModel], first_table_of_row: dict[tuple[type, str], str]
+) -> list[str]:
+    """A key that an earlier table has described, or that is inherited, is only named."""
+    rows = []
+    only_named: dict[str, list[str]] = {}
+    for key, field in model.model_fields.items():
+        if _table_in(field.annotation):
+            continue
+        if issubclass(model, PlaySettings) and key in INHERITED:
+            origin = "`[tools]`, with `tool_` in front" if key.startswith("tool_") else "`[rollout]`"
+            only_named.setdefault(f"To override {origin}", []).append(f"`{key}`")
+            continue
+        takes = _values(field.annotation, field.metadata)
+        row = f"| `{key}` | {takes} | {_default(field)} | {meaning(model, key)} |"
+        first = first_table_of_row.setdefault((_owner(model, key), row), title)
+        if first == title:
+            rows.append(row)
+        else:
+            only_named.setdefault(f"As in `{first}`", []).append(f"`{key}`")
+    lines = [f"## `{title}`\n"]
+    if rows:
+        lines += ["| Key | Takes | Default | Meaning |", "| --- | --- | --- | --- |", *rows, ""]
+    return lines + [f"{words}: {', '.join(keys)}.\n" for words, keys in only_named.items()]
 
 
 def sections(model: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, str, type[BaseModel]]]:
     """Each table's dotted name, its header in TOML, and its settings."""
     for key, field in model.model_fields.items():
-        if table := _table_in(field.annotation):
+        table = _table_in(field.annotation)
+        if table:
             name = prefix + key
             yield name, f"[[{name}]]" if get_origin(field.annotation) is list else f"[{name}]", table
             yield from sections(table, f"{name}.")
@@ -79,7 +92,7 @@ def undescribed() -> list[str]:
 
 def meaning(model: type[BaseModel], key: str) -> str:
     """A field that is redeclared without a docstring keeps the one that it had."""
-    found = (_docstrings(each).get(key) for each in model.__mro__ if each.__module__.startswith("freewheel"))
+    found = (_docstrings(base).get(key) for base in model.__mro__ if base.__module__.startswith("freewheel"))
     return next(filter(None, found), "")
 
 
@@ -96,7 +109,7 @@ def _docstrings(model: type) -> dict[str, str]:
 
 
 def _owner(model: type[BaseModel], key: str) -> type:
-    return next(each for each in model.__mro__ if key in inspect.get_annotations(each))
+    return next(base for base in model.__mro__ if key in inspect.get_annotations(base))
 
 
 def _table_in(annotation: Any) -> type[BaseModel] | None:
@@ -106,15 +119,17 @@ def _table_in(annotation: Any) -> type[BaseModel] | None:
 
 
 def _values(annotation: Any, limits: list[Any]) -> str:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Annotated:
         return _values(
-            arguments[0], [limit for each in arguments[1:] for limit in getattr(each, "metadata", [each])]
+            arguments[0],
+            [limit for argument in arguments[1:] for limit in getattr(argument, "metadata", [argument])],
         )
     if origin in (Union, UnionType):
-        return " or ".join(_values(each, limits) for each in arguments if each is not NoneType)
+        return " or ".join(_values(argument, limits) for argument in arguments if argument is not NoneType)
     if origin is Literal:
-        return ", ".join(f"`{json.dumps(each)}`" for each in arguments)
+        return ", ".join(f"`{json.dumps(argument)}`" for argument in arguments)
     if origin in (list, dict):
         return "table" if origin is dict else f"list of {_values(arguments[0], [])}"
     bounds = [
@@ -127,12 +142,12 @@ def _values(annotation: Any, limits: list[Any]) -> str:
 
 
 def _default(field: FieldInfo) -> str:
-    if field.is_required() or (default := field.get_default(call_default_factory=True)) is None:
-        return ""
-    return f"`{json.dumps(default).replace('e-0', 'e-')}`"
+    default = None if field.is_required() else field.get_default(call_default_factory=True)
+    return "" if default is None else f"`{json.dumps(default).replace('e-0', 'e-')}`"
 
 
 if __name__ == "__main__":
     PAGE.write_text(render(), encoding="utf-8")
-    if missing := undescribed():
+    missing = undescribed()
+    if missing:
         raise SystemExit(f"These keys need a docstring under their field: {', '.join(missing)}")

@@ -83,7 +83,8 @@ def write_project(folder, judge_url, hook_url):
 
 
 def test_no_output_but_the_owners_own_files_holds_a_secret(tmp_path):
-    project, outputs = tmp_path / "project", tmp_path / "outputs"
+    project = tmp_path / "project"
+    outputs = tmp_path / "outputs"
     project.mkdir()
     outputs.mkdir()
     variables = {
@@ -111,12 +112,12 @@ def test_no_output_but_the_owners_own_files_holds_a_secret(tmp_path):
     assert [request["body"]["kind"] for request in hook.requests].count("finished") == 2
     assert [*run.path.glob("trackers/tensorboard/*")] and [*run.path.glob("trackers/wandb/*/*.wandb")]
 
-    spelled = answer(runs, "tokens", {"id": run.episodes(state="trained")[0]["id"]})["traces"][0]
-    assert "(hidden) (hidden)" in "".join(spelled["pieces"])
+    trace = answer(runs, "tokens", {"id": run.episodes(state="trained")[0]["id"]})["traces"][0]
+    assert "(hidden) (hidden)" in "".join(trace["pieces"])
     report = (outputs / "report.html").read_text()
     assert MARK not in report.replace('","', "")  # as it would be, token by token
     assert MARK not in json.dumps([request["body"] for request in hook.requests])
-    assert MARK not in "".join(each.stdout + each.stderr for each in commands)
+    assert MARK not in "".join(command.stdout + command.stderr for command in commands)
     cache = Path(os.environ["FREEWHEEL_CACHE"])
     files = [file for folder in (run.path, outputs, cache) for file in folder.rglob("*") if file.is_file()]
     holders = {file: re.findall(rf"{MARK}-\w+".encode(), file.read_bytes()) for file in files}

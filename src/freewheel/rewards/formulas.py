@@ -6,7 +6,7 @@ import regex
 
 from freewheel.rewards.markup import without_fonts
 from freewheel.rewards.units import counted_noun, known_unit
-from freewheel.rewards.words import SUPERSCRIPTS, plain
+from freewheel.rewards.words import SUPERSCRIPTS, normalize
 
 _COMMANDS = dict(
     zip(
@@ -38,15 +38,15 @@ _VALUE_THEN_WORDS = regex.compile(r"(.*?(?:[\d})]|\\pi)) (\p{L}[\p{L} /.]*(?:\^\
 _OPERATOR = regex.compile(
     r"""[*/()\[\]{}|] | (?<!\p{Lu})- | -(?!\d) | (?<=\d|\)|\b\p{L}) ['"!] (?!\p{L})""", regex.VERBOSE
 )
-"""The hyphen of a name such as B-52 is none."""
-_NO_PART_OF_FORMULA = regex.compile(r"\\left|\\right|[\s$.]|(?<=\d),(?=\d)|(?<=-)-(?=\d)")
+"""The hyphen of a name such as B-52 is not an operator."""
+_IGNORED_IN_FORMULA = regex.compile(r"\\left|\\right|[\s$.]|(?<=\d),(?=\d)|(?<=-)-(?=\d)")
 
 
 def as_latex(text: str) -> str:
-    raised = regex.sub(
+    with_exponents = regex.sub(
         f"[{SUPERSCRIPTS}]+", lambda run: f"^{{{unicodedata.normalize('NFKC', run[0])}}}", text
     )
-    text = without_fonts(plain(raised))
+    text = without_fonts(normalize(with_exponents))
     for symbol, command in _COMMANDS.items():
         text = text.replace(symbol, f"\\{command} ")
     for pattern, replacement in _REWRITES.items():
@@ -58,21 +58,21 @@ def as_latex(text: str) -> str:
 
 def split_name(text: str) -> tuple[str, str]:
     """The x and the 5 of `x = 5`. A sum before the sign, as in `6 * 7 = 42`, has no name."""
-    found = _NAMED.fullmatch(without_fonts(text))
-    return (found["name"] or "", found["value"]) if found else ("", text)
+    match = _NAMED.fullmatch(without_fonts(text))
+    return (match["name"] or "", match["value"]) if match else ("", text)
 
 
 def split_unit(text: str) -> tuple[str, str]:
     """An expression as LaTeX, and the unit after it. A lone letter is a unit only in a text font."""
     latex = as_latex(text)
-    found = _VALUE_THEN_WORDS.fullmatch(latex)
-    if not found:
+    match = _VALUE_THEN_WORDS.fullmatch(latex)
+    if not match:
         return latex, ""
-    is_letter = regex.fullmatch(r"\p{L}(\^.*)?", found[2])
+    is_letter = regex.fullmatch(r"\p{L}(\^.*)?", match[2])
     if is_letter and not regex.search(r"\\(text|mathrm|mbox)", text):
         return latex, ""
-    unit = known_unit(found[2]) or (is_prose(found[2]) and counted_noun(found[2]))
-    return (found[1], unit) if unit else (latex, "")
+    unit = known_unit(match[2]) or (is_prose(match[2]) and counted_noun(match[2]))
+    return (match[1], unit) if unit else (latex, "")
 
 
 def is_prose(latex: str) -> bool:
@@ -83,10 +83,10 @@ def is_prose(latex: str) -> bool:
 
 def operators_agree(one: str, other: str) -> bool:
     """Prose may lose its punctuation. In a text with no words, such as `-x` or `[1,2]`, each mark counts."""
-    texts = [plain(text).replace("''", '"') for text in (one, other)]
+    texts = [normalize(text).replace("''", '"') for text in (one, other)]
     if not any(map(_is_formula, texts)):
         return True
-    return len({_NO_PART_OF_FORMULA.sub("", text.casefold()) for text in texts}) == 1
+    return len({_IGNORED_IN_FORMULA.sub("", text.casefold()) for text in texts}) == 1
 
 
 def _is_formula(text: str) -> bool:

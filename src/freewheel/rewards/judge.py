@@ -21,9 +21,9 @@ from freewheel.records import Episode
 
 TOO_SLOW = "did not answer in time"
 TOP_SCORE = 10
-KEPT_VERDICTS = 10_000
+CACHED_VERDICTS = 10_000
 MAX_WAIT_SECONDS = 120.0
-WORTH_RETRYING = (408, 409, 425, 429)
+RETRYABLE_STATUSES = (408, 409, 425, 429)
 END_OF_REASONING = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]")
 INSTRUCTIONS = f"""\
 You grade the work of an AI agent by this rubric:
@@ -52,72 +52,80 @@ VERDICT_FORMAT = {
 
 @dataclass(frozen=True)
 class Verdict:
+    """The judge's grade of one episode, scaled to between 0 and 1."""
+
     score: float
     reason: str
 
 
 class JudgeTimedOut(Unscored, TimeoutError):
-    """The episode's own text may be why, as with any time-out."""
+    """The judge was too slow. It counts as a time-out, since the episode's own text may be the cause."""
 
 
 class Judge:
+    """One worker's client for a judge. It limits, retries and caches that worker's requests."""
+
     def __init__(self, settings: JudgeSettings) -> None:
-        self._settings, headers = settings, {}
-        if name := settings.api_key_env:
-            if not (key := os.environ.get(name, "").strip()):
+        self._settings = settings
+        headers = {}
+        name = settings.api_key_env
+        if name:
+            key = os.environ.get(name, "").strip()
+            if not key:
                 raise InputError(f"A judge's api_key_env: the variable {name} is not set. Export the key.")
             headers["Authorization"] = f"Bearer {key}"
         self._url = f"{settings.url.rstrip('/').removesuffix('/chat/completions')}/chat/completions"
         self._client = httpx2.AsyncClient(headers=headers, timeout=settings.timeout)
-        self._places = asyncio.Semaphore(settings.concurrency)
+        self._request_slots = asyncio.Semaphore(settings.concurrency)
         self._verdicts: OrderedDict[str, Verdict] = OrderedDict()
         """Never kept for a later run, in which the same name may stand for other weights."""
-        self._asking: dict[str, asyncio.Task[Verdict]] = {}
-        self._wishes: dict[str, Any] = {"response_format": VERDICT_FORMAT, "temperature": 0}
+        self._pending: dict[str, asyncio.Task[Verdict]] = {}
+        self._optional_fields: dict[str, Any] = {"response_format": VERDICT_FORMAT, "temperature": 0}
         """Each is dropped if the server refuses it."""
-        self._quiet_until = 0.0
+        self._paused_until = 0.0
 
     async def close(self) -> None:
-        for task in self._asking.values():
+        for task in self._pending.values():
             task.cancel()
         await self._client.aclose()
 
     async def assess(self, episode: Episode, reference: object) -> Verdict:
-        messages = _brief(self._settings.rubric, episode, reference)
+        messages = _judge_prompt(self._settings.rubric, episode, reference)
         key = hashlib.sha256(json.dumps(messages).encode()).hexdigest()
         if key in self._verdicts:
             self._verdicts.move_to_end(key)
             return self._verdicts[key]
-        if key not in self._asking:  # the episodes of a group are often the same
-            self._asking[key] = asyncio.create_task(self._ask(key, messages))
-            self._asking[key].add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(self._asking[key])
+        if key not in self._pending:  # the episodes of a group are often the same
+            self._pending[key] = asyncio.create_task(self._request_with_retries(key, messages))
+            self._pending[key].add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(self._pending[key])
 
-    async def _ask(self, key: str, messages: list[dict[str, str]]) -> Verdict:
+    async def _request_with_retries(self, key: str, messages: list[dict[str, str]]) -> Verdict:
         try:
             for attempt in range(self._settings.retries + 1):
                 if attempt:
-                    await asyncio.sleep(
-                        self._settings.retry_wait * 2 ** (attempt - 1) * random.uniform(0.5, 1.5)
-                    )
-                if isinstance(outcome := await self._try(messages), Verdict):
+                    jitter = random.uniform(0.5, 1.5)
+                    await asyncio.sleep(self._settings.retry_wait * 2 ** (attempt - 1) * jitter)
+                outcome = await self._request(messages)
+                if isinstance(outcome, Verdict):
                     if self._settings.cache:
                         self._verdicts[key] = outcome
-                    if len(self._verdicts) > KEPT_VERDICTS:
+                    if len(self._verdicts) > CACHED_VERDICTS:
                         self._verdicts.popitem(last=False)
                     return outcome
             failure = JudgeTimedOut if outcome == TOO_SLOW else Unscored
             raise failure(f"the judge {outcome}, {attempt + 1} times")
         finally:
-            del self._asking[key]
+            del self._pending[key]
 
-    async def _try(self, messages: list[dict[str, str]]) -> Verdict | str:
+    async def _request(self, messages: list[dict[str, str]]) -> Verdict | str:
         """A verdict, or what went wrong if it is worth another try."""
-        body = {"model": self._settings.model, "messages": messages, **(wishes := self._wishes)}
+        optional_fields = self._optional_fields
+        body = {"model": self._settings.model, "messages": messages, **optional_fields}
         try:
-            async with self._places:
-                while (wait := self._quiet_until - time.monotonic()) > 0:
-                    await asyncio.sleep(wait)
+            async with self._request_slots:
+                while time.monotonic() < self._paused_until:
+                    await asyncio.sleep(self._paused_until - time.monotonic())
                 response = await self._client.post(self._url, json=body)
         except httpx2.ReadTimeout:
             return TOO_SLOW
@@ -126,27 +134,31 @@ class Judge:
         status = response.status_code
         if status == 200:
             return _read_verdict(response.text) or f"gave no verdict ({response.text[-200:]!r})"
-        if status in (400, 422) and (refused := {key for key in wishes if key in response.text}):
-            self._wishes = {key: value for key, value in wishes.items() if key not in refused}
-            return await self._try(messages)
-        if status < 500 and status not in WORTH_RETRYING:
+        if status in (400, 422):
+            # Servers share no error format, but they name the field that they don't support.
+            refused = {key for key in optional_fields if key in response.text}
+            if refused:
+                self._optional_fields = {
+                    key: optional_fields[key] for key in optional_fields if key not in refused
+                }
+                return await self._request(messages)
+        if status < 500 and status not in RETRYABLE_STATUSES:
             raise Unscored(f"the judge refused with HTTP {status} ({response.text[:200]!r})")
         # One request's Retry-After holds for them all.
-        asked = _seconds_asked(response.headers.get("Retry-After", ""))
-        if asked > MAX_WAIT_SECONDS:
-            raise Unscored(f"the judge answered HTTP {status} and asks for a wait of {asked:.0f} s")
-        self._quiet_until = max(self._quiet_until, time.monotonic() + asked)
+        wait_seconds = _retry_after_seconds(response.headers.get("Retry-After", ""))
+        if wait_seconds > MAX_WAIT_SECONDS:
+            raise Unscored(f"the judge answered HTTP {status} and asks for a wait of {wait_seconds:.0f} s")
+        self._paused_until = max(self._paused_until, time.monotonic() + wait_seconds)
         return f"answered HTTP {status}"
 
 
-def _brief(rubric: str, episode: Episode, reference: object) -> list[dict[str, str]]:
-    shown = ("role", "content", "tool_calls")
-    work: dict[str, Any] = {
-        "conversation": [
-            {key: message[key] for key in shown if key in message} for message in episode.messages
-        ],
-        "final_answer": episode.final_text,
-    }
+def _judge_prompt(rubric: str, episode: Episode, reference: object) -> list[dict[str, str]]:
+    conversation = []
+    for message in episode.messages:
+        conversation.append(
+            {key: message[key] for key in ("role", "content", "tool_calls") if key in message}
+        )
+    work: dict[str, Any] = {"conversation": conversation, "final_answer": episode.final_text}
     if reference is not None:
         work["reference_answer"] = reference
     data = json.dumps(work, ensure_ascii=False, default=str)
@@ -159,14 +171,15 @@ def _brief(rubric: str, episode: Episode, reference: object) -> list[dict[str, s
 
 
 def _read_verdict(body: str) -> Verdict | None:
-    """All that follows the reasoning must be the verdict: one only quoted may be the candidate's own."""
+    """The verdict must be all that follows the reasoning. A quoted one may come from the graded text."""
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         choice = json.loads(body)["choices"][0]
         text = choice["message"]["content"]
         # The tag that opens the reasoning is often in the prompt. Reasoning that was cut short has no end.
         ends = [] if choice.get("finish_reason") == "length" else END_OF_REASONING.finditer(text)
         for start in [0, *(end.end() for end in ends)]:
-            if verdict := _as_verdict(text[start:].strip()):
+            verdict = _as_verdict(text[start:].strip())
+            if verdict:
                 return verdict
     return None
 
@@ -181,7 +194,7 @@ def _as_verdict(text: str) -> Verdict | None:
     return None
 
 
-def _seconds_asked(retry_after: str) -> float:
+def _retry_after_seconds(retry_after: str) -> float:
     """The header holds seconds or a date."""
     with suppress(ValueError):
         return max(0.0, float(retry_after))

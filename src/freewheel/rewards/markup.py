@@ -1,4 +1,4 @@
-"""Finds the answer in a text, and takes off the Markdown and LaTeX that only present it."""
+"""Finds the answer in a text, and strips the Markdown and LaTeX that only format it."""
 
 import regex
 
@@ -27,7 +27,7 @@ _WRAPPERS = (
     ("\u201c", "\u201d"),
     ("\u300c", "\u300d"),
 )
-_NO_DELIMITER = regex.compile(r"(?<=[\w)])\*+(?=[-\w(])|\\\$|(?<=\w)'(?=\w)")
+_NOT_A_DELIMITER = regex.compile(r"(?<=[\w)])\*+(?=[-\w(])|\\\$|(?<=\w)'(?=\w)")
 """A product, a dollar sign and an apostrophe."""
 _IN_BRACKETS = regex.compile(r"(?:(?i:option|choice) )?(?|\((\p{L}|[\d.]+)\)|(\p{L})\)?)")
 _FULL_STOPS = ".\u3002\u0964"
@@ -38,23 +38,23 @@ def marked_answers(text: str) -> list[str]:
     text = text.strip()
     found = [box["unbraced"] or box["braced"][1:-1] for box in _BOX.finditer(text)] if "\\" in text else []
     found = found or _TAGGED.findall(text) or _AFTER_HASHES.findall(text.rpartition("\n")[2])
-    return list(dict.fromkeys(bare(each) for each in found))
+    return list(dict.fromkeys(strip_markup(answer) for answer in found))
 
 
 def given_answers(text: str) -> list[str]:
-    """The marked answers, or else the whole text. All of them must be right, or guessing would pay."""
+    """The marked answers, or else the whole text. All of them must be right, or guessing would score."""
     marked = marked_answers(text)
     if len(marked) > MAX_MARKED:
         return [""]
-    return marked or [bare(_LEAD_IN.sub("", bare(text)))]
+    return marked or [strip_markup(_LEAD_IN.sub("", strip_markup(text)))]
 
 
 def true_answer(truth: str) -> str:
     """A truth may be a worked solution, and one with several boxes has several parts."""
-    return ", ".join(marked_answers(truth)) or given_answers(truth)[0] or bare(truth)
+    return ", ".join(marked_answers(truth)) or given_answers(truth)[0] or strip_markup(truth)
 
 
-def bare(text: str) -> str:
+def strip_markup(text: str) -> str:
     """Without a full stop, and without quotes, emphasis or maths delimiters around the whole."""
     for _ in range(MAX_DEPTH):
         inner = _unwrapped(text.strip())
@@ -78,10 +78,12 @@ def _unwrapped(text: str) -> str:
     for opening, closing in _WRAPPERS:
         inner = text[len(opening) : -len(closing)]
         is_wrapped = inner and text.startswith(opening) and text.endswith(closing)
-        if is_wrapped and closing not in _NO_DELIMITER.sub("", inner):
+        if is_wrapped and closing not in _NOT_A_DELIMITER.sub("", inner):
             return inner
-    if font := _FONT.fullmatch(text):
+    font = _FONT.fullmatch(text)
+    if font:
         return font["braced"][1:-1]
-    if bracketed := _IN_BRACKETS.fullmatch(text):
+    bracketed = _IN_BRACKETS.fullmatch(text)
+    if bracketed:
         return bracketed[1]
     return text

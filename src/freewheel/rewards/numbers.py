@@ -7,10 +7,10 @@ from fractions import Fraction
 
 import regex
 
-from freewheel.rewards.markup import bare, without_fonts
+from freewheel.rewards.markup import strip_markup, without_fonts
 from freewheel.rewards.spelled import small_number, with_scales
 from freewheel.rewards.units import UNITS, counted_noun, known_unit, units_agree
-from freewheel.rewards.words import plain
+from freewheel.rewards.words import normalize
 
 MAX_CHARACTERS = 1000
 APPROXIMATION_DIGITS = 5
@@ -50,9 +50,11 @@ _FRACTION = regex.compile(
 
 @dataclass(frozen=True)
 class Number:
+    """An exact value with the precision and the unit that it was written in, which decide what equals it."""
+
     value: Fraction
     step: Fraction = Fraction(0)
-    """The worth of its last decimal place. It is 0 for a whole number or a fraction, which are exact."""
+    """The value of its last decimal place. It is 0 for a whole number or a fraction, which are exact."""
     unit: str = ""
     noun: str = ""
     """What it counts, if that is no known unit."""
@@ -83,12 +85,14 @@ def read_number(text: str, *, decimal_comma: bool) -> Number | None:
     scaled = with_scales(number.value, rest)
     if scaled is None:
         return None
-    if scaled[1] != rest:
-        number = Number(scaled[0])
-        rest = scaled[1]
+    scaled_value, after_scales = scaled
+    if after_scales != rest:
+        number = Number(scaled_value)
+        rest = after_scales
     if start["sign"] == "-":
         number = replace(number, value=-number.value)
-    if currency := start["currency"]:
+    currency = start["currency"]
+    if currency:
         number = replace(number, unit=UNITS.get(currency.casefold().strip(".").replace("us$", "$"), currency))
     return _with_unit(number, rest)
 
@@ -101,13 +105,13 @@ def same_number(given: Number, wanted: Number, *, rounded: bool = False) -> bool
     if (given.unit == "%") != (wanted.unit == "%"):  # 50% is 0.5, and is also 50 with its unit
         pairs.append((_as_share(given), _as_share(wanted)))
     return any(
-        _stands_for(one, other) or _stands_for(other, one) or (rounded and _rounds_to(one, other))
+        _approximates(one, other) or _approximates(other, one) or (rounded and _rounds_to(one, other))
         for one, other in pairs
     )
 
 
 def _without_latex(text: str) -> str:
-    text = bare(without_fonts(plain(text)))
+    text = strip_markup(without_fonts(normalize(text)))
     text = text.replace("{,}", ",")
     for pattern, replacement in _LATEX.items():
         text = regex.sub(pattern, replacement, text)
@@ -116,15 +120,18 @@ def _without_latex(text: str) -> str:
 
 def _magnitude(text: str, decimal_comma: bool) -> tuple[Number, str] | None:
     """The number that the text starts with, and the rest."""
-    if found := _FRACTION.match(text):
-        above = int(found["above"].replace(",", ""))
-        below = int(found["below"].replace(",", ""))
-        if not below:
+    match = _FRACTION.match(text)
+    if match:
+        numerator = int(match["above"].replace(",", ""))
+        denominator = int(match["below"].replace(",", ""))
+        if not denominator:
             return None
-        return Number(int(found["whole"] or 0) + Fraction(above, below)), text[found.end() :]
-    if found := (decimal_comma and _DECIMAL_COMMA.match(text)) or _DECIMAL.match(text):
-        return _decimal(found.groupdict()), text[found.end() :]
-    if spelled := small_number(text):
+        return Number(int(match["whole"] or 0) + Fraction(numerator, denominator)), text[match.end() :]
+    match = (decimal_comma and _DECIMAL_COMMA.match(text)) or _DECIMAL.match(text)
+    if match:
+        return _decimal(match.groupdict()), text[match.end() :]
+    spelled = small_number(text)
+    if spelled:
         return Number(Fraction(spelled[0])), spelled[1]
     return None
 
@@ -134,7 +141,8 @@ def _decimal(parts: dict[str, str | None]) -> Number:
     digits = regex.sub(r"\D", "", parts["whole"] or "") + decimals
     step = Fraction(10) ** (int(parts["power"] or 0) - len(decimals))
     value = int(digits or 1) * step  # a bare power of ten has no digits
-    if repeated := parts.get("repeated"):
+    repeated = parts.get("repeated")
+    if repeated:
         value = (int(digits or 0) + Fraction(int(repeated), 10 ** len(repeated) - 1)) * step
         return Number(value)
     return Number(value, step if step < 1 else Fraction(0))
@@ -146,11 +154,12 @@ def _with_unit(number: Number, rest: str) -> Number | None:
         return number
     is_spaced = rest.startswith(" ") or not name.isascii()
     # 5m may be five million, 1990s a decade, and 2h a product.
-    if (is_spaced or not regex.fullmatch(r"[a-zA-Z](\^.*)?", name)) and (unit := known_unit(name)):
+    may_be_unit = is_spaced or not regex.fullmatch(r"[a-zA-Z](\^.*)?", name)
+    unit = known_unit(name) if may_be_unit else None
+    if unit:
         return replace(number, unit=unit) if number.unit in ("", unit) else None
-    if is_spaced and not number.unit and (noun := counted_noun(name)):
-        return replace(number, noun=noun)
-    return None
+    noun = counted_noun(name) if is_spaced and not number.unit else None
+    return replace(number, noun=noun) if noun else None
 
 
 def _as_share(number: Number) -> Number:
@@ -163,7 +172,7 @@ def _rounds_to(given: Number, wanted: Number) -> bool:
     return gap <= wanted.step / 2 and gap < abs(wanted.value) / 2
 
 
-def _stands_for(short: Number, long: Number) -> bool:
+def _approximates(short: Number, long: Number) -> bool:
     """Whether they are equal, but for how a float prints or where an endless decimal was cut."""
     gap = abs(short.value - long.value)
     if not gap:
@@ -173,10 +182,10 @@ def _stands_for(short: Number, long: Number) -> bool:
             return True
         if _is_float32_of(long.value, short.value):
             return True
-    return gap <= short.error and not _is_short(long.value)
+    return gap <= short.error and not _has_short_decimal(long.value)
 
 
-def _is_short(value: Fraction) -> bool:
+def _has_short_decimal(value: Fraction) -> bool:
     nearest = Decimal(value.numerator) / Decimal(value.denominator)
     return value.denominator == 1 or Fraction(f"{nearest:.{SHORT_DIGITS - 1}e}") == value
 

@@ -1,7 +1,7 @@
 """Which episodes solved their task, for pass@k, `curate`, self-play and the record of tasks.
 
 The total reward can't say: a length penalty takes a right answer below 1, and a format point lifts a wrong
-one to 1. So one part of the reward decides, and where it isn't plain which, the recipe is asked.
+one to 1. So one part of the reward decides, and where it isn't clear which, the recipe has to name it.
 """
 
 from collections.abc import Iterable, Mapping
@@ -32,7 +32,7 @@ def parts_of(episode: Episode) -> Parts:
 
 
 class SolvedRule:
-    """For one source or evaluation. It goes by all the rewards that it has been shown."""
+    """Decides which episodes of one source or evaluation are solved, from all the rewards it has seen."""
 
     def __init__(self, settings: PlaySettings) -> None:
         self._key = f"{settings.key}.reward"
@@ -50,14 +50,14 @@ class SolvedRule:
                 seen = self._values.get(name, set())
                 if value not in seen:
                     self._values[name] = _extremes(seen | {value})
-        if self._reward.solved_at is None and not any(map(_high, self._values.values())):
+        if self._reward.solved_at is None and not any(map(_high_values, self._values.values())):
             return [False] * len(rewards)
         part = self._deciding_part()
-        least = self._threshold(part)
-        return [part in parts and parts[part] >= least for parts in rewards]
+        threshold = self._threshold(part)
+        return [part in parts and parts[part] >= threshold for parts in rewards]
 
     def check_name(self) -> None:
-        """Apart from `judge`, since a part may be given only to episodes that solve their task."""
+        """Separate from `judge`, since a part may be given only to episodes that solve their task."""
         name = self._reward.solved
         if name and self._values and name not in self._values:
             raise SolvedUnclear(
@@ -89,7 +89,7 @@ class SolvedRule:
         if self._reward.solved_at is not None:
             return self._reward.solved_at
         values = self._values.get(part, set())
-        high = _high(values)
+        high = _high_values(values)
         if self._passes_at_one or not high or _is_graded(values):
             return PASSING_REWARD
         # Beside full marks, a lower value is partial credit if the part is named as the outcome.
@@ -118,5 +118,5 @@ def _extremes(values: set[float]) -> set[float]:
     return kept
 
 
-def _high(values: Iterable[float]) -> list[float]:
+def _high_values(values: Iterable[float]) -> list[float]:
     return sorted(value for value in values if value > CLEARLY_UNSOLVED)

@@ -5,22 +5,20 @@ from fractions import Fraction
 
 import regex
 
-_SCALES = {"dozen": 12} | {
-    word: 10**power
-    for power, words in {
-        1: "十",
-        2: "hundred 百",
-        3: "thousand 千 천",
-        4: "万 萬 만",
-        5: "lakh",
-        6: "million",
-        7: "crore",
-        8: "亿 億 억",
-        9: "billion",
-        12: "trillion",
-    }.items()
-    for word in words.split()
+_SCALE_WORDS = {
+    1: "十",
+    2: "hundred 百",
+    3: "thousand 千 천",
+    4: "万 萬 만",
+    5: "lakh",
+    6: "million",
+    7: "crore",
+    8: "亿 億 억",
+    9: "billion",
+    12: "trillion",
 }
+"""By their power of ten."""
+_SCALES = {"dozen": 12} | {word: 10**power for power, words in _SCALE_WORDS.items() for word in words.split()}
 _ONES = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
     "seventeen eighteen nineteen"
@@ -43,35 +41,36 @@ _DIGITS = regex.compile(r"\d{1,3}(?:,\d{3})+|\d+")
 
 def small_number(text: str) -> tuple[int, str] | None:
     """The number under 100 that the text starts with in words, and the rest. 十八 starts with an unsaid 1."""
-    found = _SMALL.match(text)
-    if not found:
+    match = _SMALL.match(text)
+    if not match:
         return None
-    if found["han"]:
-        value = 2 if found["han"] in "两兩" else int(unicodedata.numeric(found["han"]))
-    elif found[0]:
-        tens = 10 * (2 + _TENS.index(found["tens"].casefold())) if found["tens"] else 0
-        value = tens + _ONES.index((found["ones"] or "zero").casefold())
+    if match["han"]:
+        value = 2 if match["han"] in "两兩" else int(unicodedata.numeric(match["han"]))
+    elif match[0]:
+        tens = 10 * (2 + _TENS.index(match["tens"].casefold())) if match["tens"] else 0
+        value = tens + _ONES.index((match["ones"] or "zero").casefold())
     else:
         value = 1
-    return value, text[found.end() :]
+    return value, text[match.end() :]
 
 
 def with_scales(first: Fraction, rest: str) -> tuple[Fraction, str] | None:
     """The number that `first` makes with the scales and lesser parts after it, and the text left over."""
     terms = [(first, 1)]  # each with the scale that it ends in
-    while found := _SCALE.match(rest):
-        scale = _SCALES[found[1].casefold()]
+    while match := _SCALE.match(rest):
+        scale = _SCALES[match[1].casefold()]
         count = Fraction(0)
         while terms and terms[-1][1] < scale:
             count += terms.pop()[0]
         if terms and not 0 < count * scale < terms[-1][1]:
             return None
         terms.append((count * scale, scale))
-        rest = rest[found.end() :]
-        if part := _next_part(rest):
+        rest = rest[match.end() :]
+        part = _next_part(rest)
+        if part:
             value, after = part
             # 一百二 is 120 in Chinese and 102 in Japanese.
-            is_clipped = value < 10 < scale and not found[1].isascii() and rest[0] not in _HAN_ZEROS
+            is_clipped = value < 10 < scale and not match[1].isascii() and rest[0] not in _HAN_ZEROS
             if value >= scale or (is_clipped and not _SCALE.match(after)):
                 return None
             terms.append((Fraction(value), 1))
@@ -81,6 +80,7 @@ def with_scales(first: Fraction, rest: str) -> tuple[Fraction, str] | None:
 
 def _next_part(text: str) -> tuple[int, str] | None:
     text = _JOINER.sub("", text, count=1)
-    if digits := _DIGITS.match(text):
+    digits = _DIGITS.match(text)
+    if digits:
         return int(digits[0].replace(",", "")), text[digits.end() :]
     return small_number(text)

@@ -16,23 +16,25 @@ SERVERS = 2
 SERVER = Path(__file__).with_name("symbolic_server.py")
 
 
-class _Servers:
+class _ServerPool:
+    """Comparison servers that threads share. A forked process starts its own."""
+
     def __init__(self) -> None:
-        self.forget()
-        os.register_at_fork(after_in_child=self.forget)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
 
-    def forget(self) -> None:
+    def _reset(self) -> None:
         self._idle: list[subprocess.Popen[str]] = []
-        self._places = threading.Semaphore(SERVERS)
+        self._slots = threading.Semaphore(SERVERS)
 
-    def ask(self, request: str) -> str:
-        with self._places:
+    def request(self, line: str) -> str:
+        with self._slots:
             try:
                 server = self._idle.pop()
             except IndexError:
                 server = _start()
             assert server.stdin and server.stdout
-            server.stdin.write(f"{request}\n")
+            server.stdin.write(f"{line}\n")
             server.stdin.flush()
             while server.stdout.readline().strip() not in ("started", ""):
                 pass  # a 0 that answers no request: the server's child was killed while it was idle
@@ -43,13 +45,13 @@ class _Servers:
             return reply
 
 
-_servers = _Servers()
+_servers = _ServerPool()
 
 
 @lru_cache(maxsize=4096)
 def same_expression(given: str, wanted: str, error: Fraction) -> bool:
     """Both are LaTeX. An answer that takes over `CPU_SECONDS` to work out is wrong."""
-    return _servers.ask(json.dumps([given, wanted, str(error)])) == "1"
+    return _servers.request(json.dumps([given, wanted, str(error)])) == "1"
 
 
 def require_verifier() -> None:
@@ -70,7 +72,8 @@ def _start() -> "subprocess.Popen[str]":
     assert server.stdout and server.stderr
     server.wait()
     with server.stderr:
-        complaint = server.stderr.read()
+        errors = server.stderr.read()
     if not server.stdout.readline():
-        raise RuntimeError(f"math-verify can't start: {complaint.strip().rpartition(chr(10))[2]}")
+        last_line = errors.strip().rpartition("\n")[2]
+        raise RuntimeError(f"math-verify can't start: {last_line}")
     return server

@@ -20,6 +20,8 @@ SMALLEST_ROUNDED = 0.01
 
 
 class Comparer:
+    """math-verify, set up so that small numbers and trailing letters are not rounded or dropped."""
+
     def __init__(self) -> None:
         self._verifier: Any = importlib.import_module("math_verify")
         self._sympy: Any = importlib.import_module("sympy")
@@ -37,7 +39,10 @@ class Comparer:
         wanted = self._parse(wanted_text)
         if given is None or wanted is None:
             return False
-        if all(isinstance(each, self._sympy.Expr) and each.is_number for each in (given, wanted)):
+        if all(
+            isinstance(expression, self._sympy.Expr) and expression.is_number
+            for expression in (given, wanted)
+        ):
             gap = abs((given - wanted).evalf(50, maxn=PRECISION))
             size = max(abs(given.evalf(50)), abs(wanted.evalf(50)))
             if gap.is_finite and self._sympy.Rational(error):

@@ -16,9 +16,10 @@ _PRINTED_LIST = regex.compile(rf"\[\s*(?:({_STRING})\s*,?\s*)+\]")
 def accepted_answers(value: Any) -> list[str]:
     """A list that a CSV file holds as text is a list too. One of numbers is not: it may be an interval."""
     if isinstance(value, list):
-        return [str(each) for each in value if not is_blank(each)]
+        return [str(item) for item in value if not is_blank(item)]
     text = str(value)
-    if printed := _PRINTED_LIST.fullmatch(text.strip()):
+    printed = _PRINTED_LIST.fullmatch(text.strip())
+    if printed:
         with suppress(ValueError, SyntaxError):
             return [*filter(str.strip, map(ast.literal_eval, printed.captures(1))), text]
     return [text]

@@ -1,6 +1,7 @@
 """Tells a unit after a number, which an answer may leave out, from words that change the number."""
 
 from functools import cache
+from itertools import product
 
 import regex
 from babel.units import format_unit
@@ -23,7 +24,7 @@ UNITS = {
     for group in _SPELLINGS.split(",")
     for spelling in group.split()
 }
-"""Each usual spelling of a unit, in the singular, with its first."""
+"""Maps each usual spelling of a unit, in the singular, to its canonical one."""
 _SYMBOL = regex.compile(r"[n\u03bcmckMGT](?:[mgslLNJWVAΩ]|Hz|Pa|eV|Wh|mol)|[kMGT]i?[bB]|Nm")
 """A prefix and a unit, in which case counts: mW and MW, Mb and MB."""
 _LETTER_UNITS = "mgshlLNJWVAKΩ"  # any other lone letter is a variable, or as in 5 M a multiple
@@ -69,7 +70,7 @@ _NO_UNIT = regex.compile(
 
 
 def known_unit(text: str) -> str | None:
-    """The first spelling of a usual unit, or of a power or quotient of such units."""
+    """The canonical spelling of a usual unit, or of a power or quotient of such units."""
     if len(text) > MAX_CHARACTERS:
         return None
     text = regex.sub(r"[{}]|\.$", "", text).strip()
@@ -81,11 +82,17 @@ def known_unit(text: str) -> str | None:
     for spelling in (folded, regex.sub(r"(?<=\p{L}{2})s\b", "", folded)):
         if spelling in UNITS:
             return UNITS[spelling]
-    if quotient := regex.fullmatch(r"(?i)(.+?)(?: ?/ ?| per )(.+)", text):
-        above = known_unit(quotient[1])
-        below = known_unit(quotient[2])
-        return above and below and UNITS.get(f"{above}/{below}", f"{above}/{below}")
-    if power := _POWER.fullmatch(text):
+    quotient = regex.fullmatch(r"(?i)(.+?)(?: ?/ ?| per )(.+)", text)
+    if quotient:
+        numerator = known_unit(quotient[1])
+        denominator = known_unit(quotient[2])
+        return (
+            numerator
+            and denominator
+            and UNITS.get(f"{numerator}/{denominator}", f"{numerator}/{denominator}")
+        )
+    power = _POWER.fullmatch(text)
+    if power:
         base = known_unit(power["base"])
         return base and base + _POWERS.get(power["word"].casefold(), f"^{power['word'][-1]}")
     is_name = len(text) > 3 or not text.isascii()  # French an and Indonesian jam are English words too
@@ -93,7 +100,7 @@ def known_unit(text: str) -> str | None:
 
 
 def symbols_agree(one: str, other: str) -> bool:
-    """Whether no unit in one text is another unit in the other, but for which they would be the same text."""
+    """False if two units differ only in a case that matters, as mW and MW do."""
     after_numbers = [regex.findall(r"\d ?(\p{L}+)", text) for text in (one, other)]
     return not any(
         _SYMBOL.fullmatch(first) and _SYMBOL.fullmatch(second) and known_unit(first) != known_unit(second)
@@ -120,10 +127,8 @@ def units_agree(one: str, other: str) -> bool:
 @cache
 def _translations() -> dict[str, str]:
     """The names of units in Unicode's locale data. The counts bring out each language's plural forms."""
-    names = {
-        regex.sub(r"\d", "", format_unit(count, unit, "long", locale=language)).strip(): unit
-        for language in _LANGUAGES
-        for unit in _TRANSLATED
-        for count in (1, 3, 5, 11)
-    }
+    names = {}
+    for language, unit, count in product(_LANGUAGES, _TRANSLATED, (1, 3, 5, 11)):
+        name = regex.sub(r"\d", "", format_unit(count, unit, "long", locale=language)).strip()
+        names[name] = unit
     return {name.casefold(): UNITS[unit.partition("-")[2]] for name, unit in names.items()}

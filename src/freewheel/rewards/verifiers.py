@@ -11,7 +11,7 @@ from freewheel.rewards.markup import given_answers, true_answer, without_fonts
 from freewheel.rewards.numbers import MAX_CHARACTERS, Number, read_number, same_number
 from freewheel.rewards.symbolic import same_expression
 from freewheel.rewards.units import symbols_agree, units_agree
-from freewheel.rewards.words import plain, spelling, with_shared_marks, words
+from freewheel.rewards.words import normalize, spelling, with_shared_marks, words
 
 _IN_A_BASE = regex.compile(r"(\d\w*?)_\{?(\d+)\}?")
 _WHOLE_NUMBERS = regex.compile(r"-?\d{1,2}(?:, ?-?\d{1,2})+|-?\d+(?:, -?\d+)+")
@@ -20,35 +20,36 @@ _ACCOUNTANTS_NEGATIVE = regex.compile(r"\A\s*(?|\((\p{Sc}?\d[\d.,]*)\)|(\d[\d.,]
 
 def exact_match(answer: str, truth: str) -> float:
     """The same words, or the same number."""
-    return _lowest(_exact_match, answer, truth)
+    return _lowest_score(_exact_match, answer, truth)
 
 
 def f1(answer: str, truth: str) -> float:
-    """The harmonic mean of the shares of each one's words that the other has."""
-    return _lowest(_f1, answer, truth)
+    """The F1 score of the words that they share."""
+    return _lowest_score(_f1, answer, truth)
 
 
 def same_value(answer: str, truth: str) -> float:
     """A number must round to the truth's decimals, or equal a whole one. Text must match."""
-    return _lowest(_same_value, answer, _ACCOUNTANTS_NEGATIVE.sub(r"-\1", truth))
+    return _lowest_score(_same_value, answer, _ACCOUNTANTS_NEGATIVE.sub(r"-\1", truth))
 
 
 def same_maths(answer: str, truth: str) -> float:
     """Numbers are compared exactly, words as text, and anything else by math-verify."""
-    return _lowest(_same_maths, answer, truth)
+    return _lowest_score(_same_maths, answer, truth)
 
 
-def _lowest(compare: Callable[[str, str], float], answer: str, truth: str) -> float:
+def _lowest_score(compare: Callable[[str, str], float], answer: str, truth: str) -> float:
     wanted = true_answer(truth)
     return min(compare(given, wanted) for given in given_answers(answer))
 
 
 def _exact_match(given: str, wanted: str) -> float:
-    numbers = [read_number(text, decimal_comma=True) for text in (given, wanted)]
+    given_number = read_number(given, decimal_comma=True)
+    wanted_number = read_number(wanted, decimal_comma=True)
     # A name such as 12 Monkeys, a date such as 9/11 and a code such as 007 are more than their values.
     is_name = ("/" in given and "/" in wanted) or any(regex.match(r"0\d\d", text) for text in (given, wanted))
-    if numbers[0] and numbers[1] and not (is_name or numbers[0].noun or numbers[1].noun):
-        return float(same_number(numbers[0], numbers[1]))
+    if given_number and wanted_number and not (is_name or given_number.noun or wanted_number.noun):
+        return float(same_number(given_number, wanted_number))
     return float(_same_text(given, wanted))
 
 
@@ -121,7 +122,7 @@ def _formula(text: str, number: Number | None) -> tuple[str, str]:
 def _same_text(given: str, wanted: str) -> bool:
     """A text with no words, such as `?`, is compared as it stands."""
     texts = with_shared_marks(without_fonts(given), without_fonts(wanted))
-    keys = [spelling(text) or plain(text).split() for text in texts]
+    keys = [spelling(text) or normalize(text).split() for text in texts]
     return bool(keys[0]) and keys[0] == keys[1] and _marks_agree(*texts)
 
 

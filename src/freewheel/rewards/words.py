@@ -13,7 +13,7 @@ _EXPONENT = regex.compile(rf"(?<=\d)[{SUPERSCRIPTS}]+")
 _VULGAR_FRACTION = regex.compile(r"(?<=\d)(?=\p{Decomposition_Type=Fraction})")
 _FOREIGN_DIGIT = regex.compile(r"[^\D0-9]")
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")
-_PLAIN_MARKS = str.maketrans(
+_ASCII_MARKS = str.maketrans(
     {
         **dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-"),
         **dict.fromkeys("\u2018\u2019\u02bc\u2032", "'"),
@@ -50,12 +50,14 @@ _VOWEL_POINT = regex.compile(r"[\u064b-\u0652\u0670\u05b0-\u05bd\u05c1\u05c2\u05
 _GREEK_ACCENT = regex.compile(r"(?<=\p{Greek}\p{M}*)[\u0300\u0301\u0313\u0314\u0342]")
 
 
-def plain(text: str) -> str:
+def normalize(text: str) -> str:
     """Unicode's NFKC form with ASCII digits and signs, in which 10² has not become 102."""
     if text.isascii():
         return text
-    text = _VULGAR_FRACTION.sub(" ", _EXPONENT.sub(r"^\g<0>", _INVISIBLE.sub("", text)))
-    text = unicodedata.normalize("NFKC", text).translate(_PLAIN_MARKS)
+    text = _INVISIBLE.sub("", text)
+    text = _EXPONENT.sub(r"^\g<0>", text)
+    text = _VULGAR_FRACTION.sub(" ", text)
+    text = unicodedata.normalize("NFKC", text).translate(_ASCII_MARKS)
     return _FOREIGN_DIGIT.sub(lambda digit: str(unicodedata.decimal(digit[0], digit[0])), text)
 
 
@@ -83,7 +85,7 @@ def words(text: str) -> list[str]:
 
 
 def holds(passage: str, truth: str) -> bool:
-    """Whether the truth's words stand together in the passage."""
+    """Whether the truth's words appear in the passage, in order and next to each other."""
     passage, truth = with_shared_marks(passage, truth)
     wanted = " ".join(_without_articles(_tokens(truth)))
     if not wanted:
@@ -97,7 +99,7 @@ def holds(passage: str, truth: str) -> bool:
 def search_terms(text: str, *, indexing: bool) -> list[str]:
     """Words without Latin accents. Where word ends are uncertain, pairs of characters are terms too."""
     if not text.isascii():
-        text = _LATIN_ACCENT.sub("", unicodedata.normalize("NFD", plain(text)))
+        text = _LATIN_ACCENT.sub("", unicodedata.normalize("NFD", normalize(text)))
         text = unicodedata.normalize("NFC", text)
     terms = regex.findall(r"\w+", text.casefold())
     if not _JOINED_RUN.search(text):
@@ -111,7 +113,7 @@ def search_terms(text: str, *, indexing: bool) -> list[str]:
 
 
 def _tokens(text: str) -> list[str]:
-    folded = plain(text).casefold().replace("i\u0307", "i")  # Turkish İ folds to an i with a second dot
+    folded = normalize(text).casefold().replace("i\u0307", "i")  # Turkish İ folds to an i with a second dot
     return [_canonical(token) for token in _WORD.findall(unicodedata.normalize("NFC", folded))]
 
 

@@ -29,6 +29,8 @@ POLL_SECONDS = 2.0
 
 
 class Tracker(Protocol):
+    """What the copier needs from a tracking service."""
+
     def metrics(self, step: int, seconds: float, values: dict[str, float]) -> None: ...
 
     def event(self, step: int, kind: str, message: str) -> None: ...
@@ -39,26 +41,30 @@ class Tracker(Protocol):
 
 
 def copy(name: str, folder: RunFolder, is_over: threading.Event) -> None:
-    """It notes how many rows it has copied, so that after a failure or a resume it goes on from there."""
-    notes_file = folder.trackers / f"{name}.json"
-    notes: dict[str, Any] = {"id": os.urandom(6).hex(), "metrics": 0, "events": 0}
+    """It saves how many rows it has copied, so that it continues from there after a failure or a resume."""
+    progress_file = folder.trackers / f"{name}.json"
+    progress: dict[str, Any] = {"id": os.urandom(6).hex(), "metrics": 0, "events": 0}
     with suppress(FileNotFoundError):
-        notes |= json.loads(notes_file.read_bytes())
-    write_json(notes_file, notes)
+        progress |= json.loads(progress_file.read_bytes())
+    write_json(progress_file, progress)
     recipe = parse_stored(folder.recipe.read_text(encoding="utf-8"))
     secrets = Secrets(secrets_of(recipe))
-    tracker = _open(name, folder, notes["id"], recipe)
-    metrics, events = _Uncopied(folder.metrics, notes["metrics"]), _Uncopied(folder.events, notes["events"])
+    tracker = _open(name, folder, progress["id"], recipe)
+    metrics = _NewRows(folder.metrics, progress["metrics"])
+    events = _NewRows(folder.events, progress["events"])
     while True:
         is_last = is_over.is_set()
         for row in metrics.rows():
-            step, seconds = row.pop("step"), row.pop("time")
+            step = row.pop("step")
+            seconds = row.pop("time")
             tracker.metrics(step, seconds, {key: value for key, value in row.items() if value is not None})
         for row in events.rows():
             tracker.event(row["step"], row["kind"], printable(shareable_event(row, secrets)["message"]))
-        if (copied := notes | {"metrics": metrics.seen, "events": events.seen}) != notes:
+        copied = progress | {"metrics": metrics.seen, "events": events.seen}
+        if copied != progress:
             tracker.flush()
-            write_json(notes_file, notes := copied)
+            write_json(progress_file, copied)
+            progress = copied
         if is_last:
             break
         is_over.wait(POLL_SECONDS)
@@ -66,9 +72,13 @@ def copy(name: str, folder: RunFolder, is_over: threading.Event) -> None:
     tracker.close(failed=not has_summary or json.loads(folder.summary.read_bytes())["status"] == "failed")
 
 
-class _Uncopied:
+class _NewRows:
+    """The rows of a log that no earlier process has copied."""
+
     def __init__(self, log: Path, copied: int) -> None:
-        self._tail, self._copied, self.seen = Tail(log), copied, 0
+        self._tail = Tail(log)
+        self._copied = copied
+        self.seen = 0
 
     def rows(self) -> Iterator[dict[str, Any]]:
         for row in self._tail.rows():
@@ -78,15 +88,15 @@ class _Uncopied:
         self._copied = self.seen  # a power cut can leave a log shorter than it was
 
 
-def _open(name: str, folder: RunFolder, identity: str, recipe: dict[str, Any]) -> Tracker:
+def _open(name: str, folder: RunFolder, run_id: str, recipe: dict[str, Any]) -> Tracker:
     settings = shareable_settings(recipe)
     if name == "tensorboard":
         return TensorBoard(folder.trackers / name, settings)
-    own = WandbSettings(**as_plain(expand(recipe["trackers"]["wandb"])))
-    return WeightsAndBiases(own, folder, identity, settings)
+    wandb_settings = WandbSettings(**as_plain(expand(recipe["trackers"]["wandb"])))
+    return WeightsAndBiases(wandb_settings, folder, run_id, settings)
 
 
-def _await_end(is_over: threading.Event) -> None:
+def _wait_for_run_to_end(is_over: threading.Event) -> None:
     """If the run was killed, nobody else is left to end a tracker that hangs."""
     os.read(0, 1)
     is_over.set()
@@ -96,8 +106,7 @@ def _await_end(is_over: threading.Event) -> None:
 
 if __name__ == "__main__":
     over = threading.Event()
-    threading.Thread(target=_await_end, args=(over,), daemon=True).start()
-    signal.signal(
-        signal.SIGTERM, lambda *_: None
-    )  # a scheduler sends it to the whole job, and the run then ends this
+    threading.Thread(target=_wait_for_run_to_end, args=(over,), daemon=True).start()
+    # A job scheduler sends it to every process. This one waits for the run to write its last rows.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     copy(sys.argv[1], RunFolder(Path(sys.argv[2])), over)

@@ -1,4 +1,4 @@
-"""Gives each tracker a process of its own. However that crashes or hangs, the run only hears of it."""
+"""Runs each tracker in a process of its own. If that crashes or hangs, the run only logs an event."""
 
 import asyncio
 import subprocess
@@ -11,7 +11,9 @@ from freewheel.extras import need_installed
 from freewheel.runtime.process_tree import kill_group
 from freewheel.store.folder import RunFolder
 
-FIRST_RETRY_SECONDS, LAST_SECONDS = 30.0, 30.0
+FIRST_RETRY_SECONDS = 30.0
+LAST_SECONDS = 30.0
+"""How long a tracker gets to copy the last rows once the run is over."""
 
 
 def chosen_trackers(settings: TrackerSettings) -> list[str]:
@@ -28,7 +30,7 @@ async def relaying(
 ) -> AsyncIterator[None]:
     """On the way out it waits for the trackers to take the last rows, but not for long."""
     is_over = asyncio.Event()
-    relays = [asyncio.create_task(_Relay(name, folder, on_failure, is_over).keep_up()) for name in names]
+    relays = [asyncio.create_task(_Relay(name, folder, on_failure, is_over).supervise()) for name in names]
     try:
         yield
     finally:
@@ -37,27 +39,37 @@ async def relaying(
 
 
 class _Relay:
+    """Keeps one tracker's process running until the run is over."""
+
     def __init__(
         self, name: str, folder: RunFolder, on_failure: Callable[[str], None], is_over: asyncio.Event
     ) -> None:
-        self._name, self._folder, self._on_failure, self._is_over = name, folder, on_failure, is_over
+        self._name = name
+        self._folder = folder
+        self._on_failure = on_failure
+        self._is_over = is_over
         self._log = folder.trackers / f"{name}.log"
 
-    async def keep_up(self) -> None:
-        """One that fails is started again, ever more rarely and once more at the end, and then catches up."""
-        pause, reported = FIRST_RETRY_SECONDS, None
-        while problem := await self._attempt():
+    async def supervise(self) -> None:
+        """A tracker that fails is restarted with a growing pause, and once more when the run ends."""
+        pause = FIRST_RETRY_SECONDS
+        reported = None
+        while True:
+            problem = await self._run_process()
+            if problem is None:
+                return
             if problem != reported:
                 self._on_failure(
-                    f"The tracker {self._name} {problem}. That does the run no harm. See {self._log}."
+                    f"The tracker {self._name} {problem}. The run is not affected. See {self._log}."
                 )
+                reported = problem
             if self._is_over.is_set():
                 return
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._is_over.wait(), pause)
-            pause, reported = 2 * pause, problem
+            pause *= 2
 
-    async def _attempt(self) -> str | None:
+    async def _run_process(self) -> str | None:
         """What went wrong, if anything."""
         command = ["-P", "-m", "freewheel.trackers.copier", self._name, str(self._folder.path)]
         try:
@@ -74,7 +86,8 @@ class _Relay:
                 )
         except OSError as error:
             return f"could not be started: {error}"
-        exited, is_over = asyncio.create_task(process.wait()), asyncio.create_task(self._is_over.wait())
+        exited = asyncio.create_task(process.wait())
+        is_over = asyncio.create_task(self._is_over.wait())
         try:
             await asyncio.wait([exited, is_over], return_when=asyncio.FIRST_COMPLETED)
             assert process.stdin is not None
@@ -87,9 +100,9 @@ class _Relay:
             await exited
         if status is None:
             return f"had not taken the last rows after {LAST_SECONDS:g} s"
-        return None if status == 0 else f"failed: {self._last_words(status)}"
+        return None if status == 0 else f"failed: {self._last_error(status)}"
 
-    def _last_words(self, status: int) -> str:
+    def _last_error(self, status: int) -> str:
         with suppress(OSError, IndexError):
             if status > 0:
                 return self._log.read_text(errors="replace").strip().splitlines()[-1][:300].rstrip(".")

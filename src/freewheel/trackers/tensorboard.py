@@ -10,16 +10,13 @@ from freewheel.extras import need
 
 
 class TensorBoard:
+    """A `Tracker` that writes event files into the run folder."""
+
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        writers, self._events, self._summaries, self._tensors = (
-            need(f"tensorboard.{module}", "tensorboard", "trackers.tensorboard")
-            for module in (
-                "summary.writer.event_file_writer",
-                "compat.proto.event_pb2",
-                "compat.proto.summary_pb2",
-                "util.tensor_util",
-            )
-        )
+        self._events = _import("compat.proto.event_pb2")
+        self._summaries = _import("compat.proto.summary_pb2")
+        self._tensors = _import("util.tensor_util")
+        writers = _import("summary.writer.event_file_writer")
         self._writer = writers.EventFileWriter(str(folder))
         self._write_text(
             0, "recipe", "\n".join(f"{key} = {json.dumps(value)}" for key, value in settings.items())
@@ -47,3 +44,7 @@ class TensorBoard:
     def _write(self, step: int, values: list[dict[str, Any]]) -> None:
         summary = self._summaries.Summary(value=values)
         self._writer.add_event(self._events.Event(wall_time=time.time(), step=step, summary=summary))
+
+
+def _import(module: str) -> Any:
+    return need(f"tensorboard.{module}", "tensorboard", "trackers.tensorboard")

@@ -9,12 +9,14 @@ from freewheel.store.folder import RunFolder
 
 
 class WeightsAndBiases:
+    """A `Tracker` that sends only what Freewheel gives it: no code, console output or machine data."""
+
     def __init__(
-        self, own: WandbSettings, folder: RunFolder, identity: str, settings: dict[str, Any]
+        self, wandb_settings: WandbSettings, folder: RunFolder, run_id: str, settings: dict[str, Any]
     ) -> None:
         os.environ["WANDB_ERROR_REPORTING"] = "false"  # its telemetry too, and it is read on import
         wandb = need("wandb", "wandb", "trackers.wandb")
-        reticent = wandb.Settings(
+        no_collection = wandb.Settings(
             console="off",
             disable_git=True,
             save_code=False,
@@ -24,12 +26,12 @@ class WeightsAndBiases:
             x_save_requirements=False,
         )
         self._run = wandb.init(
-            **{"name": folder.path.name} | own.model_dump(exclude_none=True),
-            id=identity,
+            **{"name": folder.path.name} | wandb_settings.model_dump(exclude_none=True),
+            id=run_id,
             resume="allow",
             dir=folder.trackers,
             config=settings,
-            settings=reticent,
+            settings=no_collection,
         )
         # Its own steps may never go back, but an evaluation's row comes after later steps' rows.
         self._run.define_metric("*", step_metric="step")

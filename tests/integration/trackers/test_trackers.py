@@ -17,6 +17,7 @@ from freewheel.store.run_store import RunStore
 from freewheel.trackers import relays
 
 from support.runs import RunFiles, freewheel, write_recipe
+from support.waiting import until
 
 RECIPE = """
 [health]
@@ -56,17 +57,19 @@ def relay(run_store, name, rows=(), meanwhile=None):
 
 
 async def copier_of(run_store):
-    while True:
+    def find():
         for child in psutil.Process().children():
             with suppress(psutil.Error):
                 if str(run_store.folder.path) in child.cmdline():
                     return child
-        await asyncio.sleep(0.01)
+        return None
+
+    return await until(find)
 
 
 def rewards(run_store):
     events = EventAccumulator(str(run_store.folder.trackers / "tensorboard")).Reload()
-    return sorted((each.step, each.value) for each in events.Scalars("reward"))
+    return sorted((scalar.step, scalar.value) for scalar in events.Scalars("reward"))
 
 
 def test_tensorboard_gets_each_row_once_across_a_resume_and_text_as_text(run_store):
@@ -75,7 +78,8 @@ def test_tensorboard_gets_each_row_once_across_a_resume_and_text_as_text(run_sto
     assert relay(run_store, "tensorboard", [(2, {"reward": 0.75})]) == []
     assert rewards(run_store) == [(1, 0.5), (2, 0.75)]
     events = EventAccumulator(str(run_store.folder.trackers / "tensorboard")).Reload()
-    (alert,), recipe = events.Tensors("events/alert"), events.Tensors("recipe")[0].tensor_proto.string_val[0]
+    (alert,) = events.Tensors("events/alert")
+    recipe = events.Tensors("recipe")[0].tensor_proto.string_val[0]
     assert alert.tensor_proto.string_val == [b"    ![x](http://example.com/x)\n    <b>\\x1b[31m"]
     assert b"trainer.lr = 0.25" in recipe and b"hunter2" not in recipe
 
@@ -84,11 +88,14 @@ def wandb_records(file):
     """LevelDB's log: a header of 7 bytes, then records with 7 of their own, in blocks of 32 KB."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    data, offset = file.read_bytes(), 7
+    data = file.read_bytes()
+    offset = 7
     assert len(data) < 2**15
     while offset < len(data):
         _, length, _ = struct.unpack_from("<IHB", data, offset)
-        yield Record.FromString(data[offset + 7 : (offset := offset + 7 + length)])
+        start = offset + 7
+        offset = start + length
+        yield Record.FromString(data[start:offset])
 
 
 def test_wandb_gets_the_settings_the_events_and_an_evaluation_that_comes_late(run_store, monkeypatch):
@@ -102,28 +109,33 @@ def test_wandb_gets_the_settings_the_events_and_an_evaluation_that_comes_late(ru
     (file,) = run_store.folder.trackers.glob("wandb/offline-run-*/*.wandb")
     records = list(wandb_records(file))
 
-    def of(kind):
+    def records_of(kind):
         return [getattr(record, kind) for record in records if record.HasField(kind)]
 
-    rows = [{item.key or item.nested_key[0]: item.value_json for item in each.item} for each in of("history")]
+    rows = []
+    for history in records_of("history"):
+        rows.append({item.key or item.nested_key[0]: item.value_json for item in history.item})
     assert [(row["step"], row.get("reward"), row.get("eval/val/reward")) for row in rows] == [
         ("1", "0.5", None),
         ("2", "0.75", None),
         ("1", None, "1"),
     ]
-    run = of("run")[0]
+    run = records_of("run")[0]
     assert (run.project, run.display_name) == ("vaults", run_store.folder.path.name)
     assert {item.key: item.value_json for item in run.config.update}["trainer.lr"] == "0.25"
-    assert [(each.glob_name, each.step_metric) for each in of("metric")] == [("*", "step")]
-    assert [each.exit_code for each in of("exit")] == [0] and not of("stats") and not of("environment")
+    assert [(record.glob_name, record.step_metric) for record in records_of("metric")] == [("*", "step")]
+    assert (
+        [record.exit_code for record in records_of("exit")] == [0]
+        and not records_of("stats")
+        and not records_of("environment")
+    )
     assert b"step 0, alert: Something is up." in file.read_bytes() and b"hunter2" not in file.read_bytes()
 
 
 def test_a_tracker_that_is_killed_is_reported_and_then_catches_up(run_store):
     async def kill(failures):
         (await copier_of(run_store)).kill()
-        while not failures:
-            await asyncio.sleep(0.01)
+        await until(lambda: failures)
 
     (failure,) = relay(run_store, "tensorboard", [(1, {"reward": 0.5})], kill)
     assert "tensorboard failed: it ended with status -9" in failure

@@ -3,8 +3,6 @@
 import asyncio
 import json
 import shutil
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
@@ -12,38 +10,17 @@ import pytest
 import freewheel as fw
 from freewheel.config.loading import load_recipe
 from freewheel.config.resuming import load_resumed
-from freewheel.config.stored import dump_recipe
 from freewheel.model.folder import base_of, content_hash
 from freewheel.rollout.task_source import TaskSources
 from freewheel.store.database import Database
 from freewheel.store.ledger import Ledger
 
-RECIPE = """
-run = { dir = "runs/one" }
-model = { name = "./model" }
-lora = { rank = 2 }
-algorithm = { name = "grpo", advantage = "plugin.py:advantage" }
-[[source]]
-name = "own"
-env = "code/shop.py:Shop"
-tasks = "train.jsonl"
-[[source]]
-name = "command"
-agent = ["sh", "agent.sh", "--fast"]
-tasks = "../shared.jsonl"
-"""
-FILES = ("model/config.json", "plugin.py", "code/shop.py", "train.jsonl", "agent.sh", "../shared.jsonl")
+from support.projects import write_project
 
 
 @pytest.fixture
 def project(tmp_path):
-    folder = tmp_path / "home" / "shop"
-    for name in (*FILES, "runs/one/episodes.db"):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text("{}")
-    (folder / "recipe.toml").write_text(RECIPE)
-    (folder / "runs/one/recipe.toml").write_text(dump_recipe(load_recipe(folder)))
-    return folder
+    return write_project(tmp_path)
 
 
 def paths(run, overrides=()):
@@ -65,13 +42,13 @@ def paths_in(folder, shared):
     return [*(f"{folder}/{name}" for name in names), str(shared / "shared.jsonl")]
 
 
-@pytest.mark.parametrize("carry", [shutil.copytree, shutil.move])
-@pytest.mark.parametrize("place", ["home/shop2", "far/down/there/shop"])
+@pytest.mark.parametrize("transfer", [shutil.copytree, shutil.move])
+@pytest.mark.parametrize("destination", ["home/shop2", "far/down/there/shop"])
 def test_a_run_uses_the_files_that_came_with_it_and_the_others_where_they_are(
-    project, tmp_path, carry, place
+    project, tmp_path, transfer, destination
 ):
-    carry(project, tmp_path / place)
-    assert paths(tmp_path / place / "runs/one") == paths_in(tmp_path / place, project.parent)
+    transfer(project, tmp_path / destination)
+    assert paths(tmp_path / destination / "runs/one") == paths_in(tmp_path / destination, project.parent)
 
 
 def test_a_run_that_moves_alone_keeps_its_project(project, tmp_path):
@@ -117,16 +94,6 @@ def test_a_copy_has_the_same_reward_version_until_it_is_edited(project):
     assert version(copy) != version(project)
 
 
-def test_a_module_comes_from_the_runs_own_project_in_any_working_folder(project):
-    copy = shutil.copytree(project, project.with_name("copy"))
-    code = "import os, sys; sys.path.append(os.getcwd()); from freewheel.config.loading import load_recipe; "
-    code += "load_recipe(sys.argv[1]); import plugin; print(plugin.__file__)"
-    stored = copy / "runs/one/recipe.toml"
-    stored.write_text(stored.read_text().replace(f"{project}/code/shop.py:Shop", "plugin:Shop"))
-    found = subprocess.check_output([sys.executable, "-P", "-c", code, stored], cwd=project, text=True)
-    assert found.strip() == str(copy / "plugin.py")
-
-
 def test_runs_that_start_in_one_second_get_a_folder_each():
     assert len({load_recipe("vault-ppo").run.dir for _ in range(5)}) == 5
 
@@ -141,42 +108,3 @@ def test_tasks_that_share_an_id_are_named_and_kept_apart(project, caplog):
     with closing(Database(project / "test.db")) as database:
         Ledger(database).open_group(0, "command", tasks[7])
         assert [group.task.id for group in Ledger(database).reopen(0)] == [tasks[7].id]
-
-
-SHOP = """
-import freewheel as fw
-import prices
-
-class Shop(fw.Env):
-    def reset(self, task):
-        return prices.__file__
-
-    def reward(self, episode):
-        return 0
-"""
-OPENINGS = """
-import asyncio, contextlib, sys
-import freewheel as fw
-from freewheel.config.loading import load_recipe
-from freewheel.rollout.task_source import TaskSources, first_messages
-
-async def main(folder):
-    async with contextlib.AsyncExitStack() as cleanup:
-        sources = TaskSources()
-        recipe = load_recipe(folder, [f"source.own.env={folder}/shop.py:Shop"])
-        source = await sources.load(recipe.source[0])
-        await sources.start(cleanup, trial=False)
-        print((await first_messages(source, fw.Task({})))[-1]["content"])
-
-for folder in sys.argv[1:]:
-    asyncio.run(main(folder))
-"""
-
-
-def test_a_copy_imports_its_own_modules_from_inside_the_original_and_after_it(project):
-    (project / "shop.py").write_text(SHOP)
-    (project / "prices.py").touch()
-    copies = [shutil.copytree(project, project.with_name(name)) for name in ("one", "two")]
-    folders = [copies[0], project, copies[1]]
-    printed = subprocess.check_output([sys.executable, "-c", OPENINGS, *folders], cwd=project, text=True)
-    assert printed.split() == [str(folder / "prices.py") for folder in folders]

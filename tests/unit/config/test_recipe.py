@@ -1,3 +1,5 @@
+"""Loading a recipe: defaults, inheritance, overrides, and the messages for wrong ones."""
+
 import tomllib
 
 import pytest
@@ -5,7 +7,6 @@ import pytest
 from freewheel.config.loading import load_recipe
 from freewheel.config.recipe import Recipe
 from freewheel.config.stored import dump_recipe
-from freewheel.datafiles.json_rows import read_json_lines
 from freewheel.errors import InputError
 
 MINIMAL = '[model]\nname = "tiny"\n[[source]]\nenv = "shop.py:Shop"\ntasks = "train.jsonl"\n'
@@ -88,7 +89,7 @@ def test_a_built_in_recipe_loads_and_its_resolved_form_loads_to_the_same(name, t
         ("steps", "section.key=value"),
     ],
 )
-def test_a_wrong_setting_is_named_with_its_cure(tmp_path, override, message):
+def test_a_wrong_setting_is_named_with_its_fix(tmp_path, override, message):
     with pytest.raises(InputError, match=rf"r\.toml: .*{message}"):
         load(tmp_path, MINIMAL, override)
 
@@ -106,21 +107,6 @@ def test_a_wrong_setting_is_named_with_its_cure(tmp_path, override, message):
 def test_a_wrong_file_is_explained(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, text)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_json_lines_read_the_same_however_they_were_saved(tmp_path, encoding):
-    (tmp_path / "t.jsonl").write_bytes('{"q": "é\u2028"}\r\n\r\n {"q": "007"}'.encode(encoding))
-    assert [row for _, row in read_json_lines(tmp_path / "t.jsonl")] == [{"q": "é\u2028"}, {"q": "007"}]
-
-
-@pytest.mark.parametrize(
-    "line", [b"{'q': 1}", b"[1]", b'{"q": "\xe9"}', b'{"q": "\\ud800"}', b"[" * 10**5], ids=len
-)
-def test_a_bad_row_is_named_by_file_and_line(tmp_path, line):
-    (tmp_path / "t.jsonl").write_bytes(b'{"q": 1}\n\n' + line)
-    with pytest.raises(InputError, match=r"t\.jsonl, line 3"):
-        list(read_json_lines(tmp_path / "t.jsonl"))
 
 
 def test_overrides_reach_through_a_resolved_recipe(tmp_path):

@@ -1,8 +1,5 @@
 """`"$NAME"` in a recipe, and what a resume says of a changed key."""
 
-import asyncio
-import sys
-
 import pytest
 
 import freewheel as fw
@@ -10,7 +7,6 @@ from freewheel.config.loading import load_recipe
 from freewheel.config.resuming import describe_changes, load_resumed
 from freewheel.config.sharing import shareable_event
 from freewheel.config.stored import VARIABLES_HEADER, dump_recipe
-from freewheel.envs.agent import command_agent
 from freewheel.redaction import Secrets, without_credentials
 
 RECIPE = """
@@ -108,14 +104,3 @@ def test_a_new_key_changes_nothing_that_bears_on_scores():
         return without_credentials({"options": options, "agent": ["run", "--api-key", key]})
 
     assert settings("first") == settings("second") != settings("first", secret="xanadu")
-
-
-def test_a_command_gets_only_the_variables_that_the_recipe_passes(monkeypatch):
-    monkeypatch.setenv("PASSED", "1")
-    monkeypatch.setenv("KEPT_BACK", "1")
-    code = "import json, os; print(json.dumps(list(os.environ)))"
-    agent = command_agent(sys.executable, "-c", code, variables=("PASSED",))
-    seen = set(asyncio.run(agent.run(fw.Task({}), fw.Endpoint("url", "key", "model"))))
-    assert {"PASSED", "PATH", "OPENAI_BASE_URL"} <= seen and not {"KEPT_BACK", "PYTEST_CURRENT_TEST"} & seen
-    with pytest.raises(fw.InputError, match="MISSING is not set"):
-        command_agent(sys.executable, variables=("MISSING",))

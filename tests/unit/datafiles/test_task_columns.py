@@ -51,15 +51,16 @@ def test_a_title_may_hold_another_delimiter(read):
     assert read("") == read("sep=;\n") == read("question,answer\n") == []
 
 
+def random_row(names, rng):
+    return {name: "x1 " + "".join(rng.choices("ab ,;|\t\"'\n=", k=rng.randrange(8))) for name in names}
+
+
 @pytest.mark.parametrize("delimiter", ",;\t|")
 def test_what_the_csv_module_writes_is_read_back(read, delimiter):
     rng = random.Random(delimiter)
     for _ in range(100):
         names = ["question", "answer", "note"][: rng.randint(1, 3)]
-        rows = [
-            {name: "x1 " + "".join(rng.choices("ab ,;|\t\"'\n=", k=rng.randrange(8))) for name in names}
-            for _ in range(rng.randint(1, 6))
-        ]
+        rows = [random_row(names, rng) for _ in range(rng.randint(1, 6))]
         file = io.StringIO()
         file.write(rng.choice(["", "My tasks\n\n"]) if len(names) > 1 else "")
         writer = csv.DictWriter(file, names, delimiter=delimiter, lineterminator="\n")

@@ -1,3 +1,5 @@
+"""Task files in each format: every way to save one gives the same rows, and a bad row is named."""
+
 import datetime
 import decimal
 import json

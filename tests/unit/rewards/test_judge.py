@@ -1,3 +1,5 @@
+"""The judge's client, against a real server on loopback that answers as each test tells it to."""
+
 import asyncio
 import json
 import time
@@ -7,7 +9,7 @@ import pytest
 
 import freewheel as fw
 from freewheel.config.sections.rollout import JudgeSettings
-from freewheel.rewards.judge import Judge, _seconds_asked
+from freewheel.rewards.judge import Judge, _retry_after_seconds
 
 from support.chats import play
 from support.servers import says, serving, verdict
@@ -27,8 +29,8 @@ def judged(server, text="An essay.", **settings):
 
 
 def in_turn(*answers):
-    left = iter(answers)
-    return serving(lambda _: next(left))
+    remaining = iter(answers)
+    return serving(lambda _: next(remaining))
 
 
 def test_the_judge_gets_the_rubric_and_the_candidates_text_as_fenced_data(monkeypatch):
@@ -88,7 +90,7 @@ def test_a_retry_waits_for_as_long_as_it_is_asked_to():
     with serving(answer) as server:
         assert judged(server).reward == 1
     assert times[1] - times[0] >= 0.5
-    assert _seconds_asked(formatdate(time.time() + 100, usegmt=True)) == pytest.approx(100, abs=30)
+    assert _retry_after_seconds(formatdate(time.time() + 100, usegmt=True)) == pytest.approx(100, abs=30)
 
 
 def test_a_server_without_structured_output_is_asked_without_it():
@@ -119,7 +121,7 @@ def test_a_worker_remembers_its_verdicts_by_text(cache, scores):
         episodes = [fw.Episode(fw.Task({}), final_text=text) for text in ("One", "One", "Two")]
         verdicts = [await judge.assess(episode, None) for episode in episodes]
         await judge.close()
-        return [each.score for each in verdicts]
+        return [result.score for result in verdicts]
 
     with in_turn(*map(verdict, (1, 2, 3))) as server:
         assert asyncio.run(assess(server)) == scores
@@ -128,5 +130,5 @@ def test_a_worker_remembers_its_verdicts_by_text(cache, scores):
 def test_a_later_run_asks_afresh_and_a_new_rubric_is_a_new_version():
     with in_turn(*map(verdict, (1, 2, 3, 4))) as server:
         episodes = [judged(server), judged(server), judged(server, "Other"), judged(server, rubric="New")]
-    assert [each.reward for each in episodes] == [0.1, 0.2, 0.3, 0.4]
+    assert [episode.reward for episode in episodes] == [0.1, 0.2, 0.3, 0.4]
     assert episodes[0].reward_version == episodes[2].reward_version != episodes[3].reward_version

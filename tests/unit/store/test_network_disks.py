@@ -27,7 +27,7 @@ os._exit(0)
 def mount(tmp_path, monkeypatch):
     def as_type(kind):
         mounts = [("/", "ext4"), (str(tmp_path), kind), (f"{tmp_path}-other", "xfs")]
-        table = [SimpleNamespace(mountpoint=point, fstype=each) for point, each in mounts]
+        table = [SimpleNamespace(mountpoint=point, fstype=fstype) for point, fstype in mounts]
         monkeypatch.setattr(psutil, "disk_partitions", lambda all: table)
         is_local.cache_clear()
 

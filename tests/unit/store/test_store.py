@@ -1,3 +1,5 @@
+"""The run store: episodes, checkpoints and logs stay consistent through crashes and damage."""
+
 import json
 import sqlite3
 from contextlib import closing
@@ -41,7 +43,7 @@ def test_an_episode_is_stored_as_valid_json_whatever_its_info_holds(run_store):
     task = Task({"id": "'); DROP TABLE episodes; --"})
     episodes = [Episode(task, number, info=info) for number, info in enumerate(infos)]
     run_store.ledger.start(episodes)
-    run_store.ledger.end([(each, WAITING) for each in episodes], step=0)
+    run_store.ledger.end([(episode, WAITING) for episode in episodes], step=0)
     with closing(EpisodeReader(run_store.folder.episodes)) as reader:
         first, second = json.loads(json.dumps(list(reader.rows()), allow_nan=False))
     assert (first["info"], first["task_id"]) == ({"loss": None, "seen": "{1}"}, task.id)
@@ -56,7 +58,7 @@ def test_a_newer_format_is_refused(run_store, open_it):
         open_it(run_store.folder.episodes)
 
 
-def test_a_checkpoint_that_is_cut_short_never_gets_its_name_and_is_swept_away(run_store):
+def test_a_checkpoint_that_is_cut_short_never_gets_its_name_and_is_removed(run_store):
     write_checkpoint(run_store.checkpoints, 0)
     (run_store.checkpoints.begin(1) / "model.safetensors").touch()
     assert run_store.checkpoints.steps() == [0]
@@ -74,15 +76,18 @@ def test_a_checkpoint_that_is_cut_short_never_gets_its_name_and_is_swept_away(ru
         ("state.json", None, "state.json can't be read"),
     ],
 )
-def test_a_torn_checkpoint_is_found_out(run_store, name, content, damage):
+def test_a_damaged_checkpoint_is_detected(run_store, name, content, damage):
     file = write_checkpoint(run_store.checkpoints, 3) / name
     assert run_store.checkpoints.find_damage(3) is None
-    file.write_bytes(content) if content else file.unlink()
+    if content:
+        file.write_bytes(content)
+    else:
+        file.unlink()
     with pytest.raises(InputError, match=damage):
         run_store.checkpoints.find()
 
 
-def test_retention_spares_a_checkpoint_for_as_long_as_it_is_held(run_store):
+def test_retention_spares_a_checkpoint_for_as_long_as_it_is_in_use(run_store):
     checkpoints = run_store.checkpoints
     first, *_ = [write_checkpoint(checkpoints, step) for step in (1, 2, 3)]
     with keep_checkpoint(first):
@@ -93,7 +98,7 @@ def test_retention_spares_a_checkpoint_for_as_long_as_it_is_held(run_store):
 
 
 @pytest.mark.parametrize("logged", [b"", b'{"step": 1, "ti', b"whole", b"ahead"])
-def test_the_metrics_are_mended_to_match_the_log(run_store, logged):
+def test_the_metrics_are_repaired_to_match_the_log(run_store, logged):
     rows = [{"step": step, "time": float(step), "train/episodes": 0} for step in (1, 2, 3)]
     for row in rows[:2]:
         record = make_record([], [])

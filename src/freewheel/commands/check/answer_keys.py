@@ -17,7 +17,7 @@ from freewheel.envs.builtin.question import truths
 from freewheel.envs.loading import overrides
 from freewheel.errors import InputError
 from freewheel.records import Episode, Task
-from freewheel.rewards.markup import bare, marked_answers
+from freewheel.rewards.markup import marked_answers, strip_markup
 from freewheel.rewards.truths import accepted_answers
 from freewheel.rollout.scripted import demonstration, play_script, saying
 from freewheel.rollout.task_source import TaskSource
@@ -103,7 +103,7 @@ def _defect_of(value: object) -> Defect | None:
     numbers = _NUMBER.findall(truth)
     has_steps = words >= 2 and regex.search(r"\d ?[-+*/x] ?\$?[\d.,]+ ?=", truth)
     if has_steps or words >= PASSAGE_WORDS or (words >= SENTENCE_WORDS and numbers and truth.endswith(".")):
-        return Defect("whole sentences", [*numbers[-1:], bare(" ".join(truth.split()[-3:]))[-30:]])
+        return Defect("whole sentences", [*numbers[-1:], strip_markup(" ".join(truth.split()[-3:]))[-30:]])
     return None
 
 

@@ -1,23 +1,17 @@
-"""What counts as a secret in free text, what stays readable, and how the owner gets episodes as stored."""
+"""What counts as a secret in free text, and what stays readable."""
 
-import json
+import itertools
 import random
 import string
 import uuid
-from contextlib import closing
 
 import pytest
-from typer.testing import CliRunner
 
-from freewheel.cli.commands import app
 from freewheel.config.loading import load_recipe
 from freewheel.config.resuming import describe_changes
 from freewheel.config.sharing import has_private_settings, secrets_of, shareable_settings
 from freewheel.key_shapes import looks_generated
-from freewheel.records import Episode, Task
 from freewheel.redaction import Secrets, without_credentials
-from freewheel.store.folder import RunFolder
-from freewheel.store.run_store import RunStore
 
 NAMES = """
 gpt-4o-mini python3.12 cl100k_base gsm8k-train train_v2.jsonl Qwen/Qwen3-30B-A3B-Instruct-2507 bfloat16
@@ -28,35 +22,38 @@ ubuntu22.04 linux-x86_64 us-east-1 text2sql AIME2024 MATH-500 FrozenLake-v1 Cust
 
 @pytest.fixture(autouse=True)
 def variables(monkeypatch):
-    monkeypatch.setattr("os.environ", found := {})
-    return found
+    environment = {}
+    monkeypatch.setattr("os.environ", environment)
+    return environment
 
 
-def of_options(**options):
+def secrets_of_options(**options):
     return secrets_of({"source": [{"options": options}]})
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_name_with_a_version_is_no_secret_but_is_still_not_shared(name, variables):
     variables["CHOICE"] = name
-    assert of_options(choice=name) == set()
+    assert secrets_of_options(choice=name) == set()
     if name != "CustomerSupportAgent":
-        assert of_options(choice="$CHOICE") == set()
+        assert secrets_of_options(choice="$CHOICE") == set()
     assert name not in str(shareable_settings({"source": [{"name": "a", "options": {"choice": name}}]}))
-    assert name in of_options(password=name)
+    assert name in secrets_of_options(password=name)
 
 
-def test_names_with_another_meaning_and_stand_ins_are_no_secrets(variables):
+def test_names_with_another_meaning_and_placeholders_are_no_secrets(variables):
     variables |= {"OPENAI_API_KEY": "ollama", "PWD": "/a/folder/that/has/gone"}
     options = {"secret_word": "banana", "key": "question", "eos_token": "<|im_end|>", "api_key": "not-needed"}
-    assert of_options(**options) == set()
+    assert secrets_of_options(**options) == set()
     assert without_credentials({"secret_word": "banana"}) != without_credentials({"secret_word": "cherry"})
 
 
 def test_nearly_every_generated_key_is_recognised():
     rng = random.Random(0)
     alphabets = (string.hexdigits[:16], string.ascii_letters + string.digits + "-_", string.ascii_letters)
-    keys = ["".join(rng.choices(each, k=size)) for each in alphabets for size in (20, 32) for _ in range(500)]
+    keys = []
+    for alphabet, size in itertools.product(alphabets, (20, 32)):
+        keys += ["".join(rng.choices(alphabet, k=size)) for _ in range(500)]
     keys += [str(uuid.UUID(int=rng.getrandbits(128))) for _ in range(500)]
     assert sum(not looks_generated(key) for key in keys) <= len(keys) / 100
 
@@ -77,7 +74,7 @@ def test_nearly_every_generated_key_is_recognised():
     ],
 )
 def test_a_secret_option_is_hidden_in_an_error(name, text, secret):
-    assert secret not in Secrets(of_options(**{name: text})).hide(f"{text} refused {secret!r}")
+    assert secret not in Secrets(secrets_of_options(**{name: text})).hide(f"{text} refused {secret!r}")
 
 
 @pytest.mark.parametrize(
@@ -85,7 +82,9 @@ def test_a_secret_option_is_hidden_in_an_error(name, text, secret):
 )
 def test_a_webhook_in_the_environment_is_hidden_but_for_its_host(variables, name, host):
     variables[name] = f"https://{host}/services/T01/B02/opensesame"
-    assert Secrets(of_options()).hide(f"404 for {variables[name]}") == f"404 for https://{host}(hidden)"
+    assert (
+        Secrets(secrets_of_options()).hide(f"404 for {variables[name]}") == f"404 for https://{host}(hidden)"
+    )
 
 
 def test_the_keys_of_a_table_can_be_secrets():
@@ -107,21 +106,3 @@ def test_a_resume_names_no_secret_key_of_a_table():
     new = load_recipe("vault-ppo", ["source.0.options.api_keys={opensesame=1}"])
     said = " ".join(describe_changes(old, new))
     assert "options.api_keys.(hidden)1 has changed." in said and "opensesame" not in said
-
-
-def test_changed_rows_are_marked_and_the_owner_can_have_them_as_stored(tmp_path, monkeypatch):
-    monkeypatch.setattr("freewheel.store.episodes.KNOWN", Secrets(["opensesame"]))
-    texts = ["it is opensesame", "it is gpt-4o-mini"]
-    played = [Episode(id=id, source="a", group=0, task=Task({}), final_text=t) for id, t in enumerate(texts)]
-    with closing(RunStore(RunFolder(tmp_path))) as run_store:
-        run_store.ledger.add_evaluated(played, 0, "val")
-
-    def printed(flag):
-        result = CliRunner().invoke(app, ["episodes", str(tmp_path), "--eval", "val", flag])
-        rows = map(json.loads, result.stdout.splitlines())
-        return [(row["final_text"], row["redacted"]) for row in rows], result.stderr
-
-    rows, note = printed("--jsonl")
-    assert rows == [("it is (hidden)", True), (texts[1], False)]
-    assert "in 1 of the rows" in note and "--raw" in note
-    assert printed("--raw") == ([(text, False) for text in texts], "")
