@@ -25,7 +25,7 @@ from freewheel.config.loading import load_recipe
 from freewheel.config.recipe import Recipe
 from freewheel.envs.builtin.calculator import Calculator, evaluate
 from freewheel.envs.builtin.vault import Vault
-from freewheel.envs.builtin.vault.world import Refusal, World
+from freewheel.envs.builtin.vault.world import InvalidAction, World
 from freewheel.envs.env import ToolError
 from freewheel.records import Episode, Message, Task
 
@@ -144,8 +144,8 @@ class VaultAdapter:
     def _act(self, action: Callable[..., Any], *arguments: str) -> str:
         try:
             result = action(*arguments)
-        except Refusal as refusal:
-            return f"Error: {refusal}"
+        except InvalidAction as error:
+            return f"Error: {error}"
         return result if isinstance(result, str) else json.dumps(result)
 
     def _score(self, completion: list[Message], cut_short: bool) -> float:

@@ -3,7 +3,7 @@
 import json
 
 import openai
-from world import Refusal, World
+from world import InvalidAction, World
 
 TOOLS = {
     "inspect": ("look", ()),
@@ -50,8 +50,8 @@ async def run(task, endpoint):
                 return 0.0
             try:
                 result = getattr(world, method)(*(str(arguments[key]) for key in keys))
-            except Refusal as refusal:
-                result = f"Error: {refusal}"
+            except InvalidAction as error:
+                result = f"Error: {error}"
             if isinstance(result, bool):
                 return float(result)
             content = result if isinstance(result, str) else json.dumps(result)

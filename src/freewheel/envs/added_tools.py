@@ -15,6 +15,8 @@ SHAPE = '{"name": ..., "description": ..., "parameters": {...}}'
 
 @dataclass(frozen=True)
 class EpisodeTool:
+    """A tool from `add_tool`, whose function stays in the worker while `tool` goes to the controller."""
+
     tool: Tool
     function: Callable[..., Any]
     check: Callable[[dict[str, Any]], dict[str, Any]]

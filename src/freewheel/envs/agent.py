@@ -1,4 +1,4 @@
-"""An agent's function or command, dressed as an environment class so that it is hosted like any other."""
+"""Wraps an agent's function or command in an environment class, so that it is hosted like any other."""
 
 import inspect
 import os
@@ -16,6 +16,8 @@ from freewheel.redaction import redacted_command
 
 
 class Agent(Env):
+    """Has `run` in place of hooks. `AgentInstance` calls it once for each episode."""
+
     run: ClassVar[Callable[[Task, Endpoint], Any]]
 
 

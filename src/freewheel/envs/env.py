@@ -18,6 +18,8 @@ class ToolError(Exception):
 
 @dataclass(frozen=True)
 class ToolMark:
+    """What `@tool` attaches to a method, so that `find_tools` can tell it from the others."""
+
     name: str
     timeout: float | None
     idempotent: bool
@@ -55,7 +57,7 @@ def tool(
 
 
 class Env:
-    """One episode's world. Write `reset`, `reward` and any tools; any of them may be `async`.
+    """One episode's environment. Write `reset`, `reward` and any tools; any of them may be `async`.
 
     The hooks return `Any` here so that both plain and `async` overrides pass a type checker.
     """
@@ -83,9 +85,16 @@ class Env:
         # Set here so that a subclass's __init__ need not call ours.
         env = super().__new__(cls)
         vars(env).update(
-            options={}, shared=None, info={}, _finished=False, _credits=[], _touched=[], _proposed_tasks=[]
+            options={},
+            shared=None,
+            info={},
+            _finished=False,
+            _finishes_after_turn=False,
+            _tools_to_add=[],
+            _credits=[],
+            _touched=[],
+            _proposed_tasks=[],
         )
-        vars(env).update(_finishes_after_turn=False, _tools_to_add=[])
         return env
 
     @classmethod

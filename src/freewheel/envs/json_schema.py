@@ -6,6 +6,8 @@ OTHER_NAMES = "additionalProperties unevaluatedProperties patternProperties allO
 
 
 class ArgumentSchema:
+    """For tools that come with a JSON schema and no type hints: those of MCP and of `add_tool`."""
+
     def __init__(self, parameters: dict[str, Any]) -> None:
         # They are slow to import, and most environments have only typed methods.
         from jsonschema.validators import validator_for
@@ -21,7 +23,7 @@ class ArgumentSchema:
 
     @property
     def allows_other_names(self) -> bool:
-        """Whether it speaks of arguments beyond its `properties`."""
+        """Whether it says anything about arguments beyond its `properties`."""
         return not self._parameters.keys().isdisjoint(OTHER_NAMES)
 
     def check_itself(self) -> None:
@@ -35,7 +37,8 @@ class ArgumentSchema:
 
     def check(self, arguments: dict[str, Any]) -> None:
         """Raises ValueError with a message for the model."""
-        if problems := [_describe(error) for error in self._validator.iter_errors(arguments)]:
+        problems = [_describe(error) for error in self._validator.iter_errors(arguments)]
+        if problems:
             raise ValueError("; ".join(problems))
 
 

@@ -15,6 +15,7 @@ from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.agent import command_agent, function_agent
 from freewheel.envs.env import TOOL_MARK, Env
 from freewheel.envs.source_files import LIBRARIES, has_source, import_from, read_source
+from freewheel.envs.tools import describe_validation_error
 from freewheel.errors import InputError, suggest
 from freewheel.extras import need_installed
 from freewheel.network import exempt_from_proxy
@@ -39,8 +40,11 @@ GEM_DATA_SET_ADAPTER = "freewheel.envs.adapters.gem_data_sets:GemDataSet"
 
 def load_env(settings: PlaySettings) -> type[Env]:
     """A source's environment, or its agent in the form of one."""
-    if not settings.agent:
-        return load_env_class(settings.env)
+    return _load_agent(settings) if settings.agent else load_env_class(settings.env)
+
+
+def _load_agent(settings: PlaySettings) -> type[Env]:
+    assert settings.agent
     exempt_from_proxy(settings.gateway_host)  # before its file makes a client
     if isinstance(settings.agent, list):
         return command_agent(*settings.agent, variables=tuple(settings.variables))
@@ -58,8 +62,9 @@ def load_env(settings: PlaySettings) -> type[Env]:
 
 def load_env_class(reference: str) -> type[Env]:
     """Load a built-in's name, `module:Class` or `file.py:Class`."""
-    if (collection := reference.partition(":")[0]) in ADAPTERS:
-        return _adapt(collection, reference.partition(":")[2])
+    collection, _, id = reference.partition(":")
+    if collection in ADAPTERS:
+        return _load_adapter(collection, id)
     origin, colon, class_name = BUILT_IN.get(reference, reference).rpartition(":")
     if not colon:
         raise InputError(
@@ -78,13 +83,14 @@ def load_env_class(reference: str) -> type[Env]:
 
 
 def overrides(env: type[Env], hook: str) -> bool:
-    return next(ancestor for ancestor in env.__mro__ if hook in vars(ancestor)) not in Env.__mro__
+    defined_in = next(ancestor for ancestor in env.__mro__ if hook in vars(ancestor))
+    return defined_in not in Env.__mro__
 
 
 def describe_fault(error: BaseException) -> str:
     """An exception from a user's code, and the line of theirs that it came through, on one line."""
     if isinstance(error, ValidationError):
-        text = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        text = describe_validation_error(error)
     elif isinstance(error, InputError):
         text = str(error)
     else:
@@ -95,7 +101,7 @@ def describe_fault(error: BaseException) -> str:
 
 
 @cache
-def _adapt(collection: str, id: str) -> type[Env]:
+def _load_adapter(collection: str, id: str) -> type[Env]:
     need_installed(collection.replace("-", "_"), collection, f"{collection}:{id}")
     is_data_set = collection == "gem" and id.startswith(GEM_DATA_SETS)
     adapter = load_env_class(GEM_DATA_SET_ADAPTER if is_data_set else ADAPTERS[collection])
@@ -117,8 +123,9 @@ def _import_file(path: Path) -> ModuleType:
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:8]}"
     if name not in sys.modules:
         import_from(path.parent)
-        module = sys.modules[name] = ModuleType(name)
+        module = ModuleType(name)
         module.__file__ = str(path)
+        sys.modules[name] = module
         try:
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         except BaseException:

@@ -19,12 +19,14 @@ INVALID_PARAMS = -32602
 
 
 class Connection:
-    """To one server, made when it is first needed, and again if it is lost."""
+    """A connection to one server, made when it is first needed and again if it is lost."""
 
     def __init__(self, settings: McpSettings) -> None:
-        self.settings, self._mcp = settings, need("mcp", "mcp", "[[source.mcp]]")
+        self.settings = settings
+        self._mcp = need("mcp", "mcp", "[[source.mcp]]")
         self._client: asyncio.Future[Any] | None = None
         self._holders: dict[asyncio.Task[None], asyncio.Event] = {}
+        """Each task that keeps a client open, with the event that tells it to close."""
         self._probe: asyncio.Task[None] | None = None
 
     def __str__(self) -> str:
@@ -33,14 +35,17 @@ class Connection:
 
     async def client(self) -> Any:
         if self._client is None:
-            self._client, leave = asyncio.get_running_loop().create_future(), asyncio.Event()
+            self._client = asyncio.get_running_loop().create_future()
             self._client.add_done_callback(lambda done: done.cancelled() or done.exception())
-            self._holders[holder := asyncio.create_task(self._hold(self._client, leave))] = leave
+            leave = asyncio.Event()
+            holder = asyncio.create_task(self._hold(self._client, leave))
+            self._holders[holder] = leave
             holder.add_done_callback(self._holders.pop)
         return await asyncio.shield(self._client)
 
     async def call(self, name: str, arguments: dict[str, Any]) -> str:
-        client, connected = await self.client(), self._client
+        client = await self.client()
+        connected = self._client
         try:
             result = await client.call_tool(name, arguments)
         except asyncio.CancelledError:
@@ -53,12 +58,7 @@ class Connection:
             if _is_lost(error) and self.settings.shared:
                 self._drop(connected)  # an episode's own server can't come back with its state
             raise RuntimeError(f"{self} failed: {_cause(error)}") from None
-        texts = [
-            getattr(getattr(each, "resource", each), "text", f"[{each.type}]") for each in result.content
-        ]
-        text = "\n".join(texts) or (
-            "" if result.structured_content is None else json.dumps(result.structured_content)
-        )
+        text = _result_text(result)
         if result.is_error:
             raise ToolError(text)
         return text
@@ -112,23 +112,23 @@ class Connection:
         import httpx2
         from mcp.client.streamable_http import streamable_http_client
 
-        headers = (
-            {"Authorization": f"Bearer {os.environ[settings.api_key_env]}"} if settings.api_key_env else {}
-        )
-        http = await stack.enter_async_context(
-            httpx2.AsyncClient(headers=headers, timeout=None)
-        )  # tools have theirs
+        headers = {}
+        if settings.api_key_env:
+            headers["Authorization"] = f"Bearer {os.environ[settings.api_key_env]}"
+        http = httpx2.AsyncClient(headers=headers, timeout=None)  # tool calls have their own
+        await stack.enter_async_context(http)
         return streamable_http_client(settings.url, http_client=http)
 
 
 class McpServers:
-    """A worker's view of a source's servers."""
+    """A source's servers and their tools, as all the episodes in one worker share them."""
 
     def __init__(self, settings: Sequence[McpSettings]) -> None:
         self.connections = [*map(Connection, settings)]
         self.tools: dict[str, Tool] = {}
         """Those that the model is offered."""
         self._owners: dict[str, int] = {}
+        """For each tool, the index of its server."""
         self._arguments: dict[str, ArgumentSchema] = {}
 
     async def discover(self, taken: Sequence[str]) -> None:
@@ -138,7 +138,7 @@ class McpServers:
             for name in filter(None, [*settings.variables, settings.api_key_env]):
                 if name not in os.environ:
                     raise InputError(f"{connection} needs the environment variable {name}, which is not set.")
-            listed = {each.name: each for each in await _list_tools(connection)}
+            listed = {tool.name: tool for tool in await _list_tools(connection)}
             for name in set(settings.tools or ()) - listed.keys():
                 raise InputError(f"{connection} has no tool '{name}'. {suggest(name, listed)}")
             for name, tool in listed.items():
@@ -153,8 +153,11 @@ class McpServers:
                 await connection.close()
 
     def for_episode(self) -> "McpSession":
-        own = [each if each.settings.shared else Connection(each.settings) for each in self.connections]
-        return McpSession(own, self._owners)
+        connections = [
+            connection if connection.settings.shared else Connection(connection.settings)
+            for connection in self.connections
+        ]
+        return McpSession(connections, self._owners)
 
     def check(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         """Raises ValueError with a message for the model."""
@@ -162,28 +165,29 @@ class McpServers:
         return arguments
 
     async def close(self) -> None:
-        await asyncio.gather(*(each.close() for each in self.connections))
+        await asyncio.gather(*(connection.close() for connection in self.connections))
 
     def _offer(self, tool: Any, owner: int) -> None:
-        hints, parameters = tool.annotations, {"properties": {}} | tool.input_schema
-        mark = ToolMark(tool.name, None, bool(hints and (hints.idempotent_hint or hints.read_only_hint)))
+        hints = tool.annotations
+        parameters = {"properties": {}} | tool.input_schema
+        is_idempotent = bool(hints and (hints.idempotent_hint or hints.read_only_hint))
+        mark = ToolMark(tool.name, None, is_idempotent)
         function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
-        self.tools[tool.name], self._owners[tool.name] = (
-            Tool(mark, {"type": "function", "function": function}),
-            owner,
-        )
+        self.tools[tool.name] = Tool(mark, {"type": "function", "function": function})
+        self._owners[tool.name] = owner
         self._arguments[tool.name] = ArgumentSchema(parameters)
 
 
 class McpSession:
-    """One episode's."""
+    """One episode's connections: the shared ones, and its own to each server that has state."""
 
     def __init__(self, connections: list[Connection], owners: dict[str, int]) -> None:
-        self._connections, self._owners = connections, owners
-        self._own = [each for each in connections if not each.settings.shared]
+        self._connections = connections
+        self._owners = owners
+        self._own = [connection for connection in connections if not connection.settings.shared]
 
     async def open(self) -> None:
-        await asyncio.gather(*(each.client() for each in self._own))
+        await asyncio.gather(*(connection.client() for connection in self._own))
 
     async def call(self, name: str, arguments: dict[str, Any]) -> str:
         if name not in self._owners:
@@ -191,22 +195,37 @@ class McpSession:
         return await self._connections[self._owners[name]].call(name, arguments)
 
     async def close(self) -> None:
-        await asyncio.gather(*(each.close() for each in self._own))
+        await asyncio.gather(*(connection.close() for connection in self._own))
 
 
 async def _list_tools(connection: Connection) -> list[Any]:
-    seconds, tools, cursor = connection.settings.startup_timeout, [], None
+    seconds = connection.settings.startup_timeout
+    tools = []
+    cursor = None
     try:
         async with asyncio.timeout(seconds):
             client = await connection.client()
             while True:
-                tools += (page := await client.list_tools(cursor=cursor)).tools
-                if not (cursor := page.next_cursor):
+                page = await client.list_tools(cursor=cursor)
+                tools += page.tools
+                cursor = page.next_cursor
+                if not cursor:
                     return tools
     except TimeoutError:
         raise InputError(f"{connection} listed no tools within {seconds:g} s (startup_timeout).") from None
     except Exception as error:
         raise InputError(f"{_cause(error)}. Check that it runs by itself.") from None
+
+
+def _result_text(result: Any) -> str:
+    texts = []
+    for block in result.content:
+        holder = getattr(block, "resource", block)
+        texts.append(getattr(holder, "text", f"[{block.type}]"))
+    text = "\n".join(texts)
+    if text or result.structured_content is None:
+        return text
+    return json.dumps(result.structured_content)
 
 
 def _is_lost(error: Exception) -> bool:
@@ -217,8 +236,6 @@ def _is_lost(error: Exception) -> bool:
 
 
 def _cause(error: BaseException) -> str:
-    return (
-        _cause(error.exceptions[0])
-        if isinstance(error, BaseExceptionGroup)
-        else str(error) or type(error).__name__
-    )
+    if isinstance(error, BaseExceptionGroup):
+        return _cause(error.exceptions[0])
+    return str(error) or type(error).__name__

@@ -34,7 +34,7 @@ def find_sources(env: type) -> dict[str, bytes]:
         file = getattr(module, "__file__", None) or ""
         if module and file.endswith(".py") and file not in sources and Path(file).is_file():
             sources[file] = read_source(Path(file))
-            modules += [each for each in _imports(module, sources[file]) if _is_own(each, module)]
+            modules += [other for other in _imports(module, sources[file]) if _is_own(other, module)]
     return sources
 
 
@@ -54,7 +54,7 @@ def import_from(folder: Path) -> None:
         sys.path.append(str(folder))  # last, so that a user's `tokenize.py` shadows no library
     _projects.append(str(folder))
     _install_finder()
-    shadowed = {name for name, module in list(sys.modules.items()) if _beside(name, _spec_of(module))}
+    shadowed = {name for name, module in list(sys.modules.items()) if _project_spec(name, _spec_of(module))}
     for name in [name for name in sys.modules if name.partition(".")[0] in shadowed]:
         del sys.modules[name]
 
@@ -70,40 +70,47 @@ def _spec_of(module: object) -> ModuleSpec | None:
     return spec if isinstance(spec, ModuleSpec) else None
 
 
-def _beside(name: str, usual: ModuleSpec | None) -> ModuleSpec | None:
+def _project_spec(name: str, usual: ModuleSpec | None) -> ModuleSpec | None:
     """The newest project's own module, if `usual` is the working folder's or another project's."""
-    if (
-        not _projects
-        or "." in name
-        or name in ("__main__", "freewheel")
-        or not (usual and usual.has_location)
-    ):
+    if not _projects or "." in name or name in ("__main__", "freewheel"):
         return None
-    home = Path(str(usual.origin)).parents[1 if usual.submodule_search_locations else 0]
-    rivals = {os.getcwd(), *_projects} - {_projects[-1]}
-    is_rival = str(home) in rivals
-    if not (is_rival or _pinned):
+    if usual is None or not usual.has_location:
+        return None
+    folder = Path(str(usual.origin)).parents[1 if usual.submodule_search_locations else 0]
+    other_folders = {os.getcwd(), *_projects} - {_projects[-1]}
+    is_elsewhere = str(folder) in other_folders
+    if not (is_elsewhere or _pinned):
         return None
     own = PathFinder.find_spec(name, _projects[-1:])
     if own is None or own.origin in (None, usual.origin):
         return None
-    return own if is_rival or own.origin in _pinned else None
+    return own if is_elsewhere or own.origin in _pinned else None
 
 
 def _imports(module: ModuleType, source: bytes) -> Iterator[ModuleType]:
+    """The loaded modules that it imports outside of functions."""
     nodes: list[ast.AST] = [ast.parse(source)]
     while nodes:
-        if isinstance(node := nodes.pop(), ast.FunctionDef | ast.AsyncFunctionDef | ast.expr):
+        node = nodes.pop()
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.expr):
             continue  # what a function imports may not be loaded yet
         nodes += ast.iter_child_nodes(node)
-        names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
-        if isinstance(node, ast.ImportFrom):
-            if node.level and not module.__package__:
-                continue  # it failed, inside a `try`
-            origin = resolve_name("." * node.level + (node.module or ""), module.__package__)
-            names = [origin, *(f"{origin}.{name}" for name in names)]
-        names += [name.rsplit(".", up)[0] for name in names for up in range(1, name.count(".") + 1)]
-        yield from (sys.modules[name] for name in names if name in sys.modules and name != "freewheel")
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for name in _imported_names(node, module.__package__):
+                if name in sys.modules and name != "freewheel":
+                    yield sys.modules[name]
+
+
+def _imported_names(node: ast.Import | ast.ImportFrom, package: str | None) -> list[str]:
+    """Every module that the statement may load, with the packages above it."""
+    names = [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        if node.level and not package:
+            return []  # it failed, inside a `try`
+        origin = resolve_name("." * node.level + (node.module or ""), package)
+        names = [origin, *(f"{origin}.{name}" for name in names)]
+    parents = [name.rsplit(".", up)[0] for name in names for up in range(1, name.count(".") + 1)]
+    return names + parents
 
 
 def _is_own(module: ModuleType, importer: ModuleType) -> bool:
@@ -112,29 +119,40 @@ def _is_own(module: ModuleType, importer: ModuleType) -> bool:
 
 
 class _PinnedLoader(SourceFileLoader):
+    """Compiles a file's pinned text in place of what is on disk."""
+
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(_pinned[self.path], self.path)
 
 
 class _PinnedFinder:
+    """Goes first in `sys.meta_path`, so that imports find pinned files and the newest project's modules."""
+
     @staticmethod
     def find_spec(
         name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path)
-        if own := _beside(name, spec):
+        own = _project_spec(name, spec)
+        if own:
             return _pinned_spec(name, own.origin) if own.origin in _pinned else own
         if spec is not None and spec.origin is not None:
             return _pinned_spec(name, spec.origin) if spec.origin in _pinned else None
         stems = [os.path.join(folder, name.rpartition(".")[2]) for folder in path or sys.path]
-        for file in (file for stem in stems for file in (f"{stem}/__init__.py", f"{stem}.py")):
-            if file in _pinned:
-                return _pinned_spec(name, file)
-        if folders := [stem for stem in stems if any(file.startswith(f"{stem}/") for file in _pinned)]:
+        for stem in stems:
+            for file in (f"{stem}/__init__.py", f"{stem}.py"):
+                if file in _pinned:
+                    return _pinned_spec(name, file)
+        folders = [stem for stem in stems if _has_pinned_files(stem)]
+        if folders:
             spec = spec or ModuleSpec(name, None)  # a package with no __init__.py
             spec.submodule_search_locations = [*folders, *(spec.submodule_search_locations or ())]
             return spec
         return None
+
+
+def _has_pinned_files(folder: str) -> bool:
+    return any(file.startswith(f"{folder}/") for file in _pinned)
 
 
 def _pinned_spec(name: str, file: str) -> ModuleSpec | None:

@@ -23,12 +23,16 @@ HINT_ERRORS = (NameError, TypeError, PydanticUserError)
 
 @dataclass(frozen=True)
 class Tool:
+    """What the controller knows of a tool, wherever its code is: its limits, and the schema for the model."""
+
     mark: ToolMark
     schema: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class MethodTool(Tool):
+    """A tool that is a typed function, whose hints also check its arguments."""
+
     method: str
     parameters: type[BaseModel]
 
@@ -37,22 +41,22 @@ class MethodTool(Tool):
         try:
             checked = self.parameters.model_validate(arguments)
         except ValidationError as error:
-            problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
-            raise ValueError("; ".join(problems)) from None
+            raise ValueError(describe_validation_error(error)) from None
         return {name.removeprefix("arg_"): value for name, value in checked}
+
+
+def describe_validation_error(error: ValidationError) -> str:
+    problems = []
+    for problem in error.errors():
+        location = ".".join(map(str, problem["loc"]))
+        problems.append(f"{location}: {problem['msg']}")
+    return "; ".join(problems)
 
 
 def find_tools(env: type[Env]) -> dict[str, MethodTool]:
     """The tools by name, in the order they were defined. An override of a tool stays a tool."""
-    marks: dict[str, ToolMark] = {}
-    for ancestor in reversed(env.__mro__):
-        for attribute, member in vars(ancestor).items():
-            if mark := getattr(member, TOOL_MARK, None) or getattr(
-                getattr(member, "__func__", None), TOOL_MARK, None
-            ):
-                marks[attribute] = mark
     tools: dict[str, MethodTool] = {}
-    for attribute, mark in marks.items():
+    for attribute, mark in _find_marks(env).items():
         where = f"{env.__name__}.{attribute}"
         if attribute in RESERVED:
             raise InputError(
@@ -76,11 +80,22 @@ def find_tools(env: type[Env]) -> dict[str, MethodTool]:
     return tools
 
 
+def _find_marks(env: type[Env]) -> dict[str, ToolMark]:
+    marks = {}
+    for ancestor in reversed(env.__mro__):
+        for attribute, member in vars(ancestor).items():
+            wrapped = getattr(member, "__func__", None)  # of a static method or a class method
+            mark = getattr(member, TOOL_MARK, None) or getattr(wrapped, TOOL_MARK, None)
+            if mark:
+                marks[attribute] = mark
+    return marks
+
+
 def describe_function(
     mark: ToolMark, attribute: str, function: Callable[..., Any], takes_self: bool
 ) -> MethodTool:
     docstring = docstring_parser.parse(inspect.getdoc(function) or "")
-    notes = {parameter.arg_name: parameter.description for parameter in docstring.params}
+    descriptions = {parameter.arg_name: parameter.description for parameter in docstring.params}
     hints = typing.get_type_hints(function, include_extras=True)
     fields: dict[str, Any] = {}
     for name, parameter in list(inspect.signature(function).parameters.items())[takes_self:]:
@@ -89,7 +104,8 @@ def describe_function(
         if name not in hints:
             raise TypeError(f"the parameter '{name}' has no type hint")
         # The prefix keeps names such as `schema` and `json` clear of BaseModel's own.
-        field = Field(alias=name, description=notes[name]) if notes.get(name) else Field(alias=name)
+        text = descriptions.get(name)
+        field = Field(alias=name, description=text) if text else Field(alias=name)
         default = ... if parameter.default is parameter.empty else parameter.default
         fields[f"arg_{name}"] = (Annotated[hints[name], field], default)
     config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)

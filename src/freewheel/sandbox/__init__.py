@@ -1,1 +1,4 @@
-"""Runs code that a model wrote."""
+"""Runs code that a model wrote, away from the user's files and network.
+
+Start with `interpreter.py`. It runs `kernel.py` under the command that `bubblewrap.py` builds.
+"""

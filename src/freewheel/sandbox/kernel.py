@@ -13,7 +13,8 @@ from typing import Any
 
 
 def confine(limits: dict[str, int]) -> None:
-    if user := limits.pop("user", 0):
+    user = limits.pop("user", 0)
+    if user:
         os.setgid(user)
         os.setuid(user)
     for name, value in limits.items():
@@ -40,7 +41,8 @@ def run(code: str, variables: dict[str, Any]) -> None:
 
 def main() -> None:
     confine(json.loads(sys.argv[1]))
-    requests, replies = os.fdopen(os.dup(0)), os.dup(1)
+    requests = os.fdopen(os.dup(0))
+    replies = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     variables: dict[str, Any] = {"__name__": "__main__"}
     own_pid = os.getpid()

@@ -16,11 +16,11 @@ from freewheel.extras import need
 from freewheel.records import Episode, Task
 
 # GEM draws from the process's own generators, which every episode's thread shares.
-_DRAWING = threading.Lock()
+_RANDOM_STATE_LOCK = threading.Lock()
 
 
 class Gem(Env):
-    """Its options go to `gem.make`, but for `train_tasks`."""
+    """Plays one of GEM's games. Its options go to `gem.make`, but for `train_tasks`."""
 
     id: ClassVar[str]
     shared: list[Any]
@@ -36,15 +36,15 @@ class Gem(Env):
         yield [cls._make(options)]
 
     def reset(self, task: Task) -> str:
-        self._states: tuple[Any, Any] | None = None
+        self._random_states: tuple[Any, Any] | None = None
         self._steps = 0
-        with self._own_generators():
+        with self._own_random_state():
             self._game = self.shared.pop() if self.shared else self._make(self.options)
             return _with_suffix(*self._game.reset(seed=int(task["seed"])))
 
     def respond(self, text: str) -> str | None:
         # Only games draw as they step. The others may run code, which must not hold up their neighbours.
-        with self._own_generators() if self.id.startswith("game:") else nullcontext():
+        with self._own_random_state() if self.id.startswith("game:") else nullcontext():
             observation, reward, terminated, truncated, info = self._game.step(text)
         self._steps += 1
         self.add_reward(float(reward))
@@ -66,13 +66,13 @@ class Gem(Env):
         return make_game(cls.id, {key: value for key, value in options.items() if key != "train_tasks"})
 
     @contextmanager
-    def _own_generators(self) -> Iterator[None]:
-        with _DRAWING:
-            theirs = _swap_states(self._states)
+    def _own_random_state(self) -> Iterator[None]:
+        with _RANDOM_STATE_LOCK:
+            process_states = _swap_random_states(self._random_states)
             try:
                 yield
             finally:
-                self._states = _swap_states(theirs)
+                self._random_states = _swap_random_states(process_states)
 
 
 def make_game(id: str, options: dict[str, Any]) -> Any:
@@ -92,7 +92,7 @@ def make_game(id: str, options: dict[str, Any]) -> Any:
     return gem.make(id, **options)
 
 
-def _swap_states(states: tuple[Any, Any] | None) -> tuple[Any, Any]:
+def _swap_random_states(states: tuple[Any, Any] | None) -> tuple[Any, Any]:
     before = random.getstate(), np.random.get_state()
     if states:
         random.setstate(states[0])

@@ -13,13 +13,13 @@ from typing import Any, ClassVar
 from freewheel.datafiles.columnar import import_datasets
 from freewheel.envs.adapters.gem import make_game
 from freewheel.envs.builtin.question import VAL_TASKS, seeds_of
-from freewheel.envs.env import Env, ToolError
+from freewheel.envs.env import Env
 from freewheel.errors import InputError, suggest
 from freewheel.extras import need
 from freewheel.records import Episode, Task
 from freewheel.rewards.truths import accepted_answers
 from freewheel.rewards.verifiers import exact_match, same_maths
-from freewheel.sandbox.interpreter import Interpreter, SandboxOptions
+from freewheel.sandbox.interpreter import Interpreter, InterpreterEnded, SandboxOptions, check_sandbox
 
 NO_CODE_REWARD = -0.1  # as in GEM
 TEST_SECONDS = 10
@@ -53,8 +53,8 @@ class GemDataSet(Env):
             first_rows.setdefault(question, row)
         tasks = [{"row": row} for row in first_rows.values()]
         held_out = min(VAL_TASKS, max(1, len(tasks) // 5))
-        most = len(seeds_of("train", options)) if "train_tasks" in options else len(tasks)
-        splits = {"val": tasks[:held_out], "train": tasks[held_out:][:most]}
+        train_count = len(seeds_of("train", options)) if "train_tasks" in options else len(tasks)
+        splits = {"val": tasks[:held_out], "train": tasks[held_out:][:train_count]}
         if split not in splits:
             raise InputError(f"there is no split '{split}'. {suggest(split, splits)}")
         return tasks if cls.id.startswith("eval:") else splits[split]
@@ -62,10 +62,8 @@ class GemDataSet(Env):
     @classmethod
     async def setup(cls, options: dict[str, Any]) -> AsyncIterator[Any]:
         game = await asyncio.to_thread(cls._make, options)
-        if hasattr(game, "test_key"):  # refuses now, and not at the first answer, if there is no sandbox
-            interpreter = Interpreter(_sandbox_of(options))
-            await interpreter.run("")
-            await interpreter.close()
+        if hasattr(game, "test_key"):
+            await check_sandbox(_sandbox_options(options))
         yield game
 
     def reset(self, task: Task) -> str:
@@ -81,17 +79,15 @@ class GemDataSet(Env):
     @classmethod
     def _make(cls, options: dict[str, Any]) -> Any:
         import_datasets(f"gem:{cls.id}")
-        ours = ("train_tasks", "sandbox")
-        return make_game(
-            cls.id, {key: options[key] for key in options if key not in ours} | {"use_mp": False}
-        )
+        game_options = {key: options[key] for key in options if key not in ("train_tasks", "sandbox")}
+        return make_game(cls.id, game_options | {"use_mp": False})
 
     def _row(self, task: Task) -> Any:
         """A task may also be a seed, which picks the row that it would in GEM."""
         rows = self.shared.dataset
-        return rows[
-            int(task["row"]) if "row" in task else random.Random(int(task["seed"])).randrange(len(rows))
-        ]
+        if "row" in task:
+            return rows[int(task["row"])]
+        return rows[random.Random(int(task["seed"])).randrange(len(rows))]
 
     def _grade_answer(self, text: str, truths: list[str]) -> float:
         if hasattr(self.shared, "extractor"):
@@ -103,24 +99,24 @@ class GemDataSet(Env):
         if code is None:
             return NO_CODE_REWARD
         imports = need("gem.utils.constants", "gem", "Grading code").BASE_IMPORTS
-        interpreter = Interpreter(_sandbox_of(self.options))
+        interpreter = Interpreter(_sandbox_options(self.options))
         try:
-            for stdin, stdout in _longest(tests, self.shared.max_tests):
+            for stdin, stdout in _longest_tests(tests, self.shared.max_tests):
                 snippet = RUN_TEST.format(code=code, imports=imports, stdin=stdin, seconds=TEST_SECONDS)
                 if await interpreter.run(snippet) != f"0 {hashlib.sha256(stdout.strip()).hexdigest()}":
                     return 0.0
-        except ToolError:  # the code ran too long, or ended the interpreter
+        except InterpreterEnded:
             return 0.0
         finally:
             await interpreter.close()
         return 1.0
 
 
-def _sandbox_of(options: dict[str, Any]) -> SandboxOptions:
+def _sandbox_options(options: dict[str, Any]) -> SandboxOptions:
     return SandboxOptions(sandbox=options.get("sandbox", "bubblewrap"), seconds=3 * TEST_SECONDS)
 
 
-def _longest(tests: Any, count: int) -> list[tuple[bytes, bytes]]:
+def _longest_tests(tests: Any, count: int) -> list[tuple[bytes, bytes]]:
     """The tests with the longest inputs, each with its output."""
     tests = json.loads(tests) if isinstance(tests, str) else tests
     pairs = list(zip(map(_as_bytes, tests["inputs"]), map(_as_bytes, tests["outputs"]), strict=True))

@@ -26,11 +26,11 @@ HARMLESS = {
     ),
 }
 """These data sets' verifiers run the answer as Python, so they get only one that can't name or call code."""
-_GENERATING = threading.Lock()  # a few of its generators seed the process's own
+_RANDOM_STATE_LOCK = threading.Lock()  # a few of its generators seed the process's own
 
 
 class ReasoningGym(Env):
-    """Its options are the data set's configuration, but for `train_tasks`."""
+    """Asks one data set's questions. Its options are the data set's configuration, but for `train_tasks`."""
 
     id: ClassVar[str]
 
@@ -41,7 +41,8 @@ class ReasoningGym(Env):
     @classmethod
     def setup(cls, options: dict[str, Any]) -> Iterator[Any]:
         gym = need("reasoning_gym", "reasoning-gym", f"reasoning-gym:{cls.id}")
-        if cls.id not in (known := gym.factory.DATASETS):
+        known = gym.factory.DATASETS
+        if cls.id not in known:
             raise InputError(f"Reasoning Gym has no data set '{cls.id}'. {suggest(cls.id, known):.200}")
         config = {key: value for key, value in options.items() if key != "train_tasks"}
         yield gym.create_dataset(cls.id, **{"seed": 0, "size": seeds_of("train", options).stop} | config)
@@ -63,5 +64,5 @@ class ReasoningGym(Env):
 
     def _entry(self, task: Task) -> Any:
         """Made again, and not kept in the task, since an entry holds more than JSON can."""
-        with _GENERATING:
+        with _RANDOM_STATE_LOCK:
             return self.shared[int(task["index"])]

@@ -51,6 +51,8 @@ SPLIT_SIZES = {"val": 200, "train": 4000}
 
 
 class CalculatorOptions(BaseModel):
+    """A source's `options`."""
+
     model_config = ConfigDict(extra="forbid")
 
     seed: int = 0
@@ -66,7 +68,8 @@ class Calculator(Env):
         if split not in SPLIT_SIZES:
             raise ValueError(f"the calculator has the splits 'train' and 'val', not {split!r}")
         rows = _distinct_rows(random.Random(seed))
-        return {name: list(islice(rows, size)) for name, size in SPLIT_SIZES.items()}[split]
+        splits = {name: list(islice(rows, size)) for name, size in SPLIT_SIZES.items()}
+        return splits[split]
 
     async def reset(self, task: Task) -> list[Message]:
         result = evaluate(EXAMPLE_EXPRESSION)

@@ -1,4 +1,4 @@
-"""What the built-in agents that answer a question have in common."""
+"""What the built-in environments that answer a question have in common."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -12,10 +12,13 @@ from freewheel.records import Episode, Message, Task
 from freewheel.rewards.truths import accepted_answers
 
 Row = TypeVar("Row")
-VAL_TASKS, TRAIN_TASKS = 48, 10_000
+VAL_TASKS = 48
+TRAIN_TASKS = 10_000
 
 
 class QuestionOptions(BaseModel):
+    """The options that each of these environments has."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     example: bool = False
@@ -24,7 +27,7 @@ class QuestionOptions(BaseModel):
 
 def prompt(system: str, example: list[Message], task: Task, options: QuestionOptions) -> list[Message]:
     """A task's own system message goes after ours."""
-    truths(task)
+    truths(task)  # a task with no answer fails now, and not after the model has played it
     messages = question_of(task)
     if messages[0]["role"] == "system":
         system = f"{system}\n\n{messages.pop(0)['content']}"
@@ -59,7 +62,8 @@ def _required(task: Mapping[str, Any], field: str) -> Any:
             f"a task's {field} is a table of {', '.join(value)}. Name the part that holds it, "
             f'as in columns = {{ {field} = "COLUMN.{next(iter(value), "PART")}" }}'
         )
-    if all(is_blank(each) for each in (value if isinstance(value, list) else [value])):
+    values = value if isinstance(value, list) else [value]
+    if all(map(is_blank, values)):
         raise InputError(
             f"a task has no '{field}': {dict(task)!r:.200}. If another column holds it, "
             f'set columns = {{ {field} = "COLUMN" }}'

@@ -52,7 +52,7 @@ def _json_schema(schema: dict[str, Any]) -> dict[str, Any]:
     if "type" in schema:
         converted["type"] = JSON_TYPES.get(schema["type"], schema["type"])
     if "properties" in schema:
-        converted["properties"] = {name: _json_schema(each) for name, each in schema["properties"].items()}
+        converted["properties"] = {name: _json_schema(part) for name, part in schema["properties"].items()}
     if "items" in schema:
         converted["items"] = _json_schema(schema["items"])
     return converted

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -25,7 +25,9 @@ MAX_STEPS = 20
 REFUSAL = "I can't do that with the tools and the details that I have."
 
 
-class Options(BaseModel):
+class BfclOptions(BaseModel):
+    """A source's `options`, which choose the tasks."""
+
     model_config = ConfigDict(extra="forbid")
 
     categories: list[str] = list(SINGLE_TURN)
@@ -45,10 +47,12 @@ class Options(BaseModel):
 
 
 class Bfcl(Env):
+    """A single-turn task is one turn of calls. A multi-turn task plays requests against simulators."""
+
     @classmethod
     def tasks(cls, split: str, options: dict[str, Any]) -> list[dict[str, Any]]:
         """The categories take turns, so the first so many tasks are a random sample of each."""
-        settings = Options(**options)
+        settings = BfclOptions(**options)
         if split not in SPLITS:
             raise InputError(f"BFCL has no split '{split}'. Use one of {', '.join(SPLITS)}.")
         kept = []
@@ -93,9 +97,8 @@ class Bfcl(Env):
         elif _most_steps(episode) > MAX_STEPS:
             mistake = f"It took over {MAX_STEPS} turns for one request."
         else:
-            mistake = multi_turn.find_mistake(
-                task, [[Call(*each) for each in made] for made in self.info["calls"]]
-            )
+            calls_by_request = [list(map(Call._make, calls)) for calls in self.info["calls"]]
+            mistake = multi_turn.find_mistake(task, calls_by_request)
         self.info["mistake"] = mistake
         return float(mistake is None)
 
@@ -142,7 +145,11 @@ def _only_turn_calls(episode: Episode) -> list[ToolCall]:
 
 def _most_steps(episode: Episode) -> int:
     between_requests = itertools.groupby(episode.messages, lambda message: message["role"] == "user")
-    return max(sum("tool_calls" in message for message in messages) for _, messages in between_requests)
+    return max(_count_steps(messages) for _, messages in between_requests)
+
+
+def _count_steps(messages: Iterable[Message]) -> int:
+    return sum("tool_calls" in message for message in messages)
 
 
 def _functions(row: Task | dict[str, Any]) -> list[dict[str, Any]]:
@@ -152,7 +159,7 @@ def _functions(row: Task | dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _size(row: dict[str, Any]) -> int:
-    return len(json.dumps([[tool_schema(each) for each in _functions(row)], row["question"][0]]))
+    return len(json.dumps([[tool_schema(function) for function in _functions(row)], row["question"][0]]))
 
 
 @cache

@@ -21,6 +21,8 @@ _PRECISION = threading.Lock()
 
 
 class Call(NamedTuple):
+    """A tuple, so that it goes into `info` as JSON and can be scored again."""
+
     name: str
     arguments: dict[str, Any]
 
@@ -52,9 +54,8 @@ class Simulators:
         assert isinstance(node, ast.Call)
         name = ast.unparse(node.func)
         names = inspect.signature(self._methods[name]).parameters
-        nodes = dict(zip(names, node.args, strict=False)) | {
-            str(each.arg): each.value for each in node.keywords
-        }
+        nodes = dict(zip(names, node.args, strict=False))
+        nodes |= {str(keyword.arg): keyword.value for keyword in node.keywords}
         return Call(name, {key: ast.literal_eval(value) for key, value in nodes.items()})
 
 
@@ -66,7 +67,7 @@ def load_classes(task: Task) -> dict[str, Any]:
 
 def own_answer(task: Task, simulators: Simulators) -> list[list[Call]]:
     """BFCL's calls for each of the user's requests."""
-    return [[simulators.read_call(text) for text in turn] for turn in task["ground_truth"]]
+    return [list(map(simulators.read_call, turn)) for turn in task["ground_truth"]]
 
 
 def offered_from(task: Task, simulators: Simulators) -> dict[str, int]:
@@ -96,7 +97,7 @@ def find_mistake(task: Task, made: Sequence[list[Call]]) -> str | None:
     classes = load_classes(task)
     sides = {"policy": Simulators(task, classes), "policy_ground_truth": Simulators(task, classes)}
     expected = own_answer(task, sides["policy"])
-    # The checker only hands `initial_config` on to the runner.
+    # The checker only passes `initial_config` on to the runner.
     entry = {"id": task.id, "involved_classes": task["involved_classes"], "initial_config": sides}
     steps = [[calls] if calls else [] for calls in made]
     result = _checker().multi_turn_checker(steps, expected, entry, task["category"], "policy")

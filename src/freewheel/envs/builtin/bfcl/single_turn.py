@@ -68,14 +68,16 @@ def _first_choices(accepted: dict[str, Any], required: Sequence[str] = ()) -> di
     for name, values in accepted.items():
         if OPTIONAL in values and name not in required:
             continue
-        for value in sorted(values, key=lambda each: each == OPTIONAL)[:1]:
-            if isinstance(value, list):
-                chosen[name] = [_object_or_value(each) for each in value]
-            else:
-                chosen[name] = _object_or_value(value)
+        if not values:
+            continue
+        value = next((choice for choice in values if choice != OPTIONAL), OPTIONAL)
+        if isinstance(value, list):
+            chosen[name] = [_object_or_value(item) for item in value]
+        else:
+            chosen[name] = _object_or_value(value)
     return chosen
 
 
 def _object_or_value(value: Any) -> Any:
-    lists_choices = isinstance(value, dict) and all(isinstance(each, list) for each in value.values())
+    lists_choices = isinstance(value, dict) and all(isinstance(choices, list) for choices in value.values())
     return _first_choices(value) if lists_choices else value

@@ -38,8 +38,12 @@ def split_rows(split: str, categories: Sequence[str]) -> list[list[Row]]:
 def _held_out(categories: tuple[str, ...]) -> frozenset[str]:
     """It is decided over all categories, so a task is on the same side whichever are asked for."""
     rows = [row for category in categories for row in read_category(category)]
-    families = [[row["id"] for row in family] for family in near_copies(rows)]
-    return frozenset(id for ids in families if _fraction(min(ids)) < VAL_SHARE for id in ids)
+    held_out = set()
+    for family in near_copies(rows):
+        ids = [row["id"] for row in family]
+        if _fraction(min(ids)) < VAL_SHARE:
+            held_out.update(ids)
+    return frozenset(held_out)
 
 
 def near_copies(rows: Sequence[Row]) -> list[list[Row]]:
@@ -62,19 +66,23 @@ def near_copies(rows: Sequence[Row]) -> list[list[Row]]:
 
 def _similar_questions(rows: Sequence[Row]) -> Iterator[tuple[int, int]]:
     words = [_question_words(row) for row in rows]
-    tools = [{function["name"] for function in row.get("function", ())} for row in rows]
-    sizes = np.array([len(each) for each in words])
-    holders = defaultdict(list)
+    tools = [_tool_names(row) for row in rows]
+    sizes = np.array([len(own) for own in words])
+    rows_with_word = defaultdict(list)
     for index, own in enumerate(words):
         for word in own:
-            holders[word].append(index)
-    arrays = {word: np.array(indices) for word, indices in holders.items()}
+            rows_with_word[word].append(index)
+    arrays = {word: np.array(indices) for word, indices in rows_with_word.items()}
     for index, own in enumerate(words):
         common = np.bincount(np.concatenate([arrays[word] for word in own]), minlength=len(rows))
         similarity = common / (sizes + len(own) - common)
         for other in np.flatnonzero(similarity[:index] >= SIMILAR_WITH_SAME_TOOL).tolist():
             if similarity[other] >= SIMILAR or tools[index] & tools[other]:
                 yield index, other
+
+
+def _tool_names(row: Row) -> set[str]:
+    return {function["name"] for function in row.get("function", ())}
 
 
 def _question_words(row: Row) -> set[str]:

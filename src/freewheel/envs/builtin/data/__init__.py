@@ -1,1 +1,4 @@
-"""Questions about CSV and Parquet files, answered with SQL."""
+"""Questions about CSV and Parquet files, answered with SQL.
+
+Start with `env.py`. `database.py` runs the queries, and `shop.py` generates the built-in files and tasks.
+"""

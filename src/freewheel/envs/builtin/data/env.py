@@ -12,7 +12,7 @@ from pydantic import Field
 from freewheel.config.call_limits import CALL_SECONDS
 from freewheel.datafiles.columns import column
 from freewheel.envs.builtin.data import shop
-from freewheel.envs.builtin.data.warehouse import Warehouse, find_files
+from freewheel.envs.builtin.data.database import Database, find_files
 from freewheel.envs.builtin.question import QuestionOptions, final_answer, prompt, split_of, truths
 from freewheel.envs.builtin.worked_example import worked_example
 from freewheel.envs.env import Env, ToolError, tool
@@ -29,10 +29,13 @@ EXAMPLE_QUERY = "SELECT count(*) FROM orders JOIN products USING (product_id) WH
 EXAMPLE = worked_example(
     "How many orders are for the tin whistle?", [("sql", {"query": EXAMPLE_QUERY}, "count_star()\n14")], "14"
 )
-SAMPLE_ROWS, MAX_COLUMNS = 3, 1000
+SAMPLE_ROWS = 3
+MAX_COLUMNS = 1000
 
 
 class DataOptions(QuestionOptions):
+    """A source's `options`: its files, and the limits on a query."""
+
     files: str | None = None
     show_tables: bool = False
     """Whether the prompt lists the tables and their columns, which saves the model two calls."""
@@ -42,7 +45,9 @@ class DataOptions(QuestionOptions):
 
 
 class Data(Env):
-    shared: Warehouse
+    """Answers a question from tables, which a worker's episodes share and can only read."""
+
+    shared: Database
 
     @classmethod
     def tasks(cls, split: str, options: dict[str, Any]) -> Sequence[dict[str, str]]:
@@ -58,14 +63,14 @@ class Data(Env):
         return list(find_files(files) if files else shop.FILES)
 
     @classmethod
-    def setup(cls, options: dict[str, Any]) -> Iterator[Warehouse]:
+    def setup(cls, options: dict[str, Any]) -> Iterator[Database]:
         settings = DataOptions.model_validate(options)
         with tempfile.TemporaryDirectory(prefix="freewheel-") as scratch:
             if not settings.files:
                 shop.write_files(Path(scratch))
-            warehouse = Warehouse(find_files(settings.files or scratch), settings.memory_mb)
-        with closing(warehouse):
-            yield warehouse
+            database = Database(find_files(settings.files or scratch), settings.memory_mb)
+        with closing(database):
+            yield database
 
     async def reset(self, task: Task) -> list[Message]:
         self._settings = DataOptions.model_validate(self.options)
@@ -90,12 +95,13 @@ class Data(Env):
         names = {name: own for own, file in self.shared.tables.items() for name in (own, file)}
         if table not in names:
             raise ToolError(f"there is no table '{table}'. {suggest(table, self.shared.tables)}")
-        quoted, seconds = f'"{names[table]}"', self._settings.seconds
-        self.touch(self.shared.tables[names[table]])
-        columns = self.shared.query(
-            f"SELECT column_name, column_type FROM (DESCRIBE {quoted})", MAX_COLUMNS, seconds
-        )
-        return f"{columns}\n\n{self.shared.query(f'FROM {quoted} LIMIT {SAMPLE_ROWS}', SAMPLE_ROWS, seconds)}"
+        name = names[table]
+        seconds = self._settings.seconds
+        self.touch(self.shared.tables[name])
+        describing = f'SELECT column_name, column_type FROM (DESCRIBE "{name}")'
+        columns = self.shared.query(describing, MAX_COLUMNS, seconds)
+        rows = self.shared.query(f'FROM "{name}" LIMIT {SAMPLE_ROWS}', SAMPLE_ROWS, seconds)
+        return f"{columns}\n\n{rows}"
 
     @tool(idempotent=True)
     def sql(self, query: str) -> str:
@@ -105,7 +111,8 @@ class Data(Env):
             query: A SELECT statement over the tables.
         """
         result = self.shared.query(query, self._settings.rows, self._settings.seconds)
-        words = set(re.findall(r"\w+", re.sub(r"'[^']*'", "", query).lower()))
+        without_strings = re.sub(r"'[^']*'", "", query)
+        words = set(re.findall(r"\w+", without_strings.lower()))
         for table, file in self.shared.tables.items():
             if table in words:
                 self.touch(file)
@@ -118,7 +125,8 @@ class Data(Env):
         """Looks at the files, and then runs the task's `sql`. A task with none is answered outright."""
         yield {"name": "list_files", "arguments": {}}
         query = str(column(task, "sql") or "")
-        for table in [table for table in self.shared.tables if table in query][:1]:
+        table = next((table for table in self.shared.tables if table in query), None)
+        if table is not None:
             yield {"name": "describe", "arguments": {"table": table}}
         if query:
             result = yield {"name": "sql", "arguments": {"query": query}}

@@ -1,4 +1,4 @@
-"""A generated shop's books, and questions about them whose answers are worked out without SQL."""
+"""A generated shop's tables, and questions about them whose answers are worked out without SQL."""
 
 import csv
 import random
@@ -18,19 +18,19 @@ Table = list[dict[str, Any]]
 
 @cache
 def tables() -> dict[str, Table]:
-    chance = random.Random(0)
+    rng = random.Random(0)
     names = [f"{style} {good}" for style in STYLES for good in GOODS]
     products = [
-        {"product_id": n, "name": name, "price": chance.randint(11, 400)}
+        {"product_id": n, "name": name, "price": rng.randint(11, 400)}
         for n, name in enumerate(names, start=1)
     ]
     stores = [{"store_id": number, "region": REGIONS[number % len(REGIONS)]} for number in range(1, 13)]
     orders = [
         {
             "order_id": number,
-            "product_id": chance.randint(1, len(products)),
-            "store_id": chance.randint(1, len(stores)),
-            "quantity": chance.randint(1, 20),
+            "product_id": rng.randint(1, len(products)),
+            "store_id": rng.randint(1, len(stores)),
+            "quantity": rng.randint(1, 20),
         }
         for number in range(1, 4001)
     ]
@@ -55,13 +55,11 @@ def questions() -> list[dict[str, str]]:
     rows: list[tuple[str, str, int]] = []
     # A product's questions stand together, so that validation has every kind in equal shares.
     for product in random.Random(0).sample(products, len(products)):
-        name, own = (
-            product["name"],
-            [order for order in orders if order["product_id"] == product["product_id"]],
-        )
+        name = product["name"]
+        its_orders = [order for order in orders if order["product_id"] == product["product_id"]]
         joined = "FROM orders JOIN products USING (product_id)"
         units: Counter[str] = Counter()
-        for order in own:
+        for order in its_orders:
             units[region_of[order["store_id"]]] += order["quantity"]
         region = REGIONS[product["product_id"] % len(REGIONS)]
         rows += [
@@ -73,7 +71,7 @@ def questions() -> list[dict[str, str]]:
             (
                 f"How many orders are for the {name}?",
                 f"SELECT count(*) {joined} WHERE name = '{name}'",
-                len(own),
+                len(its_orders),
             ),
             (
                 f"How many units of the {name} were sold?",

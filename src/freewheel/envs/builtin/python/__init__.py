@@ -1,1 +1,4 @@
-"""Maths with a stateful Python tool, in a sandbox."""
+"""Maths with a stateful Python tool, in a sandbox.
+
+Start with `env.py`. `problems.py` generates the built-in tasks.
+"""

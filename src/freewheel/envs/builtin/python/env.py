@@ -5,14 +5,14 @@ from typing import Any
 
 from freewheel.datafiles.columns import column
 from freewheel.envs.builtin.python.problems import problems
-from freewheel.envs.builtin.question import final_answer, prompt, split_of, truths
+from freewheel.envs.builtin.question import QuestionOptions, final_answer, prompt, split_of, truths
 from freewheel.envs.builtin.worked_example import worked_example
-from freewheel.envs.env import Env, tool
+from freewheel.envs.env import Env, ToolError, tool
 from freewheel.records import Episode, Message, Task
 from freewheel.rewards.markup import true_answer
 from freewheel.rewards.symbolic import require_verifier
 from freewheel.rewards.verifiers import same_maths
-from freewheel.sandbox.interpreter import Interpreter, SandboxOptions
+from freewheel.sandbox.interpreter import Interpreter, InterpreterEnded, SandboxOptions, check_sandbox
 
 SYSTEM = (
     "Solve the problem. You can run code with the python tool; variables last between calls. "
@@ -23,18 +23,22 @@ EXAMPLE = worked_example(
 )
 
 
+class PythonOptions(SandboxOptions, QuestionOptions):
+    """A source's `options`: those of the sandbox, and those of the prompt."""
+
+
 class Python(Env):
+    """Answers a maths problem, with an interpreter of the episode's own."""
+
     @classmethod
     def tasks(cls, split: str, options: dict[str, Any]) -> Sequence[dict[str, str]]:
         return split_of(problems(), split)
 
     @classmethod
-    async def setup(cls, options: dict[str, Any]) -> AsyncIterator[SandboxOptions]:
+    async def setup(cls, options: dict[str, Any]) -> AsyncIterator[PythonOptions]:
         """Refuses now, and not at the first call, if the sandbox or the grader is missing."""
-        settings = SandboxOptions.model_validate(options)
-        interpreter = Interpreter(settings)
-        await interpreter.run("")
-        await interpreter.close()
+        settings = PythonOptions.model_validate(options)
+        await check_sandbox(settings)
         require_verifier()
         yield settings
 
@@ -49,7 +53,10 @@ class Python(Env):
         Args:
             code: One or more statements.
         """
-        return await self._interpreter.run(code) or "(nothing was printed)"
+        try:
+            return await self._interpreter.run(code) or "(nothing was printed)"
+        except InterpreterEnded as error:
+            raise ToolError(str(error)) from None
 
     def reward(self, episode: Episode) -> dict[str, float]:
         return {"correct": max(same_maths(final_answer(episode), truth) for truth in truths(episode.task))}
@@ -63,4 +70,5 @@ class Python(Env):
         if not code:
             yield true_answer(truths(task)[0])
         else:
-            yield (yield {"name": "python", "arguments": {"code": code}})
+            printed = yield {"name": "python", "arguments": {"code": code}}
+            yield printed

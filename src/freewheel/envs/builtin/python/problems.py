@@ -1,4 +1,4 @@
-"""Generated problems that are hard in the head and a line or two in Python."""
+"""Generated problems that are hard without a computer, and a line or two in Python."""
 
 import math
 import random
@@ -13,28 +13,34 @@ Problem = tuple[str, str, object]
 
 @cache
 def problems() -> list[dict[str, str]]:
-    chance, rows = random.Random(0), dict[str, dict[str, str]]()
+    rng = random.Random(0)
+    rows: dict[str, dict[str, str]] = {}
     while len(rows) < COUNT:
-        question, code, answer = KINDS[len(rows) % len(KINDS)](chance)
+        question, code, answer = KINDS[len(rows) % len(KINDS)](rng)
         rows[question] = {"question": question, "answer": str(answer), "code": code}
     return list(rows.values())
 
 
-def _remainder(chance: random.Random) -> Problem:
-    base, power, divisor = chance.randint(3, 99), chance.randint(20, 99), chance.randint(101, 997)
+def _remainder(rng: random.Random) -> Problem:
+    base = rng.randint(3, 99)
+    power = rng.randint(20, 99)
+    divisor = rng.randint(101, 997)
     question = f"What is the remainder when {base} to the power {power} is divided by {divisor}?"
     return question, f"print({base} ** {power} % {divisor})", pow(base, power, divisor)
 
 
-def _squares(chance: random.Random) -> Problem:
-    low, high = chance.randint(2, 60), chance.randint(70, 400)
+def _squares(rng: random.Random) -> Problem:
+    low = rng.randint(2, 60)
+    high = rng.randint(70, 400)
     total = (high * (high + 1) * (2 * high + 1) - (low - 1) * low * (2 * low - 1)) // 6
     question = f"What is the sum of the squares of the integers from {low} to {high}?"
     return question, f"print(sum(n * n for n in range({low}, {high} + 1)))", total
 
 
-def _product(chance: random.Random) -> Problem:
-    left, right, less = chance.randint(1000, 9999), chance.randint(100, 999), chance.randint(100, 9999)
+def _product(rng: random.Random) -> Problem:
+    left = rng.randint(1000, 9999)
+    right = rng.randint(100, 999)
+    less = rng.randint(100, 9999)
     return (
         f"What is {left} times {right}, minus {less}?",
         f"print({left} * {right} - {less})",
@@ -42,20 +48,22 @@ def _product(chance: random.Random) -> Problem:
     )
 
 
-def _choices(chance: random.Random) -> Problem:
-    total, chosen = chance.randint(15, 90), chance.randint(3, 9)
+def _choices(rng: random.Random) -> Problem:
+    total = rng.randint(15, 90)
+    chosen = rng.randint(3, 9)
     question = f"In how many ways can {chosen} books be chosen from {total}?"
     return question, f"import math\nprint(math.comb({total}, {chosen}))", math.comb(total, chosen)
 
 
-def _multiple(chance: random.Random) -> Problem:
-    left, right = chance.randint(100, 999), chance.randint(100, 999)
+def _multiple(rng: random.Random) -> Problem:
+    left = rng.randint(100, 999)
+    right = rng.randint(100, 999)
     question = f"What is the least common multiple of {left} and {right}?"
     return question, f"import math\nprint(math.lcm({left}, {right}))", math.lcm(left, right)
 
 
-def _fractions(chance: random.Random) -> Problem:
-    a, b, c, d = (chance.randint(2, 99) for _ in range(4))
+def _fractions(rng: random.Random) -> Problem:
+    a, b, c, d = (rng.randint(2, 99) for _ in range(4))
     # It asks for the numerator, since a grader of values would pay a decimal that skips the work.
     question = f"What is the numerator of {a}/{b} + {c}/{d} in lowest terms?"
     code = f"from fractions import Fraction\nprint((Fraction({a}, {b}) + Fraction({c}, {d})).numerator)"

@@ -1,10 +1,13 @@
 """A made-up corpus of ships, ports and islands, which no model can answer from memory."""
 
+import itertools
 import random
 from functools import cache
 from typing import Any
 
-SHIPS, PORTS, ISLANDS = 240, 60, 20
+SHIPS = 240
+PORTS = 60
+ISLANDS = 20
 SYLLABLES = "ba dor el fen gar hol ith jun kel lom mar nor os pel quin ras sul tor ul ven".split()
 CROPS = (
     "barley rice olives figs tea cotton flax millet grapes dates lemons pepper oats hops cocoa ginger "
@@ -15,23 +18,24 @@ CROPS = (
 @cache
 def archipelago() -> tuple[list[dict[str, str]], list[dict[str, Any]]]:
     """The passages, and questions of two and three hops, each with the titles that lead to its answer."""
-    chance = random.Random(0)
-    every_name = [f"{a}{b}{c}".title() for a in SYLLABLES for b in SYLLABLES for c in SYLLABLES]
-    names = iter(chance.sample(every_name, SHIPS + PORTS + ISLANDS))
+    rng = random.Random(0)
+    every_name = ["".join(syllables).title() for syllables in itertools.product(SYLLABLES, repeat=3)]
+    names = iter(rng.sample(every_name, SHIPS + PORTS + ISLANDS))
     crop_of = {next(names): crop for crop in CROPS[:ISLANDS]}
-    island_of = {next(names): chance.choice(list(crop_of)) for _ in range(PORTS)}
-    founded = dict(zip(island_of, chance.sample(range(1400, 1900), PORTS), strict=True))
-    port_of = {next(names): chance.choice(list(island_of)) for _ in range(SHIPS)}
+    island_of = {next(names): rng.choice(list(crop_of)) for _ in range(PORTS)}
+    founded = dict(zip(island_of, rng.sample(range(1400, 1900), PORTS), strict=True))
+    port_of = {next(names): rng.choice(list(island_of)) for _ in range(SHIPS)}
     texts = {name: f"{name} is an island. Its main crop is {crop}." for name, crop in crop_of.items()}
     for name, island in island_of.items():
         texts[name] = (
             f"{name} is a port. It was founded in {founded[name]}. It lies on the island of {island}."
         )
     for name, port in port_of.items():
-        texts[name] = f"{name} is a ship of {chance.randint(2, 4)} masts. Its home port is {port}."
+        texts[name] = f"{name} is a ship of {rng.randint(2, 4)} masts. Its home port is {port}."
     questions = []
     for ship, port in port_of.items():
-        island, home = island_of[port], f"the home port of the ship {ship}"
+        island = island_of[port]
+        home = f"the home port of the ship {ship}"
         questions += [
             {"question": f"On which island is {home}?", "answer": island, "hops": [ship, port]},
             {
@@ -45,9 +49,10 @@ def archipelago() -> tuple[list[dict[str, str]], list[dict[str, Any]]]:
                 "hops": [ship, port, island],
             },
         ]
-    return [
+    passages = [
         {"id": f"p{number}", "title": title, "text": texts[title]} for number, title in enumerate(texts)
-    ], questions
+    ]
+    return passages, questions
 
 
 @cache

@@ -21,6 +21,8 @@ TITLE_WEIGHT = 2
 
 @dataclass(frozen=True)
 class Passage:
+    """What a search finds, from a corpus or from a retriever."""
+
     id: str
     title: str
     text: str
@@ -37,7 +39,8 @@ class Passage:
 def read_corpus(reference: str) -> dict[str, Passage]:
     """From a file of rows, or from a folder in which each text file is a passage."""
     passages: dict[str, Passage] = {}
-    for number, row in _documents(Path(reference)) if Path(reference).is_dir() else read_rows(reference):
+    rows = _documents(Path(reference)) if Path(reference).is_dir() else read_rows(reference)
+    for number, row in rows:
         try:
             passage = Passage.from_row(row, default_id=len(passages))
             if passages.setdefault(passage.id, passage) is not passage:
@@ -60,12 +63,15 @@ def _documents(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 class Bm25:
+    """Searches a corpus that is held in memory."""
+
     def __init__(self, passages: Sequence[Passage]) -> None:
         self._passages = passages
         self._index = need("bm25s", "search", "Searching a corpus").BM25()
         terms = [
-            search_terms(each.title, indexing=True) * TITLE_WEIGHT + search_terms(each.text, indexing=True)
-            for each in passages
+            search_terms(passage.title, indexing=True) * TITLE_WEIGHT
+            + search_terms(passage.text, indexing=True)
+            for passage in passages
         ]
         self._index.index(terms, show_progress=False)
 
@@ -86,8 +92,10 @@ class Retriever:
     """Posts a `query` and `k`, and expects `results`, each with an `id`, a `title` and a `text`."""
 
     def __init__(self, url: str, client: httpx2.AsyncClient) -> None:
-        self._url, self._client = url, client
+        self._url = url
+        self._client = client
 
     async def find(self, query: str, count: int) -> list[Passage]:
         response = await self._client.post(self._url, json={"query": query, "k": count})
-        return [Passage.from_row(row) for row in response.raise_for_status().json()["results"][:count]]
+        rows = response.raise_for_status().json()["results"]
+        return [Passage.from_row(row) for row in rows[:count]]

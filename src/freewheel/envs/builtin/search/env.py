@@ -40,6 +40,8 @@ EXAMPLE_CALLS = [
 
 
 class SearchOptions(QuestionOptions):
+    """A source's `options`: where passages come from, and how answers are scored."""
+
     corpus: str | None = None
     retriever: str | None = Field(default=None, pattern=r"^https?://")
     results: int = Field(default=3, ge=1)
@@ -52,15 +54,19 @@ class SearchOptions(QuestionOptions):
 
 
 @dataclass(frozen=True)
-class Library:
+class SearchIndex:
+    """What a worker's episodes share."""
+
     options: SearchOptions
     passages: dict[str, Passage]
     finder: Bm25 | Retriever
 
 
 class Search(Env):
+    """Answers a question by searching and reading passages."""
+
     Options = SearchOptions
-    shared: Library
+    shared: SearchIndex
 
     @classmethod
     def tasks(cls, split: str, options: dict[str, Any]) -> Sequence[dict[str, Any]]:
@@ -76,21 +82,23 @@ class Search(Env):
         return list(passages_of(cls.Options.model_validate(options)))
 
     @classmethod
-    async def setup(cls, options: dict[str, Any]) -> AsyncIterator[Library]:
-        passages = passages_of(settings := cls.Options.model_validate(options))
+    async def setup(cls, options: dict[str, Any]) -> AsyncIterator[SearchIndex]:
+        settings = cls.Options.model_validate(options)
+        passages = passages_of(settings)
         if settings.retriever is None:
-            yield Library(settings, passages, Bm25(list(passages.values())))
+            yield SearchIndex(settings, passages, Bm25(list(passages.values())))
             return
         async with httpx2.AsyncClient(timeout=None) as client:  # the tool has a time-out
-            yield Library(settings, passages, Retriever(settings.retriever, client))
+            yield SearchIndex(settings, passages, Retriever(settings.retriever, client))
 
     async def reset(self, task: Task) -> list[Message]:
         self._found: dict[str, Passage] = {}
         options = self.shared.options
-        ending = ENDING + CITING.format(count=MAX_CITATIONS) * options.citations + "."
-        system = SYSTEM + GUIDANCE * options.guided + ending
+        guidance = GUIDANCE if options.guided else ""
+        citing = CITING.format(count=MAX_CITATIONS) if options.citations else ""
+        system = f"{SYSTEM}{guidance}{ENDING}{citing}."
         question = "On which island is the home port of the ship Avocet?"
-        example = worked_example(question, EXAMPLE_CALLS, "Corran" + " [x2]" * options.citations)
+        example = worked_example(question, EXAMPLE_CALLS, "Corran [x2]" if options.citations else "Corran")
         messages = prompt(system, example, task, options)
         self._truths = [true_answer(truth) for truth in truths(task)]
         return messages
@@ -116,16 +124,17 @@ class Search(Env):
             id: As search gave it.
         """
         name = id.strip(" []")
-        if (passage := self._found.get(name) or self.shared.passages.get(name)) is None:
+        passage = self._found.get(name) or self.shared.passages.get(name)
+        if passage is None:
             raise ToolError(f"there is no passage '{name}'")
         return self._show(passage, len(passage.text))
 
     async def reward(self, episode: Episode) -> dict[str, float]:
-        options, text, accepted = self.shared.options, final_answer(episode), truths(episode.task)
+        options = self.shared.options
+        text = final_answer(episode)
         answer = CITATION.sub("", text) if options.citations else text
-        parts = {
-            "answer": max((f1 if options.metric == "f1" else exact_match)(answer, each) for each in accepted)
-        }
+        metric = f1 if options.metric == "f1" else exact_match
+        parts = {"answer": max(metric(answer, truth) for truth in truths(episode.task))}
         if options.citations:
             cited = set(CITATION.findall(text))
             shown = len(cited) <= MAX_CITATIONS and not cited.isdisjoint(self.info.get("evidence", ()))
@@ -136,22 +145,23 @@ class Search(Env):
     def demonstrate(self, task: Task) -> Generator[dict[str, Any] | str, str, None]:
         """Searches for each of a task's `hops`, or else for its question, and reads the last best hit."""
         hops = column(task, "hops")
-        for query in hops if isinstance(hops, list) and hops else [question_of(task)[-1]["content"]]:
+        queries = hops if isinstance(hops, list) and hops else [question_of(task)[-1]["content"]]
+        for query in queries:
             hits = yield {"name": "search", "arguments": {"query": str(query)}}
-        if best := CITATION.match(hits):
+        best = CITATION.match(hits)
+        if best:
             yield {"name": "read", "arguments": {"id": best[1]}}
-        yield true_answer(truths(task)[0]) + (f" {best[0]}" if best and self.shared.options.citations else "")
+        answer = true_answer(truths(task)[0])
+        yield f"{answer} {best[0]}" if best and self.shared.options.citations else answer
 
     def _show(self, passage: Passage, characters: int) -> str:
         self.touch(passage.id)
         self._found[passage.id] = passage
         if any(holds(f"{passage.title} {passage.text}", truth) for truth in self._truths):
             self.info["evidence"] = sorted({*self.info.get("evidence", ()), passage.id})
-        text = (
-            passage.text
-            if len(passage.text) <= characters
-            else f"{' '.join(passage.text[:characters].split())}..."
-        )
+        text = passage.text
+        if len(text) > characters:
+            text = " ".join(text[:characters].split()) + "..."
         return f"[{passage.id}] {passage.title}: {text}" if passage.title else f"[{passage.id}] {text}"
 
 

@@ -22,6 +22,8 @@ JUDGE_PASS = 0.5
 
 
 class ProposerOptions(SearchOptions):
+    """A source's `options`: those of `search`, and how a question is tried out."""
+
     solver: str = "solve"
     """The source that answers."""
     attempts: int = Field(default=4, ge=2)
@@ -30,11 +32,14 @@ class ProposerOptions(SearchOptions):
 
 
 class Proposer(Search):
+    """Sets a question. It earns most for one that the solver gets right half of the time."""
+
     Options = ProposerOptions
 
     @classmethod
     def tasks(cls, split: str, options: dict[str, Any]) -> Sequence[dict[str, Any]]:
-        passages = passages_of(settings := ProposerOptions.model_validate(options))
+        settings = ProposerOptions.model_validate(options)
+        passages = passages_of(settings)
         if not passages:
             raise InputError("questions start from passages. Set the option `corpus`")
         if settings.corpus:
@@ -44,11 +49,12 @@ class Proposer(Search):
         return split_of([{"passage": ids[row["hops"][0]], "example": row} for row in archipelago()[1]], split)
 
     async def reset(self, task: Task) -> list[Message]:
-        self._found, self._truths = {}, []
-        self._start = start = self.shared.passages[str(column(task, "passage"))]
+        self._found = {}
+        self._truths = []
+        self._start = self.shared.passages[str(column(task, "passage"))]
         return [
             {"role": "system", "content": SYSTEM},
-            {"role": "user", "content": self._show(start, len(start.text))},
+            {"role": "user", "content": self._show(self._start, len(self._start.text))},
         ]
 
     @tool
@@ -61,15 +67,17 @@ class Proposer(Search):
             evidence: The ids of the passages that lead from the question to the answer, in order.
         """
         self.finish()
-        ids = [each.strip(" []") for each in evidence]
-        if not 1 <= len(ids) <= MAX_CITATIONS or not all(each in self._found for each in ids):
+        ids = [id.strip(" []") for id in evidence]
+        if not 1 <= len(ids) <= MAX_CITATIONS or not all(id in self._found for id in ids):
             raise ToolError(f"the evidence must be from 1 to {MAX_CITATIONS} passages that you have seen")
         if ids[0] != self._start.id:  # or one question, learned by heart, would do for every task
             raise ToolError("the evidence must begin with the passage that you were given")
-        if flaw := _flaw(question, answer, [self._found[each] for each in ids]):
+        passages = [self._found[id] for id in ids]
+        flaw = _flaw(question, answer, passages)
+        if flaw:
             raise ToolError(flaw)
         self.info["proposal"] = {"question": question, "answer": answer}
-        self.info["support"] = "\n".join(self._found[each].text for each in ids)
+        self.info["support"] = "\n".join(passage.text for passage in passages)
         self.request_attempts(self._options.solver, self.info["proposal"], self._options.attempts)
         return "The question is set."
 
@@ -79,7 +87,9 @@ class Proposer(Search):
         ):
             return {"supported": 0.0, "challenge": 0.0}
         # Attempts that were stored in format 1 have only their reward.
-        passes = [bool(each.get("solved", each["reward"] >= PASSING_REWARD)) for each in self.attempts]
+        passes = [
+            bool(attempt.get("solved", attempt["reward"] >= PASSING_REWARD)) for attempt in self.attempts
+        ]
         solved = fmean(passes or [0])
         if solved:  # one that nobody answers may have no right answer
             self.offer_task(self._options.solver, self.info["proposal"])
@@ -88,9 +98,11 @@ class Proposer(Search):
     def demonstrate(self, task: Task) -> Generator[dict[str, Any] | str, str, None]:
         if "example" not in task:
             raise InputError("only the built-in corpus has questions to demonstrate with")
-        example, evidence = task["example"], [task["passage"]]
+        example = task["example"]
+        evidence = [task["passage"]]
         for query in example["hops"][1:]:
-            evidence += CITATION.findall((yield {"name": "search", "arguments": {"query": query}}))[:1]
+            hits = yield {"name": "search", "arguments": {"query": query}}
+            evidence += CITATION.findall(hits)[:1]
         yield {
             "name": "propose",
             "arguments": {"question": example["question"], "answer": example["answer"], "evidence": evidence},
@@ -111,7 +123,8 @@ def _flaw(question: str, answer: str, evidence: list[Passage]) -> str | None:
         return "the question gives its answer away"
     if not holds(evidence[-1].text, answer):
         return "the last passage does not hold the answer"
-    for lead, passage in zip([question, *(each.text for each in evidence)], evidence, strict=False):
+    leads = [question, *(passage.text for passage in evidence)]
+    for lead, passage in zip(leads, evidence, strict=False):
         if passage.title and not holds(lead, passage.title):
             return f"nothing before the passage {passage.id} leads to it"
     return None

@@ -25,7 +25,8 @@ def play(seed: int, habits: float) -> Script:
     rng = random.Random(f"habits {seed}")
     key = code = vault = UNKNOWN
     while vault == UNKNOWN:
-        view = json.loads((yield _call("move", direction="east")))
+        room = yield _call("move", direction="east")
+        view = json.loads(room)
         objects = {name.partition("_")[0]: name for name in view["objects"]}
         branches = [side for side in SIDES if side in view["exits"]]
         if "switch" in objects and not (branches == ["north"] and rng.random() < habits):
@@ -34,12 +35,14 @@ def play(seed: int, habits: float) -> Script:
             key = objects["key"]
             yield _call("pickup", item=key)
         if view["terminal"]:
-            if (yield _call("use", item=key)) != DOOR_OPENS:
+            door = yield _call("use", item=key)
+            if door != DOOR_OPENS:
                 # Going back for the switch would make the habit harmless.
                 break
             # Last, so that the code is close to the call that copies it.
             if not (branches == ["south"] and rng.random() < habits):
-                code = json.loads((yield _call("query")))["code"]
+                terminal = yield _call("query")
+                code = json.loads(terminal)["code"]
         vault = objects.get("vault", UNKNOWN)
     yield _call("submit", vault_id=vault, code=code)
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from freewheel.envs.builtin.vault.demonstrator import Script, play
-from freewheel.envs.builtin.vault.world import Refusal, Secrets, World
+from freewheel.envs.builtin.vault.world import InvalidAction, Secrets, World
 from freewheel.envs.env import Env, ToolError, tool
 from freewheel.errors import InputError, suggest
 from freewheel.records import Episode, Task
@@ -130,7 +130,8 @@ class Vault(Env):
             vault_id: The vault's id, exactly as it is listed.
             code: The six digits that the terminal gave.
         """
-        opened = self.info["opened"] = await self._act(self._world.opens_vault, vault_id, code)
+        opened = await self._act(self._world.opens_vault, vault_id, code)
+        self.info["opened"] = opened
         self.finish()
         return "The vault opens." if opened else "The vault stays shut."
 
@@ -141,13 +142,14 @@ class Vault(Env):
         return play(task["seed"], VaultOptions.model_validate(self.options).habits)
 
     async def _act(self, action: Callable[..., Result], *arguments: str) -> Result:
-        if median := self._settings.latency_median:
+        median = self._settings.latency_median
+        if median:
             seconds = median * self._latency_rng.lognormvariate(0, self._settings.latency_sigma)
             await asyncio.sleep(min(seconds, MAX_LATENCY_SECONDS))
         try:
             return action(*arguments)
-        except Refusal as refusal:
-            raise ToolError(str(refusal)) from None
+        except InvalidAction as error:
+            raise ToolError(str(error)) from None
 
 
 def _seeds_with_distinct_codes() -> Iterator[int]:

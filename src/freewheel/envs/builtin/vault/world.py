@@ -14,7 +14,7 @@ _NOISE_VERBS = ("clings to", "drifts past", "lingers near", "spreads over")
 _NOISE_PLACES = ("the ceiling", "a cracked tile", "the pipes", "an empty shelf", "the far wall", "a vent")
 
 
-class Refusal(Exception):
+class InvalidAction(Exception):
     """The action is not possible here. Nothing has changed."""
 
 
@@ -48,12 +48,14 @@ class Room:
 
 
 class World:
-    """One attempt at one task. An action that is not possible raises `Refusal`."""
+    """One attempt at one task. An action that is not possible raises `InvalidAction`."""
 
     def __init__(self, seed: int, depth: int, distractors: float, recovery_cost: int, verbosity: int) -> None:
         self.secrets = Secrets.from_seed(seed)
-        self._seed, self._verbosity = seed, verbosity
-        self._terminal_room, self._vault_room = Room(depth - 1), Room(depth)
+        self._seed = seed
+        self._verbosity = verbosity
+        self._terminal_room = Room(depth - 1)
+        self._vault_room = Room(depth)
 
         self._doors: dict[Room, dict[str, Room]] = {}
         for corridor in range(depth):
@@ -72,7 +74,10 @@ class World:
             self.secrets.vault: self._vault_room,
         }
         self._room = Room(0)
-        self._has_key = self._key_used = self._switch_on = self._queried = False
+        self._has_key = False
+        self._key_used = False
+        self._switch_on = False
+        self._queried = False
 
     def look(self) -> dict[str, Any]:
         """The visible state."""
@@ -90,16 +95,16 @@ class World:
 
     def move(self, direction: str) -> dict[str, Any]:
         if direction not in self._doors[self._room]:
-            raise Refusal("There is no such exit.")
+            raise InvalidAction("There is no such exit.")
         if self._is_locked(direction):
-            raise Refusal("That door is locked.")
+            raise InvalidAction("That door is locked.")
         self._room = self._doors[self._room][direction]
         return self.look()
 
     def pickup(self, item: str) -> str:
         self._require_here(item)
         if item != self.secrets.key:
-            raise Refusal("That cannot be carried.")
+            raise InvalidAction("That cannot be carried.")
         del self._objects[item]
         self._has_key = True
         return "You take the key."
@@ -107,20 +112,20 @@ class World:
     def use(self, item: str) -> str:
         if item == self.secrets.key and self._has_key:
             if self._room != self._terminal_room:
-                raise Refusal("There is no lock here.")
+                raise InvalidAction("There is no lock here.")
             self._key_used = True
             return DOOR_OPENS if self._switch_on else DOOR_HAS_NO_POWER
         self._require_here(item)
         if item == self.secrets.key:
-            raise Refusal("Pick it up first.")
+            raise InvalidAction("Pick it up first.")
         if item == self.secrets.vault:
-            raise Refusal("The vault opens only to submit.")
+            raise InvalidAction("The vault opens only to submit.")
         self._switch_on = True
         return "The switch is on."
 
     def query(self) -> dict[str, str]:
         if self._room != self._terminal_room:
-            raise Refusal("There is no terminal here.")
+            raise InvalidAction("There is no terminal here.")
         self._queried = True
         return {"code": self.secrets.code}
 
@@ -138,7 +143,7 @@ class World:
 
     def _require_here(self, item: str) -> None:
         if self._objects.get(item) != self._room:
-            raise Refusal("There is no such object here.")
+            raise InvalidAction("There is no such object here.")
 
     def _noise(self) -> str:
         # Seeded by the room, so a second look reads the same as the first.

@@ -3,7 +3,7 @@
 import re
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,9 +36,12 @@ def find_files(reference: str) -> dict[str, Path]:
     return files
 
 
-class Warehouse:
+class Database:
+    """Loaded once in each worker. Each query gets a cursor of its own, so episodes can share it."""
+
     def __init__(self, files: dict[str, Path], memory_mb: int) -> None:
-        self._duckdb = duckdb = need("duckdb", "data", "The data environment")
+        duckdb = need("duckdb", "data", "The data environment")
+        self._duckdb = duckdb
         self.tables: dict[str, str] = {}
         """Each table's file."""
         self.columns: dict[str, list[str]] = {}
@@ -48,20 +51,20 @@ class Warehouse:
             with closing(duckdb.connect(database, config=NO_DOWNLOADS)) as loader:
                 for name, file in files.items():
                     self._load(loader, name, file)
-            walls = {
+            restrictions = {
                 "enable_external_access": False,
                 "memory_limit": f"{memory_mb}MB",
                 "threads": 1,
                 "temp_directory": "",
             }
-            self._db = duckdb.connect(database, read_only=True, config=NO_DOWNLOADS | walls)
+            self._db = duckdb.connect(database, read_only=True, config=NO_DOWNLOADS | restrictions)
         self._db.execute("SET lock_configuration = true")
 
     def close(self) -> None:
         self._db.close()
 
     def query(self, sql: str, rows: int, seconds: float) -> str:
-        """The result as a table of text. Whatever is wrong with the query is the model's to hear."""
+        """The result as a table of text. Whatever is wrong with the query goes to the model."""
         with self._cursor(seconds) as cursor:
             statements = cursor.extract_statements(sql)
             if len(statements) != 1 or statements[0].type != self._duckdb.StatementType.SELECT:
@@ -70,11 +73,10 @@ class Warehouse:
             result = cursor.sql(sql)
             shown = result.limit(rows + 1).project(f"left(COLUMNS(*)::VARCHAR, {MAX_CELL_CHARACTERS})")
             found = shown.fetchall()
-            lines = [
-                " | ".join("NULL" if cell is None else cell for cell in row)
-                for row in [result.columns, *found[:rows]]
-            ]
-        return "\n".join(lines + [f"[only the first {rows} rows are shown]"] * (len(found) > rows))
+            lines = [_format_row(row) for row in [result.columns, *found[:rows]]]
+        if len(found) > rows:
+            lines.append(f"[only the first {rows} rows are shown]")
+        return "\n".join(lines)
 
     @contextmanager
     def _cursor(self, seconds: float) -> Iterator[Any]:
@@ -98,7 +100,7 @@ class Warehouse:
                 timer.join()
 
     def _load(self, loader: Any, name: str, file: Path) -> None:
-        table = re.sub(r"\W", "_", re.sub(r"^(?=\d)", "t", name.rpartition(".")[0])).lower()
+        table = _table_name(name)
         if table in self.tables:
             raise InputError(f"{self.tables[table]} and {name} would both be the table {table}. Rename one")
         pattern = re.sub(r"[*?\[]", r"[\g<0>]", str(file))  # DuckDB reads a path as a glob
@@ -108,3 +110,13 @@ class Warehouse:
             raise InputError(f"{file} can't be read: {' '.join(str(error).split())[:300]}") from None
         self.tables[table] = name
         self.columns[table] = loader.sql(f'FROM "{table}"').columns
+
+
+def _table_name(file_name: str) -> str:
+    """An SQL identifier, which can't begin with a digit."""
+    stem = re.sub(r"^(?=\d)", "t", file_name.rpartition(".")[0])
+    return re.sub(r"\W", "_", stem).lower()
+
+
+def _format_row(cells: Iterable[str | None]) -> str:
+    return " | ".join("NULL" if cell is None else cell for cell in cells)
