@@ -1,19 +1,24 @@
 """What the first release stored still opens. Its own source, from git's history, writes the folders."""
 
+import asyncio
 import json
 import os
 import shutil
 import signal
 import subprocess
+import sys
 import tomllib
 
 import pytest
+import tomli_w
 
 import freewheel as fw
 from freewheel.commands.export.run import export_policy
+from freewheel.config.loading import load_recipe
 from freewheel.dashboard.report import save_report
 from freewheel.dashboard.routes import answer
 from freewheel.dashboard.run_reader import watch
+from freewheel.rollout.task_source import TaskSources
 
 from support.models import plain_model
 from support.paths import ROOT
@@ -61,7 +66,7 @@ def test_a_run_opens_exports_and_resumes(released, tmp_path, is_moved):
     run = RunFiles(project / "run")
     assert "$NAME" not in (run.path / "recipe.toml").read_text()  # so it was that release that ran
     steps = len(run.steps)
-    waiting = {each["id"] for each in run.episodes(state="waiting")}
+    waiting = {episode["id"] for episode in run.episodes(state="waiting")}
     assert_it_shows(run, steps, tmp_path / "before.html")
     export_policy(run.path, tmp_path / "model", 2)
     assert plain_model(tmp_path / "model").config.model_type == "qwen3"
@@ -70,10 +75,72 @@ def test_a_run_opens_exports_and_resumes(released, tmp_path, is_moved):
     run.assert_each_step_was_done_once()
     assert_it_shows(run, steps + 4, tmp_path / "after.html")
     assert not any("health/conditions_changed" in row for row in run.steps)
-    assert not waiting or waiting & {each["id"] for each in run.episodes(state="trained")}
+    assert not waiting or waiting & {episode["id"] for episode in run.episodes(state="trained")}
     (source,) = tomllib.loads((run.path / "recipe.toml").read_text())["source"]
     assert (source["env"], source["options"]["currency"]) == (f"{project}/own.py:Letters", "$$USD")
     assert (run.path / "recipe.toml").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_run_of_a_built_in_environment_resumes_to_the_same_weights(released, tmp_path):
+    recipe = write_recipe(
+        tmp_path,
+        source={"env": "vault"},
+        run={"steps": 3},
+        rollout={"max_episode_tokens": 2048},
+        # A random model earns nothing here, and the bonus gives it a gradient all the same.
+        algorithm={"name": "ppo", "entropy_bonus": 0.1},
+        trainer={"threads": 1},
+        eval=[{"max_tasks": 2}],
+        check={"enabled": False},
+        tools={"workers": 0},
+    )
+    freewheel("train", recipe, **released)
+    run = RunFiles(tmp_path / "run")
+    assert "$NAME" not in (run.path / "recipe.toml").read_text()  # so it was that release that ran
+    start = run.weights(0)
+    trained = {name: weight.clone() for name, weight in run.weights(3).items()}
+    shutil.rmtree(run.checkpoints.path(3))
+
+    fw.resume(run.path, {"run.steps": 5, "checkpoint.every": 1, "checkpoint.keep": 9})
+    run.assert_each_step_was_done_once()
+    assert run.events("replayed")
+    for name, weight in run.weights(3).items():
+        # Shared prefixes are now summed in another order, so the last bits may differ.
+        assert (weight - trained[name]).norm() < 1e-3 * (trained[name] - start[name]).norm(), name
+    # The environment's files have moved and been reworded since, which is no change of the reward.
+    assert not any("health/conditions_changed" in row for row in [*run.steps, *run.evaluations])
+    assert len({episode["reward_version"] for episode in run.episodes(state="trained")}) == 1
+
+
+REWARD_VERSIONS = """
+import asyncio, sys
+from freewheel.recipe.loading import load_recipe
+from freewheel.rollout.stage import Stages
+
+for source in load_recipe(sys.argv[1]).source:
+    print(asyncio.run(Stages().load(source, with_tasks=False)).reward_version)
+"""
+
+
+def test_only_the_built_ins_that_score_differently_now_have_lost_their_reward_versions(released, tmp_path):
+    (tmp_path / "own.py").write_text("async def run(task, endpoint):\n    return 1.0\n")
+    (tmp_path / "tasks.jsonl").write_text('{"question": "Why?"}\n')
+    sources = {
+        "vault": {"env": "vault"},
+        "calculator": {"env": "calculator"},
+        "gym": {"env": "reasoning-gym:leg_counting"},
+        "agent": {"agent": "own.py:run", "tasks": "tasks.jsonl"},
+        "search": {"env": "search"},  # its grader has changed
+    }
+    recipe = tmp_path / "recipe.toml"
+    entries = [{"name": name} | source for name, source in sources.items()]
+    recipe.write_text(tomli_w.dumps({"model": {"name": "tiny"}, "source": entries}))
+    stored = subprocess.check_output([sys.executable, "-c", REWARD_VERSIONS, recipe], text=True, **released)
+    recognised = []
+    for source, version in zip(load_recipe(recipe).source, stored.split(), strict=True):
+        if asyncio.run(TaskSources().load(source, with_tasks=False)).version_at({}) == version:
+            recognised.append(source.name)
+    assert recognised == ["vault", "calculator", "gym", "agent"]
 
 
 @pytest.mark.long

@@ -17,11 +17,11 @@ from freewheel.envs.loading import describe_fault, load_env
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.host import EnvHost
 from freewheel.envs.runtime.session import Session
-from freewheel.envs.source_files import hashes
 from freewheel.errors import InputError
 from freewheel.records import Episode, Task
 from freewheel.redaction import without_credentials
 from freewheel.rollout.breakdown import check_columns
+from freewheel.rollout.env_code import EnvCode
 from freewheel.rollout.tasks import load_tasks
 from freewheel.runtime.local import on_this_machine
 from freewheel.runtime.protocol import OpenRuntime
@@ -50,6 +50,10 @@ class TaskSource(Generic[Settings]):
         return [tool.schema for tool in self.host.tools.values()] if self.settings.tool_schemas else []
 
     @property
+    def code(self) -> EnvCode:
+        return EnvCode.of(self.host.env, self.host.sources)
+
+    @property
     def reward_version(self) -> str:
         """A hash of all that decides a score: the environment's code and options, the weights, the judge."""
         return self.earlier_versions.get(self.own_version, self.own_version)
@@ -66,7 +70,9 @@ class TaskSource(Generic[Settings]):
                 return _by_content(value) if location[1] in path_options else value
             return value if os.path.isdir(value) else _by_content(value)
 
-        return self._hash(lambda settings: without_credentials(map_values(settings, portable)))
+        return self._hash(
+            self.code.hashes(), lambda settings: without_credentials(map_values(settings, portable))
+        )
 
     def version_at(self, old_paths: Mapping[str, str]) -> str:
         """The version that the first release gave it, which took in its files' paths and its keys."""
@@ -77,13 +83,13 @@ class TaskSource(Generic[Settings]):
             file = _file_of(value)
             return old_paths.get(file, file) + value.removeprefix(file)
 
-        return self._hash(lambda settings: map_values(settings, as_it_was))
+        return self._hash(self.code.first_release_hashes(), lambda settings: map_values(settings, as_it_was))
 
-    def _hash(self, normalise: Callable[[dict[str, Any]], Any]) -> str:
+    def _hash(self, code: list[str], normalise: Callable[[dict[str, Any]], Any]) -> str:
         reward = self.settings.reward
         judge = reward.judge and [reward.judge.model, reward.judge.rubric]
         options = normalise({"options": self.settings.options})["options"]
-        parts = [hashes(self.host.sources), options, reward.weights, judge]
+        parts = [code, options, reward.weights, judge]
         if isinstance(self.settings.agent, list) or self.settings.mcp or ":" in self.host.env.__name__:
             # Code that has no file here.
             parts.append(normalise(self.settings.model_dump(include={"env", "agent", "mcp"})))

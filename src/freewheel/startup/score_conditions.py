@@ -135,12 +135,14 @@ def _fingerprint(recipe: Recipe, task_source: TaskSource[PlaySettings]) -> str:
 
 
 def _code(task_source: TaskSource[PlaySettings]) -> list[str]:
-    sources = task_source.host.sources.values()
+    code = task_source.code
+    sources = code.user_files.values()
     # The docstrings of an environment's declared tools count through their schemas.
     keeps_docstrings = bool(task_source.settings.agent) or any(
         word in source for source in sources for word in READS_DOCSTRINGS
     )
-    return sorted(_syntax_hash(source, keeps_docstrings=keeps_docstrings) for source in sources)
+    user_code = sorted(_syntax_hash(source, keeps_docstrings=keeps_docstrings) for source in sources)
+    return user_code + code.built_in_version
 
 
 def _syntax_hash(source: bytes, *, keeps_docstrings: bool) -> str:
