@@ -22,7 +22,7 @@ from freewheel.monitoring.failures import FailureMonitor
 from freewheel.rollout.runner import RolloutRunner
 from freewheel.rollout.task_source import TaskSources
 from freewheel.runtime.interrupts import run_interruptibly
-from freewheel.runtime.wire import encode
+from freewheel.runtime.messages import Call, encode
 from freewheel.schedule.scheduler import RunShape, Scheduler
 from freewheel.store.folder import RunFolder
 from freewheel.store.run_store import RunStore
@@ -58,7 +58,7 @@ class InstantEngine:
         self.version = 0
 
     async def generate(self, request: Request) -> Completion:
-        encode(request)  # as for a worker process
+        encode(Call(0, "generate", (0, request), {}))  # as for a worker process
         await asyncio.sleep(0)
         count = len(self._tokens)
         return Completion(list(self._tokens), [-0.1] * count, [self.version] * count, "stop")

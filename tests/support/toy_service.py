@@ -1,20 +1,57 @@
-import time
-from concurrent.futures import Future
+"""A small service, for tests of the runtime itself."""
 
-from freewheel.runtime.serving import Service
+import asyncio
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from freewheel.runtime.service import Callback, Service, ServiceType
+from freewheel.runtime.spans import activity
+
+from support.waiting import eventually
 
 
-class Holder(Service):
-    def hold(self):
-        self.held = Future()
-        return self.held
+class ToyService(Service):
+    def __init__(self, on_event: Callback[[str]] | None = None) -> None:
+        self._on_event = on_event
+        self._received = []
+        self._steps_left = 0
 
-    def hand_back(self):
-        self.held.set_result("handed back")
+    @property
+    def busy(self):
+        return self._steps_left > 0
 
-    def block_until(self, path):
-        while not path.exists():
-            time.sleep(0.01)
+    def work(self):
+        self._steps_left -= 1
+        self._received.append("step")
 
-    def crash(self):
+    async def add_steps(self, count):
+        self._steps_left += count
+
+    async def append(self, item):
+        self._received.append(item)
+        return list(self._received)
+
+    async def wait_for_release(self):
+        self._released = asyncio.Future()
+        return await self._released
+
+    async def release(self):
+        self._released.set_result("released")
+
+    @activity("blocking")
+    async def block_until(self, path: Path):
+        eventually(path.exists)
+
+    def wait_in_thread(self, path: Path) -> Future[bool]:
+        return ThreadPoolExecutor(1).submit(eventually, path.exists)
+
+    async def notify_and_exit(self, text):
+        self._on_event(text)
+        os._exit(1)
+
+    async def crash(self):
         raise ValueError("no such luck")
+
+
+TOY = ServiceType("support.toy_service:ToyService")

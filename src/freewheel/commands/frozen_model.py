@@ -16,10 +16,11 @@ from freewheel.records import Snapshot
 from freewheel.rollout.runner import RolloutRunner
 from freewheel.rollout.task_source import TaskSources
 from freewheel.runtime.concurrency import run_concurrently
-from freewheel.runtime.worker import Worker
+from freewheel.runtime.worker import Client
 from freewheel.startup.starting_model import ModelInfo, StartingModel
 from freewheel.store.checkpoints import keep_checkpoint
-from freewheel.workers.startup import hire
+from freewheel.workers.api import EngineApi
+from freewheel.workers.startup import open_workers
 
 Result = TypeVar("Result")
 
@@ -30,7 +31,7 @@ class FrozenModel:
 
     model: ModelInfo
     runners: list[RolloutRunner]
-    workers: list[Worker]
+    workers: list[Client[EngineApi]]
     router: Router
     concurrency: int
     progress: Progress
@@ -54,17 +55,20 @@ async def frozen_model(
     ]
     loaded = [(await task_sources.load(settings), sampling) for settings, sampling in targets]
     starting_model = StartingModel(recipe, sources)
-    manager = await cleanup.enter_async_context(hire(recipe, only_plays=True))
+    manager = await cleanup.enter_async_context(open_workers(recipe, inference_only=True))
     await task_sources.start(cleanup, manager.open_runtime, trial=recipe.check.enabled)
     progress = cleanup.enter_context(Progress(0, stderr=True))
     model = await starting_model.prepare(manager, progress)
     runners = [model.runner(task_source, sampling) for task_source, sampling in loaded]
-    workers = await manager.evaluators(
+    workers = await manager.start_evaluators(
         model.folder, max(runner.token_limit for runner in runners), alone=True
     )
     router = Router([WorkerEngine(worker) for worker in workers])
     if recipe.evaluator.urls:  # they may hold any weights
         await asyncio.gather(
-            *(worker.call("load", Snapshot(0, str(model.folder), 0, transport="disk")) for worker in workers)
+            *(
+                worker.call(EngineApi.load, Snapshot(0, str(model.folder), 0, transport="disk"))
+                for worker in workers
+            )
         )
     return FrozenModel(model, runners, workers, router, recipe.evaluator.max_running * len(workers), progress)

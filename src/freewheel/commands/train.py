@@ -31,7 +31,7 @@ from freewheel.store.files import locked, make_private, write_text
 from freewheel.store.folder import RunFolder
 from freewheel.store.run_store import RunStore
 from freewheel.trackers.relays import chosen_trackers, relaying
-from freewheel.workers.restarts import Restarts
+from freewheel.workers.restarts import RestartPolicy
 
 INPUTS = "input_contents"
 
@@ -89,7 +89,7 @@ async def _prepare_and_train(
         hired = await cast.hire()
         # What the workers refuse must neither use up a new folder nor replace an old one's recipe.
         with suppress(*([WorkerDied] if run_store else [])):  # in a run that exists, a death is a restart
-            await run_concurrently(*(worker.report() for worker in hired.workers))
+            await run_concurrently(*(worker.ping() for worker in hired.workers))
         if run_store:
             _reopen(run_store, recipe, resolved)
         else:
@@ -169,20 +169,25 @@ async def _train(
     recipe: Recipe, run_store: RunStore, cast: RunContext, hired: Workers, guard: LoopGuard
 ) -> dict[str, Any]:
     """Stint after stint, each from what the folder holds, until one ends in anything but a stall."""
-    restarts, attempt = Restarts(recipe.health.max_restarts, run_store.journal), None
+    restarts = RestartPolicy(recipe.health.max_restarts, run_store.journal)
+    attempt: RunAttempt | None = None
+
+    async def run_attempt() -> None:
+        nonlocal attempt
+        attempt = RunAttempt(recipe, run_store, cast, hired, restarts, guard)
+        await attempt.run()
+
+    async def restart_workers() -> None:
+        nonlocal hired
+        await cast.manager.stop(*cast.manager.workers)
+        starting = asyncio.ensure_future(cast.hire())  # on a cluster it may wait for a node
+        await run_concurrently(starting, beside=[guard.keep_fed(recipe.health.stall_seconds)])
+        hired = starting.result()
+
     try:
         run_store.folder.reserve_disk_space()
-        while True:
-            attempt = RunAttempt(recipe, run_store, cast, hired, restarts, guard)
-            try:
-                await attempt.run()
-                break
-            except Stalled as stall:
-                restarts.spend("controller", stall)
-                await cast.manager.dismiss(*cast.manager.workers)
-                hiring = asyncio.ensure_future(cast.hire())  # on a cluster it may wait for a node
-                await run_concurrently(hiring, beside=[guard.keep_fed(recipe.health.stall_seconds)])
-                hired = hiring.result()
+        await restarts.supervise("controller", run_attempt, restart_workers, failure=Stalled)
+        assert attempt is not None
         summary = write_summary(run_store, "finished", attempt.details())
     except asyncio.CancelledError:
         write_summary(run_store, "stopped", attempt.details() if attempt else {})

@@ -35,9 +35,8 @@ from freewheel.weight_sync.snapshot_pool import SnapshotPool
 from freewheel.workers.colocated_engines import ColocatedRanks, ColocatedServers
 from freewheel.workers.colocation import Colocation
 from freewheel.workers.engine_supervisor import EngineSupervisor
-from freewheel.workers.manager import describe_workers
 from freewheel.workers.placement import WorkerPlacement
-from freewheel.workers.restarts import Restarts
+from freewheel.workers.restarts import RestartPolicy
 from freewheel.workers.trainer_supervisor import TrainerSupervisor
 
 
@@ -50,23 +49,20 @@ class RunAttempt:
         run_store: RunStore,
         cast: RunContext,
         hired: Workers,
-        restarts: Restarts,
+        restarts: RestartPolicy,
         guard: LoopGuard,
     ) -> None:
         self._recipe, self._run_store, self._cast, self._guard = recipe, run_store, cast, guard
         manager, journal, router = cast.manager, run_store.journal, Router([])
-        journal.event("workers", describe_workers(hired.workers))
+        restarts.report_started(hired.workers)
         pool, placement = SnapshotPool(run_store.folder.path / "weights"), manager.known_placement
         self._accounts, self._hired = StepTimes(recipe, journal), hired
-        manager.on_spans, manager.on_stuck, guard.last_words = (
-            self._accounts.add,
-            self._report_stall,
-            self._last_words,
-        )
+        manager.watcher.subscribe(self._accounts.add, self._report_stall)
+        guard.last_words = self._last_words
         for host in cast.hosts:
-            host.on_worker_lost = partial(restarts.note_environment, host.settings.name)
+            host.on_worker_lost = partial(restarts.count_lost_env_worker, host.settings.name)
         self._trainer = TrainerSupervisor(
-            hired.trainer, manager.replace_team, run_store, restarts, starts_at_zero=cast.is_start
+            hired.trainer, manager.replace_trainer, run_store, restarts, starts_at_zero=cast.is_start
         )
         self._failures = FailureMonitor(journal, len(recipe.source), recipe.tools.patience)
         self._failures.skipped_tasks = run_store.ledger.skipped_tasks()
@@ -83,7 +79,7 @@ class RunAttempt:
             cast.conditions.changed(run_store.database),
         )
         self._evaluation = EvalLoop(
-            recipe, manager, cast.model, cast.examiners, pool, run_store, cast.conditions
+            recipe, manager, cast.model, cast.examiners, pool, run_store, cast.conditions, restarts
         )
         urls = {
             worker.name: place.url for worker, place in zip(hired.engines, placement.engines, strict=True)
@@ -95,12 +91,16 @@ class RunAttempt:
             broadcaster,
             self._evaluation,
             pool,
-            placement,
-            recipe.engine.keep_cache_syncs,
+            to_engines=placement.to_engines if placement.engines else None,
+            to_evaluators=placement.to_evaluators,
+            keep_cache_syncs=recipe.engine.keep_cache_syncs,
         )
         # The run goes on without an engine, so one can wait for as long as the cluster has no room for it.
-        restart = partial(restarts.restart, replace=partial(manager.replace, patient=True))
-        self._engines = [EngineSupervisor(each, restart, router, self._publisher) for each in hired.engines]
+        replace_engine = partial(manager.replace_engine, wait_forever=True)
+        self._engines = [
+            EngineSupervisor(engine, replace_engine, restarts, router, self._publisher)
+            for engine in hired.engines
+        ]
         self._health = HealthReporter(recipe, run_store)
         self._checkpointer = Checkpointer(
             recipe, self._trainer, run_store, self._health.retention, lambda: self._evaluation.steps
@@ -111,10 +111,11 @@ class RunAttempt:
             ColocatedServers(
                 self._trainer,
                 self._publisher,
-                hired.sleepers,
-                partial(restarts.restart, replace=manager.replace),
+                hired.colocated_servers,
+                manager.replace_engine,
+                restarts,
             )
-            if hired.sleepers
+            if hired.colocated_servers
             else ColocatedRanks(self._trainer)
         )
         self._colocation = Colocation(loan, router, enabled=recipe.lends, is_only_engine=not self._engines)
@@ -125,6 +126,7 @@ class RunAttempt:
             router=router,
             rollouts=self._rollouts,
             publisher=self._publisher,
+            evaluation=self._evaluation,
             colocation=self._colocation,
             checkpointer=self._checkpointer,
             health=self._health,
@@ -166,7 +168,11 @@ class RunAttempt:
 
     @property
     def _stepping_workers(self) -> list[Worker]:
-        return [*self._trainer.team.members, *(post.worker for post in self._engines), *self._hired.sleepers]
+        return [
+            *self._trainer.group.ranks,
+            *(post.worker for post in self._engines),
+            *self._hired.colocated_servers,
+        ]
 
     def _scheduler(self) -> Scheduler:
         recipe, run_store = self._recipe, self._run_store
@@ -201,9 +207,9 @@ class RunAttempt:
         self._evaluation.finish()
         workers = self._stepping_workers
         # For their spans. One that is still loading has none, and may take minutes.
-        reports = [worker.report() for worker in workers if worker.has_answered]
+        reports = [worker.ping() for worker in workers if worker.has_answered]
         await asyncio.gather(*reports, return_exceptions=True)
-        await self._cast.manager.dismiss(*workers)
+        await self._cast.manager.stop(*workers)
 
     async def _check_and_step(self) -> None:
         await self._trainer.ready()  # first, or a stop would have to wait for a whole replay
@@ -232,13 +238,13 @@ class RunAttempt:
                     return
 
         async def lent() -> Engine:
-            return (await self._colocation.lend(self._run_store.steps.done))[-1]
+            return (await self._colocation.start_generating(self._run_store.steps.done))[-1]
 
         posts = zip(self._engines, placement.engines, strict=True)
         await run_concurrently(*(check(post.worker.name, place, post.synced) for post, place in posts))
-        if not self._engines or placement.sleepers or (recipe.lends and len(placement.trainers) > 1):
-            await check("lent engine", (placement.sleepers or placement.trainers)[-1], lent)
-            await self._colocation.reclaim()
+        if not self._engines or placement.colocated_servers or (recipe.lends and len(placement.trainers) > 1):
+            await check("lent engine", (placement.colocated_servers or placement.trainers)[-1], lent)
+            await self._colocation.stop_generating()
 
     def _observe(self, row: Row) -> None:
         self._health.observe(row)
@@ -252,7 +258,7 @@ class RunAttempt:
                 return (
                     run_store.journal.step,
                     starts,
-                    self._trainer.team.members[0].progress,
+                    self._trainer.group.ranks[0].progress,
                 )  # probes keep engines busy
             own = (
                 run_store.journal.step,
@@ -287,7 +293,10 @@ class RunAttempt:
         if self._checkpointer.writing is not None:
             waits.append(f"The checkpoint of step {self._checkpointer.writing} is being written.")
         for worker in self._cast.manager.workers:
-            calls = ", ".join(f"{count} of {method}" for method, count in worker.owed.items()) or "nothing"
+            calls = (
+                ", ".join(f"{count} of {method}" for method, count in worker.pending_calls.items())
+                or "nothing"
+            )
             waits.append(f"The {worker.name} owes {calls}, and was last heard {worker.silence:.0f} s ago.")
         return waits
 

@@ -11,6 +11,7 @@ from freewheel.monitoring.health.retention import Retention
 from freewheel.runtime.memory import GarbageCollector
 from freewheel.runtime.worker import WorkerDied
 from freewheel.store.run_store import RunStore
+from freewheel.workers.api import TrainerApi
 from freewheel.workers.trainer_supervisor import TrainerSupervisor
 
 FORMER_BESTS = "former_bests"
@@ -110,7 +111,7 @@ class Checkpointer:
 
     async def _begin(self, step: int) -> None:
         await self._jobs.join()
-        team = await self._trainer.ready()
+        group = await self._trainer.ready()
         if self.writing is None and not self._checkpoints.path(step).is_dir():
             partial, self.writing = self._checkpoints.begin(step), step
-            self._jobs.put_nowait((step, partial, team.call("save_checkpoint", partial)))
+            self._jobs.put_nowait((step, partial, group.call(TrainerApi.save_checkpoint, partial)))

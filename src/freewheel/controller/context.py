@@ -12,7 +12,7 @@ from freewheel.envs.runtime.host import EnvHost
 from freewheel.monitoring.progress import Progress
 from freewheel.rollout.runner import RolloutRunner
 from freewheel.rollout.task_source import TaskSource, TaskSources
-from freewheel.runtime.worker import Worker, WorkerDied
+from freewheel.runtime.worker import Client, Worker, WorkerDied
 from freewheel.startup.best_metric import check_named_metric
 from freewheel.startup.pinned_model import PinnedModel
 from freewheel.startup.score_conditions import ScoreConditions
@@ -20,8 +20,9 @@ from freewheel.startup.starting_model import ModelInfo, StartingModel, kept_star
 from freewheel.store.checkpoints import keep_checkpoint
 from freewheel.store.run_store import RunStore
 from freewheel.trainer.algorithm_inputs import AlgorithmInputs
+from freewheel.workers.api import EngineApi, ServerEngineApi
 from freewheel.workers.manager import WorkerManager
-from freewheel.workers.startup import hire
+from freewheel.workers.startup import open_workers
 from freewheel.workers.trainer_group import TrainerGroup
 
 VERSIONS = "earlier_versions"
@@ -30,12 +31,12 @@ VERSIONS = "earlier_versions"
 @dataclass(frozen=True)
 class Workers:
     trainer: TrainerGroup
-    engines: list[Worker]
-    sleepers: list[Worker]
+    engines: list[Client[EngineApi]]
+    colocated_servers: list[Client[ServerEngineApi]]
 
     @property
     def workers(self) -> list[Worker]:
-        return [*self.trainer.members, *self.engines, *self.sleepers]
+        return [*self.trainer.ranks, *self.engines, *self.colocated_servers]
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,15 @@ class RunContext:
             self.model.folder,
             await self.manager.placement(),
         )
-        lent_for = self.longest if recipe.lends and not placement.sleepers else 0
-        trainer = await manager.trainer(
+        lent_for = self.longest if recipe.lends and not placement.colocated_servers else 0
+        trainer = await manager.start_trainer(
             folder, recipe.trainer, recipe.algorithm, self.algorithm_inputs, lent_for
         )
-        engines = await manager.engines(folder, self.longest)
-        if placement.sleepers:
+        engines = await manager.start_engines(folder, self.longest)
+        if placement.colocated_servers:
             with suppress(WorkerDied):  # a server sizes its cache by the memory that is free as it starts
-                await trainer.report()
-        return Workers(trainer, engines, await manager.engines(folder, self.longest, sleepers=True))
+                await trainer.ping()
+        return Workers(trainer, engines, await manager.start_colocated_servers(folder, self.longest))
 
 
 async def assemble(
@@ -101,12 +102,12 @@ async def assemble(
         recipe.algorithm, is_resumed=checkpoint is not None, revision=revision
     )
     # The inputs are sound as far as can be told without running them. Only now does any process start.
-    manager = await cleanup.enter_async_context(hire(recipe))
+    seed_offset = run_store.ledger.started if run_store else 0
+    manager = await cleanup.enter_async_context(open_workers(recipe, seed_offset=seed_offset))
     if algorithm_inputs.reference:
         await manager.check_shared(algorithm_inputs.reference, "algorithm.reference", is_written=False)
     await task_sources.start(cleanup, manager.open_runtime, trial=recipe.check.enabled)
     cleanup.enter_context(progress)
-    manager.salt = run_store.ledger.started if run_store else 0
     conditions = ScoreConditions(recipe, [*sources, *evaluations])
     findings = []
     if not run_store or conditions.changed(run_store.database):

@@ -19,15 +19,16 @@ from freewheel.monitoring.eval_scores import Scores, count, score
 from freewheel.records import Episode, Snapshot
 from freewheel.rollout.runner import RolloutRunner
 from freewheel.runtime.concurrency import run_concurrently
-from freewheel.runtime.worker import Worker
+from freewheel.runtime.worker import Client
 from freewheel.startup.score_conditions import ScoreConditions
 from freewheel.startup.starting_model import ModelInfo
 from freewheel.store.files import read_lines
 from freewheel.store.run_store import RunStore
 from freewheel.weight_sync.snapshot_pool import SnapshotPool
-from freewheel.workers.manager import WorkerManager, describe_workers
+from freewheel.workers.api import EngineApi
+from freewheel.workers.manager import WorkerManager
+from freewheel.workers.restarts import RestartPolicy
 
-ATTEMPTS = 3
 OUTAGE_SECONDS = 120.0
 """The longest that an evaluation waits for an outage to end. The last one holds up the run's end."""
 OUTAGE_WAIT_SECONDS = 2.0
@@ -51,14 +52,16 @@ class EvalLoop:
         pool: SnapshotPool,
         run_store: RunStore,
         conditions: ScoreConditions,
+        restarts: RestartPolicy,
     ) -> None:
+        self._restarts = restarts
         self._marking = partial(conditions.marking, run_store.database)
         self._recipe, self._manager, self._model, self._runners = recipe, manager, model, runners
         self._pool, self._ledger, self._journal = pool, run_store.ledger, run_store.journal
         self._jobs: deque[_Job] = deque()
         self._current: _Job | None = None
         self._offered = asyncio.Event()
-        self._workers: list[Worker] = []
+        self._workers: list[Client[EngineApi]] = []
         self._ids = itertools.count(run_store.ledger.next_evaluated_id())
         self._is_finishing = False
         self._asked: set[str] = set()
@@ -118,41 +121,38 @@ class EvalLoop:
                 await self._offered.wait()
                 continue
             self._current = job = self._jobs.popleft()
-            await self._attempt(job)
+            step = job.snapshot.version
+            await self._restarts.supervise_evaluation(step, partial(self._attempt, job), self._stop_workers)
             self._pool.release(job.snapshot)
             self._current = None
 
     async def _attempt(self, job: _Job) -> None:
-        step = job.snapshot.version
-        for attempt in range(1, ATTEMPTS + 1):
-            try:
-                if not self._workers:
-                    longest = max(runner.token_limit for runner in self._runners.values())
-                    self._workers = await self._manager.evaluators(self._model.folder, longest)
-                    self._journal.event("workers", describe_workers(self._workers))
-                await run_concurrently(
-                    self._evaluate(job), beside=[each.raise_on_death() for each in self._workers]
-                )
-                return
-            except DISK_ERRORS:
-                raise
-            except Exception as error:  # whatever it is, it must not cost the training
-                cause = (
-                    str(error) if isinstance(error, RunError | InputError) else f"{describe_fault(error)}."
-                )
-                outcome = "is tried again" if attempt < ATTEMPTS else "goes unscored"
-                self._journal.event(
-                    "evaluator_failed", f"{cause} Training goes on, and step {step} {outcome}."
-                )
-                await self._manager.dismiss(*self._workers)
-                self._workers = []
+        """Raises `RunError` for any failure that training can go on after."""
+        try:
+            if not self._workers:
+                longest = max(runner.token_limit for runner in self._runners.values())
+                self._workers = await self._manager.start_evaluators(self._model.folder, longest)
+                self._restarts.report_started(self._workers)
+            deaths = [worker.raise_on_death() for worker in self._workers]
+            await run_concurrently(self._evaluate(job), beside=deaths)
+        except (*DISK_ERRORS, RunError):
+            raise
+        except InputError as error:
+            raise RunError(str(error)) from error
+        except Exception as error:
+            raise RunError(f"{describe_fault(error)}.") from error
+
+    async def _stop_workers(self) -> None:
+        await self._manager.stop(*self._workers)
+        self._workers = []
 
     async def _evaluate(self, job: _Job) -> None:
         step = job.snapshot.version
         if step == self._recipe.run.steps and self._recipe.evaluator.threads is None:
             for worker in self._workers:  # training is over, so its cores are free
                 worker.tell(
-                    "use_threads", max(1, (await self._manager.placement()).cores // len(self._workers))
+                    EngineApi.set_threads,
+                    max(1, (await self._manager.placement()).cores // len(self._workers)),
                 )
         router = Router([WorkerEngine(worker) for worker in self._workers])
         await router.load(job.snapshot)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from freewheel.config.recipe import Recipe
 from freewheel.controller.checkpointer import Checkpointer
+from freewheel.controller.eval_loop import EvalLoop
 from freewheel.controller.rollout_loop import RolloutLoop
 from freewheel.controller.step_plan import plan_step
 from freewheel.engines.router import Router, TokenCounts
@@ -39,6 +40,7 @@ class TrainLoop:
     router: Router
     rollouts: RolloutLoop
     publisher: WeightPublisher
+    evaluation: EvalLoop
     colocation: Colocation
     checkpointer: Checkpointer
     health: HealthReporter
@@ -165,7 +167,7 @@ class TrainLoop:
 
     def _threads(self) -> int:
         """Every core if no other worker needs one, as in `sync` mode and on a run's last step."""
-        shared = self.rollouts.is_playing or self.publisher.evaluation.is_busy
+        shared = self.rollouts.is_playing or self.evaluation.is_busy
         return self.placement.trainer.threads if shared else self.placement.threads_alone
 
     async def _step(self, record: StepRecord, episodes: list[Episode]) -> StepResult:
@@ -173,7 +175,7 @@ class TrainLoop:
         try:
             if probe.goes_first or self.colocation.is_only_engine:
                 await probe.task
-            await self.colocation.reclaim()
+            await self.colocation.stop_generating()
             result = await self.trainer.step(record, episodes)
             result.metrics |= await probe.metrics(result)
         finally:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from freewheel.errors import RunError
 from freewheel.runtime.concurrency import run_concurrently
-from freewheel.runtime.ticks import TICK_SECONDS, stand_still
+from freewheel.runtime.ticks import TICK_SECONDS, wait_until_unchanged
 from freewheel.store.journal import Journal
 
 BLOCKED_GRACE = 5.0
@@ -85,7 +85,7 @@ class Watchdog:
 
     async def _watch(self) -> None:
         while True:
-            await stand_still(self.progress, self.seconds)
+            await wait_until_unchanged(self.progress, self.seconds)
             if self.is_a_worker_asked():
                 continue
             account = f"The run has made no progress for {self.seconds:g} s."

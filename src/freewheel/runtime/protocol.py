@@ -1,13 +1,14 @@
-"""What a run asks of the place where its workers live."""
+"""What a run needs from the place where its workers run: this machine, or a Ray cluster."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 from freewheel.network import Address
-from freewheel.runtime.worker import Worker
+from freewheel.runtime.service import Api, ServiceSpec
+from freewheel.runtime.worker import Client, Worker
 
 
 @dataclass(frozen=True)
@@ -18,39 +19,42 @@ class ResourceBundle:
     cpus: int = 1
     gpus: int = 0
     packed: bool = False
-    """The seats that have this set are put on as few nodes as can hold them."""
+    """The bundles that have this set are put on as few nodes as can hold them."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    """How workers are made."""
+    """What all the workers of one runtime start with, since they are forked from one process."""
 
     preload: Sequence[str] = ()
     """Modules to import once for all of them."""
     environment: Mapping[str, str] = field(default_factory=dict)
-    server: str = "freewheel.runtime.serving:Server"
 
 
 class Runtime(Protocol):
+    """Starts and stops workers, so that no other code depends on where they run."""
+
     workers: list[Worker]
-    waiting_for_room: int
-    """How many starts are waiting for a node, each within a limit of its own."""
+    waiting_for_node: int
+    """How many starts are waiting for a node, each within a time limit of its own."""
 
     async def start(
-        self, name: str, service: str, *args: Any, bundle: str = "", patient: bool = False
-    ) -> Worker:
-        """Start a worker that hosts `service`, given as `module:Class`. Calls queue until it is built.
+        self, name: str, service: ServiceSpec[Api], *, bundle: str = "", wait_forever: bool = False
+    ) -> Client[Api]:
+        """Start a worker. Calls to it queue until its service has started.
 
-        With no `bundle`, any will do. If its seat's node is gone, a `patient` one waits for another for ever.
+        With no `bundle`, any will do. If the bundle's node is gone, this waits for another: within a time
+        limit, unless `wait_forever` is set.
         """
 
-    async def stop(self, worker: Worker) -> None: ...
+    async def stop(self, worker: Worker) -> None:
+        """Kill the worker, and return once it is gone."""
 
     async def stacks(self) -> dict[str, str]:
         """Where each thread of each worker is. It works on one that holds the GIL, not on a stopped one."""
 
     async def free_address(self, bundle: str) -> Address:
-        """One that a worker in that seat can listen on, and the others can reach."""
+        """An address that a worker in that bundle can listen on, and the others can reach."""
 
     async def check_shared(self, folder: Path, what: str, *, is_written: bool) -> None:
         """Raises unless every worker sees the folder."""

@@ -1,4 +1,4 @@
-"""The Ray actor that holds one seat. It forks its workers just as a single machine does, and relays for them.
+"""The Ray actor that holds one resource bundle. It forks workers as one machine does, and relays for them.
 
 So a worker is the same process everywhere, a restart costs no new import of torch, and the only traffic
 between the controller and a node is Ray's own.
@@ -8,16 +8,20 @@ import asyncio
 import os
 import time
 import zlib
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any, Concatenate
 
 from freewheel.network import free_port
 from freewheel.runtime.local import LocalRuntime
 from freewheel.runtime.protocol import Setup
+from freewheel.runtime.service import Params, Result
 from freewheel.runtime.worker import Worker
 
-LOOKS, SECONDS_BETWEEN_LOOKS = 10, 0.3
+FILE_CHECKS = 10
+SECONDS_BETWEEN_FILE_CHECKS = 0.3
 
 
 @cache
@@ -29,36 +33,43 @@ def code_fingerprint() -> int:
 
 
 class _Relay(Worker):
+    """Passes a worker's bytes on without decoding them."""
+
     def __init__(self, name: str, pid: int) -> None:
         super().__init__(name, pid)
-        self._received, self._news = bytearray(), asyncio.Event()
-        self.death.add_done_callback(lambda _: self._news.set())
+        self._received = bytearray()
+        self._changed = asyncio.Event()
+        self.death.add_done_callback(lambda _: self._changed.set())
 
     def data_received(self, data: bytes) -> None:
         self._received += data
-        self._news.set()
+        self._changed.set()
 
     def write(self, data: bytes) -> None:
-        if not self.death.done():
+        if not self.is_dead:
             self._transport.write(data)
 
     async def read(self) -> bytes:
-        while not self._received and not self.death.done():
-            self._news.clear()
-            await self._news.wait()
-        data, self._received = bytes(self._received), bytearray()
+        while not self._received and not self.is_dead:
+            self._changed.clear()
+            await self._changed.wait()
+        data = bytes(self._received)
+        self._received.clear()
         return data
 
 
 class RayActor:
+    """Runs on the bundle's node. The controller calls it through an `ActorClient`."""
+
     async def open(self, setup: Setup, variables: dict[str, str], folder: str) -> tuple[str, int]:
-        """Returns its node's address, and which code it runs."""
+        """Returns its node's address, and the fingerprint of the code that it runs."""
         from ray.util import get_node_ip_address
 
         os.environ.update(variables)
         with suppress(OSError):  # where the node has it, relative paths mean what they mean to the user
             os.chdir(folder)
-        self._runtime, self._relays = LocalRuntime(setup), dict[int, _Relay]()
+        self._runtime = LocalRuntime(setup)
+        self._relays: dict[int, _Relay] = {}
         return get_node_ip_address(), code_fingerprint()
 
     async def clock(self) -> float:
@@ -88,11 +99,28 @@ class RayActor:
         return free_port(host)
 
     async def sees(self, files: list[Path]) -> bool:
-        for _ in range(LOOKS):  # a network file system may be a moment behind
+        for _ in range(FILE_CHECKS):  # a network file system may be a moment behind
             if all(map(os.path.exists, files)):
                 return True
-            await asyncio.sleep(SECONDS_BETWEEN_LOOKS)
+            await asyncio.sleep(SECONDS_BETWEEN_FILE_CHECKS)
         return False
 
     async def close(self) -> None:
         await self._runtime.__aexit__()
+
+
+class ActorClient:
+    """Wraps Ray's untyped handle of a `RayActor`, so that mypy checks the calls to it."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+
+    def call(
+        self,
+        method: Callable[Concatenate[RayActor, Params], Awaitable[Result]],
+        /,
+        *args: Params.args,
+        **kwargs: Params.kwargs,
+    ) -> Awaitable[Result]:
+        reference: Awaitable[Result] = getattr(self.handle, method.__name__).remote(*args, **kwargs)
+        return reference

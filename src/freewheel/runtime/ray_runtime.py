@@ -1,116 +1,146 @@
-"""Workers on a Ray cluster, each in the actor that holds its seat. None outlives its runtime."""
+"""Workers on a Ray cluster, each a child of the actor that holds its bundle. None outlives its runtime."""
 
 import asyncio
 import os
 import tempfile
 import time
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
 from freewheel.errors import InputError, RunError
 from freewheel.network import Address
-from freewheel.runtime.cluster import Cluster
+from freewheel.runtime.cluster import Cluster, Reservation
 from freewheel.runtime.protocol import ResourceBundle, Setup
-from freewheel.runtime.ray_actor import RayActor, code_fingerprint
-from freewheel.runtime.serving import START
-from freewheel.runtime.worker import Worker, WorkerDied
+from freewheel.runtime.ray_actor import ActorClient, RayActor, code_fingerprint
+from freewheel.runtime.service import Api, Result, ServiceSpec
+from freewheel.runtime.worker import Client, Worker, WorkerDied
 
-OPENING_SECONDS, ANSWER_SECONDS = 120.0, 15.0
+OPENING_SECONDS = 120.0
+REPLY_SECONDS = 15.0
 SAME_CODE = "Install the same Freewheel, in the Python that runs Ray, on every node."
 
 
-class _Pipe(asyncio.Transport):
-    """A worker's socket, as its station relays it."""
+class _RelayedTransport(asyncio.Transport):
+    """A worker's socket, as its actor relays it."""
 
-    def __init__(self, station: Any, worker: Worker, lost: type[Exception]) -> None:
-        self._station, self._worker, self._lost = station, worker, lost
-        self._unsent, self._has_unsent = bytearray(), asyncio.Event()
-        self._pumps = [asyncio.create_task(self._pump(each)) for each in (self._send(), self._receive())]
+    def __init__(self, actor: ActorClient, worker: Worker, ray_error: type[Exception]) -> None:
+        self._actor = actor
+        self._worker = worker
+        self._ray_error = ray_error
+        self._unsent = bytearray()
+        self._has_unsent = asyncio.Event()
+        self._tasks = [
+            asyncio.create_task(self._run_until_lost(self._send())),
+            asyncio.create_task(self._run_until_lost(self._receive())),
+        ]
 
     def write(self, data: Any) -> None:
         self._unsent += data
         self._has_unsent.set()
 
     def abort(self) -> None:
-        for pump in self._pumps:
-            pump.cancel()
+        for task in self._tasks:
+            task.cancel()
 
-    async def _pump(self, work: Coroutine[Any, Any, None]) -> None:
+    async def _run_until_lost(self, relaying: Coroutine[Any, Any, None]) -> None:
+        worker = self._worker
         try:
-            await work
-            self._worker.connection_lost(None)
-        except self._lost:
-            self._worker.give_up(
-                WorkerDied(
-                    f"The {self._worker.name} was lost with its actor or its node, {self._worker.host}."
-                )
-            )
+            await relaying
+            worker.connection_lost(None)
+        except self._ray_error:
+            worker.fail(WorkerDied(f"The {worker.name} was lost with its actor or its node, {worker.host}."))
         except Exception as error:
-            self._worker.give_up(error)
+            worker.fail(error)
 
     async def _send(self) -> None:
-        while await self._has_unsent.wait():
+        while True:
+            await self._has_unsent.wait()
             self._has_unsent.clear()
-            data, self._unsent = bytes(self._unsent), bytearray()
+            data = bytes(self._unsent)
+            self._unsent.clear()
             # One at a time, since Ray keeps no order among an async actor's calls.
-            await self._station.write.remote(self._worker.pid, data)
+            await self._actor.call(RayActor.write, self._worker.pid, data)
 
     async def _receive(self) -> None:
-        while data := await self._station.read.remote(self._worker.pid):
+        while True:
+            data = await self._actor.call(RayActor.read, self._worker.pid)
+            if not data:
+                return
             self._worker.data_received(data)
 
 
-class _Post:
-    """One seat's actor. When it is lost, a new one waits until Ray has found the seat another node."""
+class _ActorSlot:
+    """Holds one bundle's actor. When that is lost, a new one waits until Ray finds the bundle a node."""
 
     def __init__(
-        self, ray: Any, bundle: ResourceBundle, place: tuple[Any, int], arguments: tuple[Any, ...]
+        self,
+        ray: Any,
+        bundle: ResourceBundle,
+        reservation: Reservation,
+        setup: Setup,
+        variables: Mapping[str, str],
     ) -> None:
-        self._ray, self.bundle, self._place, self._arguments = ray, bundle, place, arguments
-        self.host, self.clock_lead = "", 0.0
-        self.crowd = 0
-        """Its workers, and those that are being started."""
-        self._hire()
+        self.bundle = bundle
+        self.host = ""
+        self.clock_offset = 0.0
+        self.load = 0
+        """The number of its workers, with those that are being started."""
+        self._ray = ray
+        self._reservation = reservation
+        self._setup = setup
+        self._variables = dict(variables)
+        self._folder = os.getcwd()
+        self._create_actor()
 
     @property
     def is_open(self) -> bool:
         return self.opening.done() and not self.opening.cancelled() and not self.opening.exception()
 
-    def renew(self, station: Any) -> None:
-        if station is self.station:
-            self.dismiss()
-            self._hire()
+    def replace(self, actor: ActorClient) -> None:
+        """Replace a lost actor, unless another caller has done so."""
+        if actor is self.actor:
+            self.kill()
+            self._create_actor()
 
-    def dismiss(self) -> None:
+    def kill(self) -> None:
         self.opening.cancel()
-        self._ray.kill(self.station)
+        self._ray.kill(self.actor.handle)
 
-    def _hire(self) -> None:
+    def _create_actor(self) -> None:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        options = {"num_cpus": self.bundle.cpus, "num_gpus": self.bundle.gpus}
-        strategy = PlacementGroupSchedulingStrategy(*self._place)
-        self.station = self._ray.remote(RayActor).options(**options, scheduling_strategy=strategy).remote()
+        strategy = PlacementGroupSchedulingStrategy(self._reservation.group, self._reservation.bundle_index)
+        actor_class = self._ray.remote(RayActor).options(
+            num_cpus=self.bundle.cpus, num_gpus=self.bundle.gpus, scheduling_strategy=strategy
+        )
+        self.actor = ActorClient(actor_class.remote())
         self.opening = asyncio.create_task(self._open())
+        # Keeps asyncio from logging an error that nobody has asked for yet.
         self.opening.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def _open(self) -> None:
-        self.host, code = await self.station.open.remote(*self._arguments)
-        if code != code_fingerprint():
+        self.host, fingerprint = await self.actor.call(
+            RayActor.open, self._setup, self._variables, self._folder
+        )
+        if fingerprint != code_fingerprint():
             raise InputError(f"The node {self.host} has other code than this one. {SAME_CODE}")
-        before, theirs = time.monotonic(), await self.station.clock.remote()
-        self.clock_lead = theirs - (before + time.monotonic()) / 2
+        asked_at = time.monotonic()
+        node_time = await self.actor.call(RayActor.clock)
+        self.clock_offset = node_time - (asked_at + time.monotonic()) / 2
 
 
 class RayRuntime:
-    def __init__(self, cluster: Cluster, posts: Mapping[str, _Post]) -> None:
-        self._posts, self._patience = posts, cluster.patience
-        self._lost: type[Exception] = cluster.ray.exceptions.RayError
-        self._homes: dict[Worker, tuple[_Post, Any]] = {}
+    """The `Runtime` of a Ray cluster. Use it through `open`."""
+
+    def __init__(self, cluster: Cluster, slots: Mapping[str, _ActorSlot]) -> None:
         self.workers: list[Worker] = []
-        self.waiting_for_room = 0
+        self.waiting_for_node = 0
+        self._slots = slots
+        self._placement_timeout = cluster.placement_timeout
+        self._ray_error: type[Exception] = cluster.ray.exceptions.RayError
+        self._parents: dict[Worker, tuple[_ActorSlot, ActorClient]] = {}
 
     @classmethod
     @asynccontextmanager
@@ -118,124 +148,138 @@ class RayRuntime:
         cls, cluster: Cluster, variables: Mapping[str, str], setup: Setup, bundles: Sequence[ResourceBundle]
     ) -> AsyncIterator["RayRuntime"]:
         """`variables` go into every worker's environment."""
-        async with cluster.reserve(bundles) as places:
-            arguments = (setup, dict(variables), os.getcwd())
-            posts = {
-                bundle.name: _Post(cluster.ray, bundle, places[bundle.name], arguments) for bundle in bundles
+        async with cluster.reserve(bundles) as reservations:
+            slots = {
+                bundle.name: _ActorSlot(cluster.ray, bundle, reservations[bundle.name], setup, variables)
+                for bundle in bundles
             }
-            runtime = cls(cluster, posts)
+            runtime = cls(cluster, slots)
             try:
-                await runtime._greet()
+                await runtime._wait_for_actors()
                 yield runtime
             finally:
                 await runtime._close()
 
     async def start(
-        self, name: str, service: str, *args: Any, bundle: str = "", patient: bool = False
-    ) -> Worker:
+        self, name: str, service: ServiceSpec[Api], *, bundle: str = "", wait_forever: bool = False
+    ) -> Client[Api]:
         while True:
-            post = await self._ready(bundle, patient=patient)
-            station, post.crowd = post.station, post.crowd + 1
+            slot = await self._open_slot(bundle, wait_forever=wait_forever)
+            actor = slot.actor
+            slot.load += 1
             try:
-                worker = Worker(name, await station.fork.remote(name), post.host, post.clock_lead)
-                post.crowd += 1
+                pid = await actor.call(RayActor.fork, name)
                 break
             except WorkerDied as error:  # which Ray wraps in one of its own
-                raise WorkerDied(f"On {post.host}: {getattr(error, 'cause', error)}") from None
-            except self._lost:
-                post.renew(station)
+                raise WorkerDied(f"On {slot.host}: {getattr(error, 'cause', error)}") from None
+            except self._ray_error:
+                slot.replace(actor)
             finally:
-                post.crowd -= 1
-        worker.connection_made(_Pipe(station, worker, self._lost))
-        self.workers.append(worker)
-        self._homes[worker] = post, station
-        worker.tell(START, service, *args)
-        return worker
+                slot.load -= 1
+        client: Client[Api] = Client(name, pid, slot.host, slot.clock_offset)
+        client.connection_made(_RelayedTransport(actor, client, self._ray_error))
+        slot.load += 1
+        self.workers.append(client)
+        self._parents[client] = (slot, actor)
+        client.start_service(service)
+        return client
 
     async def stop(self, worker: Worker) -> None:
-        worker.give_up(WorkerDied(f"The {worker.name} was shut down."))
-        if worker in self._homes:
-            post, station = self._homes.pop(worker)
-            self.workers.remove(worker)
-            post.crowd -= 1
-            try:
-                await asyncio.wait_for(station.stop.remote(worker.pid), ANSWER_SECONDS)
-            except (TimeoutError, self._lost):
-                post.renew(station)
+        worker.disconnect()
+        if worker not in self._parents:
+            return
+        slot, actor = self._parents.pop(worker)
+        self.workers.remove(worker)
+        slot.load -= 1
+        try:
+            await asyncio.wait_for(actor.call(RayActor.stop, worker.pid), REPLY_SECONDS)
+        except (TimeoutError, self._ray_error):
+            slot.replace(actor)
 
     async def stacks(self) -> dict[str, str]:
-        answers = await self._ask_all("stacks")
-        return {
-            name: text for each in answers.values() if isinstance(each, dict) for name, text in each.items()
-        }
+        replies = await self._call_all(lambda actor: actor.call(RayActor.stacks))
+        stacks: dict[str, str] = {}
+        for reply in replies.values():
+            if isinstance(reply, dict):
+                stacks |= reply
+        return stacks
 
     async def free_address(self, bundle: str) -> Address:
         while True:
-            post = await self._ready(bundle)
+            slot = await self._open_slot(bundle)
+            actor = slot.actor
             try:
-                return post.host, await (station := post.station).free_port.remote(post.host)
-            except self._lost:
-                post.renew(station)
+                return slot.host, await actor.call(RayActor.free_port, slot.host)
+            except self._ray_error:
+                slot.replace(actor)
 
     async def check_shared(self, folder: Path, what: str, *, is_written: bool) -> None:
         with ExitStack() as cleanup:
             if is_written:  # a folder of the same name on each node would pass any test but this
-                nearest = next(each for each in (folder, *folder.parents) if each.is_dir())
+                nearest = next(path for path in (folder, *folder.parents) if path.is_dir())
                 files = [Path(cleanup.enter_context(tempfile.NamedTemporaryFile(dir=nearest)).name)]
             else:
                 files = [file for file in folder.iterdir() if file.exists()]
-            answers = await self._ask_all("sees", files)
-        # A mount that hangs gives no answer at all. An actor that is lost is another matter.
-        if blind := sorted(
-            {post.host for post, sees in answers.items() if not sees or isinstance(sees, TimeoutError)}
-        ):
+            replies = await self._call_all(lambda actor: actor.call(RayActor.sees, files))
+        # A mount that hangs gives no reply at all. An actor that is lost is another matter.
+        hosts = {slot.host for slot, sees in replies.items() if not sees or isinstance(sees, TimeoutError)}
+        if hosts:
             raise InputError(
-                f"{what}: {folder} can't be seen from {', '.join(blind)}. "
+                f"{what}: {folder} can't be seen from {', '.join(sorted(hosts))}. "
                 "Put it on storage that every node mounts at the same path."
             )
 
-    async def _ask_all(self, method: str, *args: Any) -> dict[_Post, Any]:
-        calls = {
-            post: getattr(post.station, method).remote(*args) for post in self._posts.values() if post.is_open
-        }
-        limited = (asyncio.wait_for(each, ANSWER_SECONDS) for each in calls.values())
-        return dict(zip(calls, await asyncio.gather(*limited, return_exceptions=True), strict=True))
+    async def _call_all(
+        self, call: Callable[[ActorClient], Awaitable[Result]]
+    ) -> dict[_ActorSlot, Result | BaseException]:
+        slots = [slot for slot in self._slots.values() if slot.is_open]
+        calls = [asyncio.wait_for(call(slot.actor), REPLY_SECONDS) for slot in slots]
+        replies = await asyncio.gather(*calls, return_exceptions=True)
+        return dict(zip(slots, replies, strict=True))
 
-    async def _greet(self) -> None:
+    async def _wait_for_actors(self) -> None:
         try:
             async with asyncio.timeout(OPENING_SECONDS):
-                await asyncio.gather(*(post.opening for post in self._posts.values()))
-        except (TimeoutError, self._lost) as error:
+                await asyncio.gather(*(slot.opening for slot in self._slots.values()))
+        except (TimeoutError, self._ray_error) as error:
             reason = (str(error).strip() or f"none came up in {OPENING_SECONDS:g} s").splitlines()[-1]
             raise InputError(f"An actor could not start on the cluster ({reason}). {SAME_CODE}") from None
 
-    async def _ready(self, bundle: str, *, patient: bool = False) -> _Post:
-        """That seat's post, or of all that are open the one with the fewest workers."""
-        posts = [self._posts[bundle]] if bundle else list(self._posts.values())
-        self.waiting_for_room += not patient
+    async def _open_slot(self, bundle: str, *, wait_forever: bool = False) -> _ActorSlot:
+        """That bundle's slot, once it is open. With no bundle, the open slot that has the fewest workers."""
+        slots = [self._slots[bundle]] if bundle else list(self._slots.values())
+        if wait_forever:
+            return await self._wait_for_any(slots)
+        self.waiting_for_node += 1
         try:
-            async with asyncio.timeout(None if patient else self._patience + ANSWER_SECONDS):
-                while not (ready := [post for post in posts if post.is_open]):
-                    await asyncio.wait([post.opening for post in posts], return_when=asyncio.FIRST_COMPLETED)
-                    for post in posts:
-                        if post.opening.done() and (error := post.opening.exception()):
-                            if not isinstance(error, self._lost):
-                                raise error
-                            post.renew(post.station)
-                return min(ready, key=lambda post: post.crowd)
+            async with asyncio.timeout(self._placement_timeout + REPLY_SECONDS):
+                return await self._wait_for_any(slots)
         except TimeoutError:
             raise RunError(
-                f"The {posts[0].bundle.name} has lost its node, and the cluster has no room for it. "
+                f"The {slots[0].bundle.name} has lost its node, and the cluster has no room for it. "
                 "Add a node and resume the run. cluster.wait says how long a run waits for one."
             ) from None
         finally:
-            self.waiting_for_room -= not patient
+            self.waiting_for_node -= 1
+
+    async def _wait_for_any(self, slots: list[_ActorSlot]) -> _ActorSlot:
+        while True:
+            open_slots = [slot for slot in slots if slot.is_open]
+            if open_slots:
+                return min(open_slots, key=lambda slot: slot.load)
+            await asyncio.wait([slot.opening for slot in slots], return_when=asyncio.FIRST_COMPLETED)
+            for slot in slots:
+                error = slot.opening.exception() if slot.opening.done() else None
+                if isinstance(error, self._ray_error):
+                    slot.replace(slot.actor)
+                elif error:
+                    raise error
 
     async def _close(self) -> None:
         try:
             for worker in self.workers:
-                worker.give_up(WorkerDied(f"The {worker.name} was shut down."))
-            await self._ask_all("close")
+                worker.disconnect()
+            await self._call_all(lambda actor: actor.call(RayActor.close))
         finally:
-            for post in self._posts.values():
-                post.dismiss()
+            for slot in self._slots.values():
+                slot.kill()

@@ -1,4 +1,4 @@
-"""What a worker spends its time on."""
+"""Records what a worker spends its time on."""
 
 import threading
 from collections.abc import Callable
@@ -6,22 +6,28 @@ from typing import Any, TypeVar
 
 from freewheel.records import Span
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-# Work of one kind with shorter gaps than this makes one span, or a long run would have billions.
+Function = TypeVar("Function", bound=Callable[..., Any])
 GAP_SECONDS = 0.02
+"""Work of one kind with shorter gaps than this makes one span, or a long run would have billions."""
 
 
-def activity(name: str) -> Callable[[Method], Method]:
-    """Have the time spent in a service's method recorded under `name`."""
+def activity(name: str) -> Callable[[Function], Function]:
+    """Have the time for which a service's method blocks its worker recorded under `name`."""
 
-    def mark(method: Method) -> Method:
-        method.activity = name  # type: ignore[attr-defined]
+    def mark(method: Function) -> Function:
+        method.__dict__["activity"] = name
         return method
 
     return mark
 
 
+def activity_of(method: Callable[..., object]) -> str | None:
+    return getattr(method, "activity", None)
+
+
 class SpanRecorder:
+    """Holds a worker's spans until the heartbeat's thread sends them."""
+
     def __init__(self) -> None:
         self._spans: list[Span] = []
         self._lock = threading.Lock()
@@ -30,11 +36,13 @@ class SpanRecorder:
         with self._lock:
             last = self._spans[-1] if self._spans else None
             if last and last.activity == name and start - last.end < GAP_SECONDS:
-                last.end, last.busy = end, last.busy + end - start
+                last.end = end
+                last.busy += end - start
             else:
                 self._spans.append(Span(name, start, end, end - start))
 
     def take(self) -> list[Span]:
         with self._lock:
-            spans, self._spans = self._spans, []
+            spans = self._spans
+            self._spans = []
         return spans

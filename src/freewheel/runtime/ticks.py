@@ -1,4 +1,4 @@
-"""Time-outs that count ticks of the event loop, so that a pause of the whole run is blamed on nobody."""
+"""Time-outs that count ticks of the event loop, so that a pause of the whole run doesn't set them off."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,14 +6,16 @@ from collections.abc import Callable
 TICK_SECONDS = 0.25
 
 
-async def stand_still(progress: Callable[[], object], seconds: float) -> None:
-    """Return once `progress()` has kept one value for so long."""
-    last, still = progress(), 0.0
-    while still <= seconds:
+async def wait_until_unchanged(read: Callable[[], object], seconds: float) -> None:
+    """Return once `read()` has kept one value for so long."""
+    previous = read()
+    unchanged_seconds = 0.0
+    while unchanged_seconds <= seconds:
         await asyncio.sleep(TICK_SECONDS)
-        before, last = last, progress()
-        still = still + TICK_SECONDS if last == before else 0.0
+        current = read()
+        unchanged_seconds = unchanged_seconds + TICK_SECONDS if current == previous else 0.0
+        previous = current
 
 
-async def pass_awake(seconds: float) -> None:
-    await stand_still(lambda: None, seconds)
+async def sleep_in_ticks(seconds: float) -> None:
+    await wait_until_unchanged(lambda: None, seconds)

@@ -6,14 +6,25 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Generic, cast
 
 from freewheel.errors import InputError, RunError
 from freewheel.network import LOOPBACK
 from freewheel.records import Span
-from freewheel.runtime.serving import REPORT, Heartbeat
-from freewheel.runtime.ticks import stand_still
-from freewheel.runtime.wire import Decoder, encode
+from freewheel.runtime.messages import (
+    Call,
+    Decoder,
+    Failure,
+    Heartbeat,
+    Notice,
+    Ping,
+    Reply,
+    Start,
+    ToWorker,
+    encode,
+)
+from freewheel.runtime.service import Api_co, Callback, Method, Params, Result, ServiceSpec
+from freewheel.runtime.ticks import wait_until_unchanged
 
 
 class WorkerDied(RunError):
@@ -21,11 +32,12 @@ class WorkerDied(RunError):
 
 
 class Worker(asyncio.Protocol):
-    """Calls are handled in the order they were made."""
+    """A worker process as supervision sees it, whatever service it hosts. `Client` adds the calls."""
 
-    def __init__(self, name: str, pid: int, node: str = "", clock_lead: float = 0.0) -> None:
-        """On a cluster it has a `node`, whose clock is `clock_lead` seconds ahead of the controller's."""
-        self.name, self.pid, self._node, self._clock_lead = name, pid, node, clock_lead
+    def __init__(self, name: str, pid: int, node: str = "", clock_offset: float = 0.0) -> None:
+        """On a cluster it has a `node`, whose clock is `clock_offset` seconds ahead of the controller's."""
+        self.name = name
+        self.pid = pid
         self.host = node or LOOPBACK
         self.costs: dict[str, float] = {}
         """What it last said that its work costs."""
@@ -33,95 +45,122 @@ class Worker(asyncio.Protocol):
         """Resolves to the error that every call then raises."""
         self.on_spans: Callable[[list[Span]], None] = lambda spans: None
         """Given the worker's new spans, which come with each heartbeat."""
-        self.on_notice: Callable[[Any], None] = lambda notice: None
         self.has_answered = False
         self.progress = 0
-        """Grows with each answer, and while a long call gets on."""
-        self._last_heard, self._last_beat = time.monotonic(), 0
-        self._decoder, self._calls = Decoder(), itertools.count()
+        """Grows with each reply, and while a long call advances."""
+        self._node = node
+        self._clock_offset = clock_offset
+        self._last_heard = time.monotonic()
+        self._service_progress = 0
+        self._decoder = Decoder()
+        self._call_ids = itertools.count()
         self._pending: dict[int, tuple[str, asyncio.Future[Any]]] = {}
+        self._callbacks: dict[int, Callable[..., None]] = {}
         self._outbox: list[bytes] = []
         self._transport: asyncio.Transport
 
     def __str__(self) -> str:
-        return f"{self.name} (pid {self.pid}{self._node and ' on '}{self._node})"
+        place = f" on {self._node}" if self._node else ""
+        return f"{self.name} (pid {self.pid}{place})"
+
+    @property
+    def is_dead(self) -> bool:
+        return self.death.done()
 
     @property
     def silence(self) -> float:
         """Seconds since it last sent anything. A live worker sends a heartbeat even while it computes."""
         return time.monotonic() - self._last_heard
 
-    async def fall_silent(self, seconds: float) -> None:
-        await stand_still(lambda: self._last_heard, seconds)
-
     @property
-    def owed(self) -> Counter[str]:
+    def pending_calls(self) -> Counter[str]:
         """How many calls of each method it has yet to answer."""
-        return Counter(method for method, answer in self._pending.values() if not answer.done())
+        return Counter(method for method, reply in self._pending.values() if not reply.done())
 
-    async def get_stuck(self, seconds: float) -> None:
-        """Return once it has owed an answer and got nowhere for so long, heartbeat or not."""
-        await stand_still(lambda: self.progress if self.owed else object(), seconds)
+    async def wait_for_silence(self, seconds: float) -> None:
+        await wait_until_unchanged(lambda: self._last_heard, seconds)
+
+    async def wait_for_stall(self, seconds: float) -> None:
+        """Return once it has had a call pending and made no progress for so long, heartbeat or not."""
+        await wait_until_unchanged(lambda: self.progress if self.pending_calls else object(), seconds)
 
     async def raise_on_death(self) -> None:
         raise await asyncio.shield(self.death)
 
-    def call(self, method: str, *args: Any) -> asyncio.Future[Any]:
-        answer = asyncio.get_running_loop().create_future()
-        if self.death.done():
-            answer.set_exception(copy.copy(self.death.result()))
-        else:
-            call = next(self._calls)
-            self._pending[call] = method, answer
-            self._post((call, method, args))
-        return answer
+    def ping(self) -> asyncio.Future[None]:
+        """Resolves once it has started its service, begun every earlier call and sent its spans."""
+        call_id = next(self._call_ids)
+        return self._request(call_id, "ping", Ping(call_id))
 
-    def tell(self, method: str, *args: Any) -> None:
-        """Call without waiting for an answer."""
-        self._post((None, method, args))
-
-    def report(self) -> asyncio.Future[None]:
-        """Resolves once it has handled every earlier call and sent its spans."""
-        return self.call(REPORT)
-
-    def give_up(self, error: Exception) -> None:
-        if self.death.done():
+    def fail(self, error: Exception) -> None:
+        """Close the connection, and make every pending and later call raise `error`."""
+        if self.is_dead:
             return
         self.death.set_result(error)
         self._transport.abort()
-        for _, answer in self._pending.values():
-            if not answer.done():
-                answer.set_exception(copy.copy(error))  # a shared one would gather every caller's frames
+        for _, reply in self._pending.values():
+            if not reply.done():
+                reply.set_exception(copy.copy(error))  # a shared one would gather every caller's frames
         self._pending.clear()
+
+    def disconnect(self) -> None:
+        """Fail it because it is no longer wanted."""
+        self.fail(WorkerDied(f"The {self.name} was shut down."))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
+    def connection_lost(self, error: Exception | None) -> None:
+        self.fail(WorkerDied(f"The {self} was killed or crashed. Did memory run out?"))
+
     def data_received(self, data: bytes) -> None:
         self._last_heard = time.monotonic()
         for message in self._decoder.feed(data):
-            if isinstance(message, InputError):
-                self.give_up(message)
-            elif isinstance(message, RunError):
-                self.give_up(WorkerDied(f"The {self.name} failed. {message}"))
+            if isinstance(message, Reply):
+                self._on_reply(message)
+            elif isinstance(message, Notice):
+                self._callbacks[message.callback](*message.args, **message.kwargs)
             elif isinstance(message, Heartbeat):
-                self.progress += message.progress != self._last_beat
-                self._last_beat, self.costs = message.progress, message.costs
-                for span in message.spans:
-                    span.start, span.end = span.start - self._clock_lead, span.end - self._clock_lead
-                self.on_spans(message.spans)
-            elif message[0] is None:
-                self.on_notice(message[1])
-            elif pending := self._pending.pop(message[0], None):
-                self.progress, self.has_answered = self.progress + 1, True
-                if not pending[1].done():
-                    pending[1].set_result(message[1])
+                self._on_heartbeat(message)
+            else:
+                self._on_failure(message)
 
-    def connection_lost(self, error: Exception | None) -> None:
-        self.give_up(WorkerDied(f"The {self} was killed or crashed. Did memory run out?"))
+    def _on_reply(self, message: Reply) -> None:
+        if message.id not in self._pending:  # the worker has been failed
+            return
+        _, reply = self._pending.pop(message.id)
+        self.progress += 1
+        self.has_answered = True
+        if not reply.done():
+            reply.set_result(message.result)
 
-    def _post(self, message: Any) -> None:
-        # What is posted in one pass of the event loop goes as one write, and so joins one batch.
+    def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        if heartbeat.progress != self._service_progress:
+            self._service_progress = heartbeat.progress
+            self.progress += 1
+        self.costs = heartbeat.costs
+        for span in heartbeat.spans:
+            span.start -= self._clock_offset
+            span.end -= self._clock_offset
+        self.on_spans(heartbeat.spans)
+
+    def _on_failure(self, failure: Failure) -> None:
+        if isinstance(failure.error, InputError):  # a restart would not help
+            self.fail(failure.error)
+        else:
+            self.fail(WorkerDied(f"The {self.name} failed. {failure.error}"))
+
+    def _request(self, call_id: int, label: str, message: Call | Ping) -> asyncio.Future[Any]:
+        reply = asyncio.get_running_loop().create_future()
+        if self.death.done():
+            reply.set_exception(copy.copy(self.death.result()))
+        else:
+            self._pending[call_id] = (label, reply)
+            self._send(message)
+        return reply
+
+    def _send(self, message: ToWorker) -> None:
+        # What is sent in one pass of the event loop goes as one write, and so joins one batch.
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(encode(message))
@@ -130,3 +169,29 @@ class Worker(asyncio.Protocol):
         if not self.death.done():
             self._transport.write(b"".join(self._outbox))
         self._outbox.clear()
+
+
+class Client(Worker, Generic[Api_co]):
+    """A worker whose service follows the protocol `Api_co`, against which mypy checks each call."""
+
+    def start_service(self, service: ServiceSpec[Api_co]) -> None:
+        """For the runtime, once it has connected the worker."""
+        args = list(service.args)
+        for index, argument in enumerate(args):
+            if isinstance(argument, Callback):
+                self._callbacks[index] = argument.function
+                args[index] = None
+        self._send(Start(service.path, args, service.kwargs, list(self._callbacks)))
+
+    def call(
+        self, method: Method[Api_co, Params, Result], /, *args: Params.args, **kwargs: Params.kwargs
+    ) -> asyncio.Future[Result]:
+        """Send the call now, whether or not the result is ever awaited."""
+        call_id = next(self._call_ids)
+        return self._request(call_id, method.__name__, Call(call_id, method.__name__, args, kwargs))
+
+    def tell(
+        self, method: Method[Api_co, Params, Result], /, *args: Params.args, **kwargs: Params.kwargs
+    ) -> None:
+        """Call without asking for a reply."""
+        self._send(Call(None, method.__name__, args, kwargs))

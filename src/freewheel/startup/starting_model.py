@@ -37,6 +37,7 @@ from freewheel.startup.warm_start import WarmStartBatches, run_warm_start
 from freewheel.store.checkpoints import STATE_FILE
 from freewheel.store.files import atomic_folder
 from freewheel.store.folder import RunFolder
+from freewheel.workers.api import ModelToolsApi
 from freewheel.workers.manager import WorkerManager
 
 CACHE_FORMAT = 1
@@ -174,7 +175,9 @@ class StartingModel:
                 for conversation in sample
             )
             save_tiny_tokenizer(folder, texts, shape.vocabulary)
-        await manager.errand("build_tiny", folder, shape, self._seed, self._recipe.model.name == TINY_MOE)
+        await manager.call_model_tools(
+            ModelToolsApi.build_tiny, folder, shape, self._seed, self._recipe.model.name == TINY_MOE
+        )
         return ModelInfo.read(folder, self._recipe)
 
     def _cache_key(self) -> str:

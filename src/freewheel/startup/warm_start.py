@@ -14,6 +14,7 @@ from freewheel.monitoring.progress import Progress
 from freewheel.records import StepRecord, StepResult, Trace
 from freewheel.rollout.demonstrations import Conversation
 from freewheel.trainer.plan import partition_micro_batches
+from freewheel.workers.api import TrainerApi
 from freewheel.workers.manager import WorkerManager
 
 
@@ -85,7 +86,7 @@ async def run_warm_start(
     settings = recipe.warm_start
     assert settings is not None
     optimizer = {key: getattr(settings, key) for key in OptimizerSettings.model_fields}
-    trainer = await manager.trainer(origin, recipe.trainer.model_copy(update=optimizer), None)
+    trainer = await manager.start_trainer(origin, recipe.trainer.model_copy(update=optimizer), None)
     threads = settings.threads or (await manager.placement()).threads_alone
     steps = settings.excerpt_steps + settings.steps
     stepping = None
@@ -126,5 +127,5 @@ async def run_warm_start(
             raise
         stepping = queued
     await finish(steps)
-    await trainer.call("save_policy", destination)
-    await manager.dismiss(*trainer.members)
+    await trainer.call(TrainerApi.save_policy, destination)
+    await manager.stop(*trainer.ranks)

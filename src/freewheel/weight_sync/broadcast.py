@@ -58,7 +58,7 @@ class Sender:
         ]
         self.buckets_sent = 0
 
-    def invite(self, engine: str, ranks: int, host: str) -> BroadcastInit:
+    def open_group(self, engine: str, ranks: int, host: str) -> BroadcastInit:
         """Returns at once. The engine's earlier link is closed."""
         if engine in self._links:
             self._links.pop(engine).close()

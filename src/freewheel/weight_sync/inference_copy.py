@@ -11,7 +11,7 @@ from freewheel.model.policy import Policy
 from freewheel.model.ranks import local
 
 
-def room_to_lend(
+def inference_memory_share(
     sharded: Policy,
     dtype: torch.dtype,
     longest: int,

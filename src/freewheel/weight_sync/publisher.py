@@ -2,43 +2,58 @@
 
 import asyncio
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from freewheel.controller.eval_loop import EvalLoop
 from freewheel.engines.remote import WorkerEngine
 from freewheel.engines.router import Router
 from freewheel.records import Snapshot, Transport
+from freewheel.runtime.worker import Client
 from freewheel.weight_sync.broadcaster import WeightBroadcaster
+from freewheel.weight_sync.protocol import SnapshotConsumer, WeightReceiverApi, WeightSource
 from freewheel.weight_sync.snapshot_pool import SnapshotPool
-from freewheel.workers.placement import Placement
-from freewheel.workers.trainer_supervisor import TrainerSupervisor
+
+
+class _Write(NamedTuple):
+    """A snapshot, and the task that ends once the trainer has written it."""
+
+    snapshot: Snapshot
+    task: asyncio.Task[None]
 
 
 class WeightPublisher:
+    """Knows which version is out, so that an engine that joins at any moment gets the right weights."""
+
     def __init__(
         self,
-        trainer: TrainerSupervisor,
+        trainer: WeightSource,
         router: Router,
         broadcaster: WeightBroadcaster,
-        evaluation: EvalLoop,
+        evaluation: SnapshotConsumer,
         pool: SnapshotPool,
-        placement: Placement,
+        *,
+        to_engines: Transport | None,
+        to_evaluators: Transport,
         keep_cache_syncs: int,
     ) -> None:
-        self._trainer, self._router, self._broadcaster, self.evaluation = (
-            trainer,
-            router,
-            broadcaster,
-            evaluation,
-        )
-        self._pool, self._placement, self._period = pool, placement, keep_cache_syncs + 1
+        """`to_engines` is None if only the trainer generates, which reads its live weights."""
         self.stepping = asyncio.Lock()
         """Whenever it is free, the trainer holds the version that was published last."""
-        self._engines: list[WorkerEngine] = []
-        self._written: dict[Transport, tuple[Snapshot, asyncio.Future[None]]] = {}
+        self._trainer = trainer
+        self._router = router
+        self._broadcaster = broadcaster
+        self._evaluation = evaluation
+        self._pool = pool
+        self._to_engines = to_engines
+        self._to_evaluators = to_evaluators
+        self._syncs_per_cache_drop = keep_cache_syncs + 1
+        self._engines: list[Client[WeightReceiverApi]] = []
+        self._writes: dict[Transport, _Write] = {}
         self._current: Snapshot | None = None
         self._sync: asyncio.Future[Any] | None = None
-        self._version = self._revision = self._syncs = 0
+        self._version = 0
+        self._revision = 0
+        """The last version whose weights differ from those before it."""
+        self._sync_count = 0
 
     @property
     def cache_is_older(self) -> bool:
@@ -49,67 +64,77 @@ class WeightPublisher:
         if self._sync is not None:
             await self._sync
 
-    def enlist(self, engine: WorkerEngine) -> None:
-        self._engines = [*(each for each in self._engines if not each.is_lost), engine]
+    def add_engine(self, worker: Client[WeightReceiverApi], engine: WorkerEngine) -> None:
+        """`engine` is how the router sees `worker`."""
+        self._engines = [other for other in self._engines if not other.is_dead]
+        self._engines.append(worker)
         self._router.add(engine)
 
-    async def catch_up(self, engine: WorkerEngine) -> None:
-        """Enlist an engine that has replaced another. A broadcast reaches it only between two steps."""
-        if self._placement.to_engines != "broadcast":
-            self.enlist(engine)
+    async def add_replacement(self, worker: Client[WeightReceiverApi], engine: WorkerEngine) -> None:
+        """Add an engine in the middle of a run. A broadcast can reach it only between two steps."""
+        if self._to_engines != "broadcast":
+            self.add_engine(worker, engine)
             return
         await self._trainer.ready()  # not under the lock, which a stop needs
         async with self.stepping:
-            waiting = [engine.worker] if self._current else []
-            await self._broadcaster.deliver(self._revision, waiting, lambda: self.enlist(engine))
+            receivers = [worker] if self._current else []
+            await self._broadcaster.broadcast(
+                self._revision, receivers, lambda: self.add_engine(worker, engine)
+            )
 
     async def publish(self, version: int, *, changed: bool, is_rollback: bool = False) -> None:
         """Returns once the trainer is free, so its next step overlaps the rest of the sync."""
-        self._version, self._revision = version, version if changed else self._revision
-        if self._placement.engines:  # a lent trainer reads its live weights
-            await self.synced()
-            keeps_cache = (
-                self._syncs % self._period > 0 and not is_rollback if changed else self.cache_is_older
-            )
-            snapshot = replace(await self.snapshot(self._placement.to_engines), keeps_cache=keeps_cache)
-            self._syncs += changed
-            if snapshot.transport == "broadcast":
-                workers = [each.worker for each in self._engines]
-                await self._broadcaster.deliver(self._revision, workers, lambda: self._begin_sync(snapshot))
-            else:
-                self._begin_sync(snapshot)
-        if self.evaluation.due(version):
-            self.evaluation.offer(await self.snapshot(self._placement.to_evaluators))
+        self._version = version
+        if changed:
+            self._revision = version
+        if self._to_engines:
+            await self._publish_to_engines(self._to_engines, changed=changed, is_rollback=is_rollback)
+        if self._evaluation.due(version):
+            self._evaluation.offer(await self.snapshot(self._to_evaluators))
 
     async def snapshot(self, transport: Transport) -> Snapshot:
         """Of the published version. It is written when it is first wanted, and lasts until the next is."""
-        previous = self._written.get(transport)
-        if previous is None or previous[0].revision != self._revision:
+        write = self._writes.get(transport)
+        if write is None or write.snapshot.revision != self._revision:
             path = self._pool.vacant_path(transport)
             snapshot = self._pool.hold(Snapshot(self._version, path, self._revision, transport=transport))
-            self._written[transport] = snapshot, asyncio.ensure_future(self._write(snapshot, previous))
-        snapshot, writing = self._written[transport]
-        await asyncio.shield(writing)  # a loan that wanted it may be called off
-        return replace(snapshot, version=self._version)
+            write = _Write(snapshot, asyncio.create_task(self._write(snapshot, previous=write)))
+            self._writes[transport] = write
+        await asyncio.shield(write.task)  # a colocated server that wanted it may be called off
+        return replace(write.snapshot, version=self._version)
 
     def close(self) -> None:
-        for _, writing in self._written.values():
-            writing.cancel()
+        for write in self._writes.values():
+            write.task.cancel()
         self._pool.close()
 
-    async def _write(
-        self, snapshot: Snapshot, previous: tuple[Snapshot, asyncio.Future[None]] | None
-    ) -> None:
+    async def _publish_to_engines(self, transport: Transport, *, changed: bool, is_rollback: bool) -> None:
+        await self.synced()
+        if changed:
+            keeps_cache = self._sync_count % self._syncs_per_cache_drop > 0 and not is_rollback
+        else:
+            keeps_cache = self.cache_is_older
+        snapshot = replace(await self.snapshot(transport), keeps_cache=keeps_cache)
+        if changed:
+            self._sync_count += 1
+        if transport == "broadcast":
+            await self._broadcaster.broadcast(
+                self._revision, self._engines, lambda: self._begin_sync(snapshot)
+            )
+        else:
+            self._begin_sync(snapshot)
+
+    async def _write(self, snapshot: Snapshot, previous: _Write | None) -> None:
         if previous is not None:
-            await previous[1]
+            await previous.task
         if snapshot.transport != "broadcast":
-            for error in filter(None, await self._trainer.call("write_snapshot", snapshot)):
-                raise error
+            await self._trainer.write_snapshot(snapshot)
         if previous is not None:
-            self._pool.release(previous[0])
+            self._pool.release(previous.snapshot)
 
     def _begin_sync(self, snapshot: Snapshot) -> None:
-        previous, self._current = self._current, self._pool.hold(snapshot)
+        previous = self._current
+        self._current = self._pool.hold(snapshot)
 
         def release_previous(sync: asyncio.Future[Any]) -> None:
             # Engines on a CPU compute from the previous file until they have switched.

@@ -48,7 +48,7 @@ class Placement:
     evaluators: list[WorkerPlacement]
     cores: int
     has_adapters: bool = False
-    sleepers: list[WorkerPlacement] = field(default_factory=list)
+    colocated_servers: list[WorkerPlacement] = field(default_factory=list)
     """Servers on the trainer's devices, which wake while those are lent."""
     to_engines: Transport = "memory"
     to_evaluators: Transport = "memory"
@@ -60,7 +60,7 @@ class Placement:
     @property
     def snapshot_dtype(self) -> str:
         """Adapters are in fp32 in every worker."""
-        readers = self.engines + self.evaluators + self.sleepers
+        readers = self.engines + self.evaluators + self.colocated_servers
         return (
             "float32" if self.has_adapters or any(each.dtype == "float32" for each in readers) else "bfloat16"
         )
@@ -153,7 +153,7 @@ def place_workers(recipe: Recipe, hardware: Hardware, *, evaluates: bool) -> Pla
         evaluators=[beside(each, dedicated) for each in scorers],
         cores=cores,
         has_adapters=recipe.lora is not None,
-        sleepers=[
+        colocated_servers=[
             beside(_place(engine, each, trainer_threads), [], engine.lent_share or SLEEPER_SHARE)
             for each in sleepers
             if has_sleepers

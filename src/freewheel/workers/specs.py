@@ -16,9 +16,10 @@ from freewheel.trainer.algorithm_inputs import AlgorithmInputs
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """The part of a recipe that an engine needs."""
+
     settings: InferenceSettings
-    longest: int
-    """The most tokens that an episode may have."""
+    max_episode_tokens: int
     seed: int
     lora: LoraSettings | None = None
     snapshot_dtype: str = "float32"
@@ -31,21 +32,26 @@ class EngineSpec:
 
     @property
     def section(self) -> str:
+        """The recipe's table that error messages should name."""
         return "evaluator" if isinstance(self.settings, EvaluatorSettings) else "engine"
 
 
 @dataclass(frozen=True)
 class TrainerSpec:
+    """The part of a recipe that a trainer's rank needs."""
+
     settings: TrainerSettings
     algorithm: AlgorithmSettings | None
+    """None for a warm start."""
     snapshot_dtype: str = "float32"
     engine: EngineSpec | None = None
-    """Set if it generates while it is lent."""
-    lent_share: float | None = None
+    """Set if it generates while it waits for a batch."""
+    colocated_share: float | None = None
+    """The share of its device that it may generate with."""
     algorithm_inputs: AlgorithmInputs | None = None
     lora: LoraSettings | None = None
     broadcast: EngineSettings | None = None
-    """Those of the engines that it broadcasts to."""
+    """The settings of the engines that it broadcasts to."""
     rank: int = 0
     address: Address = (LOOPBACK, 0)
     """Where the ranks meet."""

@@ -1,4 +1,4 @@
-"""Opens the place where a run's workers will live: this machine, or a Ray cluster."""
+"""Opens the place where a run's workers will run: this machine, or a Ray cluster."""
 
 import os
 from collections.abc import AsyncIterator
@@ -10,17 +10,18 @@ from freewheel.cache import cache_root
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.model import TINY, TINY_MOE
 from freewheel.config.sections.workers import EngineSettings
-from freewheel.runtime.cluster import join_cluster
+from freewheel.runtime.cluster import Cluster, join_cluster
 from freewheel.runtime.local import LocalRuntime, on_this_machine
 from freewheel.runtime.memory import KEEP_FREED_MEMORY
 from freewheel.runtime.protocol import Setup
 from freewheel.runtime.ray_runtime import RayRuntime
-from freewheel.workers.manager import ERRANDS, TRAINER, WorkerManager
+from freewheel.workers.api import MODEL_TOOLS, TRAINER
+from freewheel.workers.manager import WorkerManager
 from freewheel.workers.placement import Hardware, place_workers
-from freewheel.workers.resources import seat_workers
+from freewheel.workers.resources import assign_bundles
 
 SETUP = Setup(
-    preload=[service.partition(":")[0] for service in (ERRANDS, TRAINER)],
+    preload=[MODEL_TOOLS.module, TRAINER.module],
     environment={
         # Workers only read local folders.
         "HF_HUB_OFFLINE": "1",
@@ -40,53 +41,64 @@ SETUP = Setup(
 
 
 @asynccontextmanager
-async def hire(recipe: Recipe, *, only_plays: bool = False) -> AsyncIterator[WorkerManager]:
-    """Every worker is gone when the block ends."""
-    evaluates = only_plays or bool(recipe.eval)
-    recipe = _without_training(recipe) if only_plays else recipe
+async def open_workers(
+    recipe: Recipe, *, inference_only: bool = False, seed_offset: int = 0
+) -> AsyncIterator[WorkerManager]:
+    """Every worker is gone when the block ends.
+
+    `seed_offset` keeps the engines of a resumed run from drawing the numbers that they drew before.
+    """
+    evaluates = inference_only or bool(recipe.eval)
+    if inference_only:
+        recipe = _without_training(recipe)
     if not recipe.cluster.address:
-        async with LocalRuntime(SETUP) as here:
-            yield WorkerManager(here, on_this_machine, recipe, None, evaluates)
+        async with LocalRuntime(SETUP) as local:
+            yield WorkerManager(
+                local, on_this_machine, recipe, None, evaluates=evaluates, seed_offset=seed_offset
+            )
         return
     async with join_cluster(recipe.cluster) as cluster:
-        nodes = cluster.nodes
-        gpus = sum(gpus for _, gpus in nodes) if recipe.cluster.gpus is None else recipe.cluster.gpus
-        # Half of a node, since environments' workers need cores too.
-        cores = max(1, min((cpus for cpus, own in nodes if own or not gpus), default=2) // 2)
-        placement, bundles = seat_workers(place_workers(recipe, Hardware(cores, gpus), evaluates=evaluates))
-        if only_plays and not recipe.warm_start:
-            bundles = [
-                bundle
-                for bundle in bundles
-                if bundle.name in {place.bundle for place in placement.evaluators}
-            ]
-        open_runtime = partial(RayRuntime.open, cluster, _forwarded(recipe))
+        hardware = _cluster_hardware(cluster, recipe.cluster.gpus)
+        placement, bundles = assign_bundles(place_workers(recipe, hardware, evaluates=evaluates))
+        if inference_only and not recipe.warm_start:
+            used = {place.bundle for place in placement.evaluators}
+            bundles = [bundle for bundle in bundles if bundle.name in used]
+        open_runtime = partial(RayRuntime.open, cluster, _forwarded_variables(recipe))
         async with open_runtime(SETUP, bundles) as runtime:
-            if not only_plays:
+            if not inference_only:
                 await runtime.check_shared(Path(str(recipe.run.dir)), "run.dir", is_written=True)
             if recipe.warm_start or recipe.model.name in (TINY, TINY_MOE):
                 await runtime.check_shared(cache_root(), "The cache (FREEWHEEL_CACHE)", is_written=True)
-            yield WorkerManager(runtime, open_runtime, recipe, placement, evaluates)
+            yield WorkerManager(
+                runtime, open_runtime, recipe, placement, evaluates=evaluates, seed_offset=seed_offset
+            )
+
+
+def _cluster_hardware(cluster: Cluster, gpus: int | None) -> Hardware:
+    nodes = cluster.nodes
+    if gpus is None:
+        gpus = sum(node.gpus for node in nodes)
+    smallest_node = min((node.cpus for node in nodes if node.gpus or not gpus), default=2)
+    # Half of a node, since environments' workers need cores too.
+    return Hardware(max(1, smallest_node // 2), gpus)
 
 
 def _without_training(recipe: Recipe) -> Recipe:
     """So that scoring a model takes no more devices than it uses."""
-    alone = {} if recipe.warm_start else {"workers": 1, "devices": recipe.trainer.devices[:1]}
+    trainer = recipe.trainer
+    if not recipe.warm_start:
+        trainer = trainer.model_copy(update={"workers": 1, "devices": trainer.devices[:1]})
     engine = EngineSettings(workers=0, devices=recipe.engine.devices)
-    return recipe.model_copy(update={"trainer": recipe.trainer.model_copy(update=alone), "engine": engine})
+    return recipe.model_copy(update={"trainer": trainer, "engine": engine})
 
 
-def _forwarded(recipe: Recipe) -> dict[str, str]:
+def _forwarded_variables(recipe: Recipe) -> dict[str, str]:
     """The variables that workers need from the controller's environment. No others leave it."""
-    rewards = [each.reward for each in (*recipe.source, *recipe.eval)]
-    judges = [judge for each in rewards for judge in (each.judge, each.audit_judge) if judge]
-    keys = [recipe.engine.api_key_env, recipe.evaluator.api_key_env, *(each.api_key_env for each in judges)]
-    keys += [
-        name
-        for each in (*recipe.source, *recipe.eval)
-        for server in each.mcp
-        for name in (server.api_key_env, *server.variables)
-    ]
-    keys += [name for each in (*recipe.source, *recipe.eval) for name in each.variables]
-    names = ["FREEWHEEL_CACHE", *recipe.cluster.variables, *filter(None, keys)]
-    return {name: os.environ[name] for name in names if name in os.environ}
+    names = ["FREEWHEEL_CACHE", *recipe.cluster.variables]
+    names += [recipe.engine.api_key_env, recipe.evaluator.api_key_env]
+    for source in (*recipe.source, *recipe.eval):
+        names += source.variables
+        names += [judge.api_key_env for judge in (source.reward.judge, source.reward.audit_judge) if judge]
+        for server in source.mcp:
+            names += [server.api_key_env, *server.variables]
+    return {name: os.environ[name] for name in names if name and name in os.environ}

@@ -4,74 +4,66 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
 
 from freewheel.errors import RunError
-from freewheel.records import Episode, StepRecord, StepResult, Trace
+from freewheel.records import Episode, Snapshot, StepRecord, StepResult, Trace
+from freewheel.runtime.service import Result
 from freewheel.runtime.worker import WorkerDied
 from freewheel.store.run_store import RunStore
-from freewheel.workers.manager import describe_workers
-from freewheel.workers.restarts import Restarts
+from freewheel.workers.api import TrainerApi
+from freewheel.workers.restarts import PlannedRestart, RestartPolicy
 from freewheel.workers.trainer_group import TrainerGroup
-
-Answer = TypeVar("Answer")
 
 
 class TrainerSupervisor:
-    """`starts_at_zero` says that a new team has the weights that the run started from."""
+    """Replaces the ranks when one dies, replays the log on them, and repeats the call that was cut off."""
 
     def __init__(
         self,
-        team: TrainerGroup,
-        replace: Callable[[TrainerGroup], Awaitable[TrainerGroup]],
+        group: TrainerGroup,
+        replace_group: Callable[[TrainerGroup], Awaitable[TrainerGroup]],
         run_store: RunStore,
-        restarts: Restarts,
+        restarts: RestartPolicy,
         *,
         starts_at_zero: bool,
     ) -> None:
-        self.team, self._replace, self._run_store, self._restarts = team, replace, run_store, restarts
+        """`starts_at_zero` says that a new group has the weights that the run started from."""
+        self.group = group
+        self._replace_group = replace_group
+        self._run_store = run_store
+        self._restarts = restarts
         self._starts_at_zero = starts_at_zero
         self._version = run_store.steps.done
-        self._is_mended = asyncio.Event()
-        self._has_caught_up = self._is_dismissed = False
+        self._has_caught_up = False
+        self._became_ready = asyncio.Event()
 
     async def run(self) -> None:
-        """Waits for a rank to die."""
-        while True:
-            with suppress(WorkerDied):
-                await self._catch_up()
-                self._has_caught_up = True
-                self._is_mended.set()
-            death = await asyncio.shield(self.team.death)
-            self._has_caught_up = False
-            if not isinstance(death, WorkerDied):
-                raise death
-            if not self._is_dismissed:
-                self._restarts.spend("trainer", death)
-            self._is_dismissed = False
-            self.team = await self._replace(self.team)
-            self._run_store.journal.event("workers", describe_workers(self.team.members))
+        """Waits for a rank to die. It ends only by raising."""
+        await self._restarts.supervise("trainer", self._serve_until_death, self._restart)
 
     @property
     def is_ready(self) -> bool:
-        return self._has_caught_up and not self.team.is_dead
+        return self._has_caught_up and not self.group.is_dead
 
     async def ready(self) -> TrainerGroup:
-        """A live team that holds the current version."""
+        """A live group that holds the current version."""
         while not self.is_ready:
-            self._is_mended.clear()
-            await self._is_mended.wait()
-        return self.team
-
-    async def call(self, method: str, *args: Any) -> list[Any]:
-        """Every rank's answer."""
-        return await self._insist(lambda team: team.call(method, *args))
+            self._became_ready.clear()
+            await self._became_ready.wait()
+        return self.group
 
     async def logprobs(self, trace: Trace, temperature: float) -> list[float]:
-        return list((await self.call("logprobs", trace, temperature))[0])
+        by_rank = await self._retry(lambda group: group.call(TrainerApi.logprobs, trace, temperature))
+        return by_rank[0]
+
+    async def write_snapshot(self, snapshot: Snapshot) -> None:
+        for error in await self._retry(lambda group: group.call(TrainerApi.write_snapshot, snapshot)):
+            if error:
+                raise error
 
     async def step(self, record: StepRecord, episodes: Sequence[Episode]) -> StepResult:
-        result = await self._insist(lambda team: team.step(record, [episode.traces for episode in episodes]))
+        traces = [episode.traces for episode in episodes]
+        result = await self._retry(lambda group: group.step(record, traces))
         if not result.weights_are_finite:
             # An update can't be undone, so the log is made to say that it never happened.
             self._run_store.steps.record(replace(record, updates=[], probe=None))
@@ -82,32 +74,43 @@ class TrainerSupervisor:
 
     async def rebuild(self, version: int) -> None:
         """Become a version that is in the log."""
-        team = await self.ready()
-        self._version, self._is_dismissed = version, True
-        team.give_up(WorkerDied("The trainer was shut down."))
+        group = await self.ready()
+        self._version = version
+        group.fail(PlannedRestart("The trainer was shut down."))
         await self.ready()
 
-    async def _insist(self, ask: Callable[[TrainerGroup], Awaitable[Answer]]) -> Answer:
+    async def _retry(self, call: Callable[[TrainerGroup], Awaitable[Result]]) -> Result:
         while True:
-            team = await self.ready()
+            group = await self.ready()
             with suppress(WorkerDied):
-                return await ask(team)
+                return await call(group)
+
+    async def _serve_until_death(self) -> None:
+        with suppress(WorkerDied):  # the group's death names the rank that was lost first
+            await self._catch_up()
+            self._has_caught_up = True
+            self._became_ready.set()
+        raise await asyncio.shield(self.group.death)
+
+    async def _restart(self) -> None:
+        self._has_caught_up = False
+        self.group = await self._replace_group(self.group)
+        self._restarts.report_started(self.group.ranks)
 
     async def _catch_up(self) -> None:
-        """Nothing is published or counted."""
+        """Restore a checkpoint, and redo the steps after it. Nothing is published or counted."""
         run_store = self._run_store
-        await self.team.report()
+        await self.group.ping()
         async with run_store.trace_back(self._version) as lineage:
             if lineage.checkpoint is not None:
-                await self.team.call("restore", lineage.checkpoint)
+                await self.group.call(TrainerApi.restore, lineage.checkpoint)
             elif not self._starts_at_zero:
                 raise RunError("No whole checkpoint is left. A resume trains again from the first step.")
         for step in lineage.steps:
             record = run_store.steps.find(step)
             assert record is not None
-            await self.team.step(record, [each.traces for each in run_store.ledger.episodes(record.episodes)])
+            episodes = run_store.ledger.episodes(record.episodes)
+            await self.group.step(record, [episode.traces for episode in episodes])
         if lineage.steps:
-            first, last = lineage.steps[0], lineage.steps[-1]
-            run_store.journal.event(
-                "replayed", f"The trainer has redone steps {first} to {last} from the log."
-            )
+            message = f"The trainer has redone steps {lineage.steps[0]} to {lineage.steps[-1]} from the log."
+            run_store.journal.event("replayed", message)

@@ -28,7 +28,8 @@ from freewheel.store.checkpoints import keep_checkpoint
 from freewheel.store.files import atomic_folder, write_json
 from freewheel.store.folder import RunFolder
 from freewheel.store.timeline import trace_events
-from freewheel.workers.startup import hire
+from freewheel.workers.api import ModelToolsApi
+from freewheel.workers.startup import open_workers
 
 
 def export_policy(
@@ -62,8 +63,8 @@ def export_policy(
 
 
 async def _merge(recipe: Recipe, checkpoint: Path, destination: Path) -> None:
-    async with hire(recipe.model_copy(update={"cluster": ClusterSettings()})) as manager:
-        await manager.errand("merge", checkpoint.absolute(), destination)
+    async with open_workers(recipe.model_copy(update={"cluster": ClusterSettings()})) as manager:
+        await manager.call_model_tools(ModelToolsApi.merge, checkpoint.absolute(), destination)
 
 
 def _copy_adapters(checkpoint: Path, base: Path, destination: Path) -> None:

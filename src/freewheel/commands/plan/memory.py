@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from freewheel.config.recipe import Recipe
-from freewheel.config.sections.algorithm import AlgorithmSettings
-from freewheel.config.sections.model import LoraSettings
 from freewheel.errors import InputError
+from freewheel.workers.trainer_memory import resting_bytes
 
 GB = 2**30
 HEAD_BYTES = 3 * 4 * 2**28
@@ -76,15 +75,6 @@ class Memory:
     """With room for one longest episode, which is the least that it can run with."""
     colocated: float
     """A trainer's device while it generates."""
-
-
-def resting_bytes(algorithm: AlgorithmSettings | None, lora: LoraSettings | None) -> int:
-    """The bytes for each parameter between steps. Adapters are too small to count."""
-    if algorithm is None:
-        return 12
-    reference = 2 * (algorithm.kl_weight > 0 and (algorithm.reference is not None or not lora))
-    # The weights and Adam's two averages, and the moving average.
-    return reference + (2 if lora else 12 + 4 * (algorithm.objective == "ewma"))
 
 
 def estimate(recipe: Recipe, size: ModelSize, ranks: int) -> Memory:

@@ -26,7 +26,7 @@ class Experts:
     routed_layers: list[int]
 
     @classmethod
-    def of(cls, config: dict[str, Any]) -> "Experts | None":
+    def from_config(cls, config: dict[str, Any]) -> "Experts | None":
         count = next(
             filter(None, map(config.get, ("num_experts", "num_local_experts", "n_routed_experts"))), 0
         )
@@ -52,12 +52,12 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Needs:
+class ServerRequirements:
     """What a run wants of a server."""
 
     settings: InferenceSettings
     model: Path
-    longest: int
+    max_episode_tokens: int
     dtype: str = "float32"
     on_cpu: bool = True
     memory_share: float = 1.0
@@ -76,8 +76,8 @@ class Needs:
 class ServerApi(ABC):
     title: str
 
-    def __init__(self, connections: Connections, needs: Needs) -> None:
-        self.http, self.needs = connections, needs
+    def __init__(self, connections: Connections, requirements: ServerRequirements) -> None:
+        self.http, self.requirements = connections, requirements
         self.adapter: str | None = None
         """The LoRA adapter that requests name."""
         self.ranks = 1
@@ -86,7 +86,7 @@ class ServerApi(ABC):
 
     @abstractmethod
     def arguments(self, host: str, port: int) -> list[str]:
-        """For its program, to serve as `needs` says."""
+        """For its program, to serve as `requirements` says."""
 
     @abstractmethod
     def environment(self) -> dict[str, str]: ...

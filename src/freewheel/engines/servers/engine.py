@@ -26,14 +26,18 @@ class ServerEngine:
         self._open: dict[str, asyncio.Future[object]] = {}
         self.changing = asyncio.Lock()
         """Held while it syncs, falls asleep or wakes. Requests that come meanwhile wait."""
-        self.changes = 0
+        self.change_count = 0
         self._is_asleep = False
         self._crowd_seconds, self._crowd_at = 0.0, time.monotonic()
-        self.pace = CostModel()
+        self.cost_model = CostModel()
 
     @property
     def is_generating(self) -> bool:
         return bool(self._open)
+
+    @property
+    def is_changing(self) -> bool:
+        return self.changing.locked()
 
     async def start(self) -> None:
         await self._api.begin()
@@ -54,7 +58,7 @@ class ServerEngine:
             raise RunError("It left out the routes or the supports of the tokens that it sampled.")
         completion.versions = [version] * (count := len(completion.tokens))
         seconds = time.monotonic() - started
-        self.pace.add(count, count * (self._crowd() - crowd) / seconds, 0, seconds)
+        self.cost_model.add(count, count * (self._crowd() - crowd) / seconds, 0, seconds)
         return completion
 
     async def score(self, tokens: Sequence[int], count: int, temperature: float) -> list[float]:
@@ -69,7 +73,7 @@ class ServerEngine:
         first, *rest = range(len(tokens) - count, len(tokens))
         return [await logprob(first), *await asyncio.gather(*map(logprob, rest))]  # the first fills the cache
 
-    async def join(self, broadcast_init: BroadcastInit) -> None:
+    async def join_broadcast(self, broadcast_init: BroadcastInit) -> None:
         async with self.changing:
             await self._api.join(broadcast_init)
             self._broadcast_init = broadcast_init
@@ -98,7 +102,7 @@ class ServerEngine:
 
     async def _take_weights(self, snapshot: Snapshot) -> None:
         api = self._api
-        if api.needs.lora:
+        if api.requirements.lora:
             # The cache is kept by the adapter's name, so a new name needs no pause.
             old, api.adapter = api.adapter, f"freewheel-{os.urandom(6).hex()}"
             if old:
@@ -131,23 +135,23 @@ class ServerEngine:
 
     async def _drain(self) -> None:
         """A pause would not do: a request still on its way would wait, and then run on the new weights."""
-        self.changes += 1
+        self.change_count += 1
         while self._open:
             answers = list(self._open.values())
             await self._api.abort_all()
             await asyncio.wait(answers, timeout=ABORT_AGAIN_SECONDS)
 
     def _is_whole(self, request: Request, completion: Completion) -> bool:
-        needs, count = self._api.needs, len(completion.tokens)
-        if count and needs.experts and request.routes_from is not None:
+        requirements, count = self._api.requirements, len(completion.tokens)
+        if count and requirements.experts and request.routes_from is not None:
             positions = len(request.prompt) + count - 1 - request.routes_from
-            if len(completion.routes) != positions * needs.experts.row_bytes:
+            if len(completion.routes) != positions * requirements.experts.row_bytes:
                 return False
-        return not (needs.supports and request.top_k) or len(completion.supports) == count
+        return not (requirements.supports and request.top_k) or len(completion.supports) == count
 
     def _crowd(self) -> float:
         """The number of running requests, summed over time."""
         before, self._crowd_at = self._crowd_at, time.monotonic()
-        running = min(len(self._open), self._api.needs.settings.max_running)
+        running = min(len(self._open), self._api.requirements.settings.max_running)
         self._crowd_seconds += running * (self._crowd_at - before)
         return self._crowd_seconds

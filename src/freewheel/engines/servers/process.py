@@ -20,7 +20,7 @@ class ServerProcess:
     def __init__(
         self, api: ServerApi, port: int, gpus: tuple[int, ...], threads: int, log: Path, section: str
     ) -> None:
-        settings, self._log = api.needs.settings, log
+        settings, self._log = api.requirements.settings, log
         command = [settings.program or settings.kind, *api.arguments(LOOPBACK, port), *settings.flags]
         environment = os.environ | api.environment() | NO_TELEMETRY | {"OMP_NUM_THREADS": str(threads)}
         environment.pop("GLIBC_TUNABLES", None)  # those suit the trainer
@@ -55,7 +55,7 @@ class ServerProcess:
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         with self._log.open("rb") as file:
             file.seek(max(0, self._log.stat().st_size - TAIL_BYTES))
             lines = file.read().decode(errors="replace").splitlines()[1:]

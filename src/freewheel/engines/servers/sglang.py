@@ -22,37 +22,37 @@ class Sglang(ServerApi):
     _group: str | None = None
 
     def arguments(self, host: str, port: int) -> list[str]:
-        needs, settings = self.needs, self.needs.settings
+        requirements, settings = self.requirements, self.requirements.settings
         values: dict[str, object] = {
-            "--model-path": needs.model,
+            "--model-path": requirements.model,
             "--host": host,
             "--port": port,
-            "--dtype": needs.dtype,
-            "--random-seed": needs.seed % 2**31,
-            "--context-length": needs.longest + MARGIN,
+            "--dtype": requirements.dtype,
+            "--random-seed": requirements.seed % 2**31,
+            "--context-length": requirements.max_episode_tokens + MARGIN,
             "--max-running-requests": settings.max_running,
             "--chunked-prefill-size": settings.prefill_tokens,
             "--tp-size": settings.tensor_parallel,
             # A share of the memory that is free as it starts, not of the device.
             "--mem-fraction-static": round(
-                min(0.9, needs.memory_share / max(0.01, 1 - needs.neighbours_share)), 3
+                min(0.9, requirements.memory_share / max(0.01, 1 - requirements.neighbours_share)), 3
             ),
             "--sampling-defaults": "openai",
             "--log-level": "warning",
         }
-        if needs.on_cpu:
+        if requirements.on_cpu:
             values["--device"] = "cpu"
-        if needs.lora:
-            values |= {"--max-lora-rank": needs.lora.rank, "--lora-target-modules": "all"}
+        if requirements.lora:
+            values |= {"--max-lora-rank": requirements.lora.rank, "--lora-target-modules": "all"}
         switches = {
             "--enable-priority-scheduling": True,
             "--schedule-low-priority-values-first": True,
             "--disable-decode-cuda-graph": not settings.cuda_graphs,
             "--disable-prefill-cuda-graph": not settings.cuda_graphs,
-            "--enable-lora": needs.lora,
-            "--enable-return-routed-experts": needs.experts,
-            "--enable-memory-saver": needs.sleeps,
-            "--enable-weights-cpu-backup": needs.sleeps,
+            "--enable-lora": requirements.lora,
+            "--enable-return-routed-experts": requirements.experts,
+            "--enable-memory-saver": requirements.sleeps,
+            "--enable-weights-cpu-backup": requirements.sleeps,
         }
         return [
             "serve",
@@ -67,21 +67,24 @@ class Sglang(ServerApi):
         }
 
     async def missing_flags(self) -> list[str]:
-        info, needs = await self.http.get("/server_info"), self.needs
+        info, requirements = await self.http.get("/server_info"), self.requirements
         self.ranks = info["tp_size"]
         self._takes_priorities = (
             info["enable_priority_scheduling"] and info["schedule_low_priority_values_first"]
         )
         wanted = {
-            f"--context-length {needs.longest + MARGIN}": info["max_req_input_len"] < needs.longest - 1,
-            "--dp-size 1": needs.broadcast and info["dp_size"] > 1,
-            "--enable-return-routed-experts": needs.experts and not info["enable_return_routed_experts"],
-            "--enable-memory-saver": needs.sleeps and not info["enable_memory_saver"],
+            f"--context-length {requirements.max_episode_tokens + MARGIN}": info["max_req_input_len"]
+            < requirements.max_episode_tokens - 1,
+            "--dp-size 1": requirements.broadcast and info["dp_size"] > 1,
+            "--enable-return-routed-experts": requirements.experts
+            and not info["enable_return_routed_experts"],
+            "--enable-memory-saver": requirements.sleeps and not info["enable_memory_saver"],
         }
-        if needs.lora:
+        if requirements.lora:
             wanted |= {
                 "--enable-lora": not info["enable_lora"],
-                f"--max-lora-rank {needs.lora.rank}": (info["max_lora_rank"] or 0) < needs.lora.rank,
+                f"--max-lora-rank {requirements.lora.rank}": (info["max_lora_rank"] or 0)
+                < requirements.lora.rank,
             }
         return [*filter(wanted.get, wanted)]
 
@@ -90,7 +93,7 @@ class Sglang(ServerApi):
         return time.monotonic()
 
     async def sample(self, id: str, request: Request) -> tuple[Completion, set[str]]:
-        experts = self.needs.experts if request.routes_from is not None else None
+        experts = self.requirements.experts if request.routes_from is not None else None
         parameters = {
             "max_new_tokens": request.max_tokens,
             "temperature": request.temperature,
@@ -101,7 +104,7 @@ class Sglang(ServerApi):
         options: dict[str, Any] = {}
         if experts:
             options |= {"return_routed_experts": True, "routed_experts_start_len": request.routes_from}
-        if cuts := self.needs.supports and request.top_k is not None:
+        if cuts := self.requirements.supports and request.top_k is not None:
             options |= {"return_sampling_mask": True}
         meta = await self._generate(id, request.prompt, parameters, request.priority, options)
         completion = Completion(finish=meta["finish_reason"]["type"])
@@ -134,7 +137,7 @@ class Sglang(ServerApi):
 
     async def pause(self) -> None:
         await self.http.post("/pause_generation", {"mode": "abort"})
-        await self.http.post("/flush_cache", timeout=self.needs.settings.timeout)
+        await self.http.post("/flush_cache", timeout=self.requirements.settings.timeout)
 
     async def resume(self) -> None:
         await self.http.post("/continue_generation", {})

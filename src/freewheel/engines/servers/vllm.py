@@ -32,46 +32,48 @@ class Vllm(ServerApi):
     _is_untied = False
 
     def arguments(self, host: str, port: int) -> list[str]:
-        needs, settings = self.needs, self.needs.settings
+        requirements, settings = self.requirements, self.requirements.settings
         values: dict[str, object] = {
             "--host": host,
             "--port": port,
-            "--dtype": needs.dtype,
-            "--seed": needs.seed % 2**31,
-            "--max-model-len": needs.longest,
+            "--dtype": requirements.dtype,
+            "--seed": requirements.seed % 2**31,
+            "--max-model-len": requirements.max_episode_tokens,
             "--max-num-seqs": settings.max_running,
             "--max-num-batched-tokens": max(settings.prefill_tokens, settings.max_running),
             "--tensor-parallel-size": settings.tensor_parallel,
-            "--gpu-memory-utilization": needs.memory_share,
+            "--gpu-memory-utilization": requirements.memory_share,
             "--generation-config": "vllm",
             "--logprobs-mode": "processed_logprobs",
             "--scheduling-policy": "priority",
         }
-        if settings.cache_gb or needs.on_cpu:
+        if settings.cache_gb or requirements.on_cpu:
             values["--kv-cache-memory-bytes"] = int((settings.cache_gb or 2.0) * 2**30)
-        if needs.lora:
-            values["--max-lora-rank"] = next((each for each in LORA_RANKS if each >= needs.lora.rank), 512)
-        if needs.broadcast:
+        if requirements.lora:
+            values["--max-lora-rank"] = next(
+                (each for each in LORA_RANKS if each >= requirements.lora.rank), 512
+            )
+        if requirements.broadcast:
             values["--weight-transfer-config"] = '{"backend": "nccl"}'
-        if needs.on_cpu and needs.is_tied and not needs.lora:
+        if requirements.on_cpu and requirements.is_tied and not requirements.lora:
             values |= UNTIE
         switches = {
             "--enable-scale-out": True,
             "--enable-prompt-tokens-details": True,
             "--disable-uvicorn-access-log": True,
-            "--enforce-eager": needs.on_cpu or not settings.cuda_graphs,
-            "--enable-lora": needs.lora,
-            "--enable-return-routed-experts": needs.experts,
-            "--return-sampling-mask": needs.supports,
-            "--enable-sleep-mode": needs.sleeps and not needs.on_cpu,
+            "--enforce-eager": requirements.on_cpu or not settings.cuda_graphs,
+            "--enable-lora": requirements.lora,
+            "--enable-return-routed-experts": requirements.experts,
+            "--return-sampling-mask": requirements.supports,
+            "--enable-sleep-mode": requirements.sleeps and not requirements.on_cpu,
         }
         flags = [str(word) for pair in values.items() for word in pair]
-        return ["serve", str(needs.model), *flags, *filter(switches.get, switches)]
+        return ["serve", str(requirements.model), *flags, *filter(switches.get, switches)]
 
     def environment(self) -> dict[str, str]:
         return {
             "VLLM_SERVER_DEV_MODE": "1",
-            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if self.needs.lora else "0",
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if self.requirements.lora else "0",
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -80,29 +82,35 @@ class Vllm(ServerApi):
     async def missing_flags(self) -> list[str]:
         if not await self._has_route("/is_paused"):
             return [DEV_MODE]
-        info, needs = await self.http.get("/server_info", config_format="json"), self.needs
+        info, requirements = await self.http.get("/server_info", config_format="json"), self.requirements
         config = info["vllm_config"]
         model, lora = config["model_config"], config["lora_config"]
         self.ranks = (await self.http.get("/get_world_size"))["world_size"]
         self._takes_priorities = config["scheduler_config"]["policy"] == "priority"
-        self._is_untied = needs.is_tied and (model["hf_overrides"] or {}).get("tie_word_embeddings") is False
-        keeps_old_head = needs.is_tied and config["device_config"]["device"] == "cpu" and not needs.lora
+        self._is_untied = (
+            requirements.is_tied and (model["hf_overrides"] or {}).get("tie_word_embeddings") is False
+        )
+        keeps_old_head = (
+            requirements.is_tied and config["device_config"]["device"] == "cpu" and not requirements.lora
+        )
         wanted = {
             shlex.join(word for pair in UNTIE.items() for word in pair): keeps_old_head
             and not self._is_untied,
             "--enable-scale-out": not await self._has_route(GENERATE),
             "--logprobs-mode processed_logprobs": model["logprobs_mode"] != "processed_logprobs",
-            f"--max-model-len {needs.longest}": model["max_model_len"] < needs.longest,
-            "--return-sampling-mask": needs.supports and not model["return_sampling_mask"],
-            "--enable-return-routed-experts": needs.experts
+            f"--max-model-len {requirements.max_episode_tokens}": model["max_model_len"]
+            < requirements.max_episode_tokens,
+            "--return-sampling-mask": requirements.supports and not model["return_sampling_mask"],
+            "--enable-return-routed-experts": requirements.experts
             and not config["aux_output_config"]["enable_return_routed_experts"],
-            """--weight-transfer-config '{"backend": "nccl"}'""": needs.broadcast
+            """--weight-transfer-config '{"backend": "nccl"}'""": requirements.broadcast
             and (config["weight_transfer_config"] or {}).get("backend") != "nccl",
         }
-        if needs.lora:
+        if requirements.lora:
             wanted |= {
                 "--enable-lora": not lora,
-                f"--max-lora-rank {needs.lora.rank}": lora and lora["max_lora_rank"] < needs.lora.rank,
+                f"--max-lora-rank {requirements.lora.rank}": lora
+                and lora["max_lora_rank"] < requirements.lora.rank,
                 "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment": not await self._has_route(
                     "/v1/load_lora_adapter"
                 ),
@@ -111,7 +119,7 @@ class Vllm(ServerApi):
 
     async def begin(self) -> None:
         if self._is_untied:
-            await self.load_folder(str(self.needs.model))
+            await self.load_folder(str(self.requirements.model))
         await self.resume()
 
     async def progress(self) -> object:
@@ -119,7 +127,7 @@ class Vllm(ServerApi):
         return TOKEN_COUNTERS.findall(await self.http.get("/metrics"))
 
     async def sample(self, id: str, request: Request) -> tuple[Completion, set[str]]:
-        experts = self.needs.experts if request.routes_from is not None else None
+        experts = self.requirements.experts if request.routes_from is not None else None
         parameters = {
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,

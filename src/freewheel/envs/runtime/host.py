@@ -14,6 +14,7 @@ from freewheel.envs.runtime.instance import EnvInstance
 from freewheel.envs.runtime.pool import ISOLATING_SUSPICION, SETUP, WorkerLost, WorkerPool
 from freewheel.envs.runtime.prepared import PreparedEnv, prepare
 from freewheel.envs.runtime.protocol import EnvResult, Link, Params, Request, Value
+from freewheel.envs.runtime.service import EnvApi
 from freewheel.envs.runtime.session import Session
 from freewheel.envs.runtime.throttle import Throttle
 from freewheel.envs.source_files import find_sources
@@ -67,7 +68,7 @@ class EnvHost:
         ):
             self.pool = pool
             pool.on_lost = lambda cause: self.on_worker_lost(cause)
-            self.tools |= await pool.ask_first("mcp_tools")
+            self.tools |= await pool.ask_first(EnvApi.mcp_tools)
             yield self
 
     async def stacks(self) -> dict[str, str]:

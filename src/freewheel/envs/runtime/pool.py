@@ -6,18 +6,18 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Concatenate
 
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.protocol import EnvResult, Params, Request, Value
-from freewheel.envs.runtime.service import ENTERED, LEFT
+from freewheel.envs.runtime.service import ENV_SERVICE, EnvApi
 from freewheel.errors import InputError, RunError
 from freewheel.runtime.protocol import Runtime, Setup
-from freewheel.runtime.worker import Worker, WorkerDied
+from freewheel.runtime.service import Callback, Method
+from freewheel.runtime.worker import Client, Worker, WorkerDied
 
-SERVICE = "freewheel.envs.runtime.service"
-SETUP = Setup([SERVICE], server="freewheel.runtime.async_serving:AsyncServer")
+SETUP = Setup([ENV_SERVICE.module])
 # How long a call gets to stop, and how much longer than a time-out a worker gets to answer.
 STOP_SECONDS, REPLY_SECONDS = 0.25, 3.0
 LEAVE_SECONDS = 10.0
@@ -65,14 +65,14 @@ class _Member:
         self.is_retired = True
         self._over.set()
 
-    async def _start(self) -> Worker:
+    async def _start(self) -> Client[EnvApi]:
         name = f"worker of {self._settings.name}"
-        worker = await self._runtime.start(
-            name, f"{SERVICE}:EnvService", self._settings, sys.path, self._sources
+        service = ENV_SERVICE(
+            self._settings, sys.path, self._sources, Callback(self._on_busy), Callback(self._on_stuck)
         )
-        worker.on_notice = self._note
+        worker = await self._runtime.start(name, service)
         worker.death.add_done_callback(lambda _: self.end())
-        self._ready = worker.report()
+        self._ready = worker.ping()
         self._ready.add_done_callback(self._note_ready)
         return worker
 
@@ -88,25 +88,26 @@ class _Member:
         self.is_dismissed = not worker.death.done()
         if self.is_dismissed and self.is_ready and not self.episodes:
             with suppress(TimeoutError, WorkerDied):
-                await asyncio.wait_for(worker.call("leave"), LEAVE_SECONDS)
+                await asyncio.wait_for(worker.call(EnvApi.leave), LEAVE_SECONDS)
         await self._runtime.stop(worker)
 
     async def _watch(self, worker: Worker, setup_seconds: float) -> None:
         if (await asyncio.wait([self._ready], timeout=setup_seconds))[1]:
-            worker.give_up(WorkerDied(f"Its `setup` took over {setup_seconds:.0f} s."))
-        await worker.fall_silent(self._settings.tool_timeout + REPLY_SECONDS)
-        worker.give_up(WorkerBlocked(f"The {worker.name} {BLOCKED}"))
+            worker.fail(WorkerDied(f"Its `setup` took over {setup_seconds:.0f} s."))
+        await worker.wait_for_silence(self._settings.tool_timeout + REPLY_SECONDS)
+        worker.fail(WorkerBlocked(f"The {worker.name} {BLOCKED}"))
 
     def _note_ready(self, report: asyncio.Future[None]) -> None:
         self.is_ready = report.exception() is None
 
-    def _note(self, notice: tuple[int, int]) -> None:
-        kind, episode = notice
-        if kind == ENTERED:
+    def _on_busy(self, episode: int, is_busy: bool) -> None:
+        if is_busy:
             self.executing[episode] = None
-        elif kind == LEFT:
+        else:
             self.executing.pop(episode, None)
-        elif not self.is_retired:
+
+    def _on_stuck(self, episode: int) -> None:
+        if not self.is_retired:
             # Only the end of the process ends a stuck call. Its neighbours get a while to finish.
             self.is_retired = True
             if not self._settings.agent:  # whose episodes are each one call, with `episode_timeout`
@@ -131,7 +132,7 @@ class WorkerPool:
         started = time.monotonic()
         try:
             for member in self._staff():
-                await (await asyncio.shield(member.worker)).report()
+                await (await asyncio.shield(member.worker)).ping()
         except BaseException as error:
             await self.__aexit__()
             if isinstance(error, WorkerDied):
@@ -161,9 +162,9 @@ class WorkerPool:
     async def resource_usage(self) -> dict[str, int]:
         """Of the first worker, once its episodes have closed."""
         await asyncio.gather(*self.closing, return_exceptions=True)
-        return dict(await self.ask_first("vitals"))
+        return dict(await self.ask_first(EnvApi.vitals))
 
-    async def ask_first(self, method: str) -> Any:
+    async def ask_first(self, method: Method[EnvApi, [], Value]) -> Value:
         return await (await asyncio.shield(self._staff()[0].worker)).call(method)
 
     def _staff(self) -> list[_Member]:
@@ -195,7 +196,8 @@ class WorkerLink:
         self, method: Request[Params, Value], /, *args: Params.args, **kwargs: Params.kwargs
     ) -> EnvResult[Value]:
         self._doing = f"the tool {args[0]}" if method.__name__ == "call_tool" else method.__name__
-        answer: EnvResult[Value] = await self._call("request", method.__name__, args, kwargs)
+        answer = await self._call(EnvApi.request, method.__name__, args, kwargs)
+        assert answer is not None  # only a cancelled request has none, and nobody awaits that
         return answer
 
     async def interrupt(self) -> bool:
@@ -203,7 +205,7 @@ class WorkerLink:
         # A call that never began, or that another's blocking held up, did not time out by its own fault.
         suspects, is_blocked = list(member.executing), member.worker.result().silence > BLOCKED_SECONDS
         was_held_up = self._id not in (suspects[-1:] if is_blocked else suspects)
-        stopped: bool = await self._call("interrupt", STOP_SECONDS)
+        stopped: bool = await self._call(EnvApi.interrupt, STOP_SECONDS)
         if was_held_up and not self._isolated:
             raise WorkerLost(1)
         return stopped
@@ -220,7 +222,7 @@ class WorkerLink:
     async def _close(self, seconds: float) -> EnvResult[None]:
         self._doing = "close"
         try:
-            answer: EnvResult[None] = await self._call("close", seconds)
+            answer: EnvResult[None] = await self._call(EnvApi.close, seconds)
         except WorkerLost:
             return EnvResult()
         except EnvFault as fault:
@@ -229,11 +231,17 @@ class WorkerLink:
             self._member.release(self._id)
         return answer
 
-    async def _call(self, method: str, *args: Any) -> Any:
+    async def _call(
+        self,
+        method: Method[EnvApi, Concatenate[int, Params], Value],
+        /,
+        *args: Params.args,
+        **kwargs: Params.kwargs,
+    ) -> Value:
         member = self._member
         try:
             worker = member.worker.result() if member.is_ready else await asyncio.shield(member.worker)
-            return await worker.call(method, self._id, *args)
+            return await worker.call(method, self._id, *args, **kwargs)
         except (InputError, RunError) as error:
             raise self._blame(error) from None
 

@@ -4,9 +4,8 @@ import asyncio
 import gc
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 
@@ -18,31 +17,65 @@ from freewheel.envs.runtime.prepared import prepare
 from freewheel.envs.runtime.protocol import EnvResult
 from freewheel.envs.source_files import pin_sources
 from freewheel.envs.tools import Tool
-
-ENTERED, LEFT, STUCK = range(3)
-"""Notices about an episode: its code began to run, returned, or would not stop."""
+from freewheel.runtime.service import Callback, Service, ServiceType
 
 
-class EnvService:
-    def __init__(self, notify: Callable[[tuple[int, int]], None]) -> None:
-        self._notify = notify
+class EnvApi(Protocol):
+    """The calls to an environment's worker. They run side by side."""
+
+    async def request(
+        self, episode: int, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> EnvResult[Any] | None: ...
+
+    async def interrupt(self, episode: int, seconds: float) -> bool: ...
+
+    async def close(self, episode: int, seconds: float) -> EnvResult[None]: ...
+
+    async def mcp_tools(self) -> dict[str, Tool]: ...
+
+    async def vitals(self) -> dict[str, int]: ...
+
+    async def leave(self) -> None: ...
+
+
+ENV_SERVICE: ServiceType[
+    [PlaySettings, list[str], dict[str, bytes], Callback[[int, bool]], Callback[[int]]], EnvApi
+] = ServiceType("freewheel.envs.runtime.service:EnvService")
+
+
+@ENV_SERVICE.implementation
+class EnvService(Service, EnvApi):
+    runs_user_code = True
+
+    def __init__(
+        self,
+        settings: PlaySettings,
+        import_path: list[str],
+        sources: dict[str, bytes],
+        on_busy: Callback[[int, bool]],
+        on_stuck: Callback[[int]],
+    ) -> None:
+        """`on_busy` hears when an episode's code begins and returns, and `on_stuck` when it won't stop."""
+        pin_sources(sources)
+        sys.path += [entry for entry in import_path if entry not in sys.path]
+        sys.stdout = sys.stderr  # the command's own output may be JSON
+        self._settings = settings
+        self._on_busy = on_busy
+        self._on_stuck = on_stuck
         self._instances: dict[int, EnvInstance] = {}
         self._requests: dict[int, asyncio.Task[Any]] = {}
         self._cleanup = AsyncExitStack()
 
-    async def start(self, settings: PlaySettings, import_path: list[str], sources: dict[str, bytes]) -> None:
-        pin_sources(sources)
-        sys.path += [entry for entry in import_path if entry not in sys.path]
-        sys.stdout = sys.stderr  # the command's own output may be JSON
-        env = load_env(settings)
-        self._prepared = await self._cleanup.enter_async_context(prepare(env, settings))
+    async def start(self) -> None:
+        env = load_env(self._settings)
+        self._prepared = await self._cleanup.enter_async_context(prepare(env, self._settings))
 
     async def request(
         self, episode: int, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> EnvResult[Any] | None:
         if episode not in self._instances:
             self._instances[episode] = make_instance(
-                self._prepared, lambda busy: self._notify((ENTERED if busy else LEFT, episode))
+                self._prepared, lambda busy: self._on_busy(episode, busy)
             )
         task = asyncio.current_task()
         assert task is not None
@@ -65,7 +98,7 @@ class EnvService:
             not instance or await instance.caller.wait_until_idle(seconds)
         )
         if not stopped:
-            self._notify((STUCK, episode))
+            self._on_stuck(episode)
         return stopped
 
     async def close(self, episode: int, seconds: float) -> EnvResult[None]:
@@ -75,7 +108,7 @@ class EnvService:
             return EnvResult()
         answer = await instance.close()
         if instance.caller.is_busy or instance.is_stuck:
-            self._notify((STUCK, episode))
+            self._on_stuck(episode)
         return answer
 
     async def mcp_tools(self) -> dict[str, Tool]:

@@ -1,1 +1,4 @@
-"""What runs inside workers."""
+"""What runs inside workers. Each module implements one protocol of `freewheel.workers.api`.
+
+The controller imports none of them, since all but `server.py` need torch.
+"""

@@ -1,4 +1,4 @@
-"""The worker that stands beside a vLLM or SGLang server, and looks to the controller like any engine.
+"""What the worker in front of a vLLM or SGLang server hosts.
 
 It launches or attaches to the server, speaks HTTP with it, and dies when the server does. So supervision and
 placement need know nothing about servers, and a launched one never has to listen beyond loopback.
@@ -7,17 +7,15 @@ placement need know nothing about servers, and a launched one never has to liste
 import asyncio
 import os
 import resource
-import threading
 import time
-from collections.abc import Coroutine, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeVar
 
 from freewheel.cache import cache_root
 from freewheel.engines.protocol import Completion, Request
-from freewheel.engines.servers.api import Experts, Needs
+from freewheel.engines.servers.api import Experts, ServerRequirements
 from freewheel.engines.servers.engine import ServerEngine
 from freewheel.engines.servers.http import Connections, ServerError
 from freewheel.engines.servers.process import ServerProcess
@@ -27,54 +25,48 @@ from freewheel.errors import InputError, RunError
 from freewheel.model.folder import read_config, refuse_adapters
 from freewheel.network import LOOPBACK, free_port, use_interface_toward
 from freewheel.records import BroadcastInit, Snapshot
-from freewheel.runtime.serving import Service
+from freewheel.runtime.concurrency import run_concurrently
+from freewheel.runtime.service import Service
 from freewheel.runtime.spans import SpanRecorder
+from freewheel.workers.api import SERVER_ENGINE, ServerEngineApi
 from freewheel.workers.placement import WorkerPlacement
 from freewheel.workers.specs import EngineSpec
 
-Answer = TypeVar("Answer")
 APIS = {"vllm": Vllm, "sglang": Sglang}
-TICK_SECONDS, TICKS_TO_A_CHECK = 0.02, 100
+SPAN_SECONDS = 0.02
+PROGRESS_CHECK_SECONDS = 2.0
+STARTUP_CHECK_SECONDS = 0.25
 
 
-class ServerService(Service):
-    def __init__(self, folder: Path, place: WorkerPlacement, job: EngineSpec) -> None:
-        settings, self._section = job.settings, job.section
+@SERVER_ENGINE.implementation
+class ServerService(Service, ServerEngineApi):
+    """Makes a server look to the controller like any other engine."""
+
+    def __init__(self, folder: Path, place: WorkerPlacement, spec: EngineSpec) -> None:
+        settings = spec.settings
+        self._settings = settings
+        self._section = spec.section
         refuse_adapters(folder, APIS[settings.kind].title)
-        needs = Needs(
-            settings=settings,
-            model=folder,
-            longest=job.longest,
-            dtype=place.dtype,
-            on_cpu=place.device == "cpu",
-            memory_share=place.memory_share,
-            neighbours_share=place.neighbours_share,
-            seed=job.seed,
-            lora=job.lora,
-            experts=Experts.of(read_config(folder)) if job.routes else None,
-            is_tied=bool(read_config(folder).get("tie_word_embeddings")),
-            supports=job.supports,
-            broadcast=job.broadcast,
-            sleeps=job.sleeps,
-        )
-        if (key := settings.api_key_env) and place.url and key not in os.environ:
-            raise InputError(f"{job.section}.api_key_env: {key} is not set. Put the server's key in it.")
+        requirements = _requirements(folder, place, spec)
+        key_name = settings.api_key_env
+        if key_name and place.url and key_name not in os.environ:
+            raise InputError(
+                f"{spec.section}.api_key_env: {key_name} is not set. Put the server's key in it."
+            )
         port = free_port(LOOPBACK)
-        connections = Connections(place.url or f"http://{LOOPBACK}:{port}", os.environ.get(key, ""))
-        self._api = APIS[settings.kind](connections, needs)
+        connections = Connections(place.url or f"http://{LOOPBACK}:{port}", os.environ.get(key_name, ""))
+        self._api = APIS[settings.kind](connections, requirements)
         self._process = None
         if not place.url:
-            use_interface_toward(LOOPBACK, also_nccl=not (job.broadcast and job.on_cluster))
+            use_interface_toward(LOOPBACK, also_nccl=not (spec.broadcast and spec.on_cluster))
             log = (
                 cache_root() / "logs" / f"{settings.kind}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
             )
-            self._process = ServerProcess(self._api, port, place.gpus, place.threads, log, job.section)
-        with suppress(ValueError):  # each request is a socket
-            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        self._engine, self._loop = ServerEngine(self._api), asyncio.new_event_loop()
-        self._requests: dict[int, asyncio.Task[Any]] = {}
+            self._process = ServerProcess(self._api, port, place.gpus, place.threads, log, spec.section)
+        _raise_open_file_limit()  # each request is a socket
+        self._engine = ServerEngine(self._api)
+        self._requests: dict[int, asyncio.Task[Completion]] = {}
         self._progress = 0
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     @property
     def progress(self) -> int:
@@ -82,98 +74,104 @@ class ServerService(Service):
 
     @property
     def costs(self) -> dict[str, float]:
-        return self._engine.pace.costs()
+        return self._engine.cost_model.costs()
 
-    def start(self, spans: SpanRecorder) -> Future[None]:
-        self._submit(self._come_up()).result()
-        return self._submit(self._keep_watch(spans))
+    async def start(self) -> None:
+        with self._log_in_errors():
+            missing_flags = await self._wait_for_server()
+            if missing_flags:
+                raise InputError(
+                    f"The {self._api.title} server at {self._api.http.url} can't serve this run. "
+                    f"Start it with {', '.join(missing_flags)}."
+                )
+            await self._engine.start()
+            if self._api.requirements.sleeps:
+                await self._engine.sleep()
 
-    def generate(self, ticket: int, request: Request) -> Future[Completion]:
-        return self._submit(self._generate(ticket, request))
+    async def monitor(self, spans: SpanRecorder) -> None:
+        """Ends only by raising, when the server has gone."""
+        with self._log_in_errors():
+            await run_concurrently(self._record_spans(spans), self._check_progress())
 
-    def score(
-        self, ticket: int, tokens: Sequence[int], count: int, temperature: float
-    ) -> Future[list[float]]:
-        return self._submit(self._engine.score(tokens, count, temperature))
-
-    def cancel(self, ticket: int) -> None:
-        async def cancel() -> None:
-            if ticket in self._requests:
-                self._requests[ticket].cancel()
-
-        self._submit(cancel())
-
-    def load(self, snapshot: Snapshot) -> Future[None]:
-        return self._submit(self._engine.load(snapshot))
-
-    def sleep(self) -> Future[None]:
-        return self._submit(self._engine.sleep())
-
-    def ranks(self) -> int:
-        return self._api.ranks
-
-    def join(self, broadcast_init: BroadcastInit) -> Future[None]:
-        return self._submit(self._engine.join(broadcast_init))
-
-    def use_threads(self, count: int) -> None:
-        """A server keeps those that it started with."""
-
-    def _submit(self, work: Coroutine[Any, Any, Answer]) -> Future[Answer]:
-        async def explained() -> Answer:
-            try:
-                return await work
-            except ServerError as error:
-                raise RunError(
-                    f"{error} {self._process.last_words()}" if self._process else str(error)
-                ) from None
-
-        return asyncio.run_coroutine_threadsafe(explained(), self._loop)
-
-    async def _generate(self, ticket: int, request: Request) -> Completion:
+    async def generate(self, request_id: int, request: Request) -> Completion:
         task = asyncio.current_task()
         assert task is not None
-        self._requests[ticket] = task
+        self._requests[request_id] = task
         try:
-            return await self._engine.generate(request)
+            with self._log_in_errors():
+                return await self._engine.generate(request)
         except asyncio.CancelledError:
             return Completion()
         finally:
-            del self._requests[ticket]
+            del self._requests[request_id]
 
-    async def _come_up(self) -> None:
-        api, settings = self._api, self._api.needs.settings
-        key = "startup_timeout" if self._process else "timeout"
-        try:
-            async with asyncio.timeout(seconds := getattr(settings, key)):
-                while (missing := await self._try_greeting()) is None:
-                    self._check_process()
-                    self._progress += 1
-                    await asyncio.sleep(0.25)
-        except TimeoutError:
-            raise ServerError(
-                f"No {api.title} server answered at {api.http.url} within {seconds:g} s "
-                f"({self._section}.{key})."
-            ) from None
-        if missing:
-            raise InputError(
-                f"The {api.title} server at {api.http.url} can't serve this run. "
-                f"Start it with {', '.join(missing)}."
-            )
-        await self._engine.start()
-        if api.needs.sleeps:
+    async def score(
+        self, request_id: int, tokens: Sequence[int], count: int, temperature: float
+    ) -> list[float]:
+        with self._log_in_errors():
+            return await self._engine.score(tokens, count, temperature)
+
+    async def cancel(self, request_id: int) -> None:
+        if request_id in self._requests:
+            self._requests[request_id].cancel()
+
+    async def load(self, snapshot: Snapshot) -> None:
+        with self._log_in_errors():
+            await self._engine.load(snapshot)
+
+    async def sleep(self) -> None:
+        with self._log_in_errors():
             await self._engine.sleep()
 
-    async def _try_greeting(self) -> list[str] | None:
-        """None while it is not up."""
+    async def broadcast_ranks(self) -> int:
+        return self._api.ranks
+
+    async def join_broadcast(self, broadcast_init: BroadcastInit) -> None:
+        with self._log_in_errors():
+            await self._engine.join_broadcast(broadcast_init)
+
+    async def set_threads(self, count: int) -> None:
+        """A server keeps those that it started with."""
+
+    @contextmanager
+    def _log_in_errors(self) -> Iterator[None]:
+        """Adds the end of a launched server's log to any error from it."""
+        try:
+            yield
+        except ServerError as error:
+            message = f"{error} {self._process.log_tail()}" if self._process else str(error)
+            raise RunError(message) from None
+
+    async def _wait_for_server(self) -> list[str]:
+        """Returns the flags that it lacks."""
+        key = "startup_timeout" if self._process else "timeout"
+        seconds = self._settings.startup_timeout if self._process else self._settings.timeout
+        try:
+            async with asyncio.timeout(seconds):
+                while True:
+                    missing_flags = await self._missing_flags()
+                    if missing_flags is not None:
+                        return missing_flags
+                    self._check_process()
+                    self._progress += 1
+                    await asyncio.sleep(STARTUP_CHECK_SECONDS)
+        except TimeoutError:
+            raise ServerError(
+                f"No {self._api.title} server answered at {self._api.http.url} within {seconds:g} s "
+                f"({self._section}.{key})."
+            ) from None
+
+    async def _missing_flags(self) -> list[str] | None:
+        """None while the server is not up."""
         api = self._api
         try:
             if self._process:
                 await api.http.get("/health")  # SGLang answers other routes while it still warms up
             return await api.missing_flags()
         except ServerError as error:
-            if error.status in (401, 403):
+            if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 raise InputError(f"{error} Name its key's variable in {self._section}.api_key_env.") from None
-            if error.status in (None, 502, 503):
+            if error.status in (None, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE):
                 return None
             problem = str(error)
         except (KeyError, TypeError) as error:
@@ -182,35 +180,64 @@ class ServerService(Service):
             f"{self._section}: {api.http.url} is not a {api.title} server that can be used. {problem}"
         )
 
-    async def _keep_watch(self, spans: SpanRecorder) -> None:
-        """Ends only by raising, when the server has gone."""
-        checking, last = asyncio.ensure_future(self._check_progress()), time.monotonic()
-        while not checking.done():
-            await asyncio.sleep(TICK_SECONDS)
+    async def _record_spans(self, spans: SpanRecorder) -> None:
+        start = time.monotonic()
+        while True:
+            await asyncio.sleep(SPAN_SECONDS)
             self._check_process()
-            before, last = last, time.monotonic()
-            if self._engine.changing.locked():
-                spans.add("switching" if self._api.needs.sleeps else "syncing", before, last)
+            end = time.monotonic()
+            if self._engine.is_changing:
+                spans.add("switching" if self._api.requirements.sleeps else "syncing", start, end)
             elif self._engine.is_generating:
-                spans.add("generating", before, last)
-        checking.result()
+                spans.add("generating", start, end)
+            start = end
 
     async def _check_progress(self) -> None:
-        seconds, seen = self._api.needs.settings.timeout, None
+        seconds = self._settings.timeout
+        previous = None
         while True:
-            await asyncio.sleep(TICK_SECONDS * TICKS_TO_A_CHECK)
-            if not self._engine.is_generating or self._engine.changing.locked():
+            await asyncio.sleep(PROGRESS_CHECK_SECONDS)
+            if not self._engine.is_generating or self._engine.is_changing:
                 continue
-            changes = self._engine.changes
+            change_count = self._engine.change_count
             try:
-                before, seen = seen, await asyncio.wait_for(self._api.progress(), seconds)
+                current = await asyncio.wait_for(self._api.progress(), seconds)
             except (TimeoutError, ServerError) as error:
-                if self._engine.changing.locked() or self._engine.changes != changes:
+                if self._engine.is_changing or self._engine.change_count != change_count:
                     continue  # a paused server need not answer
-                silence = f"Its server gave no sign of life for {seconds:g} s."
-                raise ServerError(str(error) or silence) from None
-            self._progress += seen != before
+                raise ServerError(
+                    str(error) or f"Its server gave no sign of life for {seconds:g} s."
+                ) from None
+            if current != previous:
+                self._progress += 1
+            previous = current
 
     def _check_process(self) -> None:
         if self._process and self._process.has_ended:
             raise ServerError(f"Its {self._api.title} server has ended.")
+
+
+def _requirements(folder: Path, place: WorkerPlacement, spec: EngineSpec) -> ServerRequirements:
+    config = read_config(folder)
+    return ServerRequirements(
+        settings=spec.settings,
+        model=folder,
+        max_episode_tokens=spec.max_episode_tokens,
+        dtype=place.dtype,
+        on_cpu=place.device == "cpu",
+        memory_share=place.memory_share,
+        neighbours_share=place.neighbours_share,
+        seed=spec.seed,
+        lora=spec.lora,
+        experts=Experts.from_config(config) if spec.routes else None,
+        is_tied=bool(config.get("tie_word_embeddings")),
+        supports=spec.supports,
+        broadcast=spec.broadcast,
+        sleeps=spec.sleeps,
+    )
+
+
+def _raise_open_file_limit() -> None:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -1,0 +1,73 @@
+"""Every call that the controller makes to a trainer, an engine or the set-up worker."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Protocol
+
+from freewheel.config.sections.model import TinySettings
+from freewheel.engines.remote import GenerationApi
+from freewheel.records import StepRecord, StepResult, Trace
+from freewheel.runtime.service import ServiceType
+from freewheel.weight_sync.protocol import WeightReceiverApi, WeightSenderApi
+from freewheel.workers.placement import Hardware, WorkerPlacement
+from freewheel.workers.specs import EngineSpec, TrainerSpec
+
+
+class TrainerApi(GenerationApi, WeightSenderApi, Protocol):
+    """One rank of a trainer. All ranks must get these calls in the same order."""
+
+    async def step(self, record: StepRecord, traces: Sequence[Sequence[Trace]] | None) -> StepResult:
+        """Only the first rank is given the traces."""
+
+    async def logprobs(self, trace: Trace, temperature: float) -> list[float]: ...
+
+    async def restore(self, checkpoint: Path) -> None: ...
+
+    def save_checkpoint(self, folder: Path) -> Future[OSError | None]:
+        """Only the copying holds up the next call. The result is what kept it from being written."""
+
+    async def save_policy(self, folder: Path) -> None: ...
+
+    async def start_generating(self, version: int) -> None:
+        """Free what memory it can, and serve requests if it was started with an engine."""
+
+    async def stop_generating(self) -> float:
+        """Abort its requests and free the cache. Returns the seconds that switching to and fro has cost."""
+
+
+class EngineApi(WeightReceiverApi, Protocol):
+    """An engine or an evaluator, embedded or a server."""
+
+    async def set_threads(self, count: int) -> None: ...
+
+
+class ServerEngineApi(EngineApi, Protocol):
+    """The worker in front of a vLLM or SGLang server."""
+
+    async def sleep(self) -> None:
+        """Abort its requests and free its device. The next `load` wakes it."""
+
+
+class ModelToolsApi(Protocol):
+    """Small jobs that need torch."""
+
+    async def hardware(self) -> Hardware: ...
+
+    async def build_tiny(self, folder: Path, shape: TinySettings, seed: int, has_experts: bool) -> None: ...
+
+    async def merge(self, adapters: Path, destination: Path) -> None: ...
+
+
+TRAINER: ServiceType[[Path, WorkerPlacement, TrainerSpec], TrainerApi] = ServiceType(
+    "freewheel.workers.services.trainer:TrainerService"
+)
+EMBEDDED_ENGINE: ServiceType[[Path, WorkerPlacement, EngineSpec], EngineApi] = ServiceType(
+    "freewheel.workers.services.engine:EngineService"
+)
+SERVER_ENGINE: ServiceType[[Path, WorkerPlacement, EngineSpec], ServerEngineApi] = ServiceType(
+    "freewheel.workers.services.server:ServerService"
+)
+MODEL_TOOLS: ServiceType[[], ModelToolsApi] = ServiceType(
+    "freewheel.workers.services.model_tools:ModelToolsService"
+)
