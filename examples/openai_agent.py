@@ -30,13 +30,13 @@ async def run(task, endpoint) -> float:
             if error.code in ("max_turns_exceeded", "context_length_exceeded"):
                 return 0.0  # it never answered
             raise
-        messages.append(message := response.choices[0].message)
+        message = response.choices[0].message
+        messages.append(message)
         if not message.tool_calls:
             return SequenceMatcher(None, message.content, task["answer"]).ratio()
         for call in message.tool_calls:
-            price = PRICES.get(
-                str(json.loads(call.function.arguments).get("item")), "Error: we don't sell that"
-            )
+            item = str(json.loads(call.function.arguments).get("item"))
+            price = PRICES.get(item, "Error: we don't sell that")
             messages.append({"role": "tool", "tool_call_id": call.id, "content": str(price)})
 
 

@@ -65,17 +65,17 @@ class ScriptedEngine:
     """Says each turn in order, as text or as tokens, and then ends the turn."""
 
     def __init__(self, turns, end_of_turn):
-        self.turns, self.end_of_turn, self.prompts = iter(turns), end_of_turn, []
+        self.turns = iter(turns)
+        self.end_of_turn = end_of_turn
+        self.prompts = []
 
     async def generate(self, request):
         self.prompts.append(list(request.prompt))
         turn = next(self.turns)
         whole = encode(turn) if isinstance(turn, str) else list(turn)
-        whole += (
-            []
-            if whole and decode(whole[-1:]) in SPECIAL and not isinstance(turn, str)
-            else [self.end_of_turn]
-        )
+        is_closed = not isinstance(turn, str) and decode(whole[-1:]) in SPECIAL
+        if not is_closed:
+            whole.append(self.end_of_turn)
         tokens = whole[: request.max_tokens]
         return Completion(
             tokens, [-0.5] * len(tokens), [0] * len(tokens), "stop" if tokens == whole else "length"

@@ -9,7 +9,8 @@ from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.shared.exceptions import MCPError
 
-server, total = MCPServer("counter", log_level="CRITICAL"), [0]
+server = MCPServer("counter", log_level="CRITICAL")
+total = [0]
 
 
 @server.tool()

@@ -46,7 +46,7 @@ def own_turns(id):
     task = Task(rows()[id])
     turns = []
     for calls in multi_turn.own_answer(task, multi_turn.Simulators(task, multi_turn.load_classes(task))):
-        turns += [*(format_call(*each) for each in calls), "Done."]
+        turns += [*(format_call(*tool_call) for tool_call in calls), "Done."]
     return turns
 
 
@@ -103,19 +103,19 @@ def test_the_checker_accepts_its_own_single_turn_answers_but_four():
     rejected = set()
     for row in rows().values():
         if row["category"] in SINGLE_TURN:
-            calls = [ToolCall(**each) for each in single_turn.own_answer(Task(row))]
+            calls = [ToolCall(**tool_call) for tool_call in single_turn.own_answer(Task(row))]
             rejected |= {row["id"]} if single_turn.find_mistake(Task(row), calls) else set()
     assert rejected == REJECTED
 
 
 def test_arguments_of_any_shape_get_a_score():
-    chance = random.Random(0)
+    rng = random.Random(0)
     shapes = [None, True, 1, 10**400, 0.5, "", "a", [], [1], ["a"], [[]], [None], [{}], {}, {"a": [1]}]
     for row in rows().values():
         if row["category"] in SINGLE_TURN:
-            calls = [ToolCall(**each) for each in single_turn.own_answer(Task(row))]
-            for each in calls:
-                each.arguments |= {name: chance.choice(shapes) for name in list(each.arguments)[-1:]}
+            calls = [ToolCall(**tool_call) for tool_call in single_turn.own_answer(Task(row))]
+            for tool_call in calls:
+                tool_call.arguments |= {name: rng.choice(shapes) for name in list(tool_call.arguments)[-1:]}
             assert isinstance(single_turn.find_mistake(Task(row), calls), str | None)
 
 
@@ -151,9 +151,9 @@ def test_a_request_may_take_twenty_steps(extra, reward):
 def test_what_the_model_writes_is_never_run_as_code(tmp_path):
     code = f"open({str(tmp_path / 'ran')!r}, 'w')"
     calls = [(code, {}), ("echo", {"content": code}), ("echo", {f"content={code}, file_name": "a"})]
-    turn = "".join(format_call(*each) for each in [*calls, ("_load_scenario", {"scenario": {}})])
+    turn = "".join(format_call(*tool_call) for tool_call in [*calls, ("_load_scenario", {"scenario": {}})])
     episode = played("multi_turn_base_1", turn, *["Done."] * 4, tool_schemas=False)
-    assert [each.valid for each in episode.tool_calls] == [False, True, False, False]
+    assert [tool_call.valid for tool_call in episode.tool_calls] == [False, True, False, False]
     assert json.loads(episode.tool_calls[1].result) == {"terminal_output": code}
     assert (episode.reward, list(tmp_path.iterdir())) == (0, [])
     assert not any(name.startswith("bfcl_eval") for name in sys.modules)
@@ -176,20 +176,20 @@ def test_near_copies_are_one_family():
         row("Something else entirely", "c", 2),
         row("Give me the weather in Oslo", "b", 3),
     ]
-    assert [[made.index(each) for each in family] for family in near_copies(made)] == [[0, 1, 2, 3], [4]]
+    assert [list(map(made.index, family)) for family in near_copies(made)] == [[0, 1, 2, 3], [4]]
 
 
 def test_no_validation_task_has_a_near_copy_in_training():
+    def user_text(row):
+        messages = [message for turn in row["question"] for message in turn]
+        return " ".join(message["content"] for message in messages if message["role"] == "user")
+
     def questions(split, **options):
         tasks = Bfcl.tasks(split, {"categories": ["single_turn", "multi_turn"]} | options)
-        return {
-            row["id"]: " ".join(
-                each["content"] for turn in row["question"] for each in turn if each["role"] == "user"
-            )
-            for row in tasks
-        }
+        return {row["id"]: user_text(row) for row in tasks}
 
-    train, val = questions("train"), questions("val")
+    train = questions("train")
+    val = questions("val")
     assert train.keys() | val.keys() == rows().keys() and not train.keys() & val.keys()
     assert questions("val", categories=["multiple"], max_characters=1500).keys() < val.keys()
     assert not {*map(str.lower, train.values())} & {*map(str.lower, val.values())}

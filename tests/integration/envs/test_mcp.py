@@ -50,7 +50,7 @@ def play_each(scripts, server, env=Counting, **settings):
 
 
 def results(episode):
-    return [each.result for each in episode.tool_calls]
+    return [tool_call.result for tool_call in episode.tool_calls]
 
 
 def test_a_shared_server_works_under_the_runtimes_limits(monkeypatch):
@@ -88,14 +88,15 @@ def test_a_shared_server_is_replaced_when_it_dies_or_freezes_and_not_for_an_erro
             with pytest.raises(RuntimeError, match="the MCP server"):
                 await connection.call(tool, {})
             pids.append(await connection.call("secrets", {}))
-        usual, connection.settings = connection.settings, McpSettings(command=COMMAND, startup_timeout=0.2)
+        usual = connection.settings
+        connection.settings = McpSettings(command=COMMAND, startup_timeout=0.2)
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(connection.call("freeze", {}), 0.5)
         await connection._probe
         connection.settings = usual
         pids.append(await connection.call("secrets", {}))
         await connection.close()
-        return [int(each.split()[0]) for each in pids]
+        return [int(reply.split()[0]) for reply in pids]
 
     pids = asyncio.run(main())
     assert pids[0] == pids[1] and len(set(pids)) == 3 and not any(map(psutil.pid_exists, pids))
@@ -104,7 +105,7 @@ def test_a_shared_server_is_replaced_when_it_dies_or_freezes_and_not_for_an_erro
 def test_each_episode_can_have_a_server_of_its_own_which_ends_with_it():
     _, episodes = play_each([[ADD, ADD], [ADD]], {"command": COMMAND, "shared": False})
     assert [*map(results, episodes)] == [["1 .", "2 ."], ["1 ."]]
-    pids = {int(each.info["secrets"][0]) for each in episodes}
+    pids = {int(episode.info["secrets"][0]) for episode in episodes}
     assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
 
 
@@ -114,7 +115,8 @@ def test_a_server_is_reached_over_http_and_mistakes_in_naming_one_are_explained(
         def add(self) -> str:
             return ""
 
-    url = f"http://{LOOPBACK}:{(port := free_port(LOOPBACK))}/mcp"
+    port = free_port(LOOPBACK)
+    url = f"http://{LOOPBACK}:{port}/mcp"
     for server, message in (
         ({"url": url}, f"the MCP server {url} can't be reached"),
         ({"command": ["/no/such/program"]}, "/no/such/program can't be reached"),
@@ -129,7 +131,8 @@ def test_a_server_is_reached_over_http_and_mistakes_in_naming_one_are_explained(
         with socket.socket() as probe:
             return probe.connect_ex((LOOPBACK, port)) == 0
 
-    url = f"http://{LOOPBACK}:{(port := free_port(LOOPBACK))}/mcp"
+    port = free_port(LOOPBACK)
+    url = f"http://{LOOPBACK}:{port}/mcp"
     with subprocess.Popen([*COMMAND, str(port)]) as process:
         try:
             eventually(is_up)

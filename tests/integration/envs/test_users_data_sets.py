@@ -1,4 +1,4 @@
-"""The built-in agents and GEM's data sets on files as people have them, and what `check` says of them."""
+"""The built-in environments and GEM's data sets on real-world files, and what `check` says of them."""
 
 import asyncio
 import json
@@ -23,8 +23,8 @@ SOLUTION = "She has 2 + 4 = 6 eggs.\n#### 6"
 
 
 @pytest.fixture
-def staged(tmp_path):
-    """Runs `work` on the stages of a source and its evaluations."""
+def with_sources(tmp_path):
+    """Runs `work` on the task sources of a source and its evaluations."""
 
     def run(work, evaluations=(), **source):
         table = {
@@ -38,7 +38,7 @@ def staged(tmp_path):
 
         async def main():
             task_sources = TaskSources()
-            loaded = [await task_sources.load(each) for each in (*recipe.source, *recipe.eval)]
+            loaded = [await task_sources.load(source) for source in (*recipe.source, *recipe.eval)]
             async with AsyncExitStack() as cleanup:
                 await task_sources.start(cleanup, trial=False)
                 return await work(*loaded)
@@ -68,14 +68,14 @@ def write_lines(path, rows):
 
 
 @pytest.mark.parametrize("env", [pytest.param("python", marks=needs_sandbox), "search", "data"])
-def test_headers_in_any_case_and_answers_as_pandas_saves_them(staged, tmp_path, env):
+def test_headers_in_any_case_and_answers_as_pandas_saves_them(with_sources, tmp_path, env):
     rows = ["Year?,1998.0", "City?,\"['Bombay', 'Mumbai']\"", "River?,['Nile' 'An-Nil']"]
     (tmp_path / "tasks.csv").write_text("\n".join(["Question,ANSWER", *rows]))
     answers = [(0, "1998"), (1, "Mumbai"), (2, "Nile"), (0, "1999"), (1, "Delhi"), (2, "NileAn-Nile")]
-    assert staged(rewards_of(*answers), env=env, tasks="tasks.csv") == [1, 1, 1, 0, 0, 0]
+    assert with_sources(rewards_of(*answers), env=env, tasks="tasks.csv") == [1, 1, 1, 0, 0, 0]
 
 
-def test_verls_parquet_layout_is_read_through_columns(staged, tmp_path):
+def test_verls_parquet_layout_is_read_through_columns(with_sources, tmp_path):
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "How much?"}]
     table = pa.table(
         {
@@ -92,15 +92,15 @@ def test_verls_parquet_layout_is_read_through_columns(staged, tmp_path):
         return await play(train, ["2.7"]), await play(val, ["2.8"])
 
     evaluations = [{"tasks": "train.parquet"}, {"name": "generated"}]
-    right, wrong = staged(work, evaluations, **source, columns=columns)
+    right, wrong = with_sources(work, evaluations, **source, columns=columns)
     assert (right.reward, wrong.reward) == (1, 0)
     assert right.messages[0]["content"].endswith("\n\nBe brief.") and right.messages[1] == chat[1]
-    assert "set columns = {" in staged(lambda task_source: play(task_source, ["2.7"]), **source).error
+    assert "set columns = {" in with_sources(lambda task_source: play(task_source, ["2.7"]), **source).error
     with pytest.raises(fw.InputError, match=r"columns.answer: .* Did you mean 'reward_model.ground_truth'"):
-        staged(None, **source, columns=columns | {"answer": "reward_model.truth"})
+        with_sources(None, **source, columns=columns | {"answer": "reward_model.truth"})
 
 
-def test_a_search_finds_words_in_any_script(staged, tmp_path):
+def test_a_search_finds_words_in_any_script(with_sources, tmp_path):
     texts = {
         "长江": "长江是中国最长的河流。",
         "東京": "東京は日本の首都です。",
@@ -113,7 +113,7 @@ def test_a_search_finds_words_in_any_script(staged, tmp_path):
     write_lines(tmp_path / "corpus.jsonl", [{"ID": query, "Text": text} for query, text in texts.items()])
     write_lines(tmp_path / "tasks.jsonl", [{"question": "?", "answer": "长江"}])
     turns = [format_call("search", {"query": query}) for query in [*texts, "黄河"]]
-    episode = staged(
+    episode = with_sources(
         lambda task_source: play(task_source, turns),
         env="search",
         tasks="tasks.jsonl",
@@ -138,18 +138,21 @@ def check_truths(task_source):
         ("", "nothing usable"),
         ("#N/A", "a missing value"),
         *(
-            (each, None)
-            for each in (SOLUTION, "['a', 'b']", 2.700000047683716, "The Lord of the Rings", "None")
+            (value, None)
+            for value in (SOLUTION, "['a', 'b']", 2.700000047683716, "The Lord of the Rings", "None")
         ),
     ],
 )
-def test_the_check_finds_one_truth_that_no_sensible_answer_matches(staged, tmp_path, truth, words):
+def test_the_check_finds_one_truth_that_no_sensible_answer_matches(with_sources, tmp_path, truth, words):
     rows = [{"id": number, "question": f"{number}?", "answer": number} for number in range(50)]
     rows[37]["answer"] = truth
     write_lines(tmp_path / "tasks.jsonl", rows)
-    findings = staged(check_truths, env="data", tasks="tasks.jsonl")
+    findings = with_sources(check_truths, env="data", tasks="tasks.jsonl")
     assert len(findings) == bool(words)
-    assert all(each.is_error and words in each.problem and "On task 37" in each.problem for each in findings)
+    assert all(
+        finding.is_error and words in finding.problem and "On task 37" in finding.problem
+        for finding in findings
+    )
 
 
 OWN = """
@@ -183,19 +186,19 @@ def own(tmp_path):
     write_lines(tmp_path / "tasks.jsonl", [{"question": "How many?", "solution": SOLUTION}])
 
 
-def test_the_check_sees_through_a_demonstration_that_repeats_the_truth(staged, own):
-    (finding,) = staged(check_truths, env="own.py:Literal", tasks="tasks.jsonl")
+def test_the_check_sees_through_a_demonstration_that_repeats_the_truth(with_sources, own):
+    (finding,) = with_sources(check_truths, env="own.py:Literal", tasks="tasks.jsonl")
     assert finding.is_error and "a worked solution as their solution" in finding.problem
-    assert not staged(check_truths, env="own.py:Careful", tasks="tasks.jsonl")
+    assert not with_sources(check_truths, env="own.py:Careful", tasks="tasks.jsonl")
 
 
-def test_the_check_calls_an_outside_agents_tools(staged, own):
+def test_the_check_calls_an_outside_agents_tools(with_sources, own):
     async def work(task_source):
         played = []
         await run_under_load(task_source, played, concurrency=1, count=2, seconds=200)
         return list(find_faults(task_source, played, thorough=True))
 
-    (finding,) = staged(work, agent="own.py:agent", tasks="tasks.jsonl")
+    (finding,) = with_sources(work, agent="own.py:agent", tasks="tasks.jsonl")
     assert finding.is_error and "not subscriptable" in finding.problem
 
 
@@ -221,7 +224,7 @@ def gem_rows(tmp_path, monkeypatch):
         ("eval:AIME24", r"\boxed{{{}}}", (30, 30)),
     ],
 )
-def test_gems_data_sets_give_each_row_once_and_hold_some_out(staged, gem_rows, id, form, sizes):
+def test_gems_data_sets_give_each_row_once_and_hold_some_out(with_sources, gem_rows, id, form, sizes):
     rows = [{"problem": f"Say [{number % 30}]", "answer": str(number % 30)} for number in range(35)]
 
     async def work(*task_sources):
@@ -230,17 +233,17 @@ def test_gems_data_sets_give_each_row_once_and_hold_some_out(staged, gem_rows, i
             episodes = [
                 await play(task_source, [form.format(7)], task) for task in range(len(task_source.tasks))
             ]
-            asked.append([each.messages[0]["content"] for each in episodes])
-            assert [each.reward for each in episodes] == ["[7]" in each for each in asked[-1]]
+            asked.append([episode.messages[0]["content"] for episode in episodes])
+            assert [episode.reward for episode in episodes] == ["[7]" in question for question in asked[-1]]
         return asked
 
-    train, val = staged(work, [{}], env=f"gem:{id}", options=gem_rows(rows))
+    train, val = with_sources(work, [{}], env=f"gem:{id}", options=gem_rows(rows))
     assert (len(train), len(val)) == (len(set(train)), len(set(val))) == sizes
     assert len({*train, *val}) == 30
 
 
 @needs_sandbox
-def test_gems_code_runs_in_the_sandbox(staged, gem_rows, tmp_path):
+def test_gems_code_runs_in_the_sandbox(with_sources, gem_rows, tmp_path):
     tests = json.dumps({"inputs": ["2\n", "30\n"], "outputs": ["4\n", "60"]})
     options = gem_rows([{"problem": "Double it.", "tests": tests}])
     programs = [
@@ -250,7 +253,7 @@ def test_gems_code_runs_in_the_sandbox(staged, gem_rows, tmp_path):
         f"open({str(tmp_path / 'escaped')!r}, 'w'); print(2 * int(input()))",
     ]
     answers = [(0, f"```python\n{program}\n```") for program in programs]
-    assert staged(rewards_of(*answers, (0, "No.")), env="gem:eval:CodeContest", options=options) == [
+    assert with_sources(rewards_of(*answers, (0, "No.")), env="gem:eval:CodeContest", options=options) == [
         1,
         1,
         0,

@@ -1,3 +1,5 @@
+"""The calculator's arithmetic, tasks and reward."""
+
 import asyncio
 import json
 import re
@@ -98,7 +100,8 @@ def test_an_episode_cut_short_earns_nothing(ending: Ending) -> None:
 
 
 def test_splits_are_repeatable_and_share_no_problem() -> None:
-    train, val = Calculator.tasks("train", {}), Calculator.tasks("val", {})
+    train = Calculator.tasks("train", {})
+    val = Calculator.tasks("val", {})
     assert (len(train), len(val)) == (4000, 200)
     for key in ("question", "expression"):
         assert len({row[key] for row in train + val}) == 4200

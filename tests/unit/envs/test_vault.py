@@ -48,7 +48,9 @@ class Game:
         self.walk("east")
 
     def demonstrate(self):
-        script, calls, text = self.env.demonstrate(self.task), [], None
+        script = self.env.demonstrate(self.task)
+        calls = []
+        text = None
         while not self.env._finished:
             calls.append(script.send(text))
             result = self.call(calls[-1]["name"], **calls[-1]["arguments"])
@@ -75,7 +77,8 @@ def corridor_views(depth, **options):
 
 
 def test_splits_are_repeatable_and_share_no_content():
-    train, val = Vault.tasks("train", {}), Vault.tasks("val", {})
+    train = Vault.tasks("train", {})
+    val = Vault.tasks("val", {})
     assert val == Vault.tasks("val", {"train_tasks": 5})
     assert [row["depth"] for row in val] == [3, 5] * 36
     assert statistics.mean(row["distractors"] for row in val) >= 0.4
@@ -125,14 +128,16 @@ def test_a_branch_is_a_dead_end_of_recovery_cost_rooms():
 
 
 def test_verbosity_only_adds_noise():
-    plain, padded = Game().call("inspect"), Game(verbosity=4).call("inspect")
+    plain = Game().call("inspect")
+    padded = Game(verbosity=4).call("inspect")
     assert padded == Game(verbosity=4).call("inspect")
     assert padded.pop("description").count(".") == 4
     assert padded == plain
 
 
 def test_the_prompt_shows_the_first_room_with_or_without_the_rules():
-    full, terse = Game(), Game(instructions=False)
+    full = Game()
+    terse = Game(instructions=False)
     assert "switch" in full.prompt and "switch" not in terse.prompt
     for game in (full, terse):
         assert json.loads(game.prompt.splitlines()[-1]) == game.call("inspect")

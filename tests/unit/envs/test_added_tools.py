@@ -14,7 +14,7 @@ from freewheel.monitoring.usage import UsageCounter, tool_metrics
 from freewheel.records import AddedTool, Episode, Task, ToolCall
 from freewheel.rollout.demonstrations import demonstrate_all
 
-from support.chats import call, decode, make_renderer, make_task_source, play
+from support.chats import call, make_renderer, make_task_source, play
 from support.task_tools import BrokenDoors, BrokenInside, Doors, schema_of
 
 RED = {"door": "open_red"}
@@ -37,26 +37,12 @@ def adding(function, schema=None):
     return Adds
 
 
-def with_stage(env, work):
+def with_task_source(env, work):
     async def main():
         async with AsyncExitStack() as cleanup:
             return await work(await make_task_source(env, cleanup, env.tasks("train", {})))
 
     return asyncio.run(main())
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_tool_is_offered_from_the_turn_after_it_is_added(workers):
-    turns = [OPEN + call("enter"), OPEN + call("enter", '{"steps": "2"}'), "In."]
-    episode = play(Doors, turns, task=RED, tool_workers=workers)
-    first, second, third = map(decode, episode.prompts)
-    assert '"name": "open_red"' in first and "Walk in." not in first
-    assert "Walk in." in second and third.startswith(second) and len(episode.traces) == 2
-    assert [each.valid for each in episode.tool_calls] == [True, False, True, True]
-    assert "The tools are: open_red, open_red_back." in episode.tool_calls[1].result
-    assert (episode.tool_calls[3].result, episode.reward) == ("2 steps", 1.0)
-    added = [(tool.name, tool.turn) for tool in episode.added_tools]
-    assert added == [("open_red", 0), ("open_red_back", 0), ("enter", 1)]
 
 
 def test_without_schemas_in_the_prompt_a_new_tool_starts_no_new_trace():
@@ -84,7 +70,7 @@ def test_arguments_that_break_the_schema_never_reach_the_function(arguments, pro
 def test_a_schema_may_allow_arguments_that_it_does_not_list():
     schema = {"name": "put", "parameters": {"type": "object", "additionalProperties": {"type": "integer"}}}
     episode = play(adding(dict, schema), [call("put", '{"a": 1}') + call("put", '{"a": "x"}'), "Bye."])
-    assert [each.valid for each in episode.tool_calls] == [True, False]
+    assert [tool_call.valid for tool_call in episode.tool_calls] == [True, False]
     assert episode.tool_calls[0].result == '{"a": 1}'
 
 
@@ -163,11 +149,11 @@ def test_finishing_after_the_turn_runs_all_its_calls():
 
 
 def test_a_demonstration_has_the_tokens_that_playing_it_would_give():
-    (shown,) = with_stage(Doors, lambda task_source: demonstrate_all(task_source, 1))
+    (shown,) = with_task_source(Doors, lambda task_source: demonstrate_all(task_source, 1))
     traces = transcribe(make_renderer(), shown.messages, shown.schemas, 5000, None, shown.added_tools)
     turns = [call("open_train_0", '{"key": "brass"}'), call("enter", '{"steps": 2}'), "I am in."]
     played = play(Doors, turns, task={"door": "open_train_0"})
-    assert [each.tokens for each in traces] == [each.tokens for each in played.traces]
+    assert [trace.tokens for trace in traces] == [trace.tokens for trace in played.traces]
     assert len(traces) == 2
 
 
@@ -182,11 +168,11 @@ def test_the_check_calls_added_tools_and_reports_on_them_briefly(env):
             played,
         )
 
-    load, findings, played = with_stage(env, work)
+    load, findings, played = with_task_source(env, work)
     assert len(load.tools) <= 17 and load.tools["(others)"].calls > 20
     assert [finding.is_error for finding in findings] == ([] if env is Doors else [True])
     made_up = [episode for episode in played if episode.id % 2 == 0]
-    assert any(each.name == "enter" for episode in made_up for each in episode.tool_calls) != (
+    assert any(tool_call.name == "enter" for episode in made_up for tool_call in episode.tool_calls) != (
         env is BrokenDoors
     )
 

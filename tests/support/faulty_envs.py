@@ -10,7 +10,7 @@ from pathlib import Path
 import freewheel as fw
 
 
-class Rough(fw.Env):
+class FaultyTools(fw.Env):
     """Its tools log what they did in the folder of its options."""
 
     @classmethod
@@ -62,7 +62,8 @@ class Rough(fw.Env):
     @fw.tool(timeout=60)
     def wait(self, name: str) -> str:
         """Waits for ever in its first worker, and not at all in a later one."""
-        if not (marker := self.shared / f"waiter-{name}").exists():
+        marker = self.shared / f"waiter-{name}"
+        if not marker.exists():
             marker.touch()
             time.sleep(1000)
         return "through"

@@ -1,3 +1,5 @@
+"""`fw.Env`'s hooks and tools, played in this process with an engine that says what it is told."""
+
 import asyncio
 import enum
 import sqlite3
@@ -16,6 +18,7 @@ from freewheel.rollout.runner import PromptTooLong
 from freewheel.rollout.tasks import load_tasks
 
 from support.chats import call, decode, encode, make_task_source, play, play_async
+from support.waiting import until
 
 
 class Unit(enum.Enum):
@@ -87,7 +90,7 @@ def test_results_and_the_models_mistakes_go_back_as_text(turn, result, valid):
 
 def test_finish_ends_the_episode_after_the_current_call():
     episode = play(Shop, [PRICE + call("finish", '{"unit": "kg"}') + PRICE])
-    assert [each.result for each in episode.tool_calls] == ["2.5", '{"unit": "kg"}']
+    assert [tool_call.result for tool_call in episode.tool_calls] == ["2.5", '{"unit": "kg"}']
     assert episode.ending == "finished"
     assert episode.messages[2]["tool_call_id"] == episode.messages[1]["tool_calls"][0]["id"]
 
@@ -151,6 +154,19 @@ def test_rewards_are_credited_to_turns_and_weighted_by_part():
     assert (episode.info, episode.touched) == ({"item": "tea"}, ["prices.csv"] * 2)
 
 
+def test_the_reward_and_the_audit_get_the_conversation_and_not_its_tokens():
+    class Counting(Shop):
+        def reward(self, episode):
+            return {"messages": len(episode.messages), "traces": len(episode.traces)}
+
+        def audit(self, episode):
+            return len(episode.messages) + len(episode.traces)
+
+    episode = play(Counting, [PRICE, "1"], audit_share=1.0)
+    assert (episode.reward_parts, episode.audit) == ({"messages": 4, "traces": 0}, 4)
+    assert len(episode.traces) == 1
+
+
 async def awaits_something_cancelled(self, episode):
     future = asyncio.get_running_loop().create_future()
     future.cancel()
@@ -189,7 +205,8 @@ def test_a_fault_fails_the_episode_and_is_never_a_reward_of_zero(hook, method, m
 
 
 def test_a_tool_that_raises_or_hangs_fails_the_episode_and_close_still_runs():
-    release, closed = threading.Event(), []
+    release = threading.Event()
+    closed = []
 
     class Stuck(Shop):
         @fw.tool(timeout=0.05)
@@ -210,10 +227,12 @@ def test_a_tool_that_raises_or_hangs_fails_the_episode_and_close_still_runs():
 
 
 def test_close_runs_on_cancellation_and_after_the_episodes_timeout():
+    started = []
     closed = []
 
     class Slow(Shop):
         async def reset(self, task):
+            started.append(1)
             await asyncio.Event().wait()
 
         async def close(self):
@@ -222,7 +241,7 @@ def test_close_runs_on_cancellation_and_after_the_episodes_timeout():
 
     async def cancel_it():
         playing = asyncio.create_task(play_async(Slow, []))
-        await asyncio.sleep(0.01)
+        await until(lambda: started)
         playing.cancel()
         await asyncio.wait([playing])
         return playing.cancelled()
@@ -233,7 +252,9 @@ def test_close_runs_on_cancellation_and_after_the_episodes_timeout():
 
 
 def test_close_waits_for_a_cancelled_call_that_is_still_opening_something():
-    entered, cancelled, log = threading.Event(), threading.Event(), []
+    entered = threading.Event()
+    cancelled = threading.Event()
+    log = []
 
     class Sandbox(Shop):
         def reset(self, task):

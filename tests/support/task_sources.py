@@ -1,0 +1,46 @@
+"""Loads a recipe's sources in this process, and plays fixed turns in them."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import freewheel as fw
+from freewheel.config.loading import load_recipe
+from freewheel.config.sections.rollout import SamplingSettings
+from freewheel.engines.router import Router
+from freewheel.rollout.runner import RolloutRunner
+from freewheel.rollout.scripted import play_script, saying
+from freewheel.rollout.task_source import TaskSources
+
+from support.chats import ScriptedEngine, make_renderer
+
+
+def with_sources(recipe, work, *overrides):
+    async def main():
+        task_sources = TaskSources()
+        loaded = [
+            await task_sources.load(source)
+            for source in load_recipe(recipe, ["tools.workers=0", *overrides]).source
+        ]
+        async with AsyncExitStack() as cleanup:
+            await task_sources.start(cleanup, trial=False)
+            return await work(*loaded)
+
+    return asyncio.run(main())
+
+
+async def play_turns(task_source, turns, task=0):
+    episode = fw.Episode(task_source.tasks[task])
+    await play_script(task_source, episode, saying(turns), scored=True)
+    return episode
+
+
+async def play_sampled(task_source, turns, *peers):
+    """With an engine that says these turns, to whichever episode asks next."""
+    renderer = make_renderer()
+    episode = fw.Episode(task_source.tasks[0])
+    runner, *others = (
+        RolloutRunner(source, renderer, 10**6, SamplingSettings()) for source in (task_source, *peers)
+    )
+    runner.peers = {peer.task_source.settings.name: peer for peer in others}
+    await runner.play(episode, Router([ScriptedEngine(turns, renderer.end_of_turn)]))
+    return episode
