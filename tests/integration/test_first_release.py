@@ -16,7 +16,7 @@ import freewheel as fw
 from freewheel.commands.export.run import export_policy
 from freewheel.config.loading import load_recipe
 from freewheel.dashboard.report import save_report
-from freewheel.dashboard.routes import answer
+from freewheel.dashboard.routes import run_query
 from freewheel.dashboard.run_reader import watch
 from freewheel.rollout.task_source import TaskSources
 
@@ -46,10 +46,10 @@ def write_project(folder, **sections):
 
 def assert_it_shows(run, steps, report):
     runs = watch([run.path])
-    about = answer(runs, "run", {})
+    about = run_query(runs, "run", {})
     assert (about["step"], about["faults"]) == (steps, [])
-    first = answer(runs, "episodes", {"state": "trained", "order": "oldest"})["episodes"][0]
-    assert answer(runs, "tokens", {"id": first["id"]})["traces"][0]["pieces"]
+    first = run_query(runs, "episodes", {"state": "trained", "order": "oldest"})["episodes"][0]
+    assert run_query(runs, "tokens", {"id": first["id"]})["traces"][0]["pieces"]
     save_report(runs, report)
     assert "k3y-0f-m1ne" not in report.read_text()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from freewheel.commands.export.run import export_policy
 from freewheel.dashboard.report import save_report
-from freewheel.dashboard.routes import answer
+from freewheel.dashboard.routes import run_query
 from freewheel.dashboard.run_reader import watch
 
 from support.runs import RunFiles, freewheel, write_recipe
@@ -112,7 +112,7 @@ def test_no_output_but_the_owners_own_files_holds_a_secret(tmp_path):
     assert [request["body"]["kind"] for request in hook.requests].count("finished") == 2
     assert [*run.path.glob("trackers/tensorboard/*")] and [*run.path.glob("trackers/wandb/*/*.wandb")]
 
-    trace = answer(runs, "tokens", {"id": run.episodes(state="trained")[0]["id"]})["traces"][0]
+    trace = run_query(runs, "tokens", {"id": run.episodes(state="trained")[0]["id"]})["traces"][0]
     assert "(hidden) (hidden)" in "".join(trace["pieces"])
     report = (outputs / "report.html").read_text()
     assert MARK not in report.replace('","', "")  # as it would be, token by token

@@ -14,17 +14,20 @@ from support.runs import COMMAND
 from support.waiting import eventually
 
 CHROMIUM = shutil.which("chromium-headless-shell") or shutil.which("chromium")
-PATIENCE_MS = 120_000
-expect.set_options(timeout=PATIENCE_MS)
+TIMEOUT_MS = 120_000
+expect.set_options(timeout=TIMEOUT_MS)
 
 
 class Dashboard:
-    def __init__(self, greeting):
-        self.greeting, self.address = greeting, re.findall(r"http://\S+", greeting)[0]
-        self.client = httpx2.Client(base_url=self.address, trust_env=False, timeout=PATIENCE_MS / 1000)
+    """A running `freewheel dashboard`, and a client for its queries."""
 
-    def ask(self, question, status=200, **parameters):
-        response = self.client.get(f"api/{question}", params=parameters)
+    def __init__(self, first_line):
+        self.first_line = first_line
+        self.address = re.findall(r"http://\S+", first_line)[0]
+        self.client = httpx2.Client(base_url=self.address, trust_env=False, timeout=TIMEOUT_MS / 1000)
+
+    def query(self, name, status=200, **parameters):
+        response = self.client.get(f"api/{name}", params=parameters)
         assert response.status_code == status, response.text
         return response.json()
 
@@ -52,26 +55,28 @@ def chromium():
 
 
 class Tab:
-    """`complaints` gathers all that a page must not do: errors, dialogs and requests to elsewhere."""
+    """`problems` gathers all that a page must not do: errors, dialogs and requests to elsewhere."""
 
     def __init__(self, page):
-        self.page, self.complaints, self.address = page, [], ""
+        self.page = page
+        self.problems = []
+        self.address = ""
         self.find = page.locator
-        self.refused = []
+        self.expected_errors = []
         """Addresses at which the server is meant to answer with an error, which a browser always logs."""
-        page.set_default_timeout(PATIENCE_MS)
+        page.set_default_timeout(TIMEOUT_MS)
         page.set_viewport_size({"width": 1280, "height": 900})
         page.on("console", self._check_message)
-        page.on("pageerror", lambda error: self.complaints.append(error.stack))
-        page.on("dialog", lambda dialog: (self.complaints.append("a script ran"), dialog.dismiss()))
+        page.on("pageerror", lambda error: self.problems.append(error.stack))
+        page.on("dialog", self._dismiss_dialog)
         page.on("request", self._check_request)
 
     def open(self, address, view):
         self.address = address
         self.page.goto(f"{address}#/{view}")
-        return self.settle()
+        return self.wait_until_drawn()
 
-    def settle(self):
+    def wait_until_drawn(self):
         """Wait until the view that the address names is drawn, and return its text."""
         eventually(lambda: self.page.evaluate("document.body.dataset.shown === location.hash"))
         assert self.find("main img, main script").count() == 0
@@ -79,7 +84,7 @@ class Tab:
 
     def click(self, selector, **options):
         self.find(selector).first.click(**options)
-        return self.settle()
+        return self.wait_until_drawn()
 
     def enter(self, name, value):
         control = self.find(f'[name="{name}"]')
@@ -88,12 +93,14 @@ class Tab:
         else:
             control.fill(value)
             control.press("Enter")
-        return self.settle()
+        return self.wait_until_drawn()
 
-    def listed(self):
+    def listed_ids(self):
         return [
             int(key.removeprefix("e"))
-            for key in self.find(".entry").evaluate_all("all => all.map(each => each.dataset.key)")
+            for key in self.find(".entry").evaluate_all(
+                "elements => elements.map(element => element.dataset.key)"
+            )
         ]
 
     def plot(self, title):
@@ -108,19 +115,23 @@ class Tab:
     def press(self):
         self.page.mouse.down()
         self.page.mouse.up()
-        return self.settle()
+        return self.wait_until_drawn()
 
     def drag(self, element, start, end):
         self.point(element, start, 0.1)
         self.page.mouse.down()
         self.point(element, end, 0.1)
         self.page.mouse.up()
-        return self.settle()
+        return self.wait_until_drawn()
 
     def _check_message(self, message):
-        if message.location["url"] not in self.refused:
-            self.complaints.append(message.text)
+        if message.location["url"] not in self.expected_errors:
+            self.problems.append(message.text)
+
+    def _dismiss_dialog(self, dialog):
+        self.problems.append("a script ran")
+        dialog.dismiss()
 
     def _check_request(self, request):
         if not request.url.startswith(("http://127.0.0.1:", self.address, "data:")):
-            self.complaints.append(f"it asked for {request.url}")
+            self.problems.append(f"it asked for {request.url}")

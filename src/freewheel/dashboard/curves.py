@@ -1,4 +1,4 @@
-"""A run's metrics, kept by column, and thinned to what a chart can show."""
+"""A run's metrics, kept by column, and downsampled to what a chart can show."""
 
 import math
 from array import array
@@ -15,6 +15,8 @@ POINTS = 400
 
 
 class Metrics:
+    """A run's metrics.jsonl in memory, so that a chart of any metric needs no pass over the file."""
+
     def __init__(self, tail: Tail) -> None:
         self.tail = tail
         self._columns: dict[str, tuple[array[float], array[float]]] = defaultdict(
@@ -25,12 +27,13 @@ class Metrics:
     def keys(self) -> list[str]:
         return sorted(self._columns)
 
-    def catch_up(self) -> None:
+    def update(self) -> None:
         columns = self._columns
         if self.tail.rewind_if_rewritten():
             columns.clear()
         for row in self.tail.rows():
-            step, seconds = row.pop("step", None), row.pop("time", None)
+            step = row.pop("step", None)
+            seconds = row.pop("time", None)
             if not (is_number(step) and is_number(seconds)):
                 self.tail.damaged += 1
                 continue
@@ -44,7 +47,7 @@ class Metrics:
 
     def column(self, key: str, first: float = 0, last: float = math.inf) -> tuple[Numbers, Numbers]:
         """Its steps and its values, in order."""
-        steps, values = (np.array(each, float) for each in self._columns.get(key, ((), ())))
+        steps, values = (np.array(column, float) for column in self._columns.get(key, ((), ())))
         inside = np.flatnonzero((steps >= first) & (steps <= last))
         inside = inside[np.argsort(steps[inside], kind="stable")]
         return steps[inside], values[inside]
@@ -53,7 +56,7 @@ class Metrics:
         return self._columns[key][1][-1] if key in self._columns else None
 
     def curve(self, key: str, first: int, last: int) -> dict[str, Any]:
-        """Past `POINTS`, each point is the mean of `width` steps. Their extremes keep a spike in sight."""
+        """Past `POINTS`, each point is the mean of `width` steps. Their extremes keep a spike visible."""
         steps, values = self.column(key, first, last)
         if len(steps) <= POINTS:
             return {"width": 1, "steps": steps.astype(int).tolist(), "values": rounded(values)}

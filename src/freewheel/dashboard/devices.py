@@ -6,15 +6,16 @@ import numpy as np
 from pydantic import ValidationError
 
 from freewheel.config.recipe import Recipe
-from freewheel.dashboard.episodes import spread
+from freewheel.dashboard.episodes import evenly_spaced
 from freewheel.dashboard.run_reader import RunReader
 from freewheel.monitoring.step_times import find_bottleneck, shares_of
 
-SLICES, TICKS = 800, 400
+SLICES = 800
+TICKS = 400
 
 
 def device_usage(run: RunReader, first: int, last: int) -> dict[str, Any]:
-    with run.caught_up():
+    with run.refreshed():
         steps, ends = run.metrics.column("time/elapsed")
         _, durations = run.metrics.column("time/step")
         inside = np.flatnonzero((steps >= first) & (steps <= last))
@@ -26,28 +27,25 @@ def device_usage(run: RunReader, first: int, last: int) -> dict[str, Any]:
         if end <= start or (len(steps) and not len(inside)):
             return {"workers": []}
         slices = run.timeline.shares(np.linspace(start, end, SLICES + 1))
-    shares = {
-        worker: shares_of({activity: float(each.mean()) for activity, each in activities.items()})
-        for worker, activities in slices.items()
-    }
-    is_whole_run = len(inside) == len(steps)
-    ticks = inside[spread(len(inside), TICKS)]
+    shares = {}
+    for worker, activities in slices.items():
+        shares[worker] = shares_of({name: float(values.mean()) for name, values in activities.items()})
+    bottleneck = run.summary().get("bottleneck") if len(inside) == len(steps) else None
+    if not bottleneck and len(inside):
+        bottleneck = _bottleneck(run, shares)
+    workers = []
+    for worker in sorted(slices, key=_sort_key):
+        percents = {
+            name: np.rint(100 * values).astype(int).tolist() for name, values in slices[worker].items()
+        }
+        workers.append({"name": worker, "shares": shares[worker], "slices": percents})
+    ticks = inside[evenly_spaced(len(inside), TICKS)]
     return {
         "start": float(start),
         "end": float(end),
         "steps": [[int(steps[index]), float(ends[index])] for index in ticks],
-        "workers": [
-            {
-                "name": worker,
-                "shares": shares[worker],
-                "slices": {
-                    activity: np.rint(100 * each).astype(int).tolist() for activity, each in own.items()
-                },
-            }
-            for worker, own in sorted(slices.items(), key=lambda pair: _place(pair[0]))
-        ],
-        "bottleneck": (is_whole_run and run.summary().get("bottleneck"))
-        or (_bottleneck(run, shares) if len(inside) else None),
+        "workers": workers,
+        "bottleneck": bottleneck,
     }
 
 
@@ -57,9 +55,10 @@ def _bottleneck(run: RunReader, shares: dict[str, dict[str, float]]) -> dict[str
         recipe = Recipe.model_validate(run.recipe())
     except ValidationError:
         return None
-    return dict(zip(("name", "advice"), find_bottleneck(shares, 0.0, recipe), strict=True))
+    name, advice = find_bottleneck(shares, 0.0, recipe)
+    return {"name": name, "advice": advice}
 
 
-def _place(worker: str) -> tuple[bool, str, int, str]:
+def _sort_key(worker: str) -> tuple[bool, str, int, str]:
     """Trainers first, and engine 10 after engine 9."""
     return not worker.startswith("trainer"), worker.partition(" ")[0], len(worker), worker

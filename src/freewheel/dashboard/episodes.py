@@ -5,36 +5,41 @@ from collections import defaultdict
 from typing import Any
 
 from freewheel.dashboard.run_reader import RunReader
-from freewheel.dashboard.tokens import spell_out
+from freewheel.dashboard.tokens import decode_traces
 from freewheel.errors import InputError
 from freewheel.records import NOT_SAMPLED
 from freewheel.store.blobs import unpack_traces
 from freewheel.store.episodes import plain_row, quoted_secrets, without_secrets
 from freewheel.store.search import Cursor, Filter, Order, Phrase, Search, step_of
 
-PAGE, SIBLINGS, GROUPS_OF_A_TASK, AUDITS, EXCERPT = 50, 64, 200, 2000, 200
-_BRIEF = ("id", "evaluation", "source", "task_id", "group", "state", "ending", "reward", "audit")
+PAGE = 50
+SIBLINGS = 64
+GROUPS_PER_TASK = 200
+AUDITS = 2000
+EXCERPT = 200
+_SUMMARY_KEYS = ("id", "evaluation", "source", "task_id", "group", "state", "ending", "reward", "audit")
 
 
-def find(run: RunReader, chosen: Filter, text: str, order: Order, after: Cursor | None) -> dict[str, Any]:
+def find(run: RunReader, filters: Filter, text: str, order: Order, after: Cursor | None) -> dict[str, Any]:
     with run.database() as db:
-        page = Search(db).page(chosen, text, order, after, PAGE)
-    episodes = [in_brief(_shareable(run, each), text) for each in page.episodes]
+        page = Search(db).page(filters, text, order, after, PAGE)
+    episodes = [summarize(_shareable(run, episode), text) for episode in page.episodes]
     return {"episodes": episodes, "next": page.next, "searched": page.searched}
 
 
-def count(run: RunReader, chosen: Filter) -> dict[str, Any]:
+def count(run: RunReader, filters: Filter) -> dict[str, Any]:
     with run.database() as db:
-        return dict(zip(("count", "reward"), Search(db).count_and_mean(chosen), strict=True))
+        total, mean_reward = Search(db).count_and_mean(filters)
+    return {"count": total, "reward": mean_reward}
 
 
-def in_brief(episode: dict[str, Any], text: str = "") -> dict[str, Any]:
+def summarize(episode: dict[str, Any], text: str = "") -> dict[str, Any]:
     calls = episode["tool_calls"]
     last_call = calls and f"{calls[-1]['name']} → {calls[-1]['result'][:EXCERPT]}"
     excerpt = (
         Phrase(text).excerpt(episode) if text else episode["error"] or episode["final_text"] or last_call
     )
-    return {key: episode[key] for key in _BRIEF} | {
+    return {key: episode[key] for key in _SUMMARY_KEYS} | {
         "step": step_of(episode),
         "turns": len(episode["turn_rewards"]),
         "errors": sum(bool(call["error"] or call["fault"]) for call in calls),
@@ -43,7 +48,7 @@ def in_brief(episode: dict[str, Any], text: str = "") -> dict[str, Any]:
     }
 
 
-def whole(run: RunReader, number: int, evaluated: bool) -> dict[str, Any]:
+def details(run: RunReader, number: int, evaluated: bool) -> dict[str, Any]:
     with run.database() as db:
         row = _row(db, number, evaluated)
         traces = unpack_traces(row["traces"])
@@ -59,39 +64,37 @@ def tokens(run: RunReader, number: int, evaluated: bool) -> dict[str, Any]:
         row = _row(db, number, evaluated)
         traces = unpack_traces(row["traces"])
         quoted = quoted_secrets(row)
-    return spell_out(run, traces, run.secrets().including(quoted))
+    return decode_traces(run, traces, run.secrets().including(quoted))
 
 
 def group(run: RunReader, number: int, evaluated: bool) -> list[dict[str, Any]]:
     with run.database() as db:
         siblings = Search(db).siblings(_row(db, number, evaluated), SIBLINGS)
-    return [_shareable(run, each) for each in siblings]
+    return [_shareable(run, episode) for episode in siblings]
 
 
-def task_history(run: RunReader, chosen: Filter) -> dict[str, Any]:
-    """The groups that played one task. Of many, an even sample that has the first and the last."""
+def task_history(run: RunReader, filters: Filter) -> dict[str, Any]:
+    """The groups of one task. If there are many, an even sample that has the first and the last."""
     with run.database() as db:
-        plays = Search(db).summaries(chosen)
+        rows = Search(db).summaries(filters)
     by_group = defaultdict(list)
-    for play in plays:
-        by_group[play["step"] if chosen.evaluation else play["group"]].append(play)
+    for row in rows:
+        by_group[row["step"] if filters.evaluation else row["group"]].append(row)
     groups = sorted(by_group.values(), key=lambda members: members[-1]["step"])
-    sample = [groups[index] for index in spread(len(groups), GROUPS_OF_A_TASK)]
-    return {
-        "count": len(groups),
-        "groups": [
-            {"step": max(play["step"] for play in members), "episodes": [*map(dict, members[:SIBLINGS])]}
-            for members in sample
-        ],
-    }
+    sample = []
+    for index in evenly_spaced(len(groups), GROUPS_PER_TASK):
+        members = groups[index]
+        step = max(row["step"] for row in members)
+        sample.append({"step": step, "episodes": [*map(dict, members[:SIBLINGS])]})
+    return {"count": len(groups), "groups": sample}
 
 
-def audits(run: RunReader, chosen: Filter) -> list[list[float]]:
+def audits(run: RunReader, filters: Filter) -> list[list[float]]:
     with run.database() as db:
-        return [list(row) for row in Search(db).audits(chosen, AUDITS)]
+        return [list(row) for row in Search(db).audits(filters, AUDITS)]
 
 
-def spread(count: int, most: int) -> list[int]:
+def evenly_spaced(count: int, most: int) -> list[int]:
     """Up to `most` indices below `count`, evenly from the first to the last."""
     return sorted({round(index * (count - 1) / (most - 1)) for index in range(most)}) if count else []
 
@@ -102,7 +105,8 @@ def _shareable(run: RunReader, episode: dict[str, Any]) -> dict[str, Any]:
 
 
 def _row(db: sqlite3.Connection, number: int, evaluated: bool) -> sqlite3.Row:
-    if (row := Search(db).find(number, evaluated=evaluated)) is None:
+    row = Search(db).find(number, evaluated=evaluated)
+    if row is None:
         raise InputError(
             f"There is no episode {number}. It has not ended, or store.keep_steps has deleted it."
         )

@@ -12,27 +12,29 @@ KEPT = 300
 
 
 class RunEvents:
+    """What the page shows of a run's events.jsonl, kept up to date as the file grows."""
+
     def __init__(self, tail: Tail) -> None:
         self.tail = tail
         self.newest: deque[Event] = deque(maxlen=KEPT)
         self.marks: deque[Event] = deque(maxlen=KEPT)
         self.open: dict[tuple[str, str], Event] = {}
 
-    def catch_up(self) -> None:
+    def update(self) -> None:
         if self.tail.rewind_if_rewritten():
             for kept in (self.newest, self.marks, self.open):
                 kept.clear()
         for event in self.tail.rows():
-            is_placed = is_number(event.get("step")) and is_number(event.get("time"))
-            if not (is_placed and all(isinstance(event.get(key), str) for key in ("kind", "message"))):
+            has_position = is_number(event.get("step")) and is_number(event.get("time"))
+            if not (has_position and all(isinstance(event.get(key), str) for key in ("kind", "message"))):
                 self.tail.damaged += 1
                 continue
             self.newest.append(event)
             if event["kind"] in MARKED:
                 self.marks.append({key: event[key] for key in ("step", "kind", "message")})
-            self._follow(event)
+            self._update_open_alerts(event)
 
-    def _follow(self, event: Event) -> None:
+    def _update_open_alerts(self, event: Event) -> None:
         alarm = str(event.get("alarm", ""))
         match event["kind"]:
             case "alert" | "collapse":

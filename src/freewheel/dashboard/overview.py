@@ -11,10 +11,13 @@ RATE_STEPS = 20
 
 
 def describe(run: RunReader) -> dict[str, Any]:
-    with run.caught_up():
-        metrics, happenings, recipe, summary = run.metrics, run.happenings, run.recipe(), run.summary()
+    with run.refreshed():
+        metrics = run.metrics
+        events = run.events
+        recipe = run.recipe()
+        summary = run.summary()
         steps, times = metrics.column("time/elapsed")
-        seconds = max([0.0, *times[-1:].tolist(), *(event["time"] for event in happenings.newest)])
+        seconds = max([0.0, *times[-1:].tolist(), *(event["time"] for event in events.newest)])
         step_seconds = metrics.column("time/step")[1][-RATE_STEPS:]
         shareable = partial(shareable_event, secrets=run.secrets())
         return {
@@ -31,8 +34,8 @@ def describe(run: RunReader) -> dict[str, Any]:
             "best": run.best() or None,
             "latest": {key: metrics.latest(key) for key in metrics.keys},
             "settings": shareable_settings(recipe),
-            "alerts": [*map(shareable, happenings.open.values())],
-            "marks": [*map(shareable, happenings.marks)],
-            "events": [*map(shareable, happenings.newest)],
+            "alerts": [*map(shareable, events.open.values())],
+            "marks": [*map(shareable, events.marks)],
+            "events": [*map(shareable, events.newest)],
             "faults": run.faults(),
         }

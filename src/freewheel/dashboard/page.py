@@ -7,24 +7,25 @@ from pathlib import Path
 from typing import Any
 
 WEB = Path(__file__).with_name("web")
+CHART_LIBRARY = WEB / "uplot"
 
 
 def build_page(report: dict[str, Any] | None = None) -> str:
-    """With a `report` it answers its own questions, and may not connect at all."""
+    """With a `report`, the page takes its data from that, and is not allowed to make any request."""
     nonce = secrets.token_urlsafe(16)
-    modules = {
-        file.stem: _data_url("text/javascript", file.read_bytes() + f"\n//# sourceURL={file.name}".encode())
-        for file in sorted(WEB.glob("*.js"))
-    }
-    chart_library = WEB / "uplot"
-    styles = [chart_library / "uPlot.min.css", *sorted(WEB.glob("*.css"))]
+    modules = {}
+    for file in sorted(WEB.rglob("*.js")):
+        name = file.relative_to(WEB).with_suffix("").as_posix()
+        if not file.is_relative_to(CHART_LIBRARY):
+            modules[name] = _data_url("text/javascript", f"{_text(file)}\n//# sourceURL={name}.js".encode())
+    styles = [CHART_LIBRARY / "uPlot.min.css", *sorted(WEB.glob("*.css"))]
     return _text(WEB / "page.html").format(
         nonce=nonce,
         connect="'self'" if report is None else "'none'",
         icon=_data_url("image/svg+xml", (WEB / "icon.svg").read_bytes()),
         styles="\n".join(map(_text, styles)),
-        licence=_text(chart_library / "LICENSE"),
-        charts=_text(chart_library / "uPlot.iife.min.js"),
+        licence=_text(CHART_LIBRARY / "LICENSE"),
+        charts=_text(CHART_LIBRARY / "uPlot.iife.min.js"),
         modules=json.dumps({"imports": modules}),
         report=as_json_text(report).replace("<", "\\u003c"),  # so no text can close its element
     )

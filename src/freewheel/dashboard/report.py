@@ -1,4 +1,4 @@
-"""Saves the page as one file, with the answers that it needs and a sample of the episodes."""
+"""Saves the page as one file, with the data that it needs and a sample of the episodes."""
 
 import json
 import time
@@ -7,15 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from freewheel.dashboard.episodes import in_brief, spread
+from freewheel.dashboard.episodes import evenly_spaced, summarize
 from freewheel.dashboard.page import as_json_text, build_page
-from freewheel.dashboard.routes import answer
+from freewheel.dashboard.routes import run_query
 from freewheel.dashboard.run_reader import RunReader
 from freewheel.errors import InputError
 
-STEPS_SAMPLED, EPISODE_BYTES = 16, 6_000_000
+STEPS_SAMPLED = 16
+EPISODE_BYTES = 6_000_000
 TIMELINE_STEPS = 20
-"""As `RECENT_STEPS` in web/devices.js."""
+"""As `RECENT_STEPS` in web/views/devices.js."""
 SIGNATURE = '<meta name="generator" content="Freewheel">'
 
 
@@ -23,18 +24,21 @@ def save_report(runs: Sequence[RunReader], out: Path) -> None:
     try:
         if out.is_file() and SIGNATURE not in out.read_text(errors="replace"):
             raise InputError(
-                f"--html: {out} exists and is no report, so it won't be overwritten. Choose another."
+                f"--html: {out} exists and is not a report, so it won't be overwritten. Choose another."
             )
-        saved = [_Saver(run, EPISODE_BYTES // len(runs)).save() for run in runs]
+        saved = [_RunSampler(run, EPISODE_BYTES // len(runs)).save() for run in runs]
         out.write_text(build_page({"time": time.time(), "runs": saved}), encoding="utf-8")
     except OSError as error:
         raise InputError(f"--html: {out} can't be written: {error.strerror}.") from None
 
 
-class _Saver:
-    def __init__(self, run: RunReader, room: int) -> None:
-        self._run, self._room = run, room
-        self._about = self._ask("run")
+class _RunSampler:
+    """Collects one run's part of a report, through the same queries that the live page makes."""
+
+    def __init__(self, run: RunReader, max_bytes: int) -> None:
+        self._run = run
+        self._bytes_left = max_bytes
+        self._about = self._query("run")
         self._episodes: dict[tuple[bool, int], dict[str, Any]] = {}
 
     def save(self) -> dict[str, Any]:
@@ -44,56 +48,52 @@ class _Saver:
         keys = json.dumps([*about["latest"]])
         saved = {
             "run": about,
-            "curves": {first: self._ask("curves", keys=keys, first=first) for first in (0, recent)},
-            "tools": self._ask("tools"),
-            "devices": {first: self._ask("devices", first=first) for first in (0, recent)},
-            "map": {name: self._ask("map", **chosen) for name, chosen in sources.items()},
+            "curves": {first: self._query("curves", keys=keys, first=first) for first in (0, recent)},
+            "tools": self._query("tools"),
+            "devices": {first: self._query("devices", first=first) for first in (0, recent)},
+            "map": {name: self._query("map", **filters) for name, filters in sources.items()},
             "audits": {},
         }
         with suppress(InputError):  # the run's faults say what is wrong with its database
-            saved["audits"] = {name: self._ask("audits", **chosen) for name, chosen in sources.items()}
-            for evaluated, number in self._worth_keeping():
+            saved["audits"] = {name: self._query("audits", **filters) for name, filters in sources.items()}
+            for evaluated, number in self._episodes_to_keep():
                 self._keep_group(evaluated, number)
         return saved | {"episodes": [*self._episodes.values()]}
 
-    def _worth_keeping(self) -> Iterator[tuple[bool, int]]:
-        """The most telling come first, since room may run out."""
+    def _episodes_to_keep(self) -> Iterator[tuple[bool, int]]:
+        """For each, whether it is an evaluation's, and its id. The most useful come first."""
         for alert in self._about["alerts"]:
-            yield from (
-                (alert.get("alarm") == "greedy_gap", each["id"]) for each in alert.get("examples", ())
-            )
-        steps = [index + 1 for index in spread(self._about["step"], STEPS_SAMPLED)]
-        picks: list[dict[str, Any]] = [{"first": step, "last": step} for step in steps[-1:] + steps[:1]]
-        picks += [
-            {"evaluation": name, "order": end} for name in self._names("eval") for end in ("newest", "oldest")
-        ]
-        picks += [{"source": name} for name in self._names("source")]
-        picks += [{"state": "failed"}, {"order": "overpaid"}]
-        picks += [{"first": step, "last": step, "order": "lowest"} for step in steps[1:-1]]
-        for pick in picks:
-            for each in self._ask("episodes", **pick)["episodes"][: 4 if "evaluation" in pick else 1]:
-                yield bool(each["evaluation"]), each["id"]
+            for example in alert.get("examples", ()):
+                yield alert.get("alarm") == "greedy_gap", example["id"]
+        steps = [index + 1 for index in evenly_spaced(self._about["step"], STEPS_SAMPLED)]
+        searches: list[dict[str, Any]] = [{"first": step, "last": step} for step in steps[-1:] + steps[:1]]
+        for name in self._names("eval"):
+            searches += [{"evaluation": name, "order": "newest"}, {"evaluation": name, "order": "oldest"}]
+        searches += [{"source": name} for name in self._names("source")]
+        searches += [{"state": "failed"}, {"order": "overpaid"}]
+        searches += [{"first": step, "last": step, "order": "lowest"} for step in steps[1:-1]]
+        for search in searches:
+            count = 4 if "evaluation" in search else 1
+            for episode in self._query("episodes", **search)["episodes"][:count]:
+                yield bool(episode["evaluation"]), episode["id"]
 
     def _keep_group(self, evaluated: bool, number: int) -> None:
-        if self._room <= 0 or (evaluated, number) in self._episodes:
+        if self._bytes_left <= 0 or (evaluated, number) in self._episodes:
             return
         with suppress(InputError):  # retention may have deleted an alert's examples
-            members = [each["id"] for each in self._ask("group", id=number, evaluated=evaluated)]
-            for member in sorted(members, key=lambda each: each != number):
-                if self._room > 0:
-                    whole, tokens = (
-                        self._ask(each, id=member, evaluated=evaluated) for each in ("episode", "tokens")
-                    )
-                    kept = self._episodes[evaluated, member] = {
-                        "brief": in_brief(whole),
-                        "whole": whole,
-                        "tokens": tokens,
-                    }
-                    self._room -= len(as_json_text(kept))
+            members = [episode["id"] for episode in self._query("group", id=number, evaluated=evaluated)]
+            for member in sorted(members, key=lambda member: member != number):
+                if self._bytes_left <= 0:
+                    break
+                details = self._query("episode", id=member, evaluated=evaluated)
+                tokens = self._query("tokens", id=member, evaluated=evaluated)
+                saved = {"summary": summarize(details), "details": details, "tokens": tokens}
+                self._episodes[evaluated, member] = saved
+                self._bytes_left -= len(as_json_text(saved))
 
     def _names(self, section: str) -> list[str]:
         settings = self._about["settings"].items()
         return [name for key, name in settings if key == f"{section}.{name}.name"]
 
-    def _ask(self, question: str, **parameters: Any) -> Any:
-        return answer([self._run], question, parameters)
+    def _query(self, name: str, **parameters: Any) -> Any:
+        return run_query([self._run], name, parameters)

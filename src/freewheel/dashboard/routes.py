@@ -1,4 +1,4 @@
-"""All that the page can ask. A question names a run by its place in the list, and never by a path."""
+"""Every query that the page makes. A query names a run by its index in the list, and never by a path."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
@@ -15,17 +15,17 @@ from freewheel.errors import InputError, suggest
 from freewheel.store.search import Filter, Order
 
 LAST = 2**53
-Whole = Annotated[int, Field(ge=0, le=LAST)]
+Index = Annotated[int, Field(ge=0, le=LAST)]
 
 
-class Asked(BaseModel):
-    """A question's parameters. Each question reads the ones that it needs."""
+class QueryParameters(BaseModel):
+    """The parameters of all queries, validated in one place. Each query reads those that it needs."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    run: Whole = 0
-    first: Whole = 0
-    last: Whole = LAST
+    run: Index = 0
+    first: Index = 0
+    last: Index = LAST
     keys: Json[list[str]] = Field(default_factory=list)
     evaluation: str = ""
     source: str | None = None
@@ -37,53 +37,54 @@ class Asked(BaseModel):
     tool: str | None = None
     text: Annotated[str, Field(max_length=2000)] = ""
     order: Order = "newest"
-    after: Json[tuple[float, Whole]] | None = None
-    id: Whole = 0
+    after: Json[tuple[float, Index]] | None = None
+    id: Index = 0
     evaluated: bool = False
-    top: Whole = 0
-    bottom: Whole | None = None
+    top: Index = 0
+    bottom: Index | None = None
 
     @property
     def filter(self) -> Filter:
-        return Filter(**self.model_dump(include={each.name for each in fields(Filter)}, exclude_unset=True))
+        names = {field.name for field in fields(Filter)}
+        return Filter(**self.model_dump(include=names, exclude_unset=True))
 
 
-def _curves(run: RunReader, asked: Asked) -> dict[str, Any]:
-    with run.caught_up():
-        return {key: run.metrics.curve(key, asked.first, asked.last) for key in asked.keys}
+def _curves(run: RunReader, query: QueryParameters) -> dict[str, Any]:
+    with run.refreshed():
+        return {key: run.metrics.curve(key, query.first, query.last) for key in query.keys}
 
 
-def _task_map(run: RunReader, asked: Asked) -> dict[str, Any]:
-    with run.caught_up():
-        return run.task_map.grid(asked.source, asked.first, asked.last, asked.top, asked.bottom)
+def _task_map(run: RunReader, query: QueryParameters) -> dict[str, Any]:
+    with run.refreshed():
+        return run.task_map.grid(query.source, query.first, query.last, query.top, query.bottom)
 
 
-QUESTIONS: dict[str, Callable[[RunReader, Asked], Any]] = {
+QUERIES: dict[str, Callable[[RunReader, QueryParameters], Any]] = {
     "run": lambda run, _: describe(run),
     "curves": _curves,
-    "episodes": lambda run, asked: episodes.find(run, asked.filter, asked.text, asked.order, asked.after),
-    "count": lambda run, asked: episodes.count(run, asked.filter),
-    "episode": lambda run, asked: episodes.whole(run, asked.id, asked.evaluated),
-    "tokens": lambda run, asked: episodes.tokens(run, asked.id, asked.evaluated),
-    "group": lambda run, asked: episodes.group(run, asked.id, asked.evaluated),
-    "task": lambda run, asked: episodes.task_history(run, asked.filter),
-    "audits": lambda run, asked: episodes.audits(run, asked.filter),
-    "tools": lambda run, asked: tool_usage(run, asked.first, asked.last),
+    "episodes": lambda run, query: episodes.find(run, query.filter, query.text, query.order, query.after),
+    "count": lambda run, query: episodes.count(run, query.filter),
+    "episode": lambda run, query: episodes.details(run, query.id, query.evaluated),
+    "tokens": lambda run, query: episodes.tokens(run, query.id, query.evaluated),
+    "group": lambda run, query: episodes.group(run, query.id, query.evaluated),
+    "task": lambda run, query: episodes.task_history(run, query.filter),
+    "audits": lambda run, query: episodes.audits(run, query.filter),
+    "tools": lambda run, query: tool_usage(run, query.first, query.last),
     "map": _task_map,
-    "devices": lambda run, asked: device_usage(run, asked.first, asked.last),
+    "devices": lambda run, query: device_usage(run, query.first, query.last),
 }
 
 
-def answer(runs: Sequence[RunReader], question: str, parameters: Mapping[str, Any]) -> Any:
-    if question == "pulse":
-        return [run.pulse() for run in runs]
-    if question not in QUESTIONS:
-        raise InputError(f"There is no question '{question}'. {suggest(question, QUESTIONS)}")
+def run_query(runs: Sequence[RunReader], name: str, parameters: Mapping[str, Any]) -> Any:
+    if name == "changes":
+        return [run.change_markers() for run in runs]
+    if name not in QUERIES:
+        raise InputError(f"There is no query '{name}'. {suggest(name, QUERIES)}")
     try:
-        asked = Asked.model_validate(dict(parameters))
+        query = QueryParameters.model_validate(dict(parameters))
     except ValidationError as error:
-        problems = (f"{each['loc'][0]}: {each['msg']}." for each in error.errors())
+        problems = (f"{problem['loc'][0]}: {problem['msg']}." for problem in error.errors())
         raise InputError(" ".join(problems)) from None
-    if asked.run >= len(runs):
-        raise InputError(f"run: there is no run {asked.run}. The last is {len(runs) - 1}.")
-    return QUESTIONS[question](runs[asked.run], asked)
+    if query.run >= len(runs):
+        raise InputError(f"run: there is no run {query.run}. The last is {len(runs) - 1}.")
+    return QUERIES[name](runs[query.run], query)

@@ -29,34 +29,39 @@ ENDED = ("finished", "stopped", "failed")
 
 
 class RunReader:
+    """One run's files, read incrementally and shared by the server's threads."""
+
     def __init__(self, folder: RunFolder, name: str) -> None:
-        self.folder, self.name = folder, name
-        self.metrics, self.happenings = Metrics(Tail(folder.metrics)), RunEvents(Tail(folder.events))
-        self.timeline, self.task_map = Timeline(Tail(folder.spans)), TaskMap()
+        self.folder = folder
+        self.name = name
+        self.metrics = Metrics(Tail(folder.metrics))
+        self.events = RunEvents(Tail(folder.events))
+        self.timeline = Timeline(Tail(folder.spans))
+        self.task_map = TaskMap()
         self._faults: dict[Path, str] = {}
         self._secrets = Secrets()
         self._recipe_stamp: tuple[float, int] | None = None
         self._lock = threading.RLock()
 
     @contextmanager
-    def caught_up(self) -> Iterator[None]:
-        """The logs are up to date, and stay as they are during the block."""
+    def refreshed(self) -> Iterator[None]:
+        """Read what is new in the logs, and keep them unchanged during the block."""
         with self._lock:
-            for log in (self.metrics, self.happenings, self.timeline):
-                with self._noting_faults(log.tail.path):
-                    self.inside(log.tail.path)
-                    log.catch_up()
-            with self._noting_faults(self.folder.episodes):
+            for log in (self.metrics, self.events, self.timeline):
+                with self._recording_errors(log.tail.path):
+                    self.check_inside(log.tail.path)
+                    log.update()
+            with self._recording_errors(self.folder.episodes):
                 if self.folder.is_run:
                     with self.database() as db:
-                        self.task_map.catch_up(db)
+                        self.task_map.update(db)
             yield
 
     @contextmanager
     def database(self) -> Iterator[sqlite3.Connection]:
         path = self.folder.episodes
         for suffix in ("", "-wal", "-shm", "-journal"):
-            self.inside(path.with_name(path.name + suffix))
+            self.check_inside(path.with_name(path.name + suffix))
         if not path.exists():
             raise InputError(f"{self.name} has no {path.name}, so it has no episodes to show.")
         try:
@@ -65,81 +70,88 @@ class RunReader:
         except (sqlite3.DatabaseError, json.JSONDecodeError, zlib.error) as error:
             raise InputError(f"{path} can't be read: {error}.") from None
 
-    def inside(self, path: Path) -> Path:
-        """A folder that came from someone else may hold links to anywhere."""
+    def check_inside(self, path: Path) -> Path:
+        """Returns `path`, unless it leaves the run folder: one from someone else may link to anywhere."""
         if not Path(os.path.realpath(path)).is_relative_to(self.folder.path):
             raise InputError(f"{path} is a link out of the run folder, and is not read.")
         return path
 
     def recipe(self) -> dict[str, Any]:
-        return self._table(self.folder.recipe, parse_stored)
+        return self._read_dict(self.folder.recipe, parse_stored)
 
     def secrets(self) -> Secrets:
         """What its events and episodes may quote, and must not show."""
         with self._lock:
-            if (stamp := _stamp(self.folder.recipe)) != self._recipe_stamp:
+            stamp = _file_stamp(self.folder.recipe)
+            if stamp != self._recipe_stamp:
                 self._secrets.add(secrets_of(self.recipe()))
                 self._recipe_stamp = stamp
             return self._secrets
 
     def summary(self) -> dict[str, Any]:
-        return self._table(self.folder.summary, _parse_json)
+        return self._read_dict(self.folder.summary, _parse_json)
 
     def usage(self) -> dict[str, Any]:
-        return self._table(self.folder.usage, _parse_json)
+        return self._read_dict(self.folder.usage, _parse_json)
 
     def best(self) -> dict[str, Any]:
-        return self._table(self.folder.checkpoints.best_file, _parse_json)
+        return self._read_dict(self.folder.checkpoints.best_file, _parse_json)
 
     def status(self) -> str:
-        if (status := self.summary().get("status")) in ENDED:
+        status = self.summary().get("status")
+        if status in ENDED:
             return str(status)
         alive: bool | None = False
-        with self._noting_faults(lock := self.folder.path / LOCK_FILE):
-            self.inside(lock)
+        lock = self.folder.path / LOCK_FILE
+        with self._recording_errors(lock):
+            self.check_inside(lock)
             alive = is_locked(self.folder.path)
         if alive is None:
             logs = (self.folder.metrics, self.folder.events, self.folder.spans)
-            alive = time.time() - max(_stamp(log)[0] for log in logs) < SILENT_SECONDS
+            alive = time.time() - max(_file_stamp(log)[0] for log in logs) < SILENT_SECONDS
         return "running" if alive else "crashed"
 
-    def pulse(self) -> dict[str, str]:
-        """Cheap to take, and each part changes when there is news of its kind."""
+    def change_markers(self) -> dict[str, str]:
+        """Cheap to compute. Each marker changes when its files do, which tells the page what to fetch."""
         folder = self.folder
         logs = (folder.metrics, folder.events, folder.usage, folder.recipe, folder.checkpoints.best_file)
-        return {"logs": str([self.status(), *map(_stamp, logs)]), "spans": str(_stamp(folder.spans))}
+        return {
+            "logs": str([self.status(), *map(_file_stamp, logs)]),
+            "spans": str(_file_stamp(folder.spans)),
+        }
 
     def faults(self) -> list[str]:
-        tails = (self.metrics.tail, self.happenings.tail, self.timeline.tail)
+        tails = (self.metrics.tail, self.events.tail, self.timeline.tail)
         damaged = [
-            f"{each.path.name} has damaged lines, left out: {each.damaged}." for each in tails if each.damaged
+            f"{tail.path.name} has damaged lines, left out: {tail.damaged}." for tail in tails if tail.damaged
         ]
         return [*self._faults.values(), *damaged]
 
-    def _table(self, path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
-        with self._noting_faults(path), suppress(FileNotFoundError):
-            return dict(parse(self.inside(path).read_text(encoding="utf-8")))
+    def _read_dict(self, path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
+        with self._recording_errors(path), suppress(FileNotFoundError):
+            return dict(parse(self.check_inside(path).read_text(encoding="utf-8")))
         return {}
 
     @contextmanager
-    def _noting_faults(self, path: Path) -> Iterator[None]:
+    def _recording_errors(self, path: Path) -> Iterator[None]:
         """One bad file must not hide the others, so what is wrong with it is shown beside them."""
         with self._lock:
             self._faults.pop(path, None)
             try:
                 yield
             except (InputError, OSError, ValueError, TypeError) as error:
-                account = str(error) if isinstance(error, InputError) else f"{path} can't be read: {error}."
-                self._faults[path] = account.replace(f"{self.folder.path}{os.sep}", "")
+                message = str(error) if isinstance(error, InputError) else f"{path} can't be read: {error}."
+                self._faults[path] = message.replace(f"{self.folder.path}{os.sep}", "")
 
 
 def watch(paths: Sequence[Path]) -> list[RunReader]:
     """Reads all that the runs have logged, so that the first view is as quick as the rest."""
-    folders = [*{folder.path: folder for folder in map(_run_folder, paths)}.values()]
-    runs = [RunReader(folder, _name(folder.path, [each.path for each in folders])) for folder in folders]
+    folders = {folder.path: folder for folder in map(_run_folder, paths)}
+    runs = [RunReader(folder, _name(path, list(folders))) for path, folder in folders.items()]
     for run in runs:
-        with run.caught_up():
-            if isinstance(found := run.summary().get("format"), int):
+        with run.refreshed():
+            found = run.summary().get("format")
+            if isinstance(found, int):
                 check_format(found, run.folder.summary)
     return runs
 
@@ -169,7 +181,7 @@ def _name(path: Path, among: list[Path]) -> str:
     return "/".join(path.parts[-depth:])
 
 
-def _stamp(path: Path) -> tuple[float, int]:
+def _file_stamp(path: Path) -> tuple[float, int]:
     with suppress(OSError):  # reading it says what is wrong
         found = path.lstat()
         return found.st_mtime, found.st_size

@@ -1,4 +1,4 @@
-"""Serves the page, and answers its questions."""
+"""Serves the page and its queries."""
 
 import errno
 import ipaddress
@@ -15,12 +15,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from freewheel.dashboard.page import as_json_text, build_page
-from freewheel.dashboard.routes import answer
+from freewheel.dashboard.routes import run_query
 from freewheel.dashboard.run_reader import RunReader
 from freewheel.errors import InputError
 from freewheel.terminal import printable
 
-USUAL_PORT = 8642
+DEFAULT_PORT = 8642
 HEADERS = {
     "Cache-Control": "no-store",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -30,13 +30,15 @@ HEADERS = {
 
 
 def serve(runs: Sequence[RunReader], host: str, port: int | None) -> None:
-    """Until Ctrl-C. With no `port` it takes the usual one, or any if that is in use."""
+    """Serve until Ctrl-C. With no `port` it takes the default, or any free one if that is in use."""
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         bound = ipaddress.ip_address(address)
         names = {"localhost", host.lower()} | (set() if bound.is_loopback else {socket.gethostname().lower()})
-        app = OwnHostOnly(_application(runs), names, is_local=bound.is_loopback)
-        shown = socket.gethostname() if bound.is_unspecified else f"[{host}]" if ":" in host else host
+        app = HostHeaderCheck(_application(runs), names, is_local=bound.is_loopback)
+        shown = f"[{host}]" if ":" in host else host
+        if bound.is_unspecified:
+            shown = socket.gethostname()
         if not bound.is_loopback:
             print("There is no password: whoever can reach this address can read every episode.")
         title = ", ".join(run.name for run in runs)
@@ -52,26 +54,30 @@ def _application(runs: Sequence[RunReader]) -> Starlette:
 
     def api(request: Request) -> Response:
         try:
-            status, content = 200, answer(runs, request.path_params["question"], request.query_params)
+            status = 200
+            content = run_query(runs, request.path_params["query"], request.query_params)
         except InputError as error:
-            status, content = 400, {"error": str(error)}
+            status = 400
+            content = {"error": str(error)}
         return Response(as_json_text(content), status, HEADERS, "application/json")
 
-    return Starlette(routes=[Route("/", page), Route("/api/{question}", api)])
+    return Starlette(routes=[Route("/", page), Route("/api/{query}", api)])
 
 
-class OwnHostOnly:
-    """Another site can point its name at this machine, and its pages would then be allowed to read ours."""
+class HostHeaderCheck:
+    """Guards against DNS rebinding: a site that points its name at this machine could read the runs."""
 
     def __init__(self, app: ASGIApp, names: set[str], *, is_local: bool) -> None:
-        self._app, self._names, self._is_local = app, names, is_local
+        self._app = app
+        self._names = names
+        self._is_local = is_local
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = PlainTextResponse("This Host is refused. Use the address that the command printed.", 403)
-        app = self._app if self.admits(Request(scope).headers.get("host", "")) else refusal
+        app = self._app if self.allows(Request(scope).headers.get("host", "")) else refusal
         await app(scope, receive, send)
 
-    def admits(self, header: str) -> bool:
+    def allows(self, header: str) -> bool:
         """Any port will do, since a tunnel may change it."""
         with suppress(ValueError):
             name = "" if "@" in header else urlsplit(f"//{header}").hostname or ""
@@ -82,7 +88,7 @@ class OwnHostOnly:
 def _listen(host: str, port: int | None) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, USUAL_PORT if port is None else port), family=family)
+        return socket.create_server((host, DEFAULT_PORT if port is None else port), family=family)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise InputError(f"Can't listen on {host}: {error.strerror}. Check --host and --port.") from None

@@ -10,12 +10,14 @@ from freewheel.store.tail import Tail
 
 
 class Timeline:
+    """A run's spans.jsonl in memory, for drawing what each worker did over any range of time."""
+
     def __init__(self, tail: Tail) -> None:
         self.tail = tail
         self._spans: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
         """For each worker and activity: start, end and busy seconds, span after span."""
 
-    def catch_up(self) -> None:
+    def update(self) -> None:
         if self.tail.rewind_if_rewritten():
             self._spans.clear()
         for row in self.tail.rows():
@@ -27,8 +29,9 @@ class Timeline:
 
     @property
     def extent(self) -> tuple[float, float]:
-        spans = self._spans.values()
-        return min((each[0] for each in spans), default=0), max((each[-2] for each in spans), default=0)
+        start = min((spans[0] for spans in self._spans.values()), default=0)
+        end = max((spans[-2] for spans in self._spans.values()), default=0)
+        return start, end
 
     def shares(self, edges: Numbers) -> dict[str, dict[str, Numbers]]:
         """Between each edge and the next."""

@@ -1,4 +1,4 @@
-"""Traces token by token, spelled with the tokenizer in the run's own checkpoints."""
+"""Traces token by token, decoded with the tokenizer in the run's own checkpoints."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -20,16 +20,17 @@ LONGEST_CHARACTER = 4
 """In bytes, and so in tokens."""
 
 
-def spell_out(run: RunReader, traces: Sequence[Trace], secrets: Secrets) -> dict[str, Any]:
-    tokenizer, fault = None, None
+def decode_traces(run: RunReader, traces: Sequence[Trace], secrets: Secrets) -> dict[str, Any]:
+    tokenizer = None
+    fault = None
     try:
         tokenizer = _tokenizer(run)
     except InputError as error:
         fault = f"Tokens are shown by their ids. {error}"
-    return {"traces": [_spell(trace, tokenizer, secrets) for trace in traces], "fault": fault}
+    return {"traces": [_decode(trace, tokenizer, secrets) for trace in traces], "fault": fault}
 
 
-def _spell(trace: Trace, tokenizer: Tokenizer | None, secrets: Secrets) -> dict[str, Any]:
+def _decode(trace: Trace, tokenizer: Tokenizer | None, secrets: Secrets) -> dict[str, Any]:
     tokens = trace.tokens.tolist()
     pieces = _pieces(tokenizer, tokens) if tokenizer else None
     if pieces:
@@ -42,7 +43,7 @@ def _spell(trace: Trace, tokenizer: Tokenizer | None, secrets: Secrets) -> dict[
     return {
         "tokens": tokens,
         "pieces": pieces,
-        "logprobs": [round(each, 4) if math.isfinite(each) else None for each in trace.logprobs],
+        "logprobs": [round(logprob, 4) if math.isfinite(logprob) else None for logprob in trace.logprobs],
         "versions": trace.versions.tolist(),
     }
 
@@ -51,9 +52,10 @@ def _spell(trace: Trace, tokenizer: Tokenizer | None, secrets: Secrets) -> dict[
 def _tokenizer(run: RunReader) -> Tokenizer:
     checkpoints = run.folder.checkpoints
     files = [checkpoints.path(step) / "tokenizer.json" for step in reversed(checkpoints.steps())]
-    if not (file := next(filter(Path.is_file, files), None)):
+    file = next(filter(Path.is_file, files), None)
+    if not file:
         raise InputError("The run has no checkpoint with a tokenizer.json.")
-    run.inside(file)
+    run.check_inside(file)
     try:
         return Tokenizer.from_str(file.read_text(encoding="utf-8"))
     except Exception as error:  # the library raises nothing narrower
@@ -70,5 +72,6 @@ def _pieces(tokenizer: Tokenizer, tokens: list[int]) -> list[str]:
             pieces.append("")
         else:
             pieces.append(text[len(tokenizer.decode(tokens[context:start], skip_special_tokens=False)) :])
-            context, start = start, end
+            context = start
+            start = end
     return pieces

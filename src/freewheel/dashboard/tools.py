@@ -13,7 +13,7 @@ COUNTS = ("calls", "errors", "faults", "retries")
 
 
 def tool_usage(run: RunReader, first: int, last: int) -> dict[str, Any]:
-    with run.caught_up():
+    with run.refreshed():
         keys = [key for key in run.metrics.keys if key.startswith("tools/") and key.endswith("/calls")]
         names = [key.removeprefix("tools/").removesuffix("/calls") for key in keys]
         tools = [_totals(run.metrics, name, first, last) for name in names]
@@ -26,11 +26,13 @@ def _totals(metrics: Metrics, tool: str, first: int, last: int) -> dict[str, Any
     def column(name: str) -> tuple[Numbers, Numbers]:
         return metrics.column(f"tools/{tool}/{name}", first, last)
 
-    def mean(name: str, weighed_by: str | None = None, *, inverted: bool = False) -> float | None:
+    def mean(name: str, weighted_by: str | None = None, *, inverted: bool = False) -> float | None:
         steps, values = column(name)
         weights = np.ones_like(values)
-        if weighed_by and len((other := column(weighed_by))[0]):
-            weights = np.interp(steps, *other)
+        if weighted_by:
+            weight_steps, weight_values = column(weighted_by)
+            if len(weight_steps):
+                weights = np.interp(steps, weight_steps, weight_values)
         weights = 1 - weights if inverted else weights
         return float(np.average(values, weights=weights)) if weights.sum() else None
 

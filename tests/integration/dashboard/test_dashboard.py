@@ -24,16 +24,17 @@ from freewheel.store.folder import RunFolder
 from freewheel.store.run_store import RunStore
 
 from support.browsing import chromium, dashboard
+from support.markup_env import MARKUP, SHOWN
 from support.models import trace_of
 from support.paths import SUPPORT
 from support.runs import COMMAND, RunFiles, freewheel, write_recipe
 from support.servers import serving, verdict
-from support.unruly_env import MARKUP, SHOWN
 from support.waiting import eventually
 
 NAME = "<img src=x onerror=alert()>\x1b[31m run"
 VIEWS = ("overview", "episodes", "tools", "rewards", "devices")
-STEPS, SECRET = 4, "hunter2"
+STEPS = 4
+SECRET = "hunter2"
 WHOLE, OTHER, CRASHED, EMPTY, DAMAGED, LINKED = range(6)
 
 
@@ -46,17 +47,18 @@ def browser():
 @pytest.fixture
 def tab(browser):
     yield browser
-    complaints, browser.complaints = browser.complaints, []
-    assert complaints == []
+    problems = browser.problems
+    browser.problems = []
+    assert problems == []
 
 
 @pytest.fixture(scope="module")
-def held(tmp_path_factory):
+def paused_run(tmp_path_factory):
     """A run that has done two steps, and waits for its gate to open."""
     folder = tmp_path_factory.mktemp("watched")
     with serving(lambda body: verdict(5, f"Fair{MARKUP}")) as judge:
         source = {
-            "env": f"{SUPPORT / 'unruly_env.py'}:Unruly",
+            "env": f"{SUPPORT / 'markup_env.py'}:MarkupEverywhere",
             "options": {"gate": str(folder / "gate"), "api_key": SECRET},
             "reward": {
                 "judge": {"url": judge.url, "model": "any", "rubric": "Good?"},
@@ -88,29 +90,30 @@ def held(tmp_path_factory):
             try:
                 run = RunFiles(folder / NAME)
                 eventually(lambda: len(run.steps) == 2 or process.poll() is not None)
-                run.process, run.gate = process, folder / "gate"
+                run.process = process
+                run.gate = folder / "gate"
                 yield run
             finally:
                 process.kill()
 
 
-def test_a_running_run_updates_by_itself(held, tab):
-    with dashboard(held.path) as server:
+def test_a_running_run_updates_by_itself(paused_run, tab):
+    with dashboard(paused_run.path) as server:
         text = tab.open(server.address, "overview")
         assert "running" in text and f"Step 2 of {STEPS}" in text
-        held.gate.touch()
-        expect(tab.find(".portrait")).to_contain_text(re.compile(f"finished.*Step {STEPS} of {STEPS}"))
+        paused_run.gate.touch()
+        expect(tab.find(".run-summary")).to_contain_text(re.compile(f"finished.*Step {STEPS} of {STEPS}"))
         tab.point(tab.plot("Training reward"), 0.99)
         expect(tab.find("#tip")).to_contain_text(f"Step {STEPS}")
         tab.page.goto("about:blank")
 
 
 @pytest.fixture(scope="module")
-def run(held):
-    held.gate.touch()
-    held.output = held.process.communicate()[0]
-    assert held.process.returncode == 0
-    return held
+def run(paused_run):
+    paused_run.gate.touch()
+    paused_run.output = paused_run.process.communicate()[0]
+    assert paused_run.process.returncode == 0
+    return paused_run
 
 
 @pytest.fixture(scope="module")
@@ -122,9 +125,10 @@ def folders(run, tmp_path_factory):
 
     recipe = (run.path / "recipe.toml").read_text()
     (other / "recipe.toml").write_text(recipe.replace("lr = 1e-06", "lr = 3e-06"))
-    happenings = [(1, "restart", "The engine is started again."), (3, "rollback", "Step 3 put back step 0.")]
+    events = [(1, "restart", "The engine is started again."), (3, "rollback", "Step 3 put back step 0.")]
     append_lines(
-        other / "events.jsonl", [{"step": s, "time": 1, "kind": k, "message": m} for s, k, m in happenings]
+        other / "events.jsonl",
+        [{"step": step, "time": 1, "kind": kind, "message": message} for step, kind, message in events],
     )
     trace = trace_of([5], [6], [7], [8, 9], logprob=-0.5, version=0)
     trace.versions[-1] = 1
@@ -136,14 +140,16 @@ def folders(run, tmp_path_factory):
     lines = [json.dumps(row | {"train/entropy": float("nan")}) + "\n" for row in run.steps]
     (crashed / "metrics.jsonl").write_text(f"{lines[0]}\0\0\n{lines[1]}{lines[2][:50]}")
 
-    (empty := root / "empty").mkdir()
+    empty = root / "empty"
+    empty.mkdir()
     (empty / "recipe.toml").write_text(recipe)
     RunStore(RunFolder(empty)).close()
 
     for name in ("episodes.db", "recipe.toml", "summary.json", "usage.json"):
         (damaged / name).write_bytes(b'{"half' * 100)
 
-    (linked := root / "linked").mkdir()
+    linked = root / "linked"
+    linked.mkdir()
     for file in run.path.iterdir():
         (linked / file.name).symlink_to(file)
     return [run.path, other, crashed, empty, damaged, linked]
@@ -158,13 +164,13 @@ def server(folders, browser):
 
 def test_train_prints_the_command_and_escapes_stay_text_in_terminals(run, server):
     assert f"freewheel dashboard '{run.path}'".replace("\x1b", "\\x1b") in run.output
-    assert "\\x1b[31m run" in server.greeting and "\x1b" not in server.greeting + run.output
+    assert "\\x1b[31m run" in server.first_line and "\x1b" not in server.first_line + run.output
     assert server.address.startswith("http://127.0.0.1:")
 
 
 def test_a_run_feeds_its_tracker(run):
     events = EventAccumulator(str(run.path / "trackers" / "tensorboard")).Reload()
-    assert [(each.step, each.value) for each in events.Scalars("train/reward")] == [
+    assert [(scalar.step, scalar.value) for scalar in events.Scalars("train/reward")] == [
         (row["step"], pytest.approx(row["train/reward"])) for row in run.steps
     ]
     assert "events/finished" in events.Tags()["tensors"] and not run.events("tracker_failed")
@@ -173,7 +179,7 @@ def test_a_run_feeds_its_tracker(run):
 def test_the_overview_leads_from_an_alert_and_a_point_to_their_episodes(run, server, tab):
     text = tab.open(server.address, "overview?hide=1,2,3,4,5")
     assert NAME.replace("\x1b", "\\x1b") in text
-    titles = tab.find(".chart").evaluate_all("all => all.map(each => each.dataset.title)")
+    titles = tab.find(".chart").evaluate_all("elements => elements.map(element => element.dataset.title)")
     wanted = (
         "Training reward",
         "Validation reward",
@@ -193,12 +199,12 @@ def test_the_overview_leads_from_an_alert_and_a_point_to_their_episodes(run, ser
     tab.point(tab.plot("Training reward"), 3 / STEPS)
     expect(tab.find("#tip .row")).to_contain_text(f"{run.steps[2]['source/right/reward']:g}")
     tab.press()
-    assert sorted(tab.listed()) == [each["id"] for each in run.episodes(step=3, source="right")] != []
+    assert sorted(tab.listed_ids()) == [row["id"] for row in run.episodes(step=3, source="right")] != []
 
     tab.open(server.address, "overview?hide=1,2,3,4,5")
     tab.point(tab.plot("Validation reward"), 0.99)
     assert f"evaluation val at step {STEPS}" in tab.press()
-    assert sorted(tab.listed()) == [each["id"] for each in run.episodes(evaluation="val", step=STEPS)]
+    assert sorted(tab.listed_ids()) == [row["id"] for row in run.episodes(evaluation="val", step=STEPS)]
 
 
 def test_runs_overlay_with_their_marks_and_the_differences_of_their_recipes(server, tab):
@@ -220,23 +226,23 @@ def test_runs_overlay_with_their_marks_and_the_differences_of_their_recipes(serv
 def test_episodes_are_filtered(run, server, tab):
     episodes = run.episodes()
     tab.open(server.address, "episodes")
-    assert tab.listed() == [each["id"] for each in reversed(episodes)]
+    assert tab.listed_ids() == [row["id"] for row in reversed(episodes)]
     expect(tab.find(".count")).to_contain_text(f"{len(episodes)} episodes")
     for name, value, passes in [
-        ("ending", "answered", lambda each: each["ending"] == "answered"),
-        ("tool", "shout", lambda each: each["tool_calls"]),
-        ("least", "1", lambda each: each["reward"] >= 1),
-        ("source", "left", lambda each: each["source"] == "left"),
-        ("first", "2", lambda each: each["trained_step"] >= 2),
-        ("text", "dog</SCRIPT>", lambda each: each["task"]["word"] == "dog"),
+        ("ending", "answered", lambda row: row["ending"] == "answered"),
+        ("tool", "shout", lambda row: row["tool_calls"]),
+        ("least", "1", lambda row: row["reward"] >= 1),
+        ("source", "left", lambda row: row["source"] == "left"),
+        ("first", "2", lambda row: row["trained_step"] >= 2),
+        ("text", "dog</SCRIPT>", lambda row: row["task"]["word"] == "dog"),
     ]:
         tab.enter(name, value)
         episodes = [*filter(passes, episodes)]
-        assert sorted(tab.listed()) == [each["id"] for each in episodes] != [], name
+        assert sorted(tab.listed_ids()) == [row["id"] for row in episodes] != [], name
     assert tab.find(".pane mark").first.inner_text() == "DOG</script>"
     tab.page.locator(".entry").first.focus()
     tab.page.keyboard.press("j")
-    assert f"Episode {tab.listed()[1]}\n" in tab.settle()
+    assert f"Episode {tab.listed_ids()[1]}\n" in tab.wait_until_drawn()
     assert "No episode matches" in tab.enter("tool", "whisper")
 
 
@@ -259,17 +265,17 @@ def test_an_episode_shows_its_transcript_tokens_group_and_task(run, server, tab)
     assert word.upper() in "".join(tab.find(".trace .context").all_text_contents())
 
     tab.click(".segments >> text=Group")
-    assert [each.split() for each in tab.find(".members").all_inner_texts()] == [["#9", "#11"], ["#8", "#10"]]
+    assert [text.split() for text in tab.find(".members").all_inner_texts()] == [["#9", "#11"], ["#8", "#10"]]
 
     tab.click("text=Task over time")
-    plays = [each for each in run.episodes(source=episode["source"]) if each["task_id"] == episode["task_id"]]
-    assert tab.find(".dot").count() == len(plays) > 4
-    assert f"Episode {plays[-1]['id']}\n" in tab.click(".dot >> nth=-1")
+    attempts = [row for row in run.episodes(source=episode["source"]) if row["task_id"] == episode["task_id"]]
+    assert tab.find(".dot").count() == len(attempts) > 4
+    assert f"Episode {attempts[-1]['id']}\n" in tab.click(".dot >> nth=-1")
 
 
 def test_the_token_view_shows_where_the_weights_changed(server, tab):
     tab.open(server.address, f"episodes?run={OTHER}&episode=9&tab=tokens")
-    kinds = tab.find(".trace > *").evaluate_all("all => all.map(each => each.className)")
+    kinds = tab.find(".trace > *").evaluate_all("elements => elements.map(element => element.className)")
     assert kinds == ["context", "version", "sampled", "context", "sampled", "version", "sampled"]
     assert tab.find(".trace .version").all_inner_texts() == ["v0", "v1"]
     tab.find(".trace .sampled").last.hover()
@@ -278,12 +284,12 @@ def test_the_token_view_shows_where_the_weights_changed(server, tab):
 
 def test_the_tools_view_counts_calls_and_names_what_is_unused(run, server, tab):
     text = tab.open(server.address, "tools")
-    calls = sum(len(each["tool_calls"]) for each in run.episodes())
+    calls = sum(len(row["tool_calls"]) for row in run.episodes())
     assert re.search(rf"shout\s+{calls}\s+100%\s+0%", text) and re.search(r"whisper\s+never called", text)
     assert tab.find(".names code").all_inner_texts() == [f"unread{SHOWN}"] * 2
     assert tab.find(".chart canvas").count() == 5
     tab.click("a >> text=shout")
-    assert len(tab.listed()) == calls
+    assert len(tab.listed_ids()) == calls
 
 
 def test_the_rewards_view_shows_parts_audits_and_when_tasks_were_solved(run, server, tab):
@@ -296,33 +302,29 @@ def test_the_rewards_view_shows_parts_audits_and_when_tasks_were_solved(run, ser
     tab.point(tab.find(".taskmap canvas"), 0.9, 0.65)  # the last of four rows
     expect(tab.find("#tip")).to_contain_text("It was first solved at step 2")
     tab.press()
-    (task,) = {(each["source"], each["task_id"]) for each in run.episodes() if each["id"] in tab.listed()}
-    assert (
-        next(each["trained_step"] for each in run.episodes(source=task[0]) if each["task_id"] == task[1]) == 2
-    )
+    (task,) = {(row["source"], row["task_id"]) for row in run.episodes() if row["id"] in tab.listed_ids()}
+    assert next(row["trained_step"] for row in run.episodes(source=task[0]) if row["task_id"] == task[1]) == 2
 
     tab.open(server.address, "rewards")
-    tab.click("text=most overpaid")
-    gaps = {
-        each["id"]: each["reward"] - each["audit"] for each in run.episodes() if each["audit"] is not None
-    }
-    assert [gaps[each] for each in tab.listed()] == sorted(gaps.values(), reverse=True)
+    tab.click("text=reward most above audit")
+    gaps = {row["id"]: row["reward"] - row["audit"] for row in run.episodes() if row["audit"] is not None}
+    assert [gaps[number] for number in tab.listed_ids()] == sorted(gaps.values(), reverse=True)
 
 
 def test_the_devices_view_agrees_with_the_summary(run, server, tab):
     text = tab.open(server.address, "devices")
     assert run.summary["bottleneck"]["advice"] in text and "Buffer depth" in text
-    assert {"lent", "training", "syncing", "idle"} <= set(
+    assert {"colocated", "training", "syncing", "idle"} <= set(
         tab.find(".card:has(.lanes) .legend").inner_text().split()
     )
-    usage = server.ask("devices")
+    usage = server.query("devices")
     assert usage["workers"][0]["name"] == "trainer"
     spans = [span for span in run._lines("spans.jsonl") if span["activity"] == "training"]
     trained = sum(span["busy"] for span in spans if usage["start"] < span["start"] < usage["end"])
     share = usage["workers"][0]["shares"]["training"]
     assert share == pytest.approx(trained / (usage["end"] - usage["start"]), abs=0.01)
     tab.drag(tab.find(".track canvas"), 0.01, 0.99)
-    assert tab.find(".chip").count() == 1 and tab.find(".verdict").count() == 1
+    assert tab.find(".chip").count() == 1 and tab.find(".bottleneck").count() == 1
 
 
 def test_every_view_fits_a_phone_and_follows_the_theme(server, tab):
@@ -348,19 +350,19 @@ def test_a_crashed_run_shows_what_there_is(server, tab):
 
 
 def test_an_empty_run_says_so_in_every_view(server, tab):
-    sayings = (
+    messages = (
         "no rewards to show",
         "No episode matches",
         "No step is done",
         "No step has scored",
         "No worker has",
     )
-    for view, saying in zip(VIEWS, sayings, strict=True):
-        assert saying in tab.open(server.address, f"{view}?run={EMPTY}&hide=0,1,2,4,5")
+    for view, message in zip(VIEWS, messages, strict=True):
+        assert message in tab.open(server.address, f"{view}?run={EMPTY}&hide=0,1,2,4,5")
 
 
 def test_damaged_files_are_named_and_hide_no_others(server, tab):
-    tab.refused += [f"{server.address}api/{each}?run={DAMAGED}" for each in ("audits", "episodes")]
+    tab.expected_errors += [f"{server.address}api/{name}?run={DAMAGED}" for name in ("audits", "episodes")]
     text = tab.open(server.address, "overview?hide=0,1,2,3,5")
     assert all(f"{name} can't be read" in text for name in ("episodes.db", "recipe.toml", "summary.json"))
     assert tab.plot("Training reward").count() == 1
@@ -371,16 +373,16 @@ def test_damaged_files_are_named_and_hide_no_others(server, tab):
 
 
 def test_nothing_outside_the_run_folders_is_read(server):
-    about = server.ask("run", run=LINKED)
+    about = server.query("run", run=LINKED)
     assert (about["latest"], about["settings"], about["events"]) == ({}, {}, [])
     assert "metrics.jsonl is a link out of the run folder, and is not read." in about["faults"]
-    assert "link out of" in server.ask("episodes", 400, run=LINKED)["error"]
-    assert server.ask("tools", run=LINKED) == {"tools": [], "sources": []}
+    assert "link out of" in server.query("episodes", 400, run=LINKED)["error"]
+    assert server.query("tools", run=LINKED) == {"tools": [], "sources": []}
     for path in ("recipe.toml", "web/main.js", "api/%2e%2e%2frecipe.toml", "%2e%2e/recipe.toml"):
         assert server.client.get(path).status_code == 404
-    assert server.ask("run", 400, run="../other")["error"].startswith("run: ")
-    assert "no run 6" in server.ask("run", 400, run=6)["error"]
-    assert server.ask("episodes", source="' OR 1 --", text="%")["episodes"] == []
+    assert server.query("run", 400, run="../other")["error"].startswith("run: ")
+    assert "no run 6" in server.query("run", 400, run=6)["error"]
+    assert server.query("episodes", source="' OR 1 --", text="%")["episodes"] == []
 
 
 def test_a_foreign_host_is_refused(server):
@@ -399,7 +401,8 @@ def test_a_report_is_one_file_that_shows_every_view_and_changes_no_run(run, fold
 
     for suffix in ("-wal", "-shm"):  # which the other tests' own reading has left
         (run.path / f"episodes.db{suffix}").unlink(missing_ok=True)
-    before, report = snapshot(), tmp_path / "report.html"
+    before = snapshot()
+    report = tmp_path / "report.html"
     freewheel("dashboard", *folders[:LINKED], "--html", report)
     assert snapshot() == before and SECRET not in report.read_text()
     address = report.as_uri()
@@ -417,8 +420,8 @@ def test_a_report_is_one_file_that_shows_every_view_and_changes_no_run(run, fold
     }.items():
         assert shown in tab.open(address, view)
     tab.open(address, "episodes?least=1&source=left")
-    assert set(tab.listed()) <= {each["id"] for each in run.episodes(source="left") if each["reward"] >= 1}
-    assert tab.listed()
+    assert set(tab.listed_ids()) <= {row["id"] for row in run.episodes(source="left") if row["reward"] >= 1}
+    assert tab.listed_ids()
 
 
 def test_bad_input_gets_a_clear_error(run, tmp_path):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from freewheel.dashboard.routes import answer
+from freewheel.dashboard.routes import run_query
 from freewheel.dashboard.run_reader import watch
-from freewheel.dashboard.server import OwnHostOnly
+from freewheel.dashboard.server import HostHeaderCheck
 from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
 from freewheel.records import Episode, Task, ToolCall, Trace
 from freewheel.store import search
@@ -28,46 +28,47 @@ def run_store(tmp_path):
 
 
 @pytest.fixture
-def ask(run_store):
+def query(run_store):
     runs = watch([run_store.folder.path])
-    return lambda question, **parameters: answer(runs, question, parameters)
+    return lambda name, **parameters: run_query(runs, name, parameters)
 
 
 def store(run_store, episodes, state="trained", step=0):
     run_store.ledger.start(episodes)
-    run_store.ledger.end([(each, state) for each in episodes], step)
+    run_store.ledger.end([(episode, state) for episode in episodes], step)
 
 
-def test_a_long_curve_is_thinned_and_keeps_its_spike(run_store, ask):
+def test_a_long_curve_is_downsampled_and_keeps_its_spike(run_store, query):
     values = {step: 100.0 if step == 1234 else 1.0 for step in range(1, 2001)}
     append_lines(
         run_store.folder.metrics, [{"step": step, "time": step, "x": x} for step, x in values.items()]
     )
-    curve = ask("curves", keys='["x"]')["x"]
+    curve = query("curves", keys='["x"]')["x"]
     assert (curve["width"], curve["steps"]) == (5, list(range(5, 2001, 5)))
     spike = curve["steps"].index(1235)
     assert (curve["low"][spike], curve["values"][spike], curve["high"][spike]) == (1, 20.8, 100)
-    zoomed = ask("curves", keys='["x"]', first=1233, last=1235)["x"]
+    zoomed = query("curves", keys='["x"]', first=1233, last=1235)["x"]
     assert zoomed == {"width": 1, "steps": [1233, 1234, 1235], "values": [1, 100, 1]}
 
 
-def test_a_log_is_followed_through_half_a_line_and_a_rewrite(run_store, ask):
+def test_a_log_is_followed_through_half_a_line_and_a_rewrite(run_store, query):
     def values():
-        return ask("curves", keys='["x"]')["x"]["values"]
+        return query("curves", keys='["x"]')["x"]["values"]
 
-    path, line = run_store.folder.metrics, json.dumps({"step": 1, "time": 1, "x": 1}) + "\n"
+    path = run_store.folder.metrics
+    line = json.dumps({"step": 1, "time": 1, "x": 1}) + "\n"
     path.write_text(line[:9])
     assert values() == []
     path.write_text(line)
     assert values() == values() == [1]
     write_lines(path, [{"step": step, "time": 1, "x": 7} for step in (1, 2)])
-    assert values() == [7, 7] and ask("run")["faults"] == []
+    assert values() == [7, 7] and query("run")["faults"] == []
 
 
-def test_alerts_stay_open_until_they_clear(run_store, ask):
+def test_alerts_stay_open_until_they_clear(run_store, query):
     def open_after(kind, **details):
         run_store.journal.event(kind, "Something.", **details)
-        return [each.get("alarm", each["kind"]) for each in ask("run")["alerts"]]
+        return [alert.get("alarm", alert["kind"]) for alert in query("run")["alerts"]]
 
     assert open_after("alert", alarm="kl_spike") == ["kl_spike"]
     assert open_after("alert", alarm="greedy_gap") == ["kl_spike", "greedy_gap"]
@@ -76,20 +77,20 @@ def test_alerts_stay_open_until_they_clear(run_store, ask):
     assert open_after("recovered") == ["greedy_gap"]
 
 
-def test_a_run_is_running_while_its_lock_is_held(run_store, ask):
+def test_a_run_is_running_while_its_lock_is_held(run_store, query):
     with locked(run_store.folder.path):
-        assert ask("run")["status"] == "running"
-    assert ask("run")["status"] == "crashed"
+        assert query("run")["status"] == "running"
+    assert query("run")["status"] == "crashed"
     (run_store.folder.path / ".lock").write_text("process 1 on another-machine")
-    assert ask("run")["status"] == "running"
+    assert query("run")["status"] == "running"
     for log in run_store.folder.path.glob("*.jsonl"):
         os.utime(log, (0, 0))
-    assert ask("run")["status"] == "crashed"
+    assert query("run")["status"] == "crashed"
 
 
 @pytest.mark.parametrize("order", ["newest", "oldest", "highest", "lowest", "overpaid"])
 @pytest.mark.parametrize("text", ["", 'Ü "5%'])
-def test_pages_give_each_match_once_in_order(run_store, ask, monkeypatch, order, text):
+def test_pages_give_each_match_once_in_order(run_store, query, monkeypatch, order, text):
     monkeypatch.setattr(search, "CANDIDATES", 40)
     episodes = [
         Episode(
@@ -103,24 +104,25 @@ def test_pages_give_each_match_once_in_order(run_store, ask, monkeypatch, order,
     ]
     store(run_store, episodes)
     rank = {
-        "newest": lambda each: -each.id,
-        "oldest": lambda each: each.id,
-        "highest": lambda each: (-each.reward, -each.id),
-        "lowest": lambda each: (each.reward, -each.id),
-        "overpaid": lambda each: (each.audit - each.reward, -each.id),
+        "newest": lambda episode: -episode.id,
+        "oldest": lambda episode: episode.id,
+        "highest": lambda episode: (-episode.reward, -episode.id),
+        "lowest": lambda episode: (episode.reward, -episode.id),
+        "overpaid": lambda episode: (episode.audit - episode.reward, -episode.id),
     }[order]
-    wanted = [each for each in episodes if each.reward is not None or order in ("newest", "oldest")]
-    found, onward = [], {}
+    wanted = [episode for episode in episodes if episode.reward is not None or order in ("newest", "oldest")]
+    found = []
+    cursor = {}
     while True:
-        page = ask("episodes", order=order, text=text, **onward)
-        found += [each["id"] for each in page["episodes"]]
+        page = query("episodes", order=order, text=text, **cursor)
+        found += [row["id"] for row in page["episodes"]]
         if not page["next"]:
             break
-        onward = {"after": json.dumps(page["next"])}
-    assert found == [each.id for each in sorted(wanted, key=rank) if not text or each.id % 3]
+        cursor = {"after": json.dumps(page["next"])}
+    assert found == [episode.id for episode in sorted(wanted, key=rank) if not text or episode.id % 3]
 
 
-def test_filters_take_whole_tool_names_and_the_step_whose_metrics_count_an_episode(run_store, ask):
+def test_filters_take_whole_tool_names_and_the_step_whose_metrics_count_an_episode(run_store, query):
     names = ["look", "look_up", 'x"look']
     store(
         run_store,
@@ -129,12 +131,12 @@ def test_filters_take_whole_tool_names_and_the_step_whose_metrics_count_an_episo
         4,
     )
     store(run_store, [Episode(Task({}), 2, tool_calls=[ToolCall(names[2], {})])], WAITING, 4)
-    assert [each["id"] for each in ask("episodes", tool="look")["episodes"]] == [0]
-    assert [(each["id"], each["step"]) for each in ask("episodes", first=5, last=5)["episodes"]] == [
+    assert [row["id"] for row in query("episodes", tool="look")["episodes"]] == [0]
+    assert [(row["id"], row["step"]) for row in query("episodes", first=5, last=5)["episodes"]] == [
         (1, 5),
         (0, 5),
     ]
-    assert ask("episodes", text="arguments")["episodes"] == []  # the stored form's own words are no text
+    assert query("episodes", text="arguments")["episodes"] == []  # the stored form's own words are no text
 
 
 def test_a_step_records_the_depth_of_the_buffer(run_store):
@@ -145,42 +147,44 @@ def test_a_step_records_the_depth_of_the_buffer(run_store):
     assert (row["schedule/waiting"], row["schedule/running"]) == (3, 1)  # group 1 is in the step's batch
 
 
-def test_the_task_map_ranks_tasks_and_gathers_many_into_rows(run_store, ask):
+def test_the_task_map_ranks_tasks_and_gathers_many_into_rows(run_store, query):
     def play(step):
         episodes = [
             Episode(Task({"id": n}), n, source="ab"[n % 2], group=n, reward=n > 200 - 50 * step)
             for n in range(200)
         ]
-        TaskRecords(run_store.database).add(episodes, {each.id: each.reward for each in episodes}, step)
+        TaskRecords(run_store.database).add(
+            episodes, {episode.id: episode.reward for episode in episodes}, step
+        )
 
     play(1)
-    assert ask("map")["solved"] == 49
+    assert query("map")["solved"] == 49
     play(2)
-    whole = ask("map")
+    whole = query("map")
     assert (whole["tasks"], whole["solved"], whole["height"], len(whole["rows"])) == (200, 99, 3, 67)
     assert np.sum([row["passes"] for row in whole["rows"]], 0).tolist() == [49, 99]
-    rows = ask("map", source="b", top=24, bottom=27)["rows"]
+    rows = query("map", source="b", top=24, bottom=27)["rows"]
     assert [(row["task"], row["solved_at"], row["passes"]) for row in rows] == [
         ("199", 1, [1, 1]),
         ("101", 2, [0, 1]),
         ("103", 2, [0, 1]),
     ]
-    assert ask("map", source="none")["rows"] == []
+    assert query("map", source="none")["rows"] == []
 
 
-def test_the_timeline_shares_out_spans_and_shows_the_step_under_way(run_store, ask):
+def test_the_timeline_shares_out_spans_and_shows_the_step_under_way(run_store, query):
     rows = [{"step": step, "time": 10.0 * step, "time/step": 10.0, "train/episodes": 1} for step in (1, 2)]
     append_lines(run_store.folder.metrics, rows)
     spans = [("generating", 0, 15, 7.5), ("syncing", 15, 16, 1), ("generating", 20, 30, 10)]
     keys = ("worker", "activity", "start", "end", "busy")
     append_lines(run_store.folder.spans, [dict(zip(keys, ("engine", *span), strict=True)) for span in spans])
-    (engine,) = ask("devices", first=2, last=2)["workers"]
+    (engine,) = query("devices", first=2, last=2)["workers"]
     assert [engine["shares"][name] for name in ("generating", "syncing", "idle")] == [0.25, 0.1, 0.65]
     assert engine["slices"]["generating"] == [50] * 400 + [0] * 400
-    assert ask("devices")["end"] == 30
+    assert query("devices")["end"] == 30
 
 
-def test_a_character_that_spans_tokens_is_spelled_whole(run_store, ask):
+def test_a_character_that_spans_tokens_is_decoded_whole(run_store, query):
     folder = run_store.checkpoints.path(0)
     folder.mkdir(parents=True)
     save_tiny_tokenizer(folder)
@@ -188,11 +192,11 @@ def test_a_character_that_spans_tokens_is_spelled_whole(run_store, ask):
     trace = Trace()
     trace.add_turn(ids, [float("-inf")] * len(ids), [0] * len(ids))
     store(run_store, [Episode(Task({}), traces=[trace])])
-    (spelled,) = ask("tokens", id=0)["traces"]
-    assert spelled["pieces"] == ["a", "", "", "€", " ", "<|im_end|>"] and spelled["logprobs"][0] is None
+    (decoded,) = query("tokens", id=0)["traces"]
+    assert decoded["pieces"] == ["a", "", "", "€", " ", "<|im_end|>"] and decoded["logprobs"][0] is None
 
 
-def test_a_server_on_the_network_admits_addresses_and_its_own_names_only():
-    guard = OwnHostOnly(None, {"localhost", "box"}, is_local=False)
+def test_a_server_on_the_network_allows_addresses_and_its_own_names_only():
+    guard = HostHeaderCheck(None, {"localhost", "box"}, is_local=False)
     hosts = ("BOX:8642", "192.0.2.1:8642", "localhost", "box.example.com", "")
-    assert [*map(guard.admits, hosts)] == [True, True, True, False, False]
+    assert [*map(guard.allows, hosts)] == [True, True, True, False, False]

@@ -1,110 +1,115 @@
-// Shows the view that the address names, and draws it again when a run has news.
+// Shows the view that the address names, and draws it again when a run changes.
 
-import { ask, orRefusal } from "api";
-import { sweepCharts } from "chart";
-import * as devices from "devices";
-import { fill, h, hideTip, printable } from "dom";
-import * as episodes from "episodes";
-import * as overview from "overview";
-import { choice, notice, withCode } from "parts";
-import * as rewards from "rewards";
-import { here, link } from "route";
-import { Run } from "run";
-import { report } from "saved";
-import { statusPill } from "status";
-import * as tools from "tools";
+import { request, catchQueryError } from "data/api";
+import { report } from "data/report";
+import { currentRoute, link } from "data/route";
+import { Run } from "data/run";
+import { freeCharts } from "ui/chart";
+import { choice, notice, withCode } from "ui/components";
+import { fill, h, hideTip, printable } from "ui/dom";
+import * as devices from "views/devices";
+import * as episodes from "views/episodes/list";
+import * as overview from "views/overview";
+import * as rewards from "views/rewards";
+import { statusPill } from "views/status";
+import * as tools from "views/tools";
 
 const VIEWS = { overview, episodes, tools, rewards, devices };
-const PULSE_SECONDS = 2;
+const POLL_SECONDS = 2;
 const views = document.getElementById("views");
 const corner = document.getElementById("corner");
 const connection = document.getElementById("connection");
 const controls = document.getElementById("controls");
-const stage = document.getElementById("view");
+const viewElement = document.getElementById("view");
 const darkSystem = matchMedia("(prefers-color-scheme: dark)");
 
-let runs = [],
-  pulses = [],
-  drawing = Promise.resolve(),
-  waiting = 0,
-  isPressed = false;
+let runs = [];
+let changeMarkers = [];
+let drawing = Promise.resolve();
+let waiting = 0;
+let isPressed = false;
 const scrolled = new Map();
 
-/** Returns whether the view that is open has news. */
-async function catchUp() {
-  const [before, now] = [pulses, await ask("pulse")];
-  const has = (index, news) => !before[index] || before[index][news] !== now[index][news];
+/** Reloads the runs that have changed. Returns whether the open view has to be drawn again. */
+async function refreshRuns() {
+  const before = changeMarkers;
+  const now = await request("changes");
+  const hasChanged = (index, kind) => !before[index] || before[index][kind] !== now[index][kind];
   runs = await Promise.all(
     now.map(async (_, index) =>
-      has(index, "logs") ? new Run(index, await ask("run", { run: index })) : runs[index],
+      hasChanged(index, "logs") ? new Run(index, await request("run", { run: index })) : runs[index],
     ),
   );
-  pulses = now;
-  const { name, run } = situation();
+  changeMarkers = now;
+  const { name, run } = currentState();
   return (name === "overview" ? runs : [run]).some(
-    ({ index }) => has(index, "logs") || (name === "devices" && has(index, "spans")),
+    ({ index }) => hasChanged(index, "logs") || (name === "devices" && hasChanged(index, "spans")),
   );
 }
 
-function situation(isNews) {
-  const { view, params } = here();
+function currentState(isRefresh) {
+  const { view, params } = currentRoute();
   return {
     name: Object.hasOwn(VIEWS, view) ? view : "overview",
     runs,
     run: runs[Number(params.run)] ?? runs[0],
     params,
-    isNews,
+    isRefresh,
   };
 }
 
-/** One at a time, since charts are kept from one drawing to the next. Of several that wait, the last will do. */
-function draw(isNews = false) {
-  if (isNews && waiting) return drawing;
-  if (!isNews) delete document.body.dataset.shown;
+/** One at a time, since charts are reused between drawings. Of several that wait, only the last is drawn. */
+function draw(isRefresh = false) {
+  if (isRefresh && waiting) return drawing;
+  if (!isRefresh) delete document.body.dataset.shown;
   waiting += 1;
-  drawing = drawing.then(() => --waiting || drawView(situation(isNews), location.hash)).catch(reportError);
+  const drawIfLast = async () => {
+    waiting -= 1;
+    if (!waiting) await drawView(currentState(isRefresh), location.hash);
+  };
+  drawing = drawing.then(drawIfLast).catch(reportError);
   return drawing;
 }
 
-async function drawView(now, address) {
-  drawHeader(now);
-  drawControls(now);
-  const content = await orRefusal(
-    () => VIEWS[now.name].body(now),
+async function drawView(state, address) {
+  drawHeader(state);
+  drawControls(state);
+  const content = await catchQueryError(
+    () => VIEWS[state.name].body(state),
     (message) => notice("bad", message),
   );
-  if (content !== stage.firstChild) fill(stage, content);
-  if (now.name !== stage.className) scrollTo(0, 0);
-  stage.className = now.name;
-  if (!now.isNews) {
+  if (content !== viewElement.firstChild) fill(viewElement, content);
+  if (state.name !== viewElement.className) scrollTo(0, 0);
+  viewElement.className = state.name;
+  if (!state.isRefresh) {
     scrolled.clear();
     hideTip();
   }
-  for (const [index, place] of scrolled) stage.querySelectorAll(".scroller")[index]?.scrollTo(...place);
-  sweepCharts();
+  for (const [index, place] of scrolled) viewElement.querySelectorAll(".scroller")[index]?.scrollTo(...place);
+  freeCharts();
   // Charts are drawn once they know their size, which is a frame later.
   requestAnimationFrame(() =>
     setTimeout(() => address === location.hash && (document.body.dataset.shown = address)),
   );
 }
 
-function drawHeader({ name, run, params, isNews }) {
+function drawHeader({ name, run, params, isRefresh }) {
   const title = (text) => text[0].toUpperCase() + text.slice(1);
   document.title = printable(
     `${name === "overview" && runs.length > 1 ? `${runs.length} runs` : run.name} · ${title(name)} · Freewheel`,
   );
-  if (isNews && corner.querySelector("select:focus")) return;
+  if (isRefresh && corner.querySelector("select:focus")) return;
   const kept = { run: params.run, source: params.source };
   fill(
     views,
-    Object.keys(VIEWS).map((each) =>
-      h("a", { href: link(each, kept), "aria-current": each === name && "page" }, title(each)),
+    Object.keys(VIEWS).map((view) =>
+      h("a", { href: link(view, kept), "aria-current": view === name && "page" }, title(view)),
     ),
   );
   const picker = choice(
     "Run",
     "run",
-    runs.map((each) => [each.index, each.name]),
+    runs.map((other) => [other.index, other.name]),
     { run: String(run.index) },
     { episode: null, source: null, top: null, bottom: null },
   );
@@ -124,29 +129,29 @@ function drawHeader({ name, run, params, isNews }) {
   );
 }
 
-function drawControls(now) {
+function drawControls(state) {
   const focused = controls.contains(document.activeElement) && document.activeElement.name;
-  if (now.isNews && focused) return;
-  fill(controls, VIEWS[now.name].controls(now));
+  if (state.isRefresh && focused) return;
+  fill(controls, VIEWS[state.name].controls(state));
   if (focused) controls.querySelector(`[name="${focused}"]`)?.focus();
 }
 
-async function pulse() {
-  // Nothing is asked for a tab that nobody sees, or redrawn under a drag or a selection.
+async function poll() {
+  // A hidden tab doesn't poll, and nothing is redrawn during a drag or while text is selected.
   const isFirst = !runs.length;
   if (isFirst || !(document.hidden || isPressed || !getSelection().isCollapsed)) {
-    const hasNews = await orRefusal(
-      catchUp,
+    const needsRedraw = await catchQueryError(
+      refreshRuns,
       (message) => void fill(connection, notice("bad", withCode(message))),
     );
-    if (hasNews !== undefined) fill(connection);
-    if (hasNews) await draw(!isFirst);
+    if (needsRedraw !== undefined) fill(connection);
+    if (needsRedraw) await draw(!isFirst);
   }
-  if (!report) setTimeout(pulse, 1000 * PULSE_SECONDS);
+  if (!report) setTimeout(poll, 1000 * POLL_SECONDS);
 }
 
-function noteScroll({ target }) {
-  const index = [...stage.querySelectorAll(".scroller")].indexOf(target);
+function rememberScroll({ target }) {
+  const index = [...viewElement.querySelectorAll(".scroller")].indexOf(target);
   if (index >= 0) scrolled.set(index, [target.scrollLeft, target.scrollTop]);
 }
 
@@ -156,7 +161,7 @@ function applyTheme() {
     chosen ??= localStorage.getItem("freewheel-theme");
   } catch {} // storage may be forbidden, and the system's theme then serves
   document.documentElement.dataset.theme = chosen ?? (darkSystem.matches ? "dark" : "light");
-  sweepCharts(true);
+  freeCharts(true);
   if (runs.length) draw();
 }
 
@@ -171,8 +176,11 @@ function switchTheme() {
 
 darkSystem.addEventListener("change", applyTheme);
 addEventListener("hashchange", () => runs.length && draw());
-addEventListener("pointerdown", (event) => (isPressed = event.button === 0 && stage.contains(event.target)));
+addEventListener(
+  "pointerdown",
+  (event) => (isPressed = event.button === 0 && viewElement.contains(event.target)),
+);
 for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => (isPressed = false));
-stage.addEventListener("scroll", noteScroll, true);
+viewElement.addEventListener("scroll", rememberScroll, true);
 applyTheme();
-pulse();
+poll();

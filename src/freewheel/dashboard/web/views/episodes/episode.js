@@ -1,24 +1,24 @@
 // One episode: its heading, and its transcript, tokens, group or task.
 
-import { h } from "dom";
-import { NONE, duration, number, signed, words } from "format";
-import { groupView } from "group";
-import { fold, notice, pill, rewardPill, segments, stat, table } from "parts";
-import { parseEpisodeKey } from "route";
-import { taskView } from "task";
-import { tokenView } from "tokens";
-import { transcript } from "transcript";
+import { parseEpisodeKey } from "data/route";
+import { fold, notice, pill, rewardPill, segments, stat, table } from "ui/components";
+import { h } from "ui/dom";
+import { NONE, duration, number, signed, words } from "ui/format";
+import { groupView } from "views/episodes/group";
+import { taskView } from "views/episodes/task";
+import { tokenView } from "views/episodes/tokens";
+import { transcript } from "views/episodes/transcript";
 
 const TABS = {
-  transcript: ["Transcript", story],
+  transcript: ["Transcript", transcriptTab],
   tokens: ["Tokens", tokenView],
   group: ["Group", groupView],
   task: ["Task over time", taskView],
 };
 
-export async function reader(run, key, params) {
+export async function episodeView(run, key, params) {
   const address = parseEpisodeKey(key);
-  const episode = await run.ask("episode", address);
+  const episode = await run.request("episode", address);
   const tab = Object.hasOwn(TABS, params.tab) ? params.tab : "transcript";
   const step = episode.evaluation ? episode.step : episode.trained_step;
   const state = episode.evaluation ? `evaluation ${episode.evaluation}` : episode.state;
@@ -42,11 +42,11 @@ export async function reader(run, key, params) {
   ];
 }
 
-function story({ run, episode, params }) {
+function transcriptTab({ run, episode, params }) {
   const inTools = episode.tool_calls.reduce((sum, call) => sum + call.seconds, 0);
   const { judge, ...info } = episode.info?.constructor === Object ? episode.info : { info: episode.info };
   const verdicts =
-    Array.isArray(judge) && judge.every((each) => typeof each?.reason === "string") ? judge : null;
+    Array.isArray(judge) && judge.every((verdict) => typeof verdict?.reason === "string") ? judge : null;
   const notes = { task: episode.task, info: verdicts ? info : { judge, ...info }, touched: episode.touched };
   return [
     h(
@@ -72,7 +72,7 @@ function story({ run, episode, params }) {
       h("blockquote", h("b", `Judge: ${typeof score === "number" ? number(score) : NONE}`), h("p", reason)),
     ),
     transcript(episode, { marked: params.text }),
-    fold("notes", "The task, and what the environment noted", h("pre", JSON.stringify(notes, null, 2))),
+    fold("notes", "The task, and the environment's info", h("pre", JSON.stringify(notes, null, 2))),
   ];
 }
 
@@ -84,6 +84,8 @@ function rewardParts(run, { source, evaluation, reward_parts: parts }) {
   });
   const isPlain = rows.length === 1 && rows[0][0] === "reward";
   return (
-    rows.length > 0 && !isPlain && h("div.parts", table(["Reward part", ">Value", ">Weight", ">Adds"], rows))
+    rows.length > 0 &&
+    !isPlain &&
+    h("div.parts", table(["Reward part", ">Value", ">Weight", ">Weighted"], rows))
   );
 }

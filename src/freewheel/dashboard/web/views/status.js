@@ -1,11 +1,11 @@
-// How runs stand: their status, their progress and their open alerts.
+// The runs' status, progress and open alerts.
 
-import { color } from "chart";
-import { h } from "dom";
-import { NONE, counted, duration, number, score, short, words } from "format";
-import { fold, meter, notice, pill, rewardPill, stat, swatch, table, withCode } from "parts";
-import { episodeKey, go, link } from "route";
-import { scope } from "run";
+import { episodeKey, navigate, link } from "data/route";
+import { metricPrefix } from "data/run";
+import { color } from "ui/chart";
+import { fold, meter, notice, pill, rewardPill, stat, swatch, table, withCode } from "ui/components";
+import { h } from "ui/dom";
+import { NONE, counted, duration, number, score, short, words } from "ui/format";
 
 const TONES = { running: "live", finished: "good", stopped: "plain", failed: "bad", crashed: "bad" };
 const ALERT_STEPS = 3;
@@ -14,15 +14,15 @@ export function statusPill(run) {
   return pill(run.status, TONES[run.status]);
 }
 
-export function standings(runs, shown, params) {
-  const troubles = shown.map((run) => {
+export function statusSection(runs, shown, params) {
+  const problems = shown.map((run) => {
     const name = runs.length > 1 && h("b", `${run.name}: `);
     const crash =
-      "It ended without a summary, so it was killed or its machine went down. `freewheel resume` goes on with it.";
-    const account = run.status === "crashed" ? withCode(crash) : run.error;
-    return [account && notice("bad", name, account), run.faults.map((fault) => notice("warn", name, fault))];
+      "It ended without a summary, so it was killed or its machine went down. `freewheel resume` continues it.";
+    const error = run.status === "crashed" ? withCode(crash) : run.error;
+    return [error && notice("bad", name, error), run.faults.map((fault) => notice("warn", name, fault))];
   });
-  return [runs.length > 1 ? league(runs, shown, params) : portrait(runs[0], params), troubles];
+  return [runs.length > 1 ? runTable(runs, shown, params) : runSummary(runs[0], params), problems];
 }
 
 function timeLeft(run) {
@@ -31,17 +31,17 @@ function timeLeft(run) {
     : null;
 }
 
-function portrait(run, { source }) {
+function runSummary(run, { source }) {
   const [model, ...more] = ["model.name", "algorithm.name", "schedule.mode"].map((key) => run.settings[key]);
   const facts = [model && String(model).replace(/^\/.*\//, ""), ...more];
   const { trained, ...dropped } = run.episodes;
-  const losses = Object.entries(dropped)
+  const droppedCounts = Object.entries(dropped)
     .filter(([, count]) => count)
     .map(([state, count]) => `${short(count)} ${state}`);
   const [evaluation] = run.evaluationsOf(source);
   const interval = ["low", "high"].map((end) => run.latest[`eval/${evaluation}/reward_${end}`]);
   return h(
-    "section.card.portrait",
+    "section.card.run-summary",
     h(
       "div.identity",
       h("div.line", h("h1", run.name), statusPill(run)),
@@ -55,7 +55,7 @@ function portrait(run, { source }) {
     ),
     h(
       "div.stats",
-      stat("Reward", score(run.latest[`${scope(source)}reward`]), source ?? "latest step"),
+      stat("Reward", score(run.latest[`${metricPrefix(source)}reward`]), source ?? "latest step"),
       evaluation &&
         stat(
           "Validation",
@@ -67,7 +67,7 @@ function portrait(run, { source }) {
         run.best ? `step ${number(run.best.step)}` : NONE,
         run.best && `scores ${score(run.best.value)}`,
       ),
-      stat("Episodes trained", short(trained), losses.join(", ") || "none dropped"),
+      stat("Episodes trained", short(trained), droppedCounts.join(", ") || "none dropped"),
       stat(
         "Step time",
         duration(run.step_seconds),
@@ -77,10 +77,10 @@ function portrait(run, { source }) {
   );
 }
 
-function league(runs, shown, { source }) {
+function runTable(runs, shown, { source }) {
   const toggle = (run) => {
-    const hidden = runs.filter((each) => shown.includes(each) === (each === run));
-    go({ hide: hidden.map((each) => each.index).join() });
+    const hidden = runs.filter((other) => shown.includes(other) === (other === run));
+    navigate({ hide: hidden.map((other) => other.index).join() });
   };
   const rows = runs.map((run) => [
     h(
@@ -100,13 +100,13 @@ function league(runs, shown, { source }) {
       meter(run.step / run.steps, color(run.index)),
       `${number(run.step)} of ${number(run.steps)}`,
     ),
-    score(run.latest[`${scope(source)}reward`]),
+    score(run.latest[`${metricPrefix(source)}reward`]),
     score(run.latest[`eval/${run.evaluationsOf(source)[0]}/reward`]),
     h("span.unbroken", duration(run.seconds), timeLeft(run) && h("span.note", `, ${timeLeft(run)}`)),
     run.alerts.length ? pill(run.alerts.length, "warn") : NONE,
   ]);
   return h(
-    "section.card.league",
+    "section.card.run-table",
     table(["Run", "Status", "Steps", ">Reward", ">Validation", ">Time", ">Alerts"], rows),
   );
 }
@@ -121,7 +121,7 @@ export function alerts(runs, isOverlay) {
 }
 
 /** The filters that find the episodes behind an event. */
-export function behindEvent(run, { step, source, since, alarm, message }) {
+export function filtersOfEvent(run, { step, source, since, alarm, message }) {
   const evaluation =
     alarm === "greedy_gap" ? run.evaluations.find((name) => message.includes(` on ${name} `)) : null;
   const first = evaluation ? null : (since ?? Math.max(0, step - ALERT_STEPS + 1));
@@ -130,8 +130,8 @@ export function behindEvent(run, { step, source, since, alarm, message }) {
 
 function alertCard(run, alert, isOverlay, isAlone) {
   const { step, advice = "", examples = [] } = alert;
-  const filters = behindEvent(run, alert),
-    { evaluation } = filters;
+  const filters = filtersOfEvent(run, alert);
+  const { evaluation } = filters;
   const example = ({ id, reward, text }) =>
     h(
       "a.example",

@@ -1,10 +1,10 @@
 // A card with curves over steps. Hovering reads them, dragging zooms, and a click opens a point's episodes.
 
-import { cssColor, fill, h, hideTip, showTip } from "dom";
-import { mean, number, short, stepRange, words } from "format";
-import { card, legend, swatch } from "parts";
-import { go, link } from "route";
-import { report } from "saved";
+import { report } from "data/report";
+import { navigate, link } from "data/route";
+import { card, legend, swatch } from "ui/components";
+import { cssColor, fill, h, hideTip, showTip } from "ui/dom";
+import { mean, number, short, stepRange, words } from "ui/format";
 
 export const MARK_COLORS = {
   alert: "c1",
@@ -15,9 +15,11 @@ export const MARK_COLORS = {
   resumed: "muted",
   reward_jump: "good",
 };
-const NEAR_PIXELS = 6,
-  DASHES = [5, 4],
-  STEP_TICKS = [0, 1, 2, 3, 4, 5, 6].flatMap((power) => [1, 2, 5].map((each) => each * 10 ** power));
+const NEAR_PIXELS = 6;
+const DASHES = [5, 4];
+const STEP_TICKS = [0, 1, 2, 3, 4, 5, 6].flatMap((power) =>
+  [1, 2, 5].map((multiple) => multiple * 10 ** power),
+);
 const charts = new Map();
 
 export function color(index) {
@@ -34,17 +36,17 @@ export function color(index) {
  * (nothing faint behind it), `band` (two curves) and `episodes`, the filters that find those behind it.
  */
 export function chart(spec) {
-  const series = spec.series.filter((each) => each.curve.steps.length);
+  const series = spec.series.filter((series) => series.curve.steps.length);
   if (!series.length) return null;
   if (!charts.has(spec.title)) charts.set(spec.title, new Chart());
   return charts.get(spec.title).show({ format: number, height: 170, marks: [], ...spec, series });
 }
 
-/** Free those that have left the page, or all. */
-export function sweepCharts(all = false) {
-  for (const [title, each] of charts) {
-    if (all || !each.card.isConnected) {
-      each.destroy();
+/** Free the charts that have left the page, or all. */
+export function freeCharts(all = false) {
+  for (const [title, existing] of charts) {
+    if (all || !existing.card.isConnected) {
+      existing.destroy();
       charts.delete(title);
     }
   }
@@ -60,7 +62,7 @@ class Chart {
 
   show(spec) {
     this.spec = spec;
-    this.lines = spec.series.flatMap((each) => linesOf(each, spec));
+    this.lines = spec.series.flatMap((series) => linesOf(series, spec));
     this.data = uPlot.join(this.lines.map((line) => [line.steps, line.values]));
     const shape = JSON.stringify([spec.log, spec.fixed, spec.height, this.lines.map((line) => line.style)]);
     if (shape !== this.shape) this.plot = this.plot?.destroy();
@@ -97,8 +99,8 @@ class Chart {
       grid: { stroke: cssColor("grid"), width: 1 },
     };
     const labels = (_, values) =>
-      values.map((each) =>
-        each == null ? "" : (this.spec.format === number ? short : this.spec.format)(each),
+      values.map((value) =>
+        value == null ? "" : (this.spec.format === number ? short : this.spec.format)(value),
       );
     return {
       legend: { show: false },
@@ -158,10 +160,10 @@ class Chart {
   }
 
   drawMarks(plot) {
-    const { ctx, bbox } = plot,
-      unit = devicePixelRatio;
+    const { ctx, bbox } = plot;
+    const unit = devicePixelRatio;
     ctx.save();
-    for (const mark of this.marksInSight()) {
+    for (const mark of this.visibleMarks()) {
       const x = plot.valToPos(mark.step, "x", true);
       ctx.strokeStyle = ctx.fillStyle = cssColor(MARK_COLORS[mark.kind]);
       Object.assign(ctx, { lineWidth: unit, globalAlpha: this.spec.marks.length > 30 ? 0.15 : 0.55 });
@@ -173,7 +175,7 @@ class Chart {
     ctx.restore();
   }
 
-  marksInSight() {
+  visibleMarks() {
     const [first, last] = this.span();
     return this.spec.marks.filter(({ step }) => step >= first && step <= last);
   }
@@ -182,12 +184,12 @@ class Chart {
     const { left, width } = plot.select;
     const [first, last] = [left, left + width].map((pixel) => Math.round(plot.posToVal(pixel, "x")));
     plot.setSelect({ left: 0, width: 0 }, false);
-    if (width >= NEAR_PIXELS && last > first) go({ first, last });
+    if (width >= NEAR_PIXELS && last > first) navigate({ first, last });
   }
 
   listen(plot) {
     let pressedAt = null;
-    plot.over.addEventListener("mousemove", (event) => showTip(event, this.reading(plot, event)));
+    plot.over.addEventListener("mousemove", (event) => showTip(event, this.tooltip(plot, event)));
     plot.over.addEventListener("mouseleave", hideTip);
     plot.over.addEventListener(
       "mousedown",
@@ -203,27 +205,29 @@ class Chart {
   /** Each series' point that is nearest in steps. */
   pointsNear(plot, event) {
     const box = plot.over.getBoundingClientRect();
-    const [x, y] = [event.clientX - box.left, event.clientY - box.top];
+    const x = event.clientX - box.left;
+    const y = event.clientY - box.top;
     const step = plot.posToVal(x, "x");
     return this.spec.series.map((series) => {
       const { steps, values, width } = series.curve;
       const index = steps.reduce(
-        (best, each, at) => (Math.abs(each - step) < Math.abs(steps[best] - step) ? at : best),
+        (best, candidate, at) => (Math.abs(candidate - step) < Math.abs(steps[best] - step) ? at : best),
         0,
       );
-      const [last, value] = [steps[index], values[index]];
+      const last = steps[index];
+      const value = values[index];
       const distance = Math.hypot(plot.valToPos(last, "x") - x, plot.valToPos(value, "y") - y || 0);
       return { series, first: Math.max(0, last - ((last - 1 + width) % width)), last, value, distance };
     });
   }
 
-  reading(plot, event) {
+  tooltip(plot, event) {
     const x = event.clientX - plot.over.getBoundingClientRect().left;
-    const away = (step) => Math.abs(plot.valToPos(step, "x") - x);
+    const pixelsTo = (step) => Math.abs(plot.valToPos(step, "x") - x);
     const points = this.pointsNear(plot, event);
-    const [nearest] = [...points].sort((a, b) => away(a.last) - away(b.last));
-    const marks = this.marksInSight()
-      .filter(({ step }) => away(step) < NEAR_PIXELS)
+    const [nearest] = [...points].sort((a, b) => pixelsTo(a.last) - pixelsTo(b.last));
+    const marks = this.visibleMarks()
+      .filter(({ step }) => pixelsTo(step) < NEAR_PIXELS)
       .slice(-3);
     return [
       h("b", stepRange(nearest.first, nearest.last)),
@@ -243,7 +247,7 @@ class Chart {
           mark.message.slice(0, 240),
         ),
       ),
-      nearest.series.episodes && h("p.note", "Click for its episodes"),
+      nearest.series.episodes && h("p.note", "Click to see its episodes"),
     ];
   }
 }
@@ -284,12 +288,12 @@ function seriesOptions({ color, width = 0, faint, dashed, dots }) {
     width,
     points,
     spanGaps: true,
-    dash: dashed ? DASHES.map((each) => each * devicePixelRatio) : undefined,
+    dash: dashed ? DASHES.map((length) => length * devicePixelRatio) : undefined,
   };
 }
 
 function decades(low, high) {
-  const [first, last] = [low, high].map((each) => Math.round(Math.log10(each)));
+  const [first, last] = [low, high].map((value) => Math.round(Math.log10(value)));
   const stride = Math.ceil((last - first) / 4);
   return Array.from({ length: Math.floor((last - first) / stride) + 1 }, (_, index) =>
     Number(`1e${last - index * stride}`),
@@ -297,7 +301,7 @@ function decades(low, high) {
 }
 
 /** What the charts of a view share: its span of steps, its marks and its smoothing. */
-export function frame(runs, params, isOverlay = false) {
+export function sharedOptions(runs, params, isOverlay = false) {
   const span = [
     Number(params.first ?? 0) || 0,
     Number(params.last) || Math.max(0, ...runs.map((run) => run.step)),

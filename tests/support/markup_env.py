@@ -9,7 +9,7 @@ MARKUP = "</script><img src=x onerror=alert()>\x1b[m"
 SHOWN = MARKUP.replace("\x1b", "\\x1b")
 
 
-class Unruly(fw.Env):
+class MarkupEverywhere(fw.Env):
     """Odd episodes earn more and can't be audited. Those from the third batch of 8 on wait for a file."""
 
     @classmethod

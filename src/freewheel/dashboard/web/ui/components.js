@@ -1,8 +1,8 @@
 // The small pieces that every view is built from.
 
-import { h } from "dom";
-import { NONE, number, percent, stepRange } from "format";
-import { changed, go } from "route";
+import { linkWith, navigate } from "data/route";
+import { h } from "ui/dom";
+import { NONE, number, percent, stepRange } from "ui/format";
 
 const PASSING_REWARD = 1;
 const unfolded = new Map();
@@ -30,7 +30,8 @@ export function pill(text, tone = "plain") {
 
 export function rewardTone(reward) {
   if (reward == null) return "plain";
-  return reward >= PASSING_REWARD ? "good" : reward > 0 ? "warn" : "bad";
+  if (reward >= PASSING_REWARD) return "good";
+  return reward > 0 ? "warn" : "bad";
 }
 
 export function rewardPill(reward) {
@@ -61,7 +62,7 @@ export function stat(label, value, note) {
   return h("div.stat", h("span.label", label), h("strong", value), note && h("span.note", note));
 }
 
-/** A heading that begins with ">" is of a column of numbers. */
+/** A heading that begins with ">" marks a column of numbers, which is aligned right. */
 export function table(headings, rows) {
   const cell = (tag, content, column) =>
     h(headings[column]?.startsWith?.(">") ? `${tag}.numeric` : tag, content);
@@ -75,7 +76,7 @@ export function table(headings, rows) {
   return h("div.scroller", h("table", h("thead", h("tr", head)), h("tbody", body)));
 }
 
-/** It stays as the reader left it when a live view is drawn again. */
+/** A collapsible section. It stays open or closed when a live view is drawn again. */
 export function fold(id, summary, content, isOpen = false) {
   const ontoggle = (event) => unfolded.set(id, event.target.open);
   return h("details", { open: unfolded.get(id) ?? isOpen, ontoggle }, h("summary", summary), content);
@@ -85,10 +86,10 @@ export function fold(id, summary, content, isOpen = false) {
 export function choice(label, name, options, params, also = {}) {
   const value = params[name] ?? "";
   const all =
-    options.some(([each]) => String(each) === value) || !value ? options : [...options, [value, value]];
-  const onchange = (event) => go({ ...also, [name]: event.target.value });
-  const entries = all.map(([each, text]) =>
-    h("option", { value: each, selected: String(each) === value }, text),
+    options.some(([option]) => String(option) === value) || !value ? options : [...options, [value, value]];
+  const onchange = (event) => navigate({ ...also, [name]: event.target.value });
+  const entries = all.map(([option, text]) =>
+    h("option", { value: option, selected: String(option) === value }, text),
   );
   return h(
     "select",
@@ -102,7 +103,7 @@ export function anyOf(all, names) {
 }
 
 export function field(label, name, params, attributes = {}, also = {}) {
-  const onchange = (event) => go({ ...also, [name]: event.target.value.trim() });
+  const onchange = (event) => navigate({ ...also, [name]: event.target.value.trim() });
   return h("input", {
     name,
     "aria-label": label,
@@ -113,10 +114,10 @@ export function field(label, name, params, attributes = {}, also = {}) {
   });
 }
 
-/** Links of which one is current. Each is its label, its changes to the address, and whether it is. */
+/** Links of which one is current. Each is its label, its changes to the address, and whether it is current. */
 export function segments(entries) {
-  const links = entries.map(([label, changes, is]) =>
-    h("a", { href: changed(changes), "aria-current": is && "true" }, label),
+  const links = entries.map(([label, changes, isCurrent]) =>
+    h("a", { href: linkWith(changes), "aria-current": isCurrent && "true" }, label),
   );
   return h("div.segments", links);
 }
@@ -137,7 +138,7 @@ export function smoothing(params) {
 
 export function zoomReset({ first, last }) {
   const label = last ? stepRange(Number(first ?? 0), Number(last)) : `From step ${first}`;
-  const href = changed({ first: null, last: null });
+  const href = linkWith({ first: null, last: null });
   return (first || last) && h("a.chip", { href, title: "Show every step" }, label, h("b", "×"));
 }
 

@@ -1,26 +1,26 @@
 // What each worker does with its time, how full the buffer is, and what holds the run back.
 
-import { chart, color, frame } from "chart";
-import { canvas, cssColor, h, hideTip, showTip } from "dom";
-import { duration, number, percent, stepRange } from "format";
-import { card, empty, hint, legend, segments, swatch, table, zoomReset } from "parts";
-import { go } from "route";
-import { report } from "saved";
+import { report } from "data/report";
+import { navigate } from "data/route";
+import { chart, color, sharedOptions } from "ui/chart";
+import { card, empty, hint, legend, segments, swatch, table, zoomReset } from "ui/components";
+import { canvas, cssColor, h, hideTip, showTip } from "ui/dom";
+import { duration, number, percent, stepRange } from "ui/format";
 
-const RECENT_STEPS = 20,
-  LANE = 34,
-  GAP = 10,
-  AXIS = 24;
+const RECENT_STEPS = 20;
+const LANE = 34;
+const GAP = 10;
+const AXIS = 24;
 const COLORS = {
   generating: "c0",
   training: "c2",
   syncing: "c1",
-  lent: "c4",
+  colocated: "c4",
   switching: "c5",
   checkpointing: "c3",
   idle: "wash",
 };
-const VERDICTS = {
+const BOTTLENECKS = {
   generation: "Generation is the bottleneck: the trainer waits for episodes.",
   training: "Training is the bottleneck: episodes come faster than the trainer takes them.",
   environment: "The environment is the bottleneck.",
@@ -46,13 +46,13 @@ export async function body({ run, params }) {
   const recent = params.whole || params.last ? 0 : Math.max(0, run.step - RECENT_STEPS + 1);
   const steps = { first: params.first ?? recent, last: params.last };
   const lines = {
-    "Buffer depth": { "schedule/waiting": "finished and waiting", "schedule/running": "being played" },
-    "Time of a step": {
+    "Buffer depth": { "schedule/waiting": "finished and waiting", "schedule/running": "running" },
+    "Step time": {
       "time/wait": "waiting for a batch",
       "time/train": "training",
-      "time/publish": "publishing",
+      "time/publish": "weight sync",
     },
-    "Sampled tokens a second": { "engine/tokens_per_second": "tokens" },
+    "Sampled tokens per second": { "engine/tokens_per_second": "tokens" },
     "Dropped episodes": {
       "schedule/stale": "stale",
       "schedule/filtered": "filtered",
@@ -60,14 +60,14 @@ export async function body({ run, params }) {
     },
   };
   const [usage, curve] = await Promise.all([
-    run.ask("devices", steps),
+    run.request("devices", steps),
     run.curves(Object.values(lines).flatMap(Object.keys), steps),
   ]);
   const extras = {
     "Buffer depth": {
-      note: `episodes as a step ends; a batch is ${run.settings["trainer.batch_size"] ?? "unknown"}`,
+      note: `episodes at the end of a step; batch size ${run.settings["trainer.batch_size"] ?? "unknown"}`,
     },
-    "Time of a step": { format: duration },
+    "Step time": { format: duration },
   };
   const charts = Object.entries(lines).map(([title, metrics]) => {
     const series = Object.entries(metrics).map(([key, label], index) => ({
@@ -76,11 +76,11 @@ export async function body({ run, params }) {
       curve: curve(key),
       episodes: { run: run.index, state: title === "Dropped episodes" ? label : null },
     }));
-    return chart({ ...frame([run], steps), title, fromZero: true, series, ...extras[title] });
+    return chart({ ...sharedOptions([run], steps), title, fromZero: true, series, ...extras[title] });
   });
-  const workers = usage.workers.map(withLending);
+  const workers = usage.workers.map(withColocation);
   return [
-    verdict(usage),
+    bottleneckCard(usage),
     workers.length
       ? [timeline(usage, workers), shares(workers)]
       : empty("No worker has reported any work in these steps."),
@@ -88,12 +88,12 @@ export async function body({ run, params }) {
   ];
 }
 
-/** A trainer that generates has been lent. */
-function withLending(worker) {
+/** Generation on a trainer's device is shown apart from generation on engines. */
+function withColocation(worker) {
   const rename = (byActivity) =>
     Object.fromEntries(
       Object.entries(byActivity).map(([name, value]) => [
-        name === "generating" && worker.name.startsWith("trainer") ? "lent" : name,
+        name === "generating" && worker.name.startsWith("trainer") ? "colocated" : name,
         value,
       ]),
     );
@@ -109,11 +109,11 @@ function activitiesOf(workers) {
   return [...new Set([...Object.keys(COLORS).filter((name) => seen.has(name)), ...seen, "idle"])];
 }
 
-function verdict({ bottleneck }) {
+function bottleneckCard({ bottleneck }) {
   if (!bottleneck) return null;
   return h(
-    "section.card.verdict",
-    h("h1", VERDICTS[bottleneck.name] ?? `The bottleneck: ${bottleneck.name}.`),
+    "section.card.bottleneck",
+    h("h1", BOTTLENECKS[bottleneck.name] ?? `The bottleneck: ${bottleneck.name}.`),
     h("p.note", bottleneck.advice),
   );
 }
@@ -149,18 +149,18 @@ function timeline({ start, end, steps }, workers) {
   element.addEventListener("mouseleave", release);
   element.addEventListener("mouseup", (event) => {
     const [first, last] = [pressedAt, shareAt(event)].map(stepAt).sort((a, b) => a - b);
-    if (pressedAt !== null) go({ first, last });
+    if (pressedAt !== null) navigate({ first, last });
     release();
   });
   element.addEventListener("mousemove", (event) => {
-    const share = shareAt(event),
-      worker = workers[Math.floor(event.offsetY / (LANE + GAP))];
+    const share = shareAt(event);
+    const worker = workers[Math.floor(event.offsetY / (LANE + GAP))];
     selection.hidden = pressedAt === null;
     Object.assign(selection.style, {
       left: `${100 * Math.min(pressedAt, share)}%`,
       width: `${100 * Math.abs(share - pressedAt)}%`,
     });
-    if (worker) showTip(event, reading(worker, share, start + share * (end - start), stepAt(share)));
+    if (worker) showTip(event, tooltip(worker, share, start + share * (end - start), stepAt(share)));
     else hideTip();
   });
   const note = `${steps.length ? `${stepRange(steps[0][0], steps.at(-1)[0])}, in ` : ""}${duration(end - start)}`;
@@ -185,39 +185,39 @@ function timeline({ start, end, steps }, workers) {
 function paintLane(context, width, top, worker) {
   context.fillStyle = cssColor("wash");
   context.fillRect(0, top, width, LANE);
-  const columns = Math.floor(width),
-    filled = new Array(columns).fill(0);
+  const columns = Math.floor(width);
+  const filled = new Array(columns).fill(0);
   for (const activity of activitiesOf([worker]).slice(0, -1)) {
-    const slices = worker.slices[activity],
-      each = slices.length / columns;
+    const slices = worker.slices[activity];
+    const slicesPerColumn = slices.length / columns;
     context.fillStyle = cssColor(colorOf(activity));
     for (let column = 0; column < columns; column++) {
       const covered = slices.slice(
-        Math.floor(column * each),
-        Math.max(Math.floor(column * each) + 1, Math.floor((column + 1) * each)),
+        Math.floor(column * slicesPerColumn),
+        Math.max(Math.floor(column * slicesPerColumn) + 1, Math.floor((column + 1) * slicesPerColumn)),
       );
-      const tall = Math.min(
+      const barHeight = Math.min(
         LANE - filled[column],
         (LANE * covered.reduce((sum, share) => sum + share, 0)) / covered.length / 100,
       );
-      filled[column] += tall;
-      if (tall) context.fillRect(column, top + LANE - filled[column], 1, tall);
+      filled[column] += barHeight;
+      if (barHeight) context.fillRect(column, top + LANE - filled[column], 1, barHeight);
     }
   }
 }
 
-function reading(worker, share, time, step) {
+function tooltip(worker, share, time, step) {
   const busy = Object.entries(worker.slices).map(([name, slices]) => [
     name,
     slices[Math.min(slices.length - 1, Math.floor(share * slices.length))],
   ]);
-  const all = [...busy, ["idle", 100 - busy.reduce((sum, [, each]) => sum + each, 0)]].filter(
-    ([, each]) => each > 0,
+  const all = [...busy, ["idle", 100 - busy.reduce((sum, [, value]) => sum + value, 0)]].filter(
+    ([, value]) => value > 0,
   );
   return [
     h("b", `${worker.name} at ${duration(time)}`, step != null && `, step ${number(step)}`),
-    all.map(([name, each]) =>
-      h("div.row", swatch(colorOf(name)), h("span", name), h("b", percent(each / 100))),
+    all.map(([name, value]) =>
+      h("div.row", swatch(colorOf(name)), h("span", name), h("b", percent(value / 100))),
     ),
   ];
 }

@@ -1,13 +1,13 @@
-// What the reward is made of, whether the audit bears it out, and which tasks it comes from.
+// What the reward is made of, whether the audit agrees with it, and which tasks it comes from.
 
-import { orRefusal } from "api";
-import { chart, color, frame } from "chart";
-import { canvas, cssColor, h } from "dom";
-import { counted, number, signed, ticks } from "format";
-import { card, empty, hint, smoothing, sourceChoice, table, zoomReset } from "parts";
-import { link } from "route";
-import { scope } from "run";
-import { taskMap } from "taskmap";
+import { catchQueryError } from "data/api";
+import { link } from "data/route";
+import { metricPrefix } from "data/run";
+import { chart, color, sharedOptions } from "ui/chart";
+import { card, empty, hint, smoothing, sourceChoice, table, zoomReset } from "ui/components";
+import { canvas, cssColor, h } from "ui/dom";
+import { counted, number, signed, ticks } from "ui/format";
+import { taskMap } from "views/task_map";
 
 const CELLS = 24;
 
@@ -16,33 +16,35 @@ export function controls({ run, params }) {
     sourceChoice(run.sources, params, { top: null, bottom: null }),
     smoothing(params),
     zoomReset(params),
-    hint("Click a point or a cell for its episodes."),
+    hint("Click a point or a cell to see its episodes."),
   ];
 }
 
 export async function body({ run, params }) {
   const { source, first, last } = params;
-  const own = scope(source);
-  const parts = run.between(`${own}reward_parts/`);
+  const prefix = metricPrefix(source);
+  const parts = run.between(`${prefix}reward_parts/`);
   const evaluations = run.evaluationsOf(source);
   const partKeys = (part) =>
-    [own, ...evaluations.map((name) => `eval/${name}/`)].map((each) => `${each}reward_parts/${part}`);
-  const slices = evaluations.flatMap((name) => run.between(`eval/${name}/by/`, "/reward").map((slice) => [name, slice]));
+    [prefix, ...evaluations.map((name) => `eval/${name}/`)].map((start) => `${start}reward_parts/${part}`);
+  const slices = evaluations.flatMap((name) =>
+    run.between(`eval/${name}/by/`, "/reward").map((slice) => [name, slice]),
+  );
   const sliceKey = ([name, slice]) => `eval/${name}/by/${slice}/reward`;
-  const keys = [`${own}reward`, `${own}audit`, ...parts.flatMap(partKeys), ...slices.map(sliceKey)];
-  const isAudited = run.has(`${own}audit`);
+  const keys = [`${prefix}reward`, `${prefix}audit`, ...parts.flatMap(partKeys), ...slices.map(sliceKey)];
+  const isAudited = run.has(`${prefix}audit`);
   const [curve, map, pairs] = await Promise.all([
     run.curves(keys, params),
     taskMap(run, params),
     isAudited &&
-      orRefusal(
-        () => run.ask("audits", { source, first, last }),
+      catchQueryError(
+        () => run.request("audits", { source, first, last }),
         () => [],
       ),
   ]);
-  if (!run.has(`${own}reward`)) return empty("No step has scored an episode yet.");
+  if (!run.has(`${prefix}reward`)) return empty("No step has scored an episode yet.");
   const episodes = { run: run.index, source };
-  const common = frame([run], params);
+  const common = sharedOptions([run], params);
   const line = (label, key, index, more) => ({
     label,
     curve: curve(key),
@@ -53,7 +55,7 @@ export async function body({ run, params }) {
   });
   const partChart = (part) => {
     const [training, ...evaluated] = partKeys(part);
-    const held = evaluated.map((key, index) =>
+    const validation = evaluated.map((key, index) =>
       line(evaluations[index], key, index + 1, {
         noisy: false,
         dots: true,
@@ -64,7 +66,7 @@ export async function body({ run, params }) {
       ...common,
       title: `Part: ${part}`,
       note: weights(run, source, part),
-      series: [line("training", training, 0), ...held],
+      series: [line("training", training, 0), ...validation],
     });
   };
   const overpaid = link("episodes", { ...episodes, first, last, order: "overpaid" });
@@ -76,15 +78,15 @@ export async function body({ run, params }) {
         title: isAudited ? "Reward against audit" : "Reward",
         height: 230,
         series: [
-          line("reward", `${own}reward`, 0),
-          line("audit", `${own}audit`, 1, { episodes: { ...episodes, order: "overpaid" } }),
+          line("reward", `${prefix}reward`, 0),
+          line("audit", `${prefix}audit`, 1, { episodes: { ...episodes, order: "overpaid" } }),
         ],
       }),
       card(
         "Audited episodes",
         pairs?.length > 0 && [
           `the newest ${number(pairs.length)} · `,
-          h("a", { href: overpaid }, "most overpaid →"),
+          h("a", { href: overpaid }, "reward most above audit →"),
         ],
         pairs?.length
           ? scatter(pairs)
@@ -104,7 +106,8 @@ export async function body({ run, params }) {
 function breakdown(run, slices, curveOf) {
   const rows = slices.map(([name, slice]) => {
     const { values } = curveOf([name, slice]);
-    const [first, last] = [values[0], values.at(-1)];
+    const first = values[0];
+    const last = values.at(-1);
     const cut = slice.lastIndexOf("/");
     return [
       name,
@@ -122,7 +125,7 @@ function breakdown(run, slices, curveOf) {
 
 function weights(run, source, part) {
   const sources = (source ? [source] : run.sources).filter((name) =>
-    run.has(`${scope(name)}reward_parts/${part}`),
+    run.has(`${metricPrefix(name)}reward_parts/${part}`),
   );
   return `weight ${[...new Set(sources.map((name) => number(run.settings[`source.${name}.reward.weights.${part}`] ?? 1)))].join(" or ")}`;
 }
@@ -131,7 +134,8 @@ function weights(run, source, part) {
 function scatter(pairs) {
   const axes = [0, 1].map((axis) => {
     const values = pairs.map((pair) => pair[axis]);
-    const [low, high] = [Math.min(0, ...values), Math.max(...values)];
+    const low = Math.min(0, ...values);
+    const high = Math.max(...values);
     return { low, size: high - low || 1 };
   });
   const bubbles = new Map();
@@ -146,8 +150,8 @@ function scatter(pairs) {
     `Audit against reward for ${counted(pairs.length, "episode")}`,
     256,
     (context, width, height) => {
-      const x = (share) => 84 + share * (width - 120),
-        y = (share) => height - 62 - share * (height - 88);
+      const x = (share) => 84 + share * (width - 120);
+      const y = (share) => height - 62 - share * (height - 88);
       const write = (text, at, align, tone = "muted") => {
         Object.assign(context, { fillStyle: cssColor(tone), textAlign: align, textBaseline: "middle" });
         context.fillText(text, ...at);
@@ -167,7 +171,7 @@ function scatter(pairs) {
       write("reward", [x(0.5), height - 10], "center");
       write("audit", [0, y(0.5)], "left");
       for (const [cell, count] of bubbles) {
-        const [across, up] = cell.split(",").map((each) => each / CELLS);
+        const [across, up] = cell.split(",").map((position) => position / CELLS);
         const radius = Math.max(3, 22 * Math.sqrt(count / Math.max(most, 30)));
         context.fillStyle = `${cssColor(across - up > 0.5 ? "bad" : "c0")}66`;
         context.beginPath();

@@ -1,15 +1,15 @@
-// One task across training: each time that it was played, and how that went.
+// One task across training: each group that was sampled for it, and its rewards.
 
-import { chart, frame } from "chart";
-import { h } from "dom";
-import { counted, mean, number } from "format";
-import { rewardTone, table } from "parts";
-import { changed, episodeKey, link } from "route";
+import { linkWith, episodeKey, link } from "data/route";
+import { chart, sharedOptions } from "ui/chart";
+import { rewardTone, table } from "ui/components";
+import { h } from "ui/dom";
+import { counted, mean, number } from "ui/format";
 
 export async function taskView({ run, episode }) {
   const filters = { source: episode.source, task: episode.task_id, evaluation: episode.evaluation };
-  const { count, groups } = await run.ask("task", filters);
-  const rewardOf = (group) => mean(group.episodes.map((each) => each.reward));
+  const { count, groups } = await run.request("task", filters);
+  const rewardOf = (group) => mean(group.episodes.map((member) => member.reward));
   const scored = groups.filter((group) => rewardOf(group) != null);
   const steps = [...new Set(scored.map((group) => group.step))];
   const values = steps.map((step) => mean(scored.filter((group) => group.step === step).map(rewardOf)));
@@ -24,7 +24,7 @@ export async function taskView({ run, episode }) {
   ];
   const dot = ({ id, reward, state }) =>
     h(`a.dot.${rewardTone(reward)}`, {
-      href: changed({ episode: episodeKey({ id, evaluation: episode.evaluation }), tab: null }),
+      href: linkWith({ episode: episodeKey({ id, evaluation: episode.evaluation }), tab: null }),
       title: `Episode ${id}: ${state}, reward ${number(reward)}`,
       "aria-current": id === episode.id && "true",
     });
@@ -34,7 +34,13 @@ export async function taskView({ run, episode }) {
       `Task ${episode.task_id} of ${episode.source} was played ${counted(count, "time")}${count > groups.length ? `, and these are ${groups.length} of them` : ""}. `,
       h("a", { href: link("episodes", { run: run.index, ...filters }) }, "List its episodes →"),
     ),
-    chart({ ...frame([run], {}), title: "Mean reward on this task", fromZero: true, fixed: true, series }),
+    chart({
+      ...sharedOptions([run], {}),
+      title: "Mean reward on this task",
+      fromZero: true,
+      fixed: true,
+      series,
+    }),
     table(
       [">Step", ">Mean reward", "Episodes"],
       groups.map((group) => [

@@ -1,6 +1,6 @@
 // The address holds all that is being looked at, so any view can be bookmarked or sent.
 
-export function here() {
+export function currentRoute() {
   const [, view, query] = location.hash.match(/^#\/(\w*)\??(.*)/s) ?? [];
   return { view: view || "overview", params: Object.fromEntries(new URLSearchParams(query)) };
 }
@@ -14,13 +14,13 @@ export function link(view, params) {
 }
 
 /** This address, with some parameters changed. Null removes one. */
-export function changed(changes) {
-  const { view, params } = here();
+export function linkWith(changes) {
+  const { view, params } = currentRoute();
   return link(view, { ...params, ...changes });
 }
 
-export function go(changes) {
-  location.hash = changed(changes);
+export function navigate(changes) {
+  location.hash = linkWith(changes);
 }
 
 /** Evaluations number their episodes apart from training, so theirs are written "e12". */

@@ -1,6 +1,6 @@
 // What the page knows of one run.
 
-import { ask } from "api";
+import { request } from "data/api";
 
 const NO_CURVE = { width: 1, steps: [], values: [] };
 
@@ -17,7 +17,7 @@ export class Run {
     return Object.hasOwn(this.latest, key);
   }
 
-  /** The middles of the metric names that begin and end so. */
+  /** For each metric name with this start and end, the part between them. */
   between(start, end = "") {
     const keys = Object.keys(this.latest).filter((key) => key.startsWith(start) && key.endsWith(end));
     return keys.map((key) => key.slice(start.length, key.length - end.length));
@@ -27,14 +27,14 @@ export class Run {
     return this.evaluations.filter((name) => !source || this.settings[`eval.${name}.source`] === source);
   }
 
-  ask(question, params) {
-    return ask(question, { ...params, run: this.index });
+  request(name, params) {
+    return request(name, { ...params, run: this.index });
   }
 
   /** A function from each of the keys to its curve. */
   async curves(keys, { first, last }) {
     const known = [...new Set(keys)].filter((key) => this.has(key));
-    const curves = await this.ask("curves", { keys: JSON.stringify(known), first, last });
+    const curves = await this.request("curves", { keys: JSON.stringify(known), first, last });
     return (key) => curves[key] ?? NO_CURVE;
   }
 
@@ -46,7 +46,7 @@ export class Run {
   }
 }
 
-/** Where the metrics of a source's episodes begin, or those of all. */
-export function scope(source) {
+/** The prefix of a source's metrics, or with no source that of all training episodes. */
+export function metricPrefix(source) {
   return source ? `source/${source}/` : "train/";
 }

@@ -1,18 +1,20 @@
 // An episode as the model saw it: which tokens were sampled, how likely each was, and by which weights.
 
-import { h, hideTip, showTip } from "dom";
-import { counted, number, percent } from "format";
-import { empty, notice } from "parts";
+import { empty, notice } from "ui/components";
+import { h, hideTip, showTip } from "ui/dom";
+import { counted, number, percent } from "ui/format";
 
 /** The log-probability that gets the deepest colour. */
 const DEEPEST = -4;
 
 export async function tokenView({ run, episode, address }) {
-  const { traces, fault } = await run.ask("tokens", address);
+  const { traces, fault } = await run.request("tokens", address);
   if (!traces.length) return empty("This episode ended before it had any tokens.");
-  const scale = [1, 0.5, 0.1, 0.02].map((chance) => sampled(percent(chance), Math.log(chance)));
+  const scale = [1, 0.5, 0.1, 0.02].map((probability) =>
+    sampled(percent(probability), Math.log(probability)),
+  );
   return [
-    h("p", verdict(episode)),
+    h("p", trainingNote(episode)),
     fault && notice("warn", fault),
     h(
       "div.legend.key",
@@ -22,12 +24,18 @@ export async function tokenView({ run, episode, address }) {
     ),
     traces.map((trace, index) => [
       traces.length > 1 && h("h3", `Context ${index + 1} of ${traces.length}`),
-      spelled(trace),
+      traceElement(trace),
     ]),
   ];
 }
 
-function verdict({ state, trained_step: step, had_gradient: hadGradient, action_tokens: count, versions }) {
+function trainingNote({
+  state,
+  trained_step: step,
+  had_gradient: hadGradient,
+  action_tokens: count,
+  versions,
+}) {
   const by = versions.length > 1 ? `versions ${versions.join(", ")}` : `version ${versions[0]}`;
   const origin = count ? `${counted(count, "token")} sampled by ${by}.` : "No token was sampled.";
   if (state !== "trained") return `${origin} None was trained on: the episode is ${state}.`;
@@ -50,7 +58,7 @@ function version(value) {
   return h("span.version", `v${value}`);
 }
 
-function spelled({ tokens, pieces, logprobs, versions }) {
+function traceElement({ tokens, pieces, logprobs, versions }) {
   let current = null;
   const spans = tokens.map((token, index) => {
     const text = pieces ? pieces[index] : `${token} `;

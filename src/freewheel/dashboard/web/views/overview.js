@@ -1,8 +1,9 @@
-// The first view: how the runs stand, and their curves.
+// The first view: the runs' status, and their curves.
 
-import { MARK_COLORS, chart, color, frame } from "chart";
-import { h } from "dom";
-import { NONE, counted, duration, number, percent, words } from "format";
+import { report } from "data/report";
+import { link } from "data/route";
+import { metricPrefix } from "data/run";
+import { MARK_COLORS, chart, color, sharedOptions } from "ui/chart";
 import {
   empty,
   field,
@@ -15,14 +16,13 @@ import {
   swatch,
   table,
   zoomReset,
-} from "parts";
-import { link } from "route";
-import { scope } from "run";
-import { report } from "saved";
-import { alerts, behindEvent, standings } from "status";
+} from "ui/components";
+import { h } from "ui/dom";
+import { NONE, counted, duration, number, percent, words } from "ui/format";
+import { alerts, filtersOfEvent, statusSection } from "views/status";
 
-const MOST_MATCHES = 24,
-  FEW_DIFFERENCES = 6;
+const MOST_MATCHES = 24;
+const FEW_DIFFERENCES = 6;
 
 // A metric's name that begins with "*/" is taken from the chosen source, or else from all.
 const SECTIONS = {
@@ -56,8 +56,8 @@ const SECTIONS = {
     { title: "Learning rate", fromZero: true, metrics: { "train/lr": "rate" } },
   ],
   Behaviour: [
-    { title: "Turns", note: "an episode", noisy: true, metrics: { "*/turns": "turns" } },
-    { title: "Sampled tokens", note: "an episode", noisy: true, metrics: { "*/action_tokens": "tokens" } },
+    { title: "Turns", note: "per episode", noisy: true, metrics: { "*/turns": "turns" } },
+    { title: "Sampled tokens", note: "per episode", noisy: true, metrics: { "*/action_tokens": "tokens" } },
     {
       title: "Hit a limit",
       format: percent,
@@ -81,7 +81,7 @@ export function controls({ runs, params }) {
     smoothing(params),
     field("Chart any metric", "metric", params, { type: "search" }),
     zoomReset(params),
-    hint([!report && "Drag a chart to zoom. ", "Click a point for its episodes."]),
+    hint([!report && "Drag a chart to zoom. ", "Click a point to see its episodes."]),
   ];
 }
 
@@ -91,11 +91,11 @@ export async function body({ runs, params }) {
   const sections = params.metric
     ? { [`Metrics that match “${params.metric}”`]: matches(shown, params.metric) }
     : SECTIONS;
-  const draw = await painter(shown, runs.length > 1, Object.values(sections).flat(), params);
+  const draw = await chartBuilders(shown, runs.length > 1, Object.values(sections).flat(), params);
   const headline = [draw.reward(), draw.validation()].filter(Boolean);
   const kinds = [...new Set(shown.flatMap((run) => run.marks.map((mark) => mark.kind)))];
   return [
-    standings(runs, shown, params),
+    statusSection(runs, shown, params),
     alerts(shown, runs.length > 1),
     shown.length > 1 && differences(shown),
     headline.length
@@ -116,18 +116,20 @@ export async function body({ runs, params }) {
 function matches(runs, text) {
   const keys = new Set(runs.flatMap((run) => Object.keys(run.latest)));
   const found = [...keys].filter((key) => key.toLowerCase().includes(text.toLowerCase()));
-  return found.slice(0, MOST_MATCHES).map((key) => ({ title: key, isAsked: true, metrics: { [key]: key } }));
+  return found
+    .slice(0, MOST_MATCHES)
+    .map((key) => ({ title: key, isSearchResult: true, metrics: { [key]: key } }));
 }
 
 /** Fetches the curves, and returns what draws them. With several runs, colour tells the runs apart. */
-async function painter(runs, isOverlay, panels, params) {
+async function chartBuilders(runs, isOverlay, panels, params) {
   const { source } = params;
-  const keyOf = (name) => name.replace("*/", scope(source));
+  const keyOf = (name) => name.replace("*/", metricPrefix(source));
   const evaluationKeys = (name) => ["", "_low", "_high"].map((end) => `eval/${name}/reward${end}`);
   const sourcesOf = (run) => (!source && !isOverlay && run.sources.length > 1 ? run.sources : []);
   const wanted = (run) => [
     ...["*/reward", ...panels.flatMap((panel) => Object.keys(panel.metrics))].map(keyOf),
-    ...sourcesOf(run).map((name) => `${scope(name)}reward`),
+    ...sourcesOf(run).map((name) => `${metricPrefix(name)}reward`),
     ...run.evaluationsOf(source).flatMap(evaluationKeys),
   ];
   const curves = await Promise.all(runs.map((run) => run.curves(wanted(run), params)));
@@ -148,12 +150,12 @@ async function painter(runs, isOverlay, panels, params) {
           : { color: color(index) }),
       }));
     });
-    const { marks } = frame(
-      runs.filter((run) => series.some((each) => each.episodes.run === run.index)),
+    const { marks } = sharedOptions(
+      runs.filter((run) => series.some((line) => line.episodes.run === run.index)),
       params,
       isOverlay,
     );
-    return chart({ ...frame(runs, params), ...spec, marks, series, named: isOverlay });
+    return chart({ ...sharedOptions(runs, params), ...spec, marks, series, named: isOverlay });
   };
   return {
     reward: () =>
@@ -161,7 +163,7 @@ async function painter(runs, isOverlay, panels, params) {
         { label: source ?? "all", curve: curve(keyOf("*/reward")), noisy: true },
         ...sourcesOf(run).map((name) => ({
           label: name,
-          curve: curve(`${scope(name)}reward`),
+          curve: curve(`${metricPrefix(name)}reward`),
           noisy: true,
           plain: true,
           episodes: { source: name },
@@ -175,13 +177,13 @@ async function painter(runs, isOverlay, panels, params) {
         }),
       ),
     panel(panel) {
-      const isShared = source && !panel.isAsked && !Object.keys(panel.metrics)[0].startsWith("*/");
+      const isShared = source && !panel.isSearchResult && !Object.keys(panel.metrics)[0].startsWith("*/");
       return draw({ ...panel, note: isShared ? "all sources" : panel.note }, (_, curve) =>
         Object.entries(panel.metrics).map(([name, label]) => ({
           label,
           curve: curve(keyOf(name)),
           noisy: panel.noisy,
-          episodes: behind(name),
+          episodes: filtersOfMetric(name),
         })),
       );
     },
@@ -189,22 +191,25 @@ async function painter(runs, isOverlay, panels, params) {
 }
 
 /** The filters that a metric's name implies. */
-function behind(key) {
+function filtersOfMetric(key) {
   const [kind, name] = key.split("/");
   return { eval: { evaluation: name, source: null }, source: { source: name }, tools: { tool: name } }[kind];
 }
 
-function written(value) {
-  return value === undefined ? NONE : typeof value === "string" ? value : JSON.stringify(value);
+function formatSetting(value) {
+  if (value === undefined) return NONE;
+  return typeof value === "string" ? value : JSON.stringify(value);
 }
 
 function differences(runs) {
   const keys = [...new Set(runs.flatMap((run) => Object.keys(run.settings)))].sort();
-  const differing = keys.filter((key) => new Set(runs.map((run) => written(run.settings[key]))).size > 1);
+  const differing = keys.filter(
+    (key) => new Set(runs.map((run) => formatSetting(run.settings[key]))).size > 1,
+  );
   const headings = ["Key", ...runs.map((run) => [swatch(color(run.index)), run.name])];
   const rows = differing.map((key) => [
     h("code", key),
-    ...runs.map((run) => h("code", written(run.settings[key]))),
+    ...runs.map((run) => h("code", formatSetting(run.settings[key]))),
   ]);
   const content = rows.length ? table(headings, rows) : empty("The recipes are the same.");
   const summary = [
@@ -217,7 +222,7 @@ function differences(runs) {
 function settings(run) {
   const rows = Object.entries(run.settings).map(([key, value]) => [
     h("code", key),
-    h("code", written(value)),
+    h("code", formatSetting(value)),
   ]);
   return (
     rows.length > 0 &&
@@ -227,7 +232,9 @@ function settings(run) {
 
 function events(runs, isOverlay) {
   const all = runs.flatMap((run) =>
-    run.events.map((event) => ({ ...event, run, href: link("episodes", behindEvent(run, event)) })).reverse(),
+    run.events
+      .map((event) => ({ ...event, run, href: link("episodes", filtersOfEvent(run, event)) }))
+      .reverse(),
   );
   const tones = {
     alert: "warn",

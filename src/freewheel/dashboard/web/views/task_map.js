@@ -1,18 +1,19 @@
 // Tasks by steps: how often each passed, and when it first did.
 
-import { canvas, cssColor, h, hideTip, printable, showTip } from "dom";
-import { counted, number, percent, stepRange, ticks } from "format";
-import { card, empty, legend } from "parts";
-import { changed, go, link } from "route";
-import { report } from "saved";
+import { report } from "data/report";
+import { linkWith, navigate, link } from "data/route";
+import { card, empty, legend } from "ui/components";
+import { canvas, cssColor, h, hideTip, printable, showTip } from "ui/dom";
+import { counted, number, percent, stepRange, ticks } from "ui/format";
 
-const AXIS = 22,
-  LABELS = 120;
+const AXIS = 22;
+const LABELS = 120;
 
 export async function taskMap(run, { source, first, last, top, bottom }) {
-  const map = await run.ask("map", { source, first, last, top, bottom });
+  const map = await run.request("map", { source, first, last, top, bottom });
   const title = "Tasks, in the order they were first solved";
-  const nothing = "No task has been scored yet, or the recipe has to say what counts as solved: see reward.solved.";
+  const nothing =
+    "No task has been scored yet, or the recipe has to say what counts as solved: see reward.solved.";
   if (!map.rows.length) return card(title, null, empty(nothing));
   const rowHeight = Math.max(4, Math.min(20, Math.floor(480 / map.rows.length)));
   const element = canvas(title, map.rows.length * rowHeight + AXIS, (context, width) =>
@@ -20,22 +21,22 @@ export async function taskMap(run, { source, first, last, top, bottom }) {
   );
   const cellAt = (event) => {
     const left = margin(element.clientWidth, rowHeight);
-    const index = Math.floor(event.offsetY / rowHeight),
-      row = map.rows[index];
+    const index = Math.floor(event.offsetY / rowHeight);
+    const row = map.rows[index];
     const column = Math.floor(
       ((event.offsetX - left) / (element.clientWidth - left)) * map.rows[0].episodes.length,
     );
     return row && { row, index, column };
   };
   element.addEventListener("mousemove", (event) =>
-    cellAt(event) ? showTip(event, reading(map, cellAt(event))) : hideTip(),
+    cellAt(event) ? showTip(event, tooltip(map, cellAt(event))) : hideTip(),
   );
   element.addEventListener("mouseleave", hideTip);
-  element.addEventListener("click", (event) => cellAt(event) && follow(run, map, cellAt(event)));
+  element.addEventListener("click", (event) => cellAt(event) && openCell(run, map, cellAt(event)));
   const note = [
     `${number(map.solved)} of ${counted(map.tasks, "task")} solved`,
     map.height > 1 && ` · a row is ${map.height} tasks`,
-    bottom && [" · ", h("a", { href: changed({ top: null, bottom: null }) }, "show all tasks")],
+    bottom && [" · ", h("a", { href: linkWith({ top: null, bottom: null }) }, "show all tasks")],
   ];
   const key = [
     ["none passed", "missed"],
@@ -56,9 +57,9 @@ function margin(width, rowHeight) {
 }
 
 function paint(context, width, map, rowHeight) {
-  const left = margin(width, rowHeight),
-    columns = map.rows[0].episodes.length,
-    cell = (width - left) / columns;
+  const left = margin(width, rowHeight);
+  const columns = map.rows[0].episodes.length;
+  const cell = (width - left) / columns;
   const x = (step) => left + ((step - map.first) / map.width) * cell;
   const [missed, mixed, passed, grid, text, muted] = [
     "missed",
@@ -78,7 +79,7 @@ function paint(context, width, map, rowHeight) {
       if (played) last = share < 0.5 ? blend(missed, mixed, 2 * share) : blend(mixed, passed, 2 * share - 1);
       // Until it is played again, a task keeps a pale trace of how it last did.
       Object.assign(context, { fillStyle: last ?? grid, globalAlpha: played || !last ? 1 : 0.28 });
-      const [from, to] = [column, column + 1].map((each) => Math.round(left + each * cell));
+      const [from, to] = [column, column + 1].map((edge) => Math.round(left + edge * cell));
       context.fillRect(from, y, to - from, rowHeight - gap);
     }
     Object.assign(context, { fillStyle: text, globalAlpha: 1 });
@@ -113,13 +114,13 @@ function stepsOf(map, column) {
   return { first, last: Math.min(map.last, first + map.width - 1) };
 }
 
-function reading(map, { row, column }) {
-  const played = row.episodes[column],
-    { first, last } = stepsOf(map, column);
+function tooltip(map, { row, column }) {
+  const played = row.episodes[column];
+  const { first, last } = stepsOf(map, column);
   const solved = row.solved_at == null ? "never solved" : `first solved at step ${number(row.solved_at)}`;
   return [
     h("b", row.tasks > 1 ? counted(row.tasks, "task") : `Task ${row.task} of ${row.source}`),
-    h("p", row.tasks > 1 ? `The middle one was ${solved}.` : `It was ${solved}.`),
+    h("p", row.tasks > 1 ? `The median task was ${solved}.` : `It was ${solved}.`),
     played > 0 &&
       h(
         "div.row",
@@ -129,13 +130,13 @@ function reading(map, { row, column }) {
           `${number(row.passes[column])} of ${number(played)} passed (${percent(row.passes[column] / played)})`,
         ),
       ),
-    !report && h("p.note", row.tasks > 1 ? "Click to spread them out" : "Click to follow it"),
+    !report && h("p.note", row.tasks > 1 ? "Click to show each task" : "Click to see its episodes"),
   ];
 }
 
-function follow(run, map, { row, index, column }) {
+function openCell(run, map, { row, index, column }) {
   const top = map.top + index * map.height;
-  if (row.tasks > 1) return report || go({ top, bottom: top + row.tasks });
+  if (row.tasks > 1) return report || navigate({ top, bottom: top + row.tasks });
   const steps = row.episodes[column] ? stepsOf(map, column) : { tab: "task" };
   location.hash = link("episodes", { run: run.index, source: row.source, task: row.task, ...steps });
 }

@@ -1,26 +1,26 @@
 // How each tool is used, how it fails, how long it takes, and what goes unused.
 
-import { chart, color, frame } from "chart";
-import { h } from "dom";
-import { NONE, counted, duration, number, percent, score } from "format";
-import { card, empty, fold, hint, meter, pill, smoothing, swatch, table, zoomReset } from "parts";
-import { link } from "route";
+import { link } from "data/route";
+import { chart, color, sharedOptions } from "ui/chart";
+import { card, empty, fold, hint, meter, pill, smoothing, swatch, table, zoomReset } from "ui/components";
+import { h } from "ui/dom";
+import { NONE, counted, duration, number, percent, score } from "ui/format";
 
-const CHARTED = 8,
-  LATELY_STEPS = 20,
-  NAMED = 24;
+const CHARTED = 8;
+const RECENT_STEPS = 20;
+const NAMED = 24;
 
 export function controls({ params }) {
   return [
     smoothing(params),
     zoomReset(params),
-    hint("Click a tool or a point for the episodes that called it."),
+    hint("Click a tool or a point to see the episodes that called it."),
   ];
 }
 
 export async function body({ run, params }) {
   const { first, last } = params;
-  const { tools, sources } = await run.ask("tools", { first, last });
+  const { tools, sources } = await run.request("tools", { first, last });
   const totals = tools.length
     ? card("Tools", "totals over the steps shown", toolTable(run, tools, params))
     : empty(
@@ -90,17 +90,21 @@ async function toolCharts(run, tools, params) {
       plain: true,
       episodes: { run: run.index, tool: filterOf(tools[index]) },
     }));
-    return chart({ ...frame([run], params), height: 200, fromZero: true, ...spec, series });
+    return chart({ ...sharedOptions([run], params), height: 200, fromZero: true, ...spec, series });
   };
   return [
-    draw({ title: "Calls", note: "a step", noisy: true }, (of) => of("calls")),
-    draw({ title: "Episodes that call it", format: percent, noisy: true }, (of) => of("episode_share")),
-    draw({ title: "Errors and faults", note: "of its calls", format: percent }, (of) =>
-      failureRate(of("calls"), of("errors"), of("faults")),
+    draw({ title: "Calls", note: "per step", noisy: true }, (metric) => metric("calls")),
+    draw({ title: "Episodes that call it", format: percent, noisy: true }, (metric) =>
+      metric("episode_share"),
     ),
-    draw({ title: "Median latency", noisy: true, format: duration, log: true }, (of) => of("seconds_p50")),
-    draw({ title: "Slowest calls", note: "99th percentile", format: duration, log: true }, (of) =>
-      of("seconds_p99"),
+    draw({ title: "Errors and faults", note: "of its calls", format: percent }, (metric) =>
+      failureRate(metric("calls"), metric("errors"), metric("faults")),
+    ),
+    draw({ title: "Median latency", noisy: true, format: duration, log: true }, (metric) =>
+      metric("seconds_p50"),
+    ),
+    draw({ title: "Slowest calls", note: "99th percentile", format: duration, log: true }, (metric) =>
+      metric("seconds_p99"),
     ),
   ];
 }
@@ -116,7 +120,7 @@ function idleTools(run, tools, sources) {
   const added = new Set(sources.flatMap((source) => source.added_tools));
   const idle = tools
     .filter((tool) => !added.has(tool.name))
-    .filter((tool) => tool.last_called == null || tool.last_called <= run.step - LATELY_STEPS);
+    .filter((tool) => tool.last_called == null || tool.last_called <= run.step - RECENT_STEPS);
   const rows = idle.map((tool) => [
     h("code", tool.name),
     tool.last_called == null ? "never called" : `last called at step ${number(tool.last_called)}`,
@@ -132,7 +136,7 @@ function idleTools(run, tools, sources) {
     null,
     rows.length
       ? table(["Tool", "Use"], rows)
-      : empty(`Every tool was called in the last ${LATELY_STEPS} steps.`),
+      : empty(`Every tool was called in the last ${RECENT_STEPS} steps.`),
   );
 }
 
@@ -141,10 +145,10 @@ function resources({ name, resources: count, untouched, untouched_count: unused,
   const names = (some) =>
     h(
       "div.names",
-      some.map((each) => h("code", each)),
+      some.map((file) => h("code", file)),
     );
   const rest = unused > untouched.length && h("p.note", "usage.json has them all.");
-  const rows = touched.map(([each, times]) => [h("code", each), meter(times / touched[0][1]), number(times)]);
+  const rows = touched.map(([file, times]) => [h("code", file), meter(times / touched[0][1]), number(times)]);
   return card(
     `Unused files of ${name}`,
     `${number(unused)} of ${number(count)} never touched`,

@@ -1,12 +1,12 @@
 // The list of episodes with its filters, and beside it the one that is being read.
 
-import { orRefusal } from "api";
-import { fill, h } from "dom";
-import { counted, number, words } from "format";
-import { anyOf, choice, empty, field, notice, pill, rewardPill, sourceChoice } from "parts";
-import { changed, episodeKey, here, link } from "route";
-import { reader } from "reader";
-import { report } from "saved";
+import { catchQueryError } from "data/api";
+import { report } from "data/report";
+import { linkWith, episodeKey, currentRoute, link } from "data/route";
+import { anyOf, choice, empty, field, notice, pill, rewardPill, sourceChoice } from "ui/components";
+import { fill, h } from "ui/dom";
+import { counted, number, words } from "ui/format";
+import { episodeView } from "views/episodes/episode";
 
 const FILTERS = ["evaluation", "first", "last", "source", "task", "state", "ending", "least", "most", "tool"];
 const STATES = ["trained", "waiting", "stale", "filtered", "failed", "unused"];
@@ -16,9 +16,9 @@ const ORDERS = [
   ["oldest", "Oldest first"],
   ["highest", "Highest reward"],
   ["lowest", "Lowest reward"],
-  ["overpaid", "Reward over audit"],
+  ["overpaid", "Reward most above audit"],
 ];
-const AFRESH = { episode: null };
+const CLEAR_SELECTION = { episode: null };
 const FULL_PAGE = 50;
 
 let list = null;
@@ -34,46 +34,49 @@ export function controls({ run, params }) {
           name,
           params,
           { type: "number", "aria-label": `${label} ${["from", "to"][end]}`, ...attributes },
-          AFRESH,
+          CLEAR_SELECTION,
         ),
       ),
     );
   const sets = [["", "Training"], ...run.evaluations.map((name) => [name, `Evaluation: ${name}`])];
   return [
-    field("Search the text", "text", params, { type: "search" }, AFRESH),
+    field("Search the text", "text", params, { type: "search" }, CLEAR_SELECTION),
     run.evaluations.length > 0 &&
-      choice("Training or evaluation", "evaluation", sets, params, { ...AFRESH, state: null }),
-    sourceChoice(run.sources, params, AFRESH),
+      choice("Training or evaluation", "evaluation", sets, params, { ...CLEAR_SELECTION, state: null }),
+    sourceChoice(run.sources, params, CLEAR_SELECTION),
     range("Step", ["first", "last"], { min: 0 }),
     range("Reward", ["least", "most"], { step: "any" }),
-    choice("Ending", "ending", anyOf("Any ending", ENDINGS), params, AFRESH),
-    run.tools.length > 0 && choice("Tool", "tool", anyOf("Any tool", run.tools), params, AFRESH),
-    !params.evaluation && choice("State", "state", anyOf("Any state", STATES), params, AFRESH),
-    choice("Order", "order", ORDERS, params, AFRESH),
-    params.task && h("a.chip", { href: changed({ task: null }) }, `Task ${params.task}`, h("b", "×")),
+    choice("Ending", "ending", anyOf("Any ending", ENDINGS), params, CLEAR_SELECTION),
+    run.tools.length > 0 && choice("Tool", "tool", anyOf("Any tool", run.tools), params, CLEAR_SELECTION),
+    !params.evaluation && choice("State", "state", anyOf("Any state", STATES), params, CLEAR_SELECTION),
+    choice("Order", "order", ORDERS, params, CLEAR_SELECTION),
+    params.task && h("a.chip", { href: linkWith({ task: null }) }, `Task ${params.task}`, h("b", "×")),
     [...FILTERS, "text"].some((name) => params[name]) &&
       h("a", { href: link("episodes", { run: params.run }) }, "Clear"),
   ];
 }
 
-/** New episodes don't move the list under the reader: it offers them. An empty one takes them at once. */
-export async function body({ run, params, isNews }) {
+/** New episodes don't move the list while it is being read: a button offers them, unless the list is empty. */
+export async function body({ run, params, isRefresh }) {
   const filters = Object.fromEntries(FILTERS.map((name) => [name, params[name]]));
   const search = { ...filters, text: params.text, order: params.order };
   const name = JSON.stringify([run.index, search]);
-  if (isNews && list?.name === name && (list.first || search.text)) return list.offerNews(run);
-  const isNew = list?.name !== name || !list.root.isConnected || isNews;
-  if (isNew) await (list = new List(name, run, filters, search)).more(FULL_PAGE);
-  await list.read(params);
-  if (isNew && list.first && !search.text) list.tally();
+  if (isRefresh && list?.name === name && (list.first || search.text)) return list.offerReload(run);
+  const isNew = list?.name !== name || !list.root.isConnected || isRefresh;
+  if (isNew) {
+    list = new EpisodeList(name, run, filters, search);
+    await list.loadPage(FULL_PAGE);
+  }
+  await list.showEpisode(params);
+  if (isNew && list.first && !search.text) list.showCount();
   return list.root;
 }
 
-class List {
+class EpisodeList {
   constructor(name, run, filters, search) {
     Object.assign(this, { name, run, filters, search, searched: 0, found: 0, next: null, first: null });
     this.count = h("span.count", "Episodes");
-    this.news = h("button.small", { hidden: true, onclick: () => this.reload() }, "Show newer");
+    this.reloadButton = h("button.small", { hidden: true, onclick: () => this.reload() }, "Show newer");
     this.rows = h("div.rows");
     this.foot = h("div.foot");
     this.pane = h("section.card.pane");
@@ -82,7 +85,7 @@ class List {
       "div.browser",
       h(
         "section.card.list",
-        h("header", this.count, this.news),
+        h("header", this.count, this.reloadButton),
         sample,
         h("div.scroll", this.rows, this.foot),
       ),
@@ -91,17 +94,17 @@ class List {
   }
 
   /** Counting takes longer than listing, so nothing waits for it. */
-  async tally() {
+  async showCount() {
     const describe = async () => {
-      const { count, reward } = await this.run.ask("count", this.filters);
+      const { count, reward } = await this.run.request("count", this.filters);
       return [counted(count, "episode"), reward != null && h("span.note", `mean reward ${number(reward)}`)];
     };
-    fill(this.count, await orRefusal(describe, (message) => message));
+    fill(this.count, await catchQueryError(describe, (message) => message));
   }
 
-  /** A search for text comes in short stretches, and goes on by itself until `wanted` are found. */
-  async more(wanted) {
-    const page = await this.run.ask("episodes", {
+  /** A search for text returns short pages, so this keeps loading until `wanted` are found. */
+  async loadPage(wanted) {
+    const page = await this.run.request("episodes", {
       ...this.search,
       after: this.next && JSON.stringify(this.next),
     });
@@ -119,23 +122,23 @@ class List {
         `${number(this.found)} found`,
         h("span.note", `among ${counted(this.searched, "episode")}`),
       );
-    if (hadNone && this.root.isConnected) await this.read(here().params);
+    if (hadNone && this.root.isConnected) await this.showEpisode(currentRoute().params);
     if (!this.next) fill(this.foot, !this.first && empty("No episode matches."));
-    else if (this.found < wanted) this.goOn(wanted);
-    else fill(this.foot, h("button", { onclick: () => this.goOn(this.found + FULL_PAGE) }, "Show more"));
+    else if (this.found < wanted) this.loadMore(wanted);
+    else fill(this.foot, h("button", { onclick: () => this.loadMore(this.found + FULL_PAGE) }, "Show more"));
   }
 
-  goOn(wanted) {
-    if (list !== this || here().view !== "episodes") return;
+  loadMore(wanted) {
+    if (list !== this || currentRoute().view !== "episodes") return;
     fill(this.foot, empty("Searching…"));
-    orRefusal(
-      () => this.more(wanted),
+    catchQueryError(
+      () => this.loadPage(wanted),
       (message) => fill(this.foot, notice("bad", message)),
     );
   }
 
-  offerNews(run) {
-    this.news.hidden = run.step === this.run.step;
+  offerReload(run) {
+    this.reloadButton.hidden = run.step === this.run.step;
     return this.root;
   }
 
@@ -144,19 +147,20 @@ class List {
     dispatchEvent(new HashChangeEvent("hashchange"));
   }
 
-  async read(params) {
+  async showEpisode(params) {
     const key = params.episode ?? (this.first && episodeKey(this.first));
-    const reading = (this.reading = orRefusal(
-      () => (key ? reader(this.run, key, params) : empty("No episode to show.")),
+    const pending = catchQueryError(
+      () => (key ? episodeView(this.run, key, params) : empty("No episode to show.")),
       (message) => notice("bad", message),
-    ));
-    const content = await reading;
-    if (reading !== this.reading) return;
-    fill(this.pane, h("a.back", { href: changed({ episode: null }) }, "← All episodes"), content);
+    );
+    this.latestRequest = pending;
+    const content = await pending;
+    if (pending !== this.latestRequest) return;
+    fill(this.pane, h("a.back", { href: linkWith({ episode: null }) }, "← All episodes"), content);
     this.root.classList.toggle("reading", Boolean(params.episode));
-    for (const each of this.rows.children) {
-      each.href = changed({ episode: each.dataset.key });
-      each.setAttribute("aria-current", each.dataset.key === key);
+    for (const entry of this.rows.children) {
+      entry.href = linkWith({ episode: entry.dataset.key });
+      entry.setAttribute("aria-current", entry.dataset.key === key);
     }
   }
 }
@@ -172,7 +176,7 @@ function row(episode) {
   ];
   return h(
     "a.entry",
-    { href: changed({ episode: key }), "data-key": key },
+    { href: linkWith({ episode: key }), "data-key": key },
     rewardPill(episode.reward),
     h(
       "div",
@@ -189,9 +193,9 @@ function row(episode) {
 }
 
 addEventListener("keydown", (event) => {
-  const way = { j: "nextElementSibling", k: "previousElementSibling" }[event.key];
-  if (!way || event.ctrlKey || event.metaKey || event.target.matches("input, select")) return;
-  const neighbour = document.querySelector('.entry[aria-current="true"]')?.[way];
+  const direction = { j: "nextElementSibling", k: "previousElementSibling" }[event.key];
+  if (!direction || event.ctrlKey || event.metaKey || event.target.matches("input, select")) return;
+  const neighbour = document.querySelector('.entry[aria-current="true"]')?.[direction];
   neighbour?.scrollIntoView({ block: "nearest" });
   neighbour?.click();
 });

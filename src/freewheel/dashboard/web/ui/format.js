@@ -37,7 +37,8 @@ export function duration(seconds) {
   if (seconds < 1) return `${number(seconds * 1000)} ms`;
   if (seconds < 59.5) return `${number(seconds)} s`;
   const whole = Math.round(seconds);
-  const [minutes, hours] = [Math.floor(whole / 60), Math.floor(whole / 3600)];
+  const minutes = Math.floor(whole / 60);
+  const hours = Math.floor(whole / 3600);
   if (!hours) return `${minutes} min ${whole % 60} s`;
   return hours < 48 ? `${hours} h ${minutes % 60} min` : `${Math.floor(hours / 24)} d ${hours % 24} h`;
 }
@@ -58,8 +59,8 @@ export function words(name) {
 export function ticks(low, high, count, finest = 0) {
   const rough = Math.max(finest, (high - low) / count);
   const stride = [1, 2, 5, 10]
-    .map((each) => each * 10 ** Math.floor(Math.log10(rough)))
-    .find((each) => each >= rough);
+    .map((multiple) => multiple * 10 ** Math.floor(Math.log10(rough)))
+    .find((candidate) => candidate >= rough);
   const first = Math.ceil(low / stride);
   return Array.from(
     { length: Math.floor(high / stride + 1e-9) - first + 1 },

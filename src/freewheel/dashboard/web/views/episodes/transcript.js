@@ -1,25 +1,28 @@
 // An episode's messages, with each call beside its result.
 
-import { h } from "dom";
-import { counted, duration, signed } from "format";
-import { fold, pill } from "parts";
+import { fold, pill } from "ui/components";
+import { h } from "ui/dom";
+import { counted, duration, signed } from "ui/format";
 
 const FOLDED_PAST = 1200;
 
-/** `from` skips so many messages, and `marked` is text to highlight. */
+/** `from` skips that many messages, and `marked` is text to highlight. */
 export function transcript(episode, { from = 0, until = Infinity, marked } = {}) {
-  const text = (kind, content) => passage(kind, content, marked);
+  const text = (kind, content) => textBlock(kind, content, marked);
   const blocks = [];
-  let [turn, calls, opening] = [0, 0, countGiven(episode)];
+  let turn = 0;
+  let calls = 0;
+  let promptTurns = countPromptTurns(episode);
   for (const [index, message] of episode.messages.entries()) {
-    const isOwnTurn = message.role === "assistant" && opening-- <= 0;
+    const isOwnTurn = message.role === "assistant" && promptTurns <= 0;
+    if (message.role === "assistant") promptTurns -= 1;
     const isOwnResult = message.role === "tool" && turn > 0 && message.tool_call_id === `call_${calls}`;
     turn += isOwnTurn;
     calls += isOwnResult;
     if (index < from || index >= until) continue;
     if (isOwnTurn) blocks.push(addedTools(episode, turn - 1));
-    if (isOwnResult) blocks.push(result(episode.tool_calls[calls - 1], text));
-    else blocks.push(speech(message, isOwnTurn && turn, episode, text));
+    if (isOwnResult) blocks.push(resultBlock(episode.tool_calls[calls - 1], text));
+    else blocks.push(messageBlock(message, isOwnTurn && turn, episode, text));
   }
   return h("div.messages", blocks);
 }
@@ -35,11 +38,11 @@ function addedTools(episode, turn) {
 }
 
 /** How many of the assistant's messages came with the prompt. */
-function countGiven({ messages, turn_rewards: turns }) {
+function countPromptTurns({ messages, turn_rewards: turns }) {
   return messages.filter((message) => message.role === "assistant").length - turns.length;
 }
 
-function speech(message, turn, episode, text) {
+function messageBlock(message, turn, episode, text) {
   const reward = turn && episode.turn_rewards[turn - 1];
   const credits = episode.credits.filter(([index]) => index === turn - 1).map(([, name]) => name);
   const calls = (message.tool_calls ?? []).map(({ function: { name, arguments: given } }) =>
@@ -68,11 +71,11 @@ function speech(message, turn, episode, text) {
   );
 }
 
-function result(call, text) {
-  const trouble = call.fault ?? (!call.valid ? "invalid" : call.error && "error");
+function resultBlock(call, text) {
+  const problem = call.fault ?? (!call.valid ? "invalid" : call.error && "error");
   return h(
-    `div.message.tool${trouble ? ".troubled" : ""}`,
-    h("span.role", trouble || "result"),
+    `div.message.tool${problem ? ".troubled" : ""}`,
+    h("span.role", problem || "result"),
     h("div", text("result", call.result)),
     h(
       "span.aside",
@@ -82,7 +85,7 @@ function result(call, text) {
   );
 }
 
-function passage(kind, content, marked) {
+function textBlock(kind, content, marked) {
   const text = String(content);
   const pieces = marked
     ? text.split(new RegExp(`(${marked.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i"))

@@ -1,0 +1,95 @@
+// Answers the page's queries from a saved report, which has whole curves and a sample of the episodes.
+
+import { mean } from "ui/format";
+
+export const report = JSON.parse(document.getElementById("report").textContent);
+
+const RANKS = {
+  newest: (episode) => -episode.id,
+  oldest: (episode) => episode.id,
+  highest: (episode) => (episode.reward == null ? null : -episode.reward),
+  lowest: (episode) => episode.reward,
+  overpaid: (episode) =>
+    episode.reward == null || episode.audit == null ? null : episode.audit - episode.reward,
+};
+
+function matching(run, query) {
+  const matches = (wanted, value) => !wanted || wanted === value;
+  const within = (low, value, high) =>
+    (low == null || (value != null && value >= low)) && (high == null || (value != null && value <= high));
+  const text = JSON.stringify(query.text ?? "")
+    .slice(1, -1)
+    .toLowerCase();
+  return run.episodes
+    .filter(
+      ({ summary, details }) =>
+        summary.evaluation === (query.evaluation ?? "") &&
+        matches(query.source, summary.source) &&
+        matches(query.task, summary.task_id) &&
+        matches(query.state, summary.state) &&
+        matches(query.ending, summary.ending) &&
+        within(query.first, summary.step, query.last) &&
+        within(query.least, summary.reward, query.most) &&
+        (!query.tool || summary.tools.includes(query.tool)) &&
+        JSON.stringify([details.messages, details.task, details.info, details.error])
+          .toLowerCase()
+          .includes(text),
+    )
+    .map((saved) => saved.summary);
+}
+
+function findEpisode(run, { id, evaluated }) {
+  return run.episodes.find(
+    ({ summary }) => summary.id === Number(id) && Boolean(summary.evaluation) === evaluated,
+  );
+}
+
+function groupName({ evaluation, group, step }) {
+  return evaluation ? `${evaluation} ${step} ${group}` : group;
+}
+
+const QUERIES = {
+  run: (run) => run.run,
+  curves: (run, query) => run.curves[query.first ?? 0] ?? run.curves[0],
+  tools: (run) => run.tools,
+  devices: (run, query) => run.devices[query.first ?? 0] ?? run.devices[0],
+  map: (run, query) => run.map[query.source ?? ""],
+  audits: (run, query) => run.audits[query.source ?? ""] ?? [],
+  episode: (run, query) => findEpisode(run, query)?.details,
+  tokens: (run, query) => findEpisode(run, query)?.tokens,
+  episodes(run, query) {
+    const searched = matching(run, { ...query, text: "" }).length;
+    const rank = RANKS[query.order] ?? RANKS.newest;
+    const found = matching(run, query).filter((episode) => rank(episode) != null);
+    return {
+      episodes: found.sort((a, b) => rank(a) - rank(b) || b.id - a.id),
+      next: null,
+      searched,
+    };
+  },
+  count(run, query) {
+    const found = matching(run, query);
+    return { count: found.length, reward: mean(found.map((episode) => episode.reward)) };
+  },
+  group(run, query) {
+    const name = groupName(findEpisode(run, query).summary);
+    const members = run.episodes.filter(({ summary }) => groupName(summary) === name);
+    return members.map((saved) => saved.details).sort((a, b) => a.id - b.id);
+  },
+  task(run, query) {
+    const attempts = matching(run, query).sort((a, b) => a.step - b.step || a.id - b.id);
+    const groups = [...Map.groupBy(attempts, groupName).values()];
+    return {
+      count: groups.length,
+      groups: groups.map((episodes) => ({ step: episodes.at(-1).step, episodes })),
+    };
+  },
+};
+
+export function answerFromReport(name, query) {
+  if (name === "changes") return { status: 200, content: report.runs.map(() => ({})) };
+  const content = QUERIES[name](report.runs[query.run ?? 0], query);
+  const error =
+    "This report doesn't hold that. Run `freewheel dashboard` on the run folder to see everything.";
+  return content ? { status: 200, content } : { status: 400, content: { error } };
+}
