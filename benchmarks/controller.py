@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import freewheel as fw
-from freewheel.chat.hermes import format_call
+from freewheel.chat.formats.hermes import format_call
 from freewheel.chat.renderer import Renderer
 from freewheel.config.loading import load_recipe
 from freewheel.controller.rollout_loop import RolloutLoop

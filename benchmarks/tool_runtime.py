@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 import freewheel as fw
-from freewheel.chat.hermes import format_call
+from freewheel.chat.formats.hermes import format_call
 from freewheel.config.loading import load_recipe
 from freewheel.records import Episode
 from freewheel.rollout.scripted import play_script, saying

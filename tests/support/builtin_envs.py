@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 
 import psutil
 
-from freewheel.chat.hermes import format_call
+from freewheel.chat.formats.hermes import format_call
 from freewheel.records import Episode, Task
 from freewheel.rollout.scripted import play_script, saying
 

@@ -33,7 +33,8 @@ def _checked(message: Any, number: int) -> Message:
     checked["content"] = content
     try:
         for call in checked.get("tool_calls", ()):
-            name, arguments = call["function"]["name"], call_arguments(call)
+            name = call["function"]["name"]
+            arguments = call_arguments(call)
             if not isinstance(name, str) or not isinstance(arguments, dict):
                 raise TypeError
             check_nesting(call)

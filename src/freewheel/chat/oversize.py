@@ -10,7 +10,7 @@ KEPT_CHARACTERS = 20_000
 
 
 def is_oversized(messages: Sequence[Message], token_limit: int) -> bool:
-    size = sum(_size(each) + 1 for each in messages)
+    size = sum(_size(message) + 1 for message in messages)
     return size > max(MAX_CHARACTERS_PER_TOKEN * token_limit, 2 * KEPT_CHARACTERS)
 
 
@@ -37,7 +37,8 @@ def _size(message: Message) -> int:
 
 def _beginning(message: Message, room: int) -> Message:
     kept = message | {"content": message["content"][:room]}
-    if reasoning := message.get("reasoning_content"):
+    reasoning = message.get("reasoning_content")
+    if reasoning:
         kept["reasoning_content"] = str(reasoning)[: room - len(kept["content"])]
     if _size(kept) > room:
         kept.pop("tool_calls", None)  # a part of their arguments would not be JSON

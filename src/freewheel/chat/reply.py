@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from freewheel.chat.call_formats import FORMATS, CallFormat
-from freewheel.chat.call_formats import Schemas as Schemas
+from freewheel.chat.formats import FORMATS
+from freewheel.chat.formats.protocol import CallFormat
+from freewheel.chat.formats.protocol import Schemas as Schemas
 from freewheel.datafiles.json_rows import MAX_NESTING, check_nesting
 from freewheel.records import Message, ToolCall
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
 _encode: Callable[[Any], str] = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
@@ -61,14 +63,14 @@ def call_id(number: int) -> str:
 
 def parse_reply(
     text: str,
-    form: CallFormat | None = FORMATS["hermes"],
+    call_format: CallFormat | None = FORMATS["hermes"],
     schemas: Schemas = (),
     *,
     opens_in_reasoning: bool = False,
 ) -> Reply:
-    """Split a turn into its parts. Calls inside the reasoning are only thoughts, and are not returned.
+    """Split a turn into its parts. Calls inside the reasoning are not returned.
 
-    With no `form`, what looks like a call is text.
+    With no `call_format`, what looks like a call is text.
     """
     reply = Reply("", "", [], [])
     if opens_in_reasoning or text.lstrip().startswith(THINK_OPEN):
@@ -77,23 +79,39 @@ def parse_reply(
         reply.thinking = Thinking.TEXT if reply.reasoning else Thinking.EMPTY
     prose = []
     position = 0
-    while form and (found := form.find(text, position, schemas)):
-        start, body = found
+    while call_format:
+        found = call_format.find(text, position, schemas)
+        if found is None:
+            break
+        start, body_start = found
         prose.append(text[position:start])
         try:
-            calls, position = form.read(text, body, schemas)
-            if text.count("{", body, position) + text.count("[", body, position) > MAX_NESTING:
-                for _, arguments in calls:
-                    check_nesting(arguments)
-            reply.calls += [_storable(ToolCall(name, arguments)) for name, arguments in calls]
+            calls, position = _read_calls(call_format, text, body_start, schemas)
+            reply.calls += calls
         except (ValueError, RecursionError) as error:
-            reason = error.msg if isinstance(error, json.JSONDecodeError) else str(error)
-            result = f"Error: the tool call is not valid ({reason}). Write {form.shape}."
-            position = form.skip(text, body)
-            reply.calls.append(ToolCall("", {}, result, valid=False, error=True))
+            position = call_format.skip(text, body_start)
+            reply.calls.append(_invalid_call(call_format, error))
             reply.unparsed.append(text[start:position])
-    reply.text = "".join([*prose, text[position:]]).strip()
+    prose.append(text[position:])
+    reply.text = "".join(prose).strip()
     return reply
+
+
+def _read_calls(
+    call_format: CallFormat, text: str, start: int, schemas: Schemas
+) -> tuple[list[ToolCall], int]:
+    calls, end = call_format.read(text, start, schemas)
+    brackets = text.count("{", start, end) + text.count("[", start, end)
+    if brackets > MAX_NESTING:  # with fewer, nothing can be too deep
+        for _, arguments in calls:
+            check_nesting(arguments)
+    return [_storable(ToolCall(name, arguments)) for name, arguments in calls], end
+
+
+def _invalid_call(call_format: CallFormat, error: Exception) -> ToolCall:
+    reason = error.msg if isinstance(error, json.JSONDecodeError) else str(error)
+    result = f"Error: the tool call is not valid ({reason}). Write {call_format.example}."
+    return ToolCall("", {}, result, valid=False, error=True)
 
 
 def _storable(call: ToolCall) -> ToolCall:

@@ -8,38 +8,18 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from freewheel.chat import probes
 from freewheel.chat import template_steps as steps
-from freewheel.chat.call_formats import FORMATS
-from freewheel.chat.hermes import format_turn
+from freewheel.chat.formats import FORMATS
+from freewheel.chat.formats.hermes import format_turn
 from freewheel.chat.messages import call_arguments
+from freewheel.chat.probes import ANSWER, ANSWER_TEXT, CALL, CALLING_TURN, RESULT, SCHEMA, USER
 from freewheel.chat.reply import THINK_OPEN, Schemas, parse_reply
 from freewheel.chat.vocabulary import Vocabulary
 from freewheel.config.sections.model import BUILT_IN_FORMAT
 from freewheel.errors import InputError
 from freewheel.records import Message
 
-SAID = "said7f3a"
-USER: Message = {"role": "user", "content": "question"}
-ANSWER: Message = {"role": "assistant", "content": SAID}
-PROBE = {"name": "probe", "arguments": {"depth": 1}}
-PROBE_TURN: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": "probe7f3a", "type": "function", "function": PROBE}],
-}
-PROBE_RESULT: Message = {"role": "tool", "tool_call_id": "probe7f3a", "content": "seabed"}
-PROBE_SCHEMA = {
-    "type": "function",
-    "function": {
-        "name": "probe",
-        "description": "sounding",
-        "parameters": {
-            "type": "object",
-            "properties": {"depth": {"$ref": "#/$defs/Depth"}},
-            "$defs": {"Depth": {"type": "integer", "description": "fathoms"}},
-        },
-    },
-}
 # Some templates take tools only under keys of their own, which no probe would find.
 _READS_TOOLS = re.compile(r"""tool_calls|function_calls|['"]tools['"]""")
 _EXPORT_VARIABLES: dict[str, Any] = {"tool_schemas": True, "keep_tool_results": None}
@@ -47,7 +27,10 @@ _EXPORT_VARIABLES: dict[str, Any] = {"tool_schemas": True, "keep_tool_results": 
 
 
 class Template:
-    """The published template, with the steps around it that training needs."""
+    """A model's published template, wrapped in the Jinja steps that training needs.
+
+    Templates declare nothing about themselves, so it finds out what this one does by rendering probes.
+    """
 
     def __init__(
         self,
@@ -62,21 +45,21 @@ class Template:
         self._variables = _EXPORT_VARIABLES | variables
         self._vocabulary = vocabulary
         self._name = name
-        self._source = steps.by_use_of_tools(source, tool_use) if tool_use else source
-        if SAID not in self._apply([USER, ANSWER]):
+        self._source = steps.choose_by_tool_use(source, tool_use) if tool_use else source
+        if ANSWER_TEXT not in self._apply([USER, ANSWER]):
             raise ValueError("it leaves out a message whose content is plain text")
-        own = self._own_format()
-        knows_tools = own or self._probe(self._shows_schemas) or _READS_TOOLS.search(self._source)
-        self.refuses_tools = bool(tool_format == "auto" and knows_tools and not own)
+        detected = self._detect_format()
+        knows_tools = detected or self._probe(self._shows_schemas) or _READS_TOOLS.search(self._source)
+        self.has_unknown_format = bool(tool_format == "auto" and knows_tools and not detected)
         """Whether the template has a format for calls that can't be read."""
-        self.spells_out_tools = (
+        self.uses_built_in_format = (
             tool_format == BUILT_IN_FORMAT
-            or (tool_format == "hermes" and own != "hermes")
+            or (tool_format == "hermes" and detected != "hermes")
             or (tool_format == "auto" and not knows_tools)
         )
         """Whether tools are in the built-in format."""
-        self.tool_format = tool_format if tool_format in FORMATS else own or "hermes"
-        if self.spells_out_tools:
+        self.tool_format = tool_format if tool_format in FORMATS else (detected or "hermes")
+        if self.uses_built_in_format:
             self.tool_format = "hermes"
             self._source = source
         elif tool_format != "auto" and not self._probe(self._shows_tools):
@@ -90,13 +73,13 @@ class Template:
 
     def render(self, messages: Sequence[Message], schemas: Schemas = (), *, prompt: bool = True) -> str:
         """The conversation's text, escaped for `Vocabulary.encode`. `prompt` opens the next turn."""
-        if self.refuses_tools and (schemas or any(map(_involves_tools, messages))):
-            raise self.refusal()
+        if self.has_unknown_format and (schemas or any(map(_involves_tools, messages))):
+            raise self.unknown_format_error()
         prepared = [self._escape(message) for message in messages]
         return self._apply(prepared, self._escape_json(list(schemas)), prompt)
 
-    def refusal(self) -> InputError:
-        """For a caller with tools, if `refuses_tools`."""
+    def unknown_format_error(self) -> InputError:
+        """For a caller with tools, if `has_unknown_format`."""
         return InputError(
             f"The chat template of {self._name} has a format of its own for tool calls, which Freewheel "
             f"can't read or write. It knows {', '.join(FORMATS)}. To teach the model another format than "
@@ -105,11 +88,12 @@ class Template:
 
     def turn_text(self, message: Message) -> str:
         """An assistant message's text and calls as the model would write them, escaped for `encode`."""
-        if self.refuses_tools and _involves_tools(message):
-            raise self.refusal()
+        if self.has_unknown_format and _involves_tools(message):
+            raise self.unknown_format_error()
         if self.tool_format == "hermes" or not message.get("tool_calls"):
             return self._vocabulary.escape(format_turn(message), special_only=True)
-        return self._own_turn_text(self._escape({key: message[key] for key in PROBE_TURN}))
+        turn = {key: message[key] for key in ("role", "content", "tool_calls")}
+        return self._render_turn(self._escape(turn))
 
     def for_export(
         self, options: dict[str, Any], *, shows_schemas: bool, keep_results: int | None, varies: bool = False
@@ -118,30 +102,37 @@ class Template:
 
         With `varies`, a caller can always choose the other two settings, as variables of the template.
         """
-        hiding = steps.HIDE_SCHEMAS if varies or not shows_schemas else ""
-        hiding += steps.HIDE_OLD_RESULTS if varies or keep_results is not None else ""
-        source = steps.before(hiding, self._source)
+        hiding = ""
+        if varies or not shows_schemas:
+            hiding += steps.HIDE_SCHEMAS
+        if varies or keep_results is not None:
+            hiding += steps.HIDE_OLD_RESULTS
+        source = steps.prepend(hiding, self._source)
         values = {"tool_schemas": shows_schemas, "keep_tool_results": keep_results} | options
         used = [name for name in values if name.isidentifier() and name in source]
-        return steps.before("".join(steps.setting(name, values[name]) for name in used), source)
+        defaults = "".join(steps.set_default(name, values[name]) for name in used)
+        return steps.prepend(defaults, source)
 
     def _add_steps(self) -> None:
-        first = ""
-        if self.spells_out_tools:
-            first += steps.BUILT_IN_TOOLS
-        elif not self.refuses_tools and not self._probe(self._shows_definitions):
-            first += steps.INLINE_DEFINITIONS
-        if not self._probe(lambda: "rules" in self._apply([{"role": "system", "content": "rules"}, USER])):
-            first += steps.FOLD_SYSTEM_MESSAGE
-        self._source = steps.before(first and steps.JOIN_TEXT_PARTS + first, self._source)
-        if dropped := self._dropped_opening():
-            self._source = steps.keeping_opening(self._source, *dropped)
+        needed = ""
+        if self.uses_built_in_format:
+            needed += steps.BUILT_IN_TOOLS
+        elif not self.has_unknown_format and not self._probe(self._shows_definitions):
+            needed += steps.INLINE_DEFINITIONS
+        if not self._probe(self._shows_system_message):
+            needed += steps.FOLD_SYSTEM_MESSAGE
+        if needed:
+            self._source = steps.prepend(steps.JOIN_TEXT_PARTS + needed, self._source)
+        dropped = self._dropped_opening()
+        if dropped:
+            header, opening = dropped
+            self._source = steps.keep_turn_opening(self._source, header, opening)
 
     def _dropped_opening(self) -> tuple[str, str] | None:
         """A turn's header, and what follows it only in a prompt, as Qwen3's empty `<think>` block does."""
         question = self._apply([USER])
         prompt = self._apply([USER], prompt=True)
-        history = self._apply([USER, ANSWER, USER], prompt=True).partition(SAID)[0]
+        history = self._apply([USER, ANSWER, USER], prompt=True).partition(ANSWER_TEXT)[0]
         if not (prompt.startswith(history) and history.startswith(question)):
             return None
         header = history.removeprefix(question)
@@ -151,8 +142,8 @@ class Template:
             return header, opening
         return None
 
-    def _own_turn_text(self, message: Message) -> str:
-        before, _, after = self._apply([USER, ANSWER]).partition(SAID)
+    def _render_turn(self, message: Message) -> str:
+        before, _, after = self._apply([USER, ANSWER]).partition(ANSWER_TEXT)
         return self._apply([USER, message]).removeprefix(before).removesuffix(after).strip()
 
     def _apply(self, messages: list[Message], schemas: Schemas = (), prompt: bool = False) -> str:
@@ -169,13 +160,9 @@ class Template:
         escaped = {key: self._escape_json(value) for key, value in message.items() if key != "tool_calls"}
         if message["role"] == "assistant":
             escaped["content"] = self._vocabulary.escape(message["content"], special_only=True)
-        if calls := message.get("tool_calls"):
-            escaped["tool_calls"] = self._escape_json(
-                [
-                    call | {"function": {"name": call["function"]["name"], "arguments": call_arguments(call)}}
-                    for call in calls
-                ]
-            )
+        if message.get("tool_calls"):
+            calls = [_with_parsed_arguments(call) for call in message["tool_calls"]]
+            escaped["tool_calls"] = self._escape_json(calls)
         return escaped
 
     def _escape_json(self, value: Any) -> Any:
@@ -183,28 +170,36 @@ class Template:
             return self._vocabulary.escape(value)
         if isinstance(value, dict):
             return {self._escape_json(key): self._escape_json(item) for key, item in value.items()}
-        return [self._escape_json(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self._escape_json(item) for item in value]
+        return value
 
-    def _own_format(self) -> str | None:
+    def _detect_format(self) -> str | None:
         if not self._probe(self._shows_tools):
             return None
-        return next((name for name in FORMATS if self._probe(partial(self._writes, name))), None)
+        for name in FORMATS:
+            if self._probe(partial(self._writes_format, name)):
+                return name
+        return None
+
+    def _shows_system_message(self) -> bool:
+        return probes.SYSTEM_TEXT in self._apply([probes.SYSTEM, USER])
 
     def _shows_schemas(self) -> bool:
-        return "sounding" in self._apply([USER], [PROBE_SCHEMA])
+        return probes.TOOL_DESCRIPTION in self._apply([USER], [SCHEMA])
 
     def _shows_definitions(self) -> bool:
-        return "fathoms" in self._apply([USER], [PROBE_SCHEMA])
+        return probes.DEFINITION_DESCRIPTION in self._apply([USER], [SCHEMA])
 
     def _shows_tools(self) -> bool:
         """Schemas, calls and results."""
-        conversation = self._apply([USER, PROBE_TURN, PROBE_RESULT], [PROBE_SCHEMA])
-        shows_calls = "depth" in self._apply([USER, PROBE_TURN])
-        return shows_calls and "sounding" in conversation and "seabed" in conversation
+        conversation = self._apply([USER, CALLING_TURN, RESULT], [SCHEMA])
+        shows_calls = probes.ARGUMENT_NAME in self._apply([USER, CALLING_TURN])
+        return shows_calls and probes.TOOL_DESCRIPTION in conversation and probes.RESULT_TEXT in conversation
 
-    def _writes(self, tool_format: str) -> bool:
-        calls = parse_reply(self._own_turn_text(PROBE_TURN), FORMATS[tool_format]).calls
-        return PROBE in [{"name": call.name, "arguments": call.arguments} for call in calls]
+    def _writes_format(self, tool_format: str) -> bool:
+        calls = parse_reply(self._render_turn(CALLING_TURN), FORMATS[tool_format]).calls
+        return CALL in [{"name": call.name, "arguments": call.arguments} for call in calls]
 
     @staticmethod
     def _probe(test: Callable[[], bool]) -> bool:
@@ -213,6 +208,10 @@ class Template:
             return test()
         except (TemplateError, TypeError):
             return False
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    return call | {"function": {"name": call["function"]["name"], "arguments": call_arguments(call)}}
 
 
 def _involves_tools(message: Message) -> bool:

@@ -15,8 +15,10 @@ def read_templates(folder: Path, tokenizer_config: dict[str, Any]) -> tuple[str,
         inline = tokenizer_config.get("chat_template") or ""
         if isinstance(inline, list):
             named = {entry["name"]: entry["template"] for entry in inline}
+        elif isinstance(inline, dict):
+            named = inline
         else:
-            named = inline if isinstance(inline, dict) else {"default": inline}
+            named = {"default": inline}
     if not named.get("default"):
         raise ValueError(f"it has no chat template; use an instruct model, or add a {TEMPLATE_FILE}")
     return named["default"], named.get("tool_use")

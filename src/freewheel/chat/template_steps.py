@@ -6,11 +6,11 @@ Training renders with these steps, and an export's template holds them, so the t
 import json
 from typing import Any
 
-from freewheel.chat.call_formats import CALL_CLOSE, CALL_OPEN, Hermes
+from freewheel.chat.formats.hermes import CALL_CLOSE, CALL_OPEN, Hermes
 from freewheel.chat.reply import THINK_OPEN
 
 HIDDEN_RESULT = "[This result is no longer shown.]"
-_HOW_TO_CALL = f"\n\nTo call one, write:\n{CALL_OPEN}\n{Hermes.shape}\n{CALL_CLOSE}"
+_HOW_TO_CALL = f"\n\nTo call one, write:\n{CALL_OPEN}\n{Hermes.example}\n{CALL_CLOSE}"
 
 JOIN_TEXT_PARTS = r"""{#- Each message's content becomes one text. -#}
 {%- set fw = namespace(messages=[]) -%}
@@ -147,12 +147,12 @@ HIDE_OLD_RESULTS = (
 )
 
 
-def before(steps: str, source: str) -> str:
+def prepend(steps: str, source: str) -> str:
     # The comment keeps a step's last tag from stripping the space that the source begins with.
     return f"{steps}{{# The model's template follows. #}}\n{source}" if steps else source
 
 
-def by_use_of_tools(default: str, tool_use: str) -> str:
+def choose_by_tool_use(default: str, tool_use: str) -> str:
     """One template from the two that transformers chooses between."""
     return (
         "{%- if tools or messages | selectattr('tool_calls') | list"
@@ -162,7 +162,7 @@ def by_use_of_tools(default: str, tool_use: str) -> str:
     )
 
 
-def keeping_opening(source: str, header: str, opening: str) -> str:
+def keep_turn_opening(source: str, header: str, opening: str) -> str:
     """For a template that has `opening` after the `header` of the next turn, but not of earlier ones."""
     return (
         f"{{%- set fw_text %}}\n{_nested(source)}{{%+ endset %}}\n"
@@ -180,7 +180,7 @@ def keeping_opening(source: str, header: str, opening: str) -> str:
     )
 
 
-def setting(name: str, value: Any) -> str:
+def set_default(name: str, value: Any) -> str:
     """A variable's value for a caller who gives none. A tokenizer always gives its tokens, so those win."""
     literal = repr(json.loads(json.dumps(value, default=str)))
     assignment = f"{{%- set {name} = {literal} -%}}"

@@ -42,12 +42,12 @@ class Vocabulary:
         if BREAK not in text:
             return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
         tokens: list[int] = []
-        for index, piece in enumerate(self._any_marker.split(text)):
+        for index, part in enumerate(self._any_marker.split(text)):  # text and markers alternate
             if index % 2:
-                tokens.append(self._markers[piece])
+                tokens.append(self._markers[part])
             else:
-                piece = _ESCAPED.sub(lambda found: BREAK if found[0] == BREAK * 2 else "", piece)
-                tokens += self._without_markers().encode(piece, add_special_tokens=False).ids
+                part = _ESCAPED.sub(lambda found: BREAK if found[0] == BREAK * 2 else "", part)
+                tokens += self._without_markers().encode(part, add_special_tokens=False).ids
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -63,4 +63,5 @@ class Vocabulary:
 
 def _alternatives(markers: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted((marker for marker in markers if len(marker) > 1), key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+    pattern = "|".join(map(re.escape, longest_first)) or "(?!)"  # with no markers, nothing matches
+    return re.compile(f"({pattern})")

@@ -77,11 +77,11 @@ def _first_tool_format(model: ModelSettings, checkpoint: Path) -> str:
     old_template = read(default_only=True).template
     new_template = read().template
     was_built_in = (
-        old_template.spells_out_tools
-        or old_template.refuses_tools
+        old_template.uses_built_in_format
+        or old_template.has_unknown_format
         or old_template.tool_format not in FIRST_FORMATS
     )
-    return BUILT_IN_FORMAT if was_built_in and not new_template.spells_out_tools else model.tool_format
+    return BUILT_IN_FORMAT if was_built_in and not new_template.uses_built_in_format else model.tool_format
 
 
 def _unrecorded_dtype(run: RunFolder, recipe: Recipe) -> str:

@@ -69,8 +69,8 @@ class ModelInfo:
         audit_share: float = 0.0,
         routes: bool = False,
     ) -> RolloutRunner:
-        if task_source.host.tools and self.renderer.template.refuses_tools:
-            raise self.renderer.template.refusal()
+        if task_source.host.tools and self.renderer.template.has_unknown_format:
+            raise self.renderer.template.unknown_format_error()
         return RolloutRunner(task_source, self.renderer, self.context, sampling, audit_share, routes)
 
 
@@ -188,7 +188,7 @@ class StartingModel:
             parts.append(fingerprint(self._published.folder))
             # What "auto" stands for changes when a release learns another format.
             template = self._published.renderer.template
-            parts += [template.tool_format, template.spells_out_tools]
+            parts += [template.tool_format, template.uses_built_in_format]
         if self._settings:
             parts += [self._settings.model_dump(exclude={"data", "seed", "on_checkpoints"})]
             parts.append(recipe.trainer.dtype)

@@ -63,7 +63,7 @@ def with_parsed_arguments(messages):
 
 def test_granite_is_trained_in_its_own_format_and_stops_at_the_end_of_a_turn(renderer, tokenizer):
     assert renderer.template.tool_format == "hermes"
-    assert not renderer.template.spells_out_tools
+    assert not renderer.template.uses_built_in_format
     assert renderer.stop_tokens == {tokenizer.convert_tokens_to_ids("<|end_of_text|>")}
 
 

@@ -127,9 +127,9 @@ def play_and_compare(renderer, options=None, thought="", tools=SCHEMAS, **settin
 
 def verdict(renderer):
     template = renderer.template
-    if template.refuses_tools:
+    if template.has_unknown_format:
         return "refused"
-    return "built-in" if template.spells_out_tools else template.tool_format
+    return "built-in" if template.uses_built_in_format else template.tool_format
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith(FOR_IMAGES)])

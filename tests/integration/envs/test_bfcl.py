@@ -10,7 +10,7 @@ from functools import cache
 
 import pytest
 
-from freewheel.chat.hermes import format_call
+from freewheel.chat.formats.hermes import format_call
 from freewheel.envs.builtin.bfcl import multi_turn, package, single_turn
 from freewheel.envs.builtin.bfcl.data import MULTI_TURN, SINGLE_TURN, read_category
 from freewheel.envs.builtin.bfcl.env import Bfcl

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from freewheel.chat.hermes import format_call
+from freewheel.chat.formats.hermes import format_call
 from freewheel.envs.builtin.data.env import Data
 from freewheel.envs.builtin.python.env import Python
 from freewheel.envs.builtin.search.env import Search

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from freewheel.chat.hermes import format_call
+from freewheel.chat.formats.hermes import format_call
 from freewheel.envs.adapters.reasoning_gym import HARMLESS
 
 from support.runs import write_recipe

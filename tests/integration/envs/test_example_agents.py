@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import freewheel as fw
-from freewheel.chat.hermes import format_call
+from freewheel.chat.formats.hermes import format_call
 from freewheel.config.loading import load_recipe
 
 from support.models import curt_model

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import freewheel as fw
-from freewheel.chat.hermes import format_call
+from freewheel.chat.formats.hermes import format_call
 from freewheel.config.sections.rollout import McpSettings
 from freewheel.envs.mcp import Connection
 from freewheel.network import LOOPBACK, free_port

@@ -10,7 +10,7 @@ import pytest
 import tomli_w
 
 import freewheel as fw
-from freewheel.chat.hermes import format_call
+from freewheel.chat.formats.hermes import format_call
 from freewheel.commands.check.answer_keys import find_unmatchable_truths
 from freewheel.commands.check.stress import find_faults, run_under_load
 from freewheel.config.loading import load_recipe

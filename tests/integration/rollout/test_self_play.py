@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx
 
-from freewheel.chat.hermes import format_call
+from freewheel.chat.formats.hermes import format_call
 from freewheel.envs.builtin.search.archipelago import archipelago
 
 from support.runs import RunFiles, freewheel

@@ -7,7 +7,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import freewheel as fw
-from freewheel.chat.call_formats import FORMATS
+from freewheel.chat.formats import FORMATS
 from freewheel.chat.renderer import Renderer
 from freewheel.chat.reply import parse_reply
 from freewheel.chat.transcript import transcribe
@@ -146,7 +146,7 @@ def test_a_result_cannot_forge_a_marker(template):
 def test_a_broken_call_tells_the_model_its_own_format(tool_format, text):
     reply = parse_reply(text, FORMATS[tool_format], SCHEMAS)
     (call,) = reply.calls
-    assert not call.valid and FORMATS[tool_format].shape in call.result and reply.unparsed == [text]
+    assert not call.valid and FORMATS[tool_format].example in call.result and reply.unparsed == [text]
 
 
 def test_for_llama_json_that_is_no_call_is_an_answer():
@@ -170,8 +170,8 @@ def test_the_format_can_be_overridden():
     def template(name, tool_format):
         return Renderer(make_tokenizer(), template_source(name), {}, [], tool_format).template
 
-    assert template("qwen3_coder", "hermes").spells_out_tools
-    assert (template("qwen2_5", "xml").tool_format, template("qwen2_5", "xml").spells_out_tools) == (
+    assert template("qwen3_coder", "hermes").uses_built_in_format
+    assert (template("qwen2_5", "xml").tool_format, template("qwen2_5", "xml").uses_built_in_format) == (
         "xml",
         False,
     )

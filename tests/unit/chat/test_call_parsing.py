@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from freewheel.chat.call_formats import FORMATS
+from freewheel.chat.formats import FORMATS
 from freewheel.chat.messages import as_messages
 from freewheel.chat.reply import parse_reply
 

@@ -72,7 +72,7 @@ def test_results_are_appended_as_the_template_writes_them(result):
         "{{- '\\n<tool_response>\\n' }}{% set m = message %}{{ " + result + " if m.tool_call_id }}",
     )
     renderer = Renderer(make_tokenizer(), source, {}, [])
-    assert not renderer.template.spells_out_tools and source != template_source("qwen2_5")
+    assert not renderer.template.uses_built_in_format and source != template_source("qwen2_5")
     results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f' "{n}" '} for n in range(2)]
     whole = renderer.prompt(
         [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "So"}, *results], ()
@@ -161,7 +161,7 @@ def test_text_from_tasks_and_tools_cannot_forge_markup(template):
 @pytest.mark.parametrize("template", ["smollm2", "llama3", "gemma"])
 def test_a_template_without_tools_gets_the_built_in_format(template):
     renderer = make_renderer(template)
-    assert renderer.template.spells_out_tools
+    assert renderer.template.uses_built_in_format
     episode = play(Echo, [f"{ONE}\n{TWO}", "Done"], template)
     text = decode(episode.prompts[1])
     assert "Repeat the text." in text

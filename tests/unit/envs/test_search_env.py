@@ -2,7 +2,7 @@
 
 import pytest
 
-from freewheel.chat.hermes import format_call
+from freewheel.chat.formats.hermes import format_call
 from freewheel.envs.builtin.search.env import Search
 from freewheel.rollout.scripted import saying
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
 
-from freewheel.chat.hermes import format_turn
+from freewheel.chat.formats.hermes import format_turn
 from freewheel.chat.transcript import is_trained_turn
 from freewheel.commands.check.findings import Finding
 from freewheel.commands.check.generated_calls import generated_script

@@ -4,7 +4,7 @@ import random
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
-from freewheel.chat.hermes import format_call
+from freewheel.chat.formats.hermes import format_call
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.records import Task
 from freewheel.rollout.scripted import Script, ScriptContext

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from statistics import fmean
 
-from freewheel.chat.hermes import format_call, format_turn
+from freewheel.chat.formats.hermes import format_call, format_turn
 from freewheel.chat.reply import Schemas, parse_reply
 from freewheel.chat.transcript import is_trained_turn
 from freewheel.commands.check.findings import Finding

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from freewheel.chat.call_formats import FORMATS
+from freewheel.chat.formats import FORMATS
+from freewheel.chat.probes import USER
 from freewheel.chat.renderer import Renderer
 from freewheel.chat.reply import THINK_CLOSE
-from freewheel.chat.template import USER
 from freewheel.commands.export.served_model import prompt_settings
 from freewheel.config.recipe import Recipe
 from freewheel.config.sharing import shareable_settings
@@ -139,7 +139,7 @@ def _serve_command(folder: Path, renderer: Renderer, dtype: str) -> list[list[st
     else:
         lines = [["vllm", "serve", ".", "--served-model-name", SERVED_NAME]]
     lines.append(["--host", "127.0.0.1", "--dtype", dtype])
-    if not renderer.template.refuses_tools:
+    if not renderer.template.has_unknown_format:
         lines.append(["--enable-auto-tool-choice", "--tool-call-parser", _tool_parser(folder, renderer)])
     if _writes_reasoning(renderer):
         lines.append(["--reasoning-parser", "deepseek_r1"])
@@ -147,7 +147,7 @@ def _serve_command(folder: Path, renderer: Renderer, dtype: str) -> list[list[st
 
 
 def _tool_parser(folder: Path, renderer: Renderer) -> str:
-    parser = FORMATS[renderer.template.tool_format].parser
+    parser = FORMATS[renderer.template.tool_format].vllm_parser
     is_granite = read_config(folder).get("model_type") == "granitemoehybrid"
     # Granite 4 often writes its arguments as a string of JSON, which vLLM's hermes parser leaves a string.
     return "granite4" if is_granite and parser == "hermes" else parser

@@ -10,6 +10,8 @@ from freewheel.config.sections.base import Positive, PositiveAmount, Section
 TINY = "tiny"
 TINY_MOE = "tiny-moe"
 BUILT_IN_FORMAT = "built-in"
+CallFormatName = Literal["hermes", "xml", "glm", "llama", "mistral", "olmo", "lfm"]
+"""Registers the formats of tool calls. Each is the module of that name in `chat/formats`."""
 
 
 class TinySettings(Section):
@@ -71,9 +73,7 @@ class ModelSettings(Section):
     """A branch, tag or commit of a model on the hub. A run records its commit, and keeps to it."""
     template_options: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `{ enable_thinking = false }`."""
-    tool_format: Literal["auto", "hermes", "xml", "glm", "llama", "mistral", "olmo", "lfm", "built-in"] = (
-        "auto"
-    )
+    tool_format: Literal["auto", CallFormatName, "built-in"] = "auto"
     """How the model [writes tool calls](environments.md#prompts). By default its chat template tells."""
     tiny: TinySettings = TinySettings()
 

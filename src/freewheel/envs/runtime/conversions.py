@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from freewheel.chat.hermes import format_call
+from freewheel.chat.formats.hermes import format_call
 from freewheel.chat.messages import as_messages
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.protocol import RewardParts

@@ -7,7 +7,7 @@ from typing import Any
 
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _STRING = re.compile(r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*\"""", re.DOTALL)
-_PIECE = re.compile(rf"{_STRING.pattern}|[][(){{}},'\"]", re.DOTALL)
+_TOKEN = re.compile(rf"{_STRING.pattern}|[][(){{}},'\"]", re.DOTALL)
 
 
 def read_literal(text: str) -> Any:
@@ -24,14 +24,14 @@ def read_literal(text: str) -> Any:
 def literal_end(text: str, start: int) -> int:
     """Where the value at `start` of a list of arguments ends: at the next comma or bracket outside it."""
     depth = 0
-    for piece in _PIECE.finditer(text, start):
-        if piece[0] in ("'", '"'):
+    for token in _TOKEN.finditer(text, start):
+        if token[0] in ("'", '"'):
             raise ValueError("a string is not closed")
-        if piece[0] in ("(", "[", "{"):
+        if token[0] in ("(", "[", "{"):
             depth += 1
-        elif depth == 0 and piece[0] in (",", ")", "]", "}"):
-            return piece.start()
-        elif piece[0] in (")", "]", "}"):
+        elif depth == 0 and token[0] in (",", ")", "]", "}"):
+            return token.start()
+        elif token[0] in (")", "]", "}"):
             depth -= 1
     raise ValueError("a bracket is not closed")
 

@@ -1,0 +1,27 @@
+"""Mistral Medium 3.5."""
+
+import re
+
+from freewheel.chat.formats.parsing import as_arguments, read_json
+from freewheel.chat.formats.protocol import Call, CallFormat, Schemas
+
+_NAME = re.compile(r"\s*([\w.-]+)\s*\[ARGS\]\s*")
+
+
+class Mistral(CallFormat):
+    """A tag, the tool's name, another tag, and the arguments as JSON."""
+
+    example = "[TOOL_CALLS]NAME[ARGS]{...}"
+    vllm_parser = "mistral"
+    opening = "[TOOL_CALLS]"
+    closing = ""
+
+    def read(self, text: str, start: int, schemas: Schemas) -> tuple[list[Call], int]:
+        name = _NAME.match(text, start)
+        if not name:
+            raise ValueError("it has no name")
+        arguments, end = read_json(text, name.end())
+        return [(name[1], as_arguments(arguments))], end
+
+
+FORMAT = Mistral()
