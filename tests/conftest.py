@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.models import save_model
-from support.workers import open_shop
+from support.workers import open_harness
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 torch.set_num_threads(1)  # for models this small, more only get in each other's way
@@ -28,12 +28,12 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="module")
 def any_shop(private_cache):
     """It ends with the module, since other tests check that no process is left."""
-    with open_shop() as shop:
-        yield shop
+    with open_harness() as harness:
+        yield harness
 
 
 @pytest.fixture
-def shop(any_shop):
+def harness(any_shop):
     """Real workers for one test. All are forked from one import of torch."""
     before = set(any_shop.runtime.workers)
     yield any_shop

@@ -1,4 +1,4 @@
-"""Trainers and engines in processes of their own, driven by hand."""
+"""Trainers and engines in processes of their own, which a test calls directly."""
 
 import asyncio
 import shlex
@@ -13,7 +13,7 @@ from freewheel.records import Snapshot
 from freewheel.runtime.local import LocalRuntime
 from freewheel.runtime.protocol import Setup
 from freewheel.trainer.algorithm_inputs import AlgorithmInputs
-from freewheel.workers.manager import ENGINE, SERVER, TRAINER
+from freewheel.workers.api import EMBEDDED_ENGINE, SERVER_ENGINE, TRAINER, EngineApi, TrainerApi
 from freewheel.workers.placement import WorkerPlacement
 from freewheel.workers.specs import TrainerSpec
 from freewheel.workers.startup import SETUP
@@ -23,9 +23,12 @@ MODELS = [f"transformers.models.{kind}.modeling_{kind}" for kind in ("llama", "q
 ON_CPU = WorkerPlacement("cpu", "float32", 1)
 
 
-class Shop:
+class WorkerHarness:
+    """Holds a runtime and its event loop, so that a test without a loop can start and call workers."""
+
     def __init__(self, runner, runtime):
-        self._runner, self.runtime = runner, runtime
+        self._runner = runner
+        self.runtime = runtime
 
     def run(self, work):
         """Await a coroutine, or whatever a function returns when it is called inside the event loop."""
@@ -42,71 +45,65 @@ class Shop:
         for worker in workers:
             self.run(self.runtime.stop(worker))
 
-    def team(self, folder, ranks, algorithm=None, settings=None, places=None, **job):
+    def start_trainer(self, folder, ranks, algorithm=None, settings=None, places=None, **spec_fields):
         algorithm = AlgorithmSettings(**algorithm) if algorithm is not None else None
         settings = TrainerSettings(**{"lr": 0.01, "workers": ranks} | (settings or {}))
-        job |= {"address": (LOOPBACK, free_port(LOOPBACK))}
-        job |= {"algorithm_inputs": algorithm and AlgorithmInputs.gather(algorithm, is_resumed=False)}
+        spec_fields["address"] = (LOOPBACK, free_port(LOOPBACK))
+        spec_fields["algorithm_inputs"] = algorithm and AlgorithmInputs.gather(algorithm, is_resumed=False)
 
         async def start():
-            members = [
-                await self.runtime.start(
-                    f"trainer {rank}",
-                    TRAINER,
-                    folder,
-                    place,
-                    TrainerSpec(settings, algorithm, rank=rank, **job),
-                )
-                for rank, place in enumerate(places or [ON_CPU] * ranks)
-            ]
-            await (team := TrainerGroup(members)).report()
-            return team
+            clients = []
+            for rank, place in enumerate(places or [ON_CPU] * ranks):
+                spec = TrainerSpec(settings, algorithm, rank=rank, **spec_fields)
+                clients.append(await self.runtime.start(f"trainer {rank}", TRAINER(folder, place, spec)))
+            group = TrainerGroup(clients)
+            await group.ping()
+            return group
 
         return self.run(start())
 
-    def step(self, team, record, traces):
-        return self.run(lambda: team.step(record, traces))
+    def step(self, trainer, record, traces):
+        return self.run(lambda: trainer.step(record, traces))
 
-    def checkpoint(self, team, folder):
+    def checkpoint(self, trainer, folder):
         folder.mkdir()
-        assert not any(self.call(team, "save_checkpoint", folder))
+        assert not any(self.call(trainer, TrainerApi.save_checkpoint, folder))
         return folder
 
-    def engine(self, folder, job, place=ON_CPU, name="engine"):
-        worker = self.run(
-            self.runtime.start(name, SERVER if job.settings.is_server else ENGINE, folder, place, job)
-        )
-        self.run(worker.report)
+    def start_engine(self, folder, spec, place=ON_CPU, name="engine"):
+        engine_type = SERVER_ENGINE if spec.settings.is_server else EMBEDDED_ENGINE
+        worker = self.run(self.runtime.start(name, engine_type(folder, place, spec)))
+        self.run(worker.ping)
         return worker
 
-    async def link(self, team, engine, rank=0):
-        broadcast_init = await team.members[rank].call(
-            "invite", engine.name, await engine.call("ranks"), LOOPBACK
-        )
-        await engine.call("join", broadcast_init)
+    async def connect_broadcast(self, trainer, engine, rank=0):
+        engine_ranks = await engine.call(EngineApi.broadcast_ranks)
+        sender = trainer.ranks[rank]
+        broadcast_init = await sender.call(TrainerApi.open_broadcast, engine.name, engine_ranks, LOOPBACK)
+        await engine.call(EngineApi.join_broadcast, broadcast_init)
 
-    async def offer(self, team, engine, version, transport, pool):
+    async def offer(self, trainer, engine, version, transport, pool):
         """A snapshot for the engine to load, and the trainer's call, which ends once a broadcast is taken."""
         snapshot = pool.hold(Snapshot(version, pool.vacant_path(transport), version, transport=transport))
         if transport == "broadcast":
-            return snapshot, team.call("broadcast", version, [engine.name])
-        await (writing := team.call("write_snapshot", snapshot))
+            return snapshot, trainer.call(TrainerApi.broadcast, version, [engine.name])
+        writing = trainer.call(TrainerApi.write_snapshot, snapshot)
+        await writing
         return snapshot, writing
 
-    async def sync(self, team, engine, *arguments):
-        snapshot, sending = await self.offer(team, engine, *arguments)
-        await engine.call("load", snapshot)
+    async def sync(self, trainer, engine, version, transport, pool):
+        snapshot, sending = await self.offer(trainer, engine, version, transport, pool)
+        await engine.call(EngineApi.load, snapshot)
         assert not any(await sending)
 
 
 @contextmanager
-def open_shop():
+def open_harness():
+    preload = [*SETUP.preload, "freewheel.model.sharded", "peft", *MODELS]
     with asyncio.Runner() as runner:
-        runtime = LocalRuntime(
-            Setup([*SETUP.preload, "freewheel.model.sharded", "peft", *MODELS], SETUP.environment)
-        )
+        runtime = LocalRuntime(Setup(preload, SETUP.environment))
         try:
-            yield Shop(runner, runtime)
+            yield WorkerHarness(runner, runtime)
         finally:
             runner.run(runtime.__aexit__())
 
@@ -114,6 +111,7 @@ def open_shop():
 def stand_in_program(folder):
     """One to give as `engine.program` in place of `sglang`."""
     script = shlex.join([sys.executable, str(Path(__file__).with_name("sglang_stand_in.py"))])
-    (program := folder / "sglang").write_text(f'#!/bin/sh\n{script} "$@"\n')
+    program = folder / "sglang"
+    program.write_text(f'#!/bin/sh\n{script} "$@"\n')
     program.chmod(0o755)
     return str(program)
