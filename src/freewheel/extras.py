@@ -7,7 +7,7 @@ from typing import Any
 from freewheel.errors import InputError
 
 
-def need(module: str, extra: str, purpose: str) -> Any:
+def import_extra(module: str, extra: str, purpose: str) -> Any:
     """Import a module of an optional extra, or say which extra to install for `purpose`."""
     try:
         return importlib.import_module(module)
@@ -15,8 +15,8 @@ def need(module: str, extra: str, purpose: str) -> Any:
         raise _missing(module, extra, purpose, str(error)) from None
 
 
-def need_installed(module: str, extra: str, purpose: str) -> None:
-    """Like `need`, without importing: for a module that only workers will import."""
+def check_extra(module: str, extra: str, purpose: str) -> None:
+    """Like `import_extra`, without importing: for a module that only workers will import."""
     if find_spec(module) is None:
         raise _missing(module, extra, purpose, "it is not installed")
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from freewheel.datafiles.json_rows import Rows, check_nesting
 from freewheel.errors import InputError, suggest
-from freewheel.extras import need
+from freewheel.extras import import_extra
 
 
 def read_parquet(path: Path) -> Rows:
-    parquet = need("pyarrow.parquet", "datasets", f"Reading {path}")
+    parquet = import_extra("pyarrow.parquet", "datasets", f"Reading {path}")
     try:
         yield from _json_rows(parquet.ParquetFile(path).iter_batches(), str(path))
     except FileNotFoundError:
@@ -25,8 +25,8 @@ def read_parquet(path: Path) -> Rows:
 
 def import_datasets(purpose: str) -> Any:
     """The `datasets` library, with its telemetry turned off."""
-    need("huggingface_hub", "datasets", purpose).constants.HF_HUB_DISABLE_TELEMETRY = True
-    datasets = need("datasets", "datasets", purpose)
+    import_extra("huggingface_hub", "datasets", purpose).constants.HF_HUB_DISABLE_TELEMETRY = True
+    datasets = import_extra("datasets", "datasets", purpose)
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     return datasets
 
@@ -61,7 +61,7 @@ def read_dataset(name: str, split: str) -> Rows:
 
 
 def _json_rows(batches: Iterable[Any], name: str) -> Rows:
-    types = need("pyarrow", "datasets", name).types
+    types = import_extra("pyarrow", "datasets", name).types
     json_type_tests = (
         types.is_string,
         types.is_large_string,

@@ -17,7 +17,7 @@ from freewheel.envs.env import TOOL_MARK, Env
 from freewheel.envs.source_files import LIBRARIES, has_source, import_from, read_source
 from freewheel.envs.tools import describe_validation_error
 from freewheel.errors import InputError, suggest
-from freewheel.extras import need_installed
+from freewheel.extras import check_extra
 from freewheel.network import exempt_from_proxy
 
 BUILT_IN = {
@@ -102,7 +102,7 @@ def describe_fault(error: BaseException) -> str:
 
 @cache
 def _load_adapter(collection: str, id: str) -> type[Env]:
-    need_installed(collection.replace("-", "_"), collection, f"{collection}:{id}")
+    check_extra(collection.replace("-", "_"), collection, f"{collection}:{id}")
     is_data_set = collection == "gem" and id.startswith(GEM_DATA_SETS)
     adapter = load_env_class(GEM_DATA_SET_ADAPTER if is_data_set else ADAPTERS[collection])
     return type(f"{collection}:{id}", (adapter,), {"id": id, "__module__": adapter.__module__})

@@ -12,7 +12,7 @@ from freewheel.envs.env import ToolError, ToolMark
 from freewheel.envs.json_schema import ArgumentSchema
 from freewheel.envs.tools import Tool
 from freewheel.errors import InputError, suggest
-from freewheel.extras import need
+from freewheel.extras import import_extra
 from freewheel.redaction import redacted_command, redacted_url
 
 INVALID_PARAMS = -32602
@@ -23,7 +23,7 @@ class Connection:
 
     def __init__(self, settings: McpSettings) -> None:
         self.settings = settings
-        self._mcp = need("mcp", "mcp", "[[source.mcp]]")
+        self._mcp = import_extra("mcp", "mcp", "[[source.mcp]]")
         self._client: asyncio.Future[Any] | None = None
         self._holders: dict[asyncio.Task[None], asyncio.Event] = {}
         """Each task that keeps a client open, with the event that tells it to close."""

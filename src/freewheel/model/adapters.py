@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from freewheel.config.sections.model import LoraSettings
 from freewheel.errors import InputError, suggest
-from freewheel.extras import need
+from freewheel.extras import import_extra
 from freewheel.model.folder import ADAPTER_WEIGHTS
 
 
 class Adapters:
     def __init__(self, model: Any, settings: LoraSettings) -> None:
-        self._peft = need("peft", "lora", "[lora]")
+        self._peft = import_extra("peft", "lora", "[lora]")
         head = model.get_output_embeddings()
         layers = {
             name.rpartition(".")[2]
@@ -70,5 +70,7 @@ def initial_value(name: str, shape: torch.Size) -> Tensor:
 
 def merged(model: Any, folder: Path) -> Any:
     """`model` with the adapters that are saved in `folder` added into its weights."""
-    wrapped = need("peft", "lora", f"The adapters in {folder}").PeftModel.from_pretrained(model, str(folder))
+    wrapped = import_extra("peft", "lora", f"The adapters in {folder}").PeftModel.from_pretrained(
+        model, str(folder)
+    )
     return wrapped.merge_and_unload().requires_grad_(True)

@@ -9,7 +9,7 @@ from fractions import Fraction
 from functools import lru_cache
 from pathlib import Path
 
-from freewheel.extras import need_installed
+from freewheel.extras import check_extra
 
 CPU_SECONDS = 2
 SERVERS = 2
@@ -55,7 +55,7 @@ def same_expression(given: str, wanted: str, error: Fraction) -> bool:
 
 
 def require_verifier() -> None:
-    need_installed("math_verify", "python", "Grading maths")
+    check_extra("math_verify", "python", "Grading maths")
 
 
 def _start() -> "subprocess.Popen[str]":

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import regex
 
-from freewheel.extras import need
+from freewheel.extras import import_extra
 
 SUPERSCRIPTS = "\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207a\u207b"
 _EXPONENT = regex.compile(rf"(?<=\d)[{SUPERSCRIPTS}]+")
@@ -84,7 +84,7 @@ def words(text: str) -> list[str]:
     return [word for token in _without_articles(_tokens(text)) for word in _segmented(token)]
 
 
-def holds(passage: str, truth: str) -> bool:
+def contains_answer(passage: str, truth: str) -> bool:
     """Whether the truth's words appear in the passage, in order and next to each other."""
     passage, truth = with_shared_marks(passage, truth)
     wanted = " ".join(_without_articles(_tokens(truth)))
@@ -136,7 +136,9 @@ def _without_articles(tokens: list[str]) -> list[str]:
 
 def _segmented(token: str) -> Iterator[str]:
     if _NEEDS_SEGMENTING.search(token):
-        breakers = need("icu4py.breakers", "search", "Finding the words of a script that has no spaces")
+        breakers = import_extra(
+            "icu4py.breakers", "search", "Finding the words of a script that has no spaces"
+        )
         yield from breakers.WordBreaker(token, "")
     else:
         yield token

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from freewheel.config.sections.cluster import ClusterSettings
 from freewheel.errors import InputError
-from freewheel.extras import need
+from freewheel.extras import import_extra
 from freewheel.runtime.protocol import ResourceBundle
 
 CONNECT_SECONDS = 5.0
@@ -113,7 +113,7 @@ class Cluster:
 @asynccontextmanager
 async def join_cluster(settings: ClusterSettings) -> AsyncIterator[Cluster]:
     os.environ.update(DRIVER_ENVIRONMENT)
-    ray = need("ray", "ray", "cluster.address")
+    ray = import_extra("ray", "ray", "cluster.address")
     if ray.is_initialized():  # by the program that called us, which is then the one to leave
         yield Cluster(ray, settings)
         return

@@ -18,7 +18,7 @@ from freewheel.config.sections.rollout import PlaySettings, SamplingSettings, So
 from freewheel.envs.loading import overrides
 from freewheel.envs.source_files import hashes
 from freewheel.errors import InputError
-from freewheel.extras import need_installed
+from freewheel.extras import check_extra
 from freewheel.model.folder import (
     BASE_FOLDER,
     POLICY_FILES,
@@ -107,7 +107,7 @@ class StartingModel:
         settings = recipe.warm_start
         self._seed = recipe.run.seed if settings is None or settings.seed is None else settings.seed
         if recipe.lora:
-            need_installed("peft", "lora", "[lora]")
+            check_extra("peft", "lora", "[lora]")
         is_built = name in (TINY, TINY_MOE)
         self._published = (
             None if is_built else ModelInfo.read(find_model(name, recipe.model.revision), recipe)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from freewheel.config.sections.trackers import TrackerSettings
-from freewheel.extras import need_installed
+from freewheel.extras import check_extra
 from freewheel.runtime.process_tree import kill_group
 from freewheel.store.folder import RunFolder
 
@@ -20,7 +20,7 @@ def chosen_trackers(settings: TrackerSettings) -> list[str]:
     """Each is also the name of its library and of its extra. Raises if one isn't installed."""
     names = [name for name, setting in settings if setting]
     for name in names:
-        need_installed(name, name, f"trackers.{name}")
+        check_extra(name, name, f"trackers.{name}")
     return names
 
 

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from freewheel.extras import need
+from freewheel.extras import import_extra
 
 
 class TensorBoard:
@@ -47,4 +47,4 @@ class TensorBoard:
 
 
 def _import(module: str) -> Any:
-    return need(f"tensorboard.{module}", "tensorboard", "trackers.tensorboard")
+    return import_extra(f"tensorboard.{module}", "tensorboard", "trackers.tensorboard")

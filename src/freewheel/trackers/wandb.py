@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from freewheel.config.sections.trackers import WandbSettings
-from freewheel.extras import need
+from freewheel.extras import import_extra
 from freewheel.store.folder import RunFolder
 
 
@@ -15,7 +15,7 @@ class WeightsAndBiases:
         self, wandb_settings: WandbSettings, folder: RunFolder, run_id: str, settings: dict[str, Any]
     ) -> None:
         os.environ["WANDB_ERROR_REPORTING"] = "false"  # its telemetry too, and it is read on import
-        wandb = need("wandb", "wandb", "trackers.wandb")
+        wandb = import_extra("wandb", "wandb", "trackers.wandb")
         no_collection = wandb.Settings(
             console="off",
             disable_git=True,

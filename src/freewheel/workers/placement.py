@@ -7,9 +7,9 @@ from pathlib import Path
 
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.workers import (
-    SLEEPER_SHARE,
-    SPLIT_SHARE,
-    WHOLE_SHARE,
+    COLOCATED_SERVER_SHARE,
+    DEDICATED_GPU_SHARE,
+    SHARED_GPU_SHARE,
     InferenceSettings,
     WorkerSettings,
 )
@@ -115,7 +115,7 @@ def place_workers(recipe: Recipe, hardware: Hardware, *, evaluates: bool) -> Pla
         if device in taken:
             return 0.2, 0.12
         is_split = _users(engines, device) and _users(evaluators, device)
-        return (SPLIT_SHARE, 0.22) if is_split else (WHOLE_SHARE, WHOLE_SHARE)
+        return (SHARED_GPU_SHARE, 0.22) if is_split else (DEDICATED_GPU_SHARE, DEDICATED_GPU_SHARE)
 
     def places(
         settings: InferenceSettings,
@@ -154,7 +154,7 @@ def place_workers(recipe: Recipe, hardware: Hardware, *, evaluates: bool) -> Pla
         cores=cores,
         has_adapters=recipe.lora is not None,
         colocated_servers=[
-            beside(_place(engine, each, trainer_threads), [], engine.lent_share or SLEEPER_SHARE)
+            beside(_place(engine, each, trainer_threads), [], engine.lent_share or COLOCATED_SERVER_SHARE)
             for each in sleepers
             if has_sleepers
         ],

@@ -2,7 +2,7 @@
 
 import pytest
 
-from freewheel.rewards.words import holds
+from freewheel.rewards.words import contains_answer
 
 
 @pytest.mark.parametrize(
@@ -19,4 +19,4 @@ from freewheel.rewards.words import holds
     ],
 )
 def test_a_passage_holds_an_answer(passage, truth, expected):
-    assert holds(passage, truth) == expected
+    assert contains_answer(passage, truth) == expected

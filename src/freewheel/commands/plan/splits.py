@@ -13,7 +13,12 @@ from freewheel.commands.plan.simulation import Forecast, Mode, Simulation, Split
 from freewheel.commands.plan.workload import Workload
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.model import TINY, TINY_MOE
-from freewheel.config.sections.workers import SLEEPER_SHARE, SPLIT_SHARE, USABLE_SHARE, WHOLE_SHARE
+from freewheel.config.sections.workers import (
+    COLOCATED_SERVER_SHARE,
+    DEDICATED_GPU_SHARE,
+    SHARED_GPU_SHARE,
+    USABLE_SHARE,
+)
 from freewheel.errors import InputError
 from freewheel.model.folder import find_config
 
@@ -81,7 +86,7 @@ def compare_splits(
 
 def _too_large(recipe: Recipe, split: Split, memory: Memory, device_gb: float) -> str | None:
     engine = recipe.engine
-    engine_share = engine.memory_share or (SPLIT_SHARE if recipe.eval else WHOLE_SHARE)
+    engine_share = engine.memory_share or (SHARED_GPU_SHARE if recipe.eval else DEDICATED_GPU_SHARE)
     if memory.trainer > USABLE_SHARE * device_gb:
         return "trainer"
     if split.engines and memory.engine > engine_share * device_gb:
@@ -91,7 +96,7 @@ def _too_large(recipe: Recipe, split: Split, memory: Memory, device_gb: float) -
     if memory.colocated > USABLE_SHARE * device_gb:
         return "colocated engine"
     launches_server = engine.is_server and not engine.urls
-    if launches_server and memory.engine > (engine.lent_share or SLEEPER_SHARE) * device_gb:
+    if launches_server and memory.engine > (engine.lent_share or COLOCATED_SERVER_SHARE) * device_gb:
         return "colocated server"
     return None
 

@@ -13,10 +13,10 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 USABLE_SHARE = 0.85
 """Of a GPU's memory, for all that is planned on it."""
-WHOLE_SHARE = 0.8
-SPLIT_SHARE = 0.6
+DEDICATED_GPU_SHARE = 0.8
+SHARED_GPU_SHARE = 0.6
 """For the engines on a GPU of their own, and on one that evaluators use too."""
-SLEEPER_SHARE = 0.4
+COLOCATED_SERVER_SHARE = 0.4
 """For a server on a trainer's GPU, which is awake only while the trainer is idle."""
 
 

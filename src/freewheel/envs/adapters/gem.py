@@ -12,7 +12,7 @@ import numpy as np
 from freewheel.envs.builtin.question import seeds_of
 from freewheel.envs.env import Env
 from freewheel.errors import InputError, suggest
-from freewheel.extras import need
+from freewheel.extras import import_extra
 from freewheel.records import Episode, Task
 
 # GEM draws from the process's own generators, which every episode's thread shares.
@@ -83,7 +83,7 @@ def make_game(id: str, options: dict[str, Any]) -> Any:
     root = logging.getLogger()
     level = root.level
     handlers = root.handlers[:]
-    gem = need("gem", "gem", f"gem:{id}")
+    gem = import_extra("gem", "gem", f"gem:{id}")
     root.level = level  # importing it turns on every library's logging
     root.handlers = handlers
     known = gem.envs.registration.ENV_REGISTRY

@@ -15,7 +15,7 @@ from freewheel.envs.adapters.gem import make_game
 from freewheel.envs.builtin.question import VAL_TASKS, seeds_of
 from freewheel.envs.env import Env
 from freewheel.errors import InputError, suggest
-from freewheel.extras import need
+from freewheel.extras import import_extra
 from freewheel.records import Episode, Task
 from freewheel.rewards.truths import accepted_answers
 from freewheel.rewards.verifiers import exact_match, same_maths
@@ -95,10 +95,10 @@ class GemDataSet(Env):
         return max(same_maths(text, truth) for truth in truths) if "\\boxed" in text else 0.0
 
     async def _grade_code(self, text: str, tests: Any) -> float:
-        code = need("gem.utils.parsing", "gem", "Grading code").extract_code_from_model(text)
+        code = import_extra("gem.utils.parsing", "gem", "Grading code").extract_code_from_model(text)
         if code is None:
             return NO_CODE_REWARD
-        imports = need("gem.utils.constants", "gem", "Grading code").BASE_IMPORTS
+        imports = import_extra("gem.utils.constants", "gem", "Grading code").BASE_IMPORTS
         interpreter = Interpreter(_sandbox_options(self.options))
         try:
             for stdin, stdout in _longest_tests(tests, self.shared.max_tests):

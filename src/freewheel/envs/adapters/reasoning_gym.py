@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from freewheel.envs.builtin.question import final_answer, seeds_of
 from freewheel.envs.env import Env
 from freewheel.errors import InputError, suggest
-from freewheel.extras import need
+from freewheel.extras import import_extra
 from freewheel.records import Episode, Message, Task
 
 SYSTEM = "Solve the problem. End with your answer alone between <answer> and </answer>."
@@ -40,7 +40,7 @@ class ReasoningGym(Env):
 
     @classmethod
     def setup(cls, options: dict[str, Any]) -> Iterator[Any]:
-        gym = need("reasoning_gym", "reasoning-gym", f"reasoning-gym:{cls.id}")
+        gym = import_extra("reasoning_gym", "reasoning-gym", f"reasoning-gym:{cls.id}")
         known = gym.factory.DATASETS
         if cls.id not in known:
             raise InputError(f"Reasoning Gym has no data set '{cls.id}'. {suggest(cls.id, known):.200}")

@@ -10,7 +10,7 @@ from typing import Any
 
 from freewheel.envs.env import ToolError
 from freewheel.errors import InputError
-from freewheel.extras import need
+from freewheel.extras import import_extra
 
 READERS = {
     ".csv": "read_csv(?, sample_size = -1)",
@@ -40,7 +40,7 @@ class Database:
     """Loaded once in each worker. Each query gets a cursor of its own, so episodes can share it."""
 
     def __init__(self, files: dict[str, Path], memory_mb: int) -> None:
-        duckdb = need("duckdb", "data", "The data environment")
+        duckdb = import_extra("duckdb", "data", "The data environment")
         self._duckdb = duckdb
         self.tables: dict[str, str] = {}
         """Each table's file."""

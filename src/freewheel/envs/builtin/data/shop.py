@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from freewheel.extras import need
+from freewheel.extras import import_extra
 
 FILES = ("orders.parquet", "products.csv", "stores.csv")
 GOODS = "kettle lamp chair clock mirror basket pillow hammer ladder candle bucket blanket".split()
@@ -43,7 +43,7 @@ def write_files(folder: Path) -> None:
             writer = csv.DictWriter(file, list(rows[0]))
             writer.writeheader()
             writer.writerows(rows)
-    with need("duckdb", "data", "The data environment").connect() as db:
+    with import_extra("duckdb", "data", "The data environment").connect() as db:
         db.read_csv(str(folder / "orders.csv")).write_parquet(str(folder / "orders.parquet"))
     (folder / "orders.csv").unlink()
 

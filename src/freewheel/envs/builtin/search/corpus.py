@@ -12,7 +12,7 @@ from freewheel.datafiles.columns import column
 from freewheel.datafiles.rows import read_rows
 from freewheel.datafiles.text import read_text
 from freewheel.errors import InputError
-from freewheel.extras import need
+from freewheel.extras import import_extra
 from freewheel.rewards.words import search_terms
 
 DOCUMENT_SUFFIXES = (".txt", ".md")
@@ -67,7 +67,7 @@ class Bm25:
 
     def __init__(self, passages: Sequence[Passage]) -> None:
         self._passages = passages
-        self._index = need("bm25s", "search", "Searching a corpus").BM25()
+        self._index = import_extra("bm25s", "search", "Searching a corpus").BM25()
         terms = [
             search_terms(passage.title, indexing=True) * TITLE_WEIGHT
             + search_terms(passage.text, indexing=True)

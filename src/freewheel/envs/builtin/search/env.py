@@ -25,7 +25,7 @@ from freewheel.errors import InputError
 from freewheel.records import Episode, Message, Task
 from freewheel.rewards.markup import true_answer
 from freewheel.rewards.verifiers import exact_match, f1
-from freewheel.rewards.words import holds
+from freewheel.rewards.words import contains_answer
 
 SYSTEM = "Find the answer with the search and read tools; it may take several steps. "
 GUIDANCE = "If a passage does not hold the answer, search again for the name that it gives. Never guess. "
@@ -157,7 +157,7 @@ class Search(Env):
     def _show(self, passage: Passage, characters: int) -> str:
         self.touch(passage.id)
         self._found[passage.id] = passage
-        if any(holds(f"{passage.title} {passage.text}", truth) for truth in self._truths):
+        if any(contains_answer(f"{passage.title} {passage.text}", truth) for truth in self._truths):
             self.info["evidence"] = sorted({*self.info.get("evidence", ()), passage.id})
         text = passage.text
         if len(text) > characters:

@@ -14,7 +14,7 @@ from freewheel.envs.builtin.search.env import CITATION, MAX_CITATIONS, Search, S
 from freewheel.envs.env import ToolError, tool
 from freewheel.errors import InputError
 from freewheel.records import PASSING_REWARD, Episode, Message, Task
-from freewheel.rewards.words import holds, words
+from freewheel.rewards.words import contains_answer, words
 
 SYSTEM = "Set a question that takes several searches to answer, starting from this passage."
 MAX_ANSWER_WORDS = 6
@@ -119,12 +119,12 @@ def _flaw(question: str, answer: str, evidence: list[Passage]) -> str | None:
     """By their words alone. Each passage is found by its title, so the one before must name that."""
     if not 1 <= len(words(answer)) <= MAX_ANSWER_WORDS:
         return f"the answer must have from 1 to {MAX_ANSWER_WORDS} words"
-    if holds(question, answer):
+    if contains_answer(question, answer):
         return "the question gives its answer away"
-    if not holds(evidence[-1].text, answer):
+    if not contains_answer(evidence[-1].text, answer):
         return "the last passage does not hold the answer"
     leads = [question, *(passage.text for passage in evidence)]
     for lead, passage in zip(leads, evidence, strict=False):
-        if passage.title and not holds(lead, passage.title):
+        if passage.title and not contains_answer(lead, passage.title):
             return f"nothing before the passage {passage.id} leads to it"
     return None
