@@ -26,18 +26,18 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def any_shop(private_cache):
+def module_harness(private_cache):
     """It ends with the module, since other tests check that no process is left."""
     with open_harness() as harness:
         yield harness
 
 
 @pytest.fixture
-def harness(any_shop):
+def harness(module_harness):
     """Real workers for one test. All are forked from one import of torch."""
-    before = set(any_shop.runtime.workers)
-    yield any_shop
-    any_shop.stop(*set(any_shop.runtime.workers) - before)
+    before = set(module_harness.runtime.workers)
+    yield module_harness
+    module_harness.stop(*set(module_harness.runtime.workers) - before)
 
 
 @pytest.fixture(scope="session")

@@ -171,7 +171,7 @@ class Ordeal:
             if target == "fork server":
                 return [fork_server for fork_server in nurseries if fork_server.children()]
             if target == "environment":
-                return [worker for worker in workers if "AsyncServer" in " ".join(worker.cmdline())]
+                return [worker for worker in workers if "envs.runtime.service" in " ".join(worker.cmdline())]
             pids = self.run.pids(rf"{target}(?: \d)?")
             return [worker for worker in workers if worker.pid in pids]
         return []

@@ -50,8 +50,8 @@ ENGINES = {
 
 
 class Subject:
-    def __init__(self, shop, folder, pool, kind, transport, *features):
-        self.shop, self.folder, self.pool, self.transport = shop, folder, pool, transport
+    def __init__(self, harness, folder, pool, kind, transport, *features):
+        self.harness, self.folder, self.pool, self.transport = harness, folder, pool, transport
         self.is_server, self.has_experts = kind != "embedded", "experts" in features
         self.lora = LoraSettings(rank=8) if "lora" in features else None
         self.start = save_model(
@@ -63,33 +63,33 @@ class Subject:
         settings = EngineSettings(kind=kind, program=program, bucket_mb=0.05, cache_gb=0.25, guess_tokens=0)
         broadcasts = transport == "broadcast"
         job = EngineSpec(settings, LONGEST, 0, self.lora, broadcast=broadcasts, sleeps=self.is_server)
-        self.team = shop.team(
+        self.team = harness.start_trainer(
             self.start, 2, {"name": "grpo"}, lora=self.lora, broadcast=settings if broadcasts else None
         )
-        self.worker = shop.engine(
+        self.worker = harness.start_engine(
             self.start, replace(job, routes=self.has_experts, supports=self.has_experts)
         )
         self.engine, self._versions = WorkerEngine(self.worker), itertools.count(1)
         if broadcasts:
-            shop.run(shop.link(self.team, self.worker, rank=1))
+            harness.run(harness.connect_broadcast(self.team, self.worker, rank=1))
         self.train()
-        shop.run(self.sync())
+        harness.run(self.sync())
 
     def train(self):
         traces = branching_traces()
-        self.shop.step(self.team, make_record(traces, [1.0, 0.0] * 4), traces)
+        self.harness.step(self.team, make_record(traces, [1.0, 0.0] * 4), traces)
         self.version = next(self._versions)
-        self.saved = self.shop.checkpoint(self.team, self.folder / str(self.version))
+        self.saved = self.harness.checkpoint(self.team, self.folder / str(self.version))
         self.model = (AutoPeftModelForCausalLM.from_pretrained if self.lora else plain_model)(self.saved)
 
     async def offer(self):
-        return await self.shop.offer(self.team, self.worker, self.version, self.transport, self.pool)
+        return await self.harness.offer(self.team, self.worker, self.version, self.transport, self.pool)
 
     async def sync(self):
-        await self.shop.sync(self.team, self.worker, self.version, self.transport, self.pool)
+        await self.harness.sync(self.team, self.worker, self.version, self.transport, self.pool)
 
     def generate(self, prompt=PROMPT, max_tokens=8, temperature=0.0, stop=(), **options):
-        return self.shop.run(
+        return self.harness.run(
             self.engine.generate(Request(prompt, max_tokens, temperature, frozenset(stop), **options))
         )
 
@@ -103,12 +103,12 @@ class Subject:
 
 
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=marks) for name, marks in ENGINES.items()])
-def subject(request, any_shop, tmp_path_factory):
+def subject(request, module_harness, tmp_path_factory):
     folder = tmp_path_factory.mktemp("contract")
     with closing(SnapshotPool(folder / "weights")) as pool:
-        subject = Subject(any_shop, folder, pool, *request.param.split())
+        subject = Subject(module_harness, folder, pool, *request.param.split())
         yield subject
-        any_shop.stop(subject.worker, *subject.team.members)
+        module_harness.stop(subject.worker, *subject.team.ranks)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.6, 1.3])
@@ -120,7 +120,7 @@ def test_log_probabilities_are_taken_after_the_temperature(subject, temperature)
             *(subject.engine.generate(Request(each, 12, temperature, frozenset())) for each in prompts)
         )
 
-    completions = subject.shop.run(at_once())
+    completions = subject.harness.run(at_once())
     assert worst_gap(subject.model, prompts, completions, temperature or 1.0) < 1e-3
     assert {(each.finish, *each.versions) for each in completions} == {("length", *[subject.version] * 12)}
     assert (completions[0].tokens == completions[1].tokens) == (temperature == 0)
@@ -135,7 +135,7 @@ def test_a_stop_token_ends_a_request_and_is_part_of_it(subject):
 
 def test_it_scores_given_tokens(subject):
     expected = plain_logprobs(subject.model, PROMPT, 0.7)[-6:].tolist()
-    assert subject.shop.run(subject.engine.score(PROMPT, 6, 0.7)) == approx(expected, abs=1e-3)
+    assert subject.harness.run(subject.engine.score(PROMPT, 6, 0.7)) == approx(expected, abs=1e-3)
 
 
 def test_a_sync_hands_back_what_there_is_and_leaves_nothing_of_the_old_weights(subject):
@@ -143,7 +143,7 @@ def test_a_sync_hands_back_what_there_is_and_leaves_nothing_of_the_old_weights(s
     before, old_model, old_version = subject.generate(prompt), subject.model, subject.version
     assert subject.generate(prompt).prefilled < 300
     subject.train()
-    part = subject.shop.run(subject.interrupt(subject.sync))
+    part = subject.harness.run(subject.interrupt(subject.sync))
     assert part.finish == "abort" and 0 < len(part.tokens) < LONGEST - 20
     assert set(part.versions) == {old_version} and worst_gap(old_model, [PROMPT], [part]) < 1e-3
     after = subject.generate(prompt)
@@ -154,7 +154,7 @@ def test_a_sync_hands_back_what_there_is_and_leaves_nothing_of_the_old_weights(s
 def test_a_skipped_step_changes_only_the_version(subject):
     before, revision = subject.generate(), subject.version
     subject.version = next(subject._versions)
-    subject.shop.run(
+    subject.harness.run(
         subject.engine.load(Snapshot(subject.version, "", revision, transport=subject.transport))
     )
     after = subject.generate()
@@ -173,9 +173,9 @@ def test_the_router_carries_a_request_across_a_sync(subject):
         models = {subject.version: subject.model}
         subject.train()
         models[subject.version] = subject.model
-        snapshot, sending = subject.shop.run(subject.offer())
-        whole = subject.shop.run(main(budget, snapshot))
-        subject.shop.run(lambda sending=sending: sending)
+        snapshot, sending = subject.harness.run(subject.offer())
+        whole = subject.harness.run(main(budget, snapshot))
+        subject.harness.run(lambda sending=sending: sending)
         if whole.versions[-1] == subject.version:
             break
     assert (whole.finish, len(whole.tokens), set(whole.versions)) == ("length", budget, set(models))
@@ -198,15 +198,15 @@ def test_a_cancelled_request_harms_no_other(subject):
         doomed.cancel()
         return await other
 
-    assert len(subject.shop.run(main()).tokens) == 30
+    assert len(subject.harness.run(main()).tokens) == 30
 
 
 def test_a_server_hands_its_requests_back_as_it_falls_asleep_and_a_sync_wakes_it(subject):
     if not subject.is_server:
         pytest.skip("an embedded engine is lent without sleeping")
-    assert subject.shop.run(subject.interrupt(lambda: subject.worker.call("sleep"))).finish == "abort"
+    assert subject.harness.run(subject.interrupt(lambda: subject.worker.call("sleep"))).finish == "abort"
     subject.train()
-    subject.shop.run(subject.sync())
+    subject.harness.run(subject.sync())
     assert worst_gap(subject.model, [PROMPT], [subject.generate()]) < 1e-3
 
 

@@ -45,9 +45,9 @@ PLAIN_SGLANG = {"tp_size": 1, "dp_size": 1, "max_req_input_len": 58, "enable_pri
 PLAIN_SGLANG |= {"enable_lora": False, "max_lora_rank": None}
 
 
-def attach(shop, model, kind, url, settings=(), **job):
+def attach(harness, model, kind, url, settings=(), **job):
     settings = EngineSettings(kind=kind, urls=[url], **dict(settings))
-    return shop.engine(
+    return harness.start_engine(
         model, EngineSpec(settings, 100, 0, **job), WorkerPlacement("cpu", "float32", 1, url=url)
     )
 
@@ -83,17 +83,17 @@ def attach(shop, model, kind, url, settings=(), **job):
         ("sglang", PLAIN_VLLM, {}, ["is not a SGLang server"]),
     ],
 )
-def test_a_server_that_lacks_a_flag_is_refused_with_its_name(shop, model, kind, routes, job, flags):
+def test_a_server_that_lacks_a_flag_is_refused_with_its_name(harness, model, kind, routes, job, flags):
     with describing(routes) as url, pytest.raises(InputError) as refusal:
-        attach(shop, model, kind, url, **job)
+        attach(harness, model, kind, url, **job)
     assert url in str(refusal.value) and all(flag in str(refusal.value) for flag in flags)
 
 
-def test_a_server_that_is_not_there_or_cannot_start_is_explained(shop, model, tmp_path):
+def test_a_server_that_is_not_there_or_cannot_start_is_explained(harness, model, tmp_path):
     with pytest.raises(WorkerDied, match=r"No vLLM server answered at .* within 0\.5 s \(engine\.timeout\)"):
-        attach(shop, model, "vllm", f"http://{LOOPBACK}:{free_port(LOOPBACK)}", {"timeout": 0.5})
+        attach(harness, model, "vllm", f"http://{LOOPBACK}:{free_port(LOOPBACK)}", {"timeout": 0.5})
     with pytest.raises(InputError, match=r"engine\.program: '/no/vllm' can't be run"):
-        shop.engine(model, EngineSpec(EngineSettings(kind="vllm", program="/no/vllm"), 100, 0))
+        harness.start_engine(model, EngineSpec(EngineSettings(kind="vllm", program="/no/vllm"), 100, 0))
     (program := tmp_path / "vllm").write_text(
         '#!/bin/sh\necho loading\necho "ValueError: GPUs $CUDA_VISIBLE_DEVICES: $*"\n'
     )
@@ -102,7 +102,7 @@ def test_a_server_that_is_not_there_or_cannot_start_is_explained(shop, model, tm
     with pytest.raises(
         WorkerDied, match=r"has ended\. Its log is .*\n +ValueError: GPUs 2,3: serve .* --host 127\.0\.0\.1"
     ) as end:
-        shop.engine(
+        harness.start_engine(
             model, EngineSpec(settings, 100, 0), WorkerPlacement("cuda:2", "bfloat16", 1, gpus=(2, 3))
         )
     command = Path(str(end.value).partition("log is ")[2].partition(":")[0]).read_text().splitlines()[0]

@@ -78,14 +78,14 @@ def test_new_weights_drop_the_states(hybrid):
     assert worst_gap(plain, [prompt], bench.generate([prompt], 4)) < 1e-4
 
 
-def test_ranks_give_the_single_process_gradient(shop, tmp_path):
+def test_ranks_give_the_single_process_gradient(harness, tmp_path):
     folder, traces = save_family(tmp_path / "model", "qwen3_5_text"), random_trees(1)
     episodes, norms = list(range(len(traces))), []
     for ranks in (1, 2):
-        team = shop.team(folder, ranks, None, {"micro_batch_tokens": 30})
+        team = harness.start_trainer(folder, ranks, None, {"micro_batch_tokens": 30})
         updates = [partition_micro_batches(traces, episodes, episodes, 30, ranks)]
         norms.append(
-            shop.step(team, make_record(traces, [0.0] * len(traces), updates=updates), traces).metrics[
+            harness.step(team, make_record(traces, [0.0] * len(traces), updates=updates), traces).metrics[
                 "grad_norm"
             ]
         )

@@ -52,11 +52,11 @@ def records(traces, ranks, steps=2):
     ]
 
 
-def train(shop, folder, ranks, destination, *arguments, **job):
+def train(harness, folder, ranks, destination, *arguments, **job):
     traces = branching_traces()
     traces[7].append(trace_of(random_tokens(5, 9), random_tokens(3, 10)))  # an episode that ranks may split
-    team = shop.team(folder, ranks, *arguments, **job)
-    return [shop.step(team, record, traces) for record in records(traces, ranks)], shop.checkpoint(
+    team = harness.start_trainer(folder, ranks, *arguments, **job)
+    return [harness.step(team, record, traces) for record in records(traces, ranks)], harness.checkpoint(
         team, destination
     )
 
@@ -74,12 +74,12 @@ def train(shop, folder, ranks, destination, *arguments, **job):
     ids=["ppo", "grpo", "ppo-ewma", "m2po-muon", "experts", "lora"],
 )
 def test_ranks_give_the_single_process_update(
-    shop, model_folders, tmp_path, kind, ranks, algorithm, settings, lora
+    harness, model_folders, tmp_path, kind, ranks, algorithm, settings, lora
 ):
     folder = model_folders.get(kind) or save_model(tmp_path / "start", kind, **MIXTURE)
     settings |= {"lr": 1e-3, "muon_lr": 1e-3}
-    expected, alone = train(shop, folder, 1, tmp_path / "alone", algorithm, settings, lora=lora)
-    results, sharded = train(shop, folder, ranks, tmp_path / "sharded", algorithm, settings, lora=lora)
+    expected, alone = train(harness, folder, 1, tmp_path / "alone", algorithm, settings, lora=lora)
+    results, sharded = train(harness, folder, ranks, tmp_path / "sharded", algorithm, settings, lora=lora)
     assert_alike(sharded, alone)
     for ours, theirs in zip(results, expected, strict=True):
         # Splitting a group undoes some sharing, and a shared token's expert is counted once.
@@ -94,45 +94,45 @@ def test_ranks_give_the_single_process_update(
         assert not any(torch.equal(before[name], after[name]) for name in before)
 
 
-def test_ranks_with_five_one_and_no_micro_batches_give_the_single_process_gradient(shop, model, tmp_path):
+def test_ranks_with_five_one_and_no_micro_batches_give_the_single_process_gradient(harness, model, tmp_path):
     traces = branching_traces()
     first, second = [[(0, 0)], [(1, 0)], [(2, 0)], [(3, 0), (4, 0)], [(5, 0)]], [(6, 0), (7, 0)]
     rounds = [names for index, own in enumerate(first) for names in (own, [] if index else second, [])]
     gradients = []
     for ranks, update in ((1, [[(episode, 0) for episode in range(8)]]), (3, rounds)):
-        team = shop.team(model, ranks, {"name": "ppo"}, {"max_grad_norm": 1e9, "beta1": 0.0})
-        shop.step(team, make_record(traces, REWARDS, GROUPS, updates=[update]), traces)
-        state = contents(shop.checkpoint(team, tmp_path / str(ranks)))
+        team = harness.start_trainer(model, ranks, {"name": "ppo"}, {"max_grad_norm": 1e9, "beta1": 0.0})
+        harness.step(team, make_record(traces, REWARDS, GROUPS, updates=[update]), traces)
+        state = contents(harness.checkpoint(team, tmp_path / str(ranks)))
         gradients.append({name: tensor for name, tensor in state.items() if name.endswith("exp_avg")})
     assert gradients[0].keys() == gradients[1].keys() and len(gradients[0]) == 25
     for name, expected in gradients[0].items():
         assert expected.any() and torch.allclose(gradients[1][name], expected, atol=1e-5), name
 
 
-def test_a_checkpoint_resumes_with_any_number_of_ranks(shop, model, tmp_path):
+def test_a_checkpoint_resumes_with_any_number_of_ranks(harness, model, tmp_path):
     algorithm, traces = {"name": "ppo-ewma", "advantage": "gae"}, branching_traces()
     first, second = records(traces, 2)
-    team = shop.team(model, 2, algorithm, {"lr": 1e-3})
-    shop.step(team, first, traces)
-    saved = shop.checkpoint(team, tmp_path / "saved")
-    shop.step(team, second, traces)
-    expected = shop.checkpoint(team, tmp_path / "expected")
+    team = harness.start_trainer(model, 2, algorithm, {"lr": 1e-3})
+    harness.step(team, first, traces)
+    saved = harness.checkpoint(team, tmp_path / "saved")
+    harness.step(team, second, traces)
+    expected = harness.checkpoint(team, tmp_path / "expected")
     sizes = [file.stat().st_size for file in saved.glob("optimizer-*")]
     assert len(sizes) == 2 and min(sizes) > 0.8 * max(sizes)
     for ranks in (1, 2, 3):
-        team = shop.team(saved, ranks, algorithm, {"lr": 1e-3})
-        shop.call(team, "restore", saved)
-        shop.step(team, second, traces)
-        assert_alike(shop.checkpoint(team, tmp_path / str(ranks)), expected)
+        team = harness.start_trainer(saved, ranks, algorithm, {"lr": 1e-3})
+        harness.call(team, "restore", saved)
+        harness.step(team, second, traces)
+        assert_alike(harness.checkpoint(team, tmp_path / str(ranks)), expected)
     again = contents(tmp_path / "2")
     assert all(torch.equal(again[name], tensor) for name, tensor in contents(expected).items())
 
 
-def test_bf16_ranks_stay_near_one_process(shop, model):
+def test_bf16_ranks_stay_near_one_process(harness, model):
     traces, place = branching_traces(), WorkerPlacement("cpu", "bfloat16", 1)
     alone, sharded = (
-        shop.step(
-            shop.team(model, ranks, {"name": "ppo"}, places=[place] * ranks),
+        harness.step(
+            harness.start_trainer(model, ranks, {"name": "ppo"}, places=[place] * ranks),
             records(traces, ranks)[0],
             traces,
         )
@@ -142,55 +142,58 @@ def test_bf16_ranks_stay_near_one_process(shop, model):
 
 
 @pytest.mark.parametrize("lora", [None, LoraSettings(rank=3)], ids=["whole", "lora"])
-def test_each_lent_rank_generates_as_an_engine_with_the_same_weights_does(shop, model, tmp_path, lora):
+def test_each_lent_rank_generates_as_an_engine_with_the_same_weights_does(harness, model, tmp_path, lora):
     traces, job = branching_traces(), EngineSpec(EngineSettings(), 100, 0, lora)
-    team, engine = shop.team(model, 2, {"name": "grpo"}, engine=job, lora=lora), shop.engine(model, job)
+    team, engine = (
+        harness.start_trainer(model, 2, {"name": "grpo"}, engine=job, lora=lora),
+        harness.start_engine(model, job),
+    )
     request, seen = Request(random_tokens(9, 0), 6, 0.0, frozenset()), []
     with closing(SnapshotPool(tmp_path)) as pool:
         for record in records(traces, 2):
-            shop.step(team, record, traces)
-            shop.run(shop.sync(team, engine, record.step, "memory", pool))
-            shop.call(team, "lend", record.step)
+            harness.step(team, record, traces)
+            harness.run(harness.sync(team, engine, record.step, "memory", pool))
+            harness.call(team, "lend", record.step)
             expected, *lent = (
-                shop.run(WorkerEngine(each).generate(request)) for each in (engine, *team.members)
+                harness.run(WorkerEngine(each).generate(request)) for each in (engine, *team.ranks)
             )
             for each in lent:
                 assert (each.tokens, each.versions) == (expected.tokens, [record.step] * 6)
                 assert each.logprobs == approx(expected.logprobs, abs=1e-5)
-            assert min(shop.call(team, "reclaim")) > 0
+            assert min(harness.call(team, "reclaim")) > 0
             seen.append(expected.logprobs)
     assert seen[0] != approx(seen[1], abs=1e-3)
 
 
-def test_lending_is_refused_when_a_copy_does_not_fit(shop, model):
+def test_lending_is_refused_when_a_copy_does_not_fit(harness, model):
     with pytest.raises(
         InputError, match=r'A lent rank needs .* GB for a whole copy.*schedule\.mode = "async"'
     ):
-        shop.team(model, 2, engine=EngineSpec(EngineSettings(), 100, 0), lent_share=1e-9)
+        harness.start_trainer(model, 2, engine=EngineSpec(EngineSettings(), 100, 0), lent_share=1e-9)
 
 
-def test_ranks_listen_only_on_loopback_and_die_together(shop, model):
-    team = shop.team(model, 2)
+def test_ranks_listen_only_on_loopback_and_die_together(harness, model):
+    team = harness.start_trainer(model, 2)
     listening = [
         each.laddr.ip
-        for member in team.members
+        for member in team.ranks
         for each in psutil.Process(member.pid).net_connections()
         if each.status == "LISTEN"
     ]
     assert listening and set(listening) == {"127.0.0.1"}
-    psutil.Process(team.members[1].pid).kill()
+    psutil.Process(team.ranks[1].pid).kill()
     traces = branching_traces()
     with pytest.raises(WorkerDied):
-        shop.step(team, make_record(traces, REWARDS), traces)
-    assert all(member.death.done() for member in team.members)
+        harness.step(team, make_record(traces, REWARDS), traces)
+    assert all(member.death.done() for member in team.ranks)
 
 
 @pytest.mark.long
-def test_no_rank_ever_holds_the_whole_model(shop, tmp_path):
+def test_no_rank_ever_holds_the_whole_model(harness, tmp_path):
     wide = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 32}
     folder = save_model(tmp_path, "llama", **wide)
-    team = shop.team(folder, 4, places=[ON_CPU] * 4)
-    for member in team.members:
+    team = harness.start_trainer(folder, 4, places=[ON_CPU] * 4)
+    for member in team.ranks:
         # The allocator keeps what is freed, so this is also the most that it has held.
         own = sum(each.private_dirty for each in psutil.Process(member.pid).memory_maps())
         assert own < 0.6 * (folder / "model.safetensors").stat().st_size

@@ -90,7 +90,7 @@ def test_a_prompt_longer_than_the_budget_is_computed_once_in_every_kind_of_pass(
     ],
 )
 def test_ranks_that_hold_different_prefixes_give_the_single_process_gradient(
-    shop, model_folders, tmp_path, kind, ranks, algorithm, settings
+    harness, model_folders, tmp_path, kind, ranks, algorithm, settings
 ):
     traces = random_trees(1) + long_prompt_traces()[:6]
     episodes = list(range(len(traces)))
@@ -98,12 +98,12 @@ def test_ranks_that_hold_different_prefixes_give_the_single_process_gradient(
     gradients, tokens = [], []
     for count, budget in ((1, 4096), (ranks, 40)):
         own = {"max_grad_norm": 1e9, "beta1": 0.0, "micro_batch_tokens": budget}
-        team = shop.team(model_folders[kind], count, algorithm, settings | own)
+        team = harness.start_trainer(model_folders[kind], count, algorithm, settings | own)
         updates = [partition_micro_batches(traces, episodes, groups, budget, count)]
         tokens.append(
-            shop.step(team, make_record(traces, rewards, groups, updates=updates), traces).packed_tokens
+            harness.step(team, make_record(traces, rewards, groups, updates=updates), traces).packed_tokens
         )
-        state = map_tensors(shop.checkpoint(team, tmp_path / str(count)), "optimizer.safetensors")
+        state = map_tensors(harness.checkpoint(team, tmp_path / str(count)), "optimizer.safetensors")
         gradients.append({name: tensor for name, tensor in state.items() if name.endswith("exp_avg")})
     assert tokens[1] <= ranks * tokens[0] and gradients[0].keys() == gradients[1].keys()
     for name, expected in gradients[0].items():
