@@ -11,6 +11,7 @@ from freewheel.envs.runtime.faults import EnvFault, as_fault
 from freewheel.envs.runtime.instance import EnvInstance, request
 from freewheel.envs.runtime.prepared import PreparedEnv
 from freewheel.envs.runtime.protocol import AgentUpdate, RewardParts, RunningAgent
+from freewheel.gateway.channel import Channel
 from freewheel.gateway.request import ChatResponse, RequestError
 from freewheel.records import Episode, Message, Task
 
@@ -24,7 +25,7 @@ class AgentInstance(EnvInstance, RunningAgent):
     def __init__(self, prepared: PreparedEnv, on_busy: Callable[[bool], None]) -> None:
         super().__init__(prepared, on_busy)
         self._gateway: Gateway = prepared.shared
-        self._channel = self._gateway.open_channel()
+        self._channel: Channel = self._gateway.open_channel()
         self._running: asyncio.Task[Any] | None = None
 
     @request

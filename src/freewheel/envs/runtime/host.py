@@ -11,12 +11,12 @@ from freewheel.envs.loading import overrides
 from freewheel.envs.runtime.agent_instance import make_instance
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.instance import EnvInstance
-from freewheel.envs.runtime.pool import ISOLATING_SUSPICION, SETUP, WorkerLost, WorkerPool
+from freewheel.envs.runtime.pool import SETUP, WorkerPool
 from freewheel.envs.runtime.prepared import PreparedEnv, prepare
 from freewheel.envs.runtime.protocol import EnvResult, Link, Params, Request, Value
-from freewheel.envs.runtime.service import EnvApi
 from freewheel.envs.runtime.session import Session
 from freewheel.envs.runtime.throttle import Throttle
+from freewheel.envs.runtime.worker_link import ISOLATING_SUSPICION, WorkerLost
 from freewheel.envs.source_files import find_sources
 from freewheel.envs.tools import Tool, find_tools
 from freewheel.runtime.local import on_this_machine
@@ -64,11 +64,16 @@ class EnvHost:
         awaits_close = overrides(self.env, "close") or has_own_servers
         async with (
             open_runtime(SETUP, bundles) as runtime,
-            WorkerPool(runtime, self.settings, self.sources, awaits_close=awaits_close) as pool,
+            WorkerPool(
+                runtime,
+                self.settings,
+                self.sources,
+                lambda cause: self.on_worker_lost(cause),
+                awaits_close=awaits_close,
+            ) as pool,
         ):
             self.pool = pool
-            pool.on_lost = lambda cause: self.on_worker_lost(cause)
-            self.tools |= await pool.ask_first(EnvApi.mcp_tools)
+            self.tools |= await pool.mcp_tools()
             yield self
 
     async def stacks(self) -> dict[str, str]:

@@ -25,17 +25,21 @@ class EnvApi(Protocol):
 
     async def request(
         self, episode: int, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> EnvResult[Any] | None: ...
+    ) -> EnvResult[Any] | None:
+        """Call a method of `Instance`. An episode's first request makes its instance. None if interrupted."""
 
-    async def interrupt(self, episode: int, seconds: float) -> bool: ...
+    async def interrupt(self, episode: int, seconds: float) -> bool:
+        """End what an episode is doing. If that won't stop, return False and report the worker as stuck."""
 
     async def close(self, episode: int, seconds: float) -> EnvResult[None]: ...
 
     async def mcp_tools(self) -> dict[str, Tool]: ...
 
-    async def vitals(self) -> dict[str, int]: ...
+    async def resource_usage(self) -> dict[str, int]:
+        """What a leak would make grow."""
 
-    async def leave(self) -> None: ...
+    async def shut_down(self) -> None:
+        """Leave the environment's `setup`."""
 
 
 ENV_SERVICE: ServiceType[
@@ -45,6 +49,8 @@ ENV_SERVICE: ServiceType[
 
 @ENV_SERVICE.implementation
 class EnvService(Service, EnvApi):
+    """Keeps each episode's running request, so that the controller can interrupt it at a time-out."""
+
     runs_user_code = True
 
     def __init__(
@@ -89,33 +95,32 @@ class EnvService(Service, EnvApi):
                 del self._requests[episode]
 
     async def interrupt(self, episode: int, seconds: float) -> bool:
-        """End what an episode is doing, or report that it can't be ended, which costs the worker its life."""
-        if task := self._requests.pop(episode, None):
+        task = self._requests.pop(episode, None)
+        if task:
             task.cancel()
             await asyncio.wait([task], timeout=seconds)
-        instance = self._instances.get(episode)
-        stopped = (not task or task.done()) and (
-            not instance or await instance.caller.wait_until_idle(seconds)
-        )
-        if not stopped:
+        has_stopped = task is None or task.done()
+        if has_stopped and episode in self._instances:
+            has_stopped = await self._instances[episode].caller.wait_until_idle(seconds)
+        if not has_stopped:
             self._on_stuck(episode)
-        return stopped
+        return has_stopped
 
     async def close(self, episode: int, seconds: float) -> EnvResult[None]:
-        if not self._prepared.settings.agent:  # an agent is always running, and closing is what stops it
+        if not self._settings.agent:  # an agent is always running, and closing is what stops it
             await self.interrupt(episode, seconds)
-        if (instance := self._instances.pop(episode, None)) is None:
+        instance = self._instances.pop(episode, None)
+        if instance is None:
             return EnvResult()
-        answer = await instance.close()
+        result = await instance.close()
         if instance.caller.is_busy or instance.is_stuck:
             self._on_stuck(episode)
-        return answer
+        return result
 
     async def mcp_tools(self) -> dict[str, Tool]:
         return self._prepared.mcp.tools
 
-    async def vitals(self) -> dict[str, int]:
-        """What a leak would make grow."""
+    async def resource_usage(self) -> dict[str, int]:
         gc.collect()
         await asyncio.sleep(0.05)  # for the threads of episodes that have just ended
         process = psutil.Process()
@@ -127,5 +132,5 @@ class EnvService(Service, EnvApi):
             "bytes of memory": process.memory_info().rss,
         }
 
-    async def leave(self) -> None:
+    async def shut_down(self) -> None:
         await self._cleanup.aclose()

@@ -1,0 +1,116 @@
+"""Calls one episode's instance in a worker, and decides whose fault it is when that worker is lost."""
+
+import asyncio
+from typing import Concatenate
+
+from freewheel.envs.runtime.env_worker import EnvWorker, WorkerBlocked
+from freewheel.envs.runtime.faults import EnvFault
+from freewheel.envs.runtime.protocol import EnvResult, Instance, Link, Params, Request, Value
+from freewheel.envs.runtime.service import EnvApi
+from freewheel.errors import InputError, RunError
+from freewheel.runtime.service import Method
+
+STOP_SECONDS = 0.25
+"""How long a call that has timed out gets to stop."""
+BLOCKED_SECONDS = 1.0
+"""A worker that has been silent for longer has its event loop blocked."""
+
+# An episode gains suspicion each time that it loses its worker, by what it was doing then.
+BYSTANDER_SUSPICION = 1
+RUNNING_SUSPICION = 3
+ISOLATING_SUSPICION = 8
+"""With this much it plays in a worker of its own, where a crash can only be its own fault."""
+
+
+class WorkerLost(Exception):
+    """The episode has to start again, and is not known to be at fault."""
+
+    def __init__(self, suspicion: int) -> None:
+        self.suspicion = suspicion
+
+
+class WorkerLink(Link):
+    """A lost worker surfaces here as `EnvFault` for the episode that caused it, else as `WorkerLost`."""
+
+    def __init__(
+        self,
+        worker: EnvWorker,
+        episode: int,
+        closing: set[asyncio.Task[EnvResult[None]]],
+        *,
+        close_wait_seconds: float,
+        is_isolated: bool,
+    ) -> None:
+        """A `close` that is not waited for to its end stays in `closing` for as long as it runs."""
+        self._worker = worker
+        self._episode = episode
+        self._closing = closing
+        self._close_wait_seconds = close_wait_seconds
+        self._is_isolated = is_isolated
+        self._activity = ""
+        worker.episodes.add(episode)
+
+    async def call(
+        self, method: Request[Params, Value], /, *args: Params.args, **kwargs: Params.kwargs
+    ) -> EnvResult[Value]:
+        is_tool = method.__name__ == Instance.call_tool.__name__
+        self._activity = f"the tool {args[0]}" if is_tool else method.__name__
+        result = await self._call_service(EnvApi.request, method.__name__, args, kwargs)
+        assert result is not None  # only a cancelled request has none, and nobody awaits that
+        return result
+
+    async def interrupt(self) -> bool:
+        # A call that never began, or that another's blocking held up, did not time out by its own fault.
+        suspects = list(self._worker.executing)
+        if self._worker.client.result().silence > BLOCKED_SECONDS:
+            suspects = suspects[-1:]
+        has_stopped = await self._call_service(EnvApi.interrupt, STOP_SECONDS)
+        if self._episode not in suspects and not self._is_isolated:
+            raise WorkerLost(BYSTANDER_SUSPICION)
+        return has_stopped
+
+    async def close(self, seconds: float) -> EnvResult[None]:
+        closing = asyncio.create_task(self._close(max(seconds, STOP_SECONDS)))
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
+        if self._close_wait_seconds and self._worker.is_ready:
+            await asyncio.wait([closing], timeout=self._close_wait_seconds)
+        return closing.result() if closing.done() else EnvResult()
+
+    async def _close(self, seconds: float) -> EnvResult[None]:
+        self._activity = "close"
+        try:
+            return await self._call_service(EnvApi.close, seconds)
+        except WorkerLost:
+            return EnvResult()
+        except EnvFault as fault:
+            return EnvResult(fault=fault)
+        finally:
+            self._worker.remove_episode(self._episode)
+
+    async def _call_service(
+        self,
+        method: Method[EnvApi, Concatenate[int, Params], Value],
+        /,
+        *args: Params.args,
+        **kwargs: Params.kwargs,
+    ) -> Value:
+        worker = self._worker
+        try:
+            client = worker.client.result() if worker.is_ready else await asyncio.shield(worker.client)
+            return await client.call(method, self._episode, *args, **kwargs)
+        except (InputError, RunError) as error:
+            raise self._blame(error) from None
+
+    def _blame(self, error: Exception) -> EnvFault | WorkerLost:
+        worker = self._worker
+        if not worker.is_ready:
+            return EnvFault(f"its worker could not start. {error}")
+        suspects = list(worker.executing)
+        if self._is_isolated or (suspects == [self._episode] and not worker.was_stopped):
+            message = f"its worker was lost in {self._activity}. {error}"
+            return EnvFault(message, "time" if isinstance(error, WorkerBlocked) else None)
+        if worker.was_stopped or self._episode not in suspects:
+            return WorkerLost(BYSTANDER_SUSPICION)
+        # The code that began last is the likeliest to have ended the worker.
+        return WorkerLost(ISOLATING_SUSPICION if self._episode == suspects[-1] else RUNNING_SUSPICION)
