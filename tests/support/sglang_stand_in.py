@@ -27,7 +27,7 @@ from freewheel.config.sections.workers import EngineSettings
 from freewheel.engines.embedded.engine import EmbeddedEngine
 from freewheel.engines.protocol import Request
 from freewheel.model.policy import Policy
-from freewheel.model.stored import pieces_of
+from freewheel.model.stored import stored_tensors
 
 SWITCHES = "enable-lora enable-return-routed-experts enable-memory-saver enable-priority-scheduling".split()
 
@@ -187,9 +187,9 @@ class StandIn:
         ]
         dist.broadcast(bucket := torch.empty(sum(sizes), dtype=torch.uint8), 0, self.groups[group_name])
         targets = {
-            piece.name: parameter.view(-1)[piece.start : piece.end]
+            part.name: parameter.view(-1)[part.start : part.end]
             for name, parameter in self.policy.trainable.items()
-            for piece in pieces_of(self.policy.model, name, parameter.shape)
+            for part in stored_tensors(self.policy.model, name, parameter.shape)
         }
         stored = load_file(Path(self.flags.model_path) / "model.safetensors")
         for name, shape, dtype, content in zip(names, shapes, dtypes, bucket.split(sizes), strict=True):

@@ -81,7 +81,7 @@ class Router:
         """Ask any engine that has the current weights. None if there is none: no step waits for one."""
         while engines := self._dedicated or self._engines:
             engine = min(engines, key=self._load.__getitem__)
-            await self.synced(engine)
+            await self.wait_until_synced(engine)
             try:
                 return await ask(engine)
             except EngineLost:
@@ -93,9 +93,9 @@ class Router:
         self._dedicated.append(engine)
         if self._snapshot is not None:
             self._loading[engine] = asyncio.create_task(self._sync(engine, self._snapshot))
-        self.borrow(engine)
+        self.add_colocated(engine)
 
-    def borrow(self, engine: Engine) -> None:
+    def add_colocated(self, engine: Engine) -> None:
         """Add an engine that already has the current weights, and give it a fair share of the groups."""
         self._engines.append(engine)
         for key in list(self._homes)[:: len(self._engines)]:
@@ -130,10 +130,10 @@ class Router:
         while not self._engines:
             self._added.clear()
             await self._added.wait()
-        await self.synced(engine := choose())
+        await self.wait_until_synced(engine := choose())
         return engine
 
-    async def synced(self, engine: Engine) -> None:
+    async def wait_until_synced(self, engine: Engine) -> None:
         while (loading := self._loading.get(engine)) and not loading.done():
             await asyncio.wait([loading])
 

@@ -22,7 +22,7 @@ from freewheel.model.compiling import compile_layers
 from freewheel.model.cpu_linear import speed_up_decoding
 from freewheel.model.experts import autocast_experts
 from freewheel.model.folder import CHAT_FILES, base_of, copy_files, read_config, refusal
-from freewheel.model.ranks import SINGLE_RANK, local
+from freewheel.model.ranks import SINGLE_RANK, local_shard
 from freewheel.model.recurrent.interface import Recurrence
 from freewheel.model.recurrent.layout import StateName
 from freewheel.model.routing import find_routing
@@ -75,7 +75,7 @@ class Policy:
     @property
     def shards(self) -> dict[str, Tensor]:
         """This rank's rows of each trainable parameter."""
-        return {name: local(each) for name, each in self.trainable.items()}
+        return {name: local_shard(each) for name, each in self.trainable.items()}
 
     def run(self, work: Callable[[], Outputs]) -> Outputs:
         """One pass. A sharded model has its weights only inside `work`, which returns all that needs them."""

@@ -15,17 +15,17 @@ from torch import Tensor
 from freewheel.network import Address, listen, use_interface_toward
 
 Item = TypeVar("Item")
-PATIENCE = timedelta(days=1)
+COLLECTIVE_TIMEOUT = timedelta(days=1)
 """Whether a peer is dead or stuck is for the controller to say."""
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """This rank's rows, in the same memory."""
     with torch.no_grad():
         return tensor.to_local().detach() if hasattr(tensor, "to_local") else tensor
 
 
-def open_store(address: Address, *, hosts: bool, timeout: timedelta = PATIENCE) -> Any:
+def open_store(address: Address, *, hosts: bool, timeout: timedelta = COLLECTIVE_TIMEOUT) -> Any:
     """Where a group's members find each other. By itself torch would listen on every interface."""
     use_interface_toward(address[0])
     store: Any = dist.TCPStore  # type: ignore[attr-defined]
@@ -49,7 +49,7 @@ class Ranks:
             store=open_store(address, hosts=self.rank == 0),
             rank=self.rank,
             world_size=self.count,
-            timeout=PATIENCE,
+            timeout=COLLECTIVE_TIMEOUT,
             # Left to itself, torch binds the group to the GPU that has the rank's number.
             device_id=device if device.type == "cuda" else None,
         )
@@ -59,10 +59,10 @@ class Ranks:
         height = -(-length // self.count)
         return slice(min(length, self.rank * height), min(length, (self.rank + 1) * height))
 
-    def own_part(self, whole: Tensor) -> Tensor:
+    def shard(self, whole: Tensor) -> Tensor:
         return whole[self.rows(len(whole))] if whole.ndim else whole
 
-    def whole(self, part: Tensor, length: int) -> Tensor:
+    def unshard(self, part: Tensor, length: int) -> Tensor:
         if self.count == 1 or not part.ndim:
             return part
         height = -(-length // self.count)
@@ -85,10 +85,10 @@ class Ranks:
         owners = self.owners(
             {name: length * part.shape[1:].numel() for name, (part, length) in parts.items()}
         )
-        wholes = ((name, self.whole(*parts[name])) for name in sorted(parts))
+        wholes = ((name, self.unshard(*parts[name])) for name in sorted(parts))
         return {name: whole.to("cpu", copy=True) for name, whole in wholes if owners[name] == self.rank}
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         if self.count > 1:
             dist.all_reduce(tensor)
 
@@ -99,7 +99,7 @@ class Ranks:
             dist.all_gather_object(items, item)
         return items
 
-    def from_first(self, item: Item) -> Item:
+    def broadcast(self, item: Item) -> Item:
         box = [item]
         if self.count > 1:
             dist.broadcast_object_list(box, 0)

@@ -26,8 +26,8 @@ from freewheel.model.folder import (
     refuse_adapters,
 )
 from freewheel.model.policy import Outputs, Policy
-from freewheel.model.ranks import Ranks, local
-from freewheel.model.stored import Piece, map_tensors, pieces_of
+from freewheel.model.ranks import Ranks, local_shard
+from freewheel.model.stored import Piece, map_tensors, stored_tensors
 
 
 class _Root(nn.Module):
@@ -75,12 +75,15 @@ class ShardedPolicy(Policy):
     def copy_weights(self, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
         """Only those that this rank is to write."""
         if self.adapters:
-            wholes = {name: self.ranks.whole(local(each), len(each)) for name, each in self.trainable.items()}
+            wholes = {
+                name: self.ranks.unshard(local_shard(each), len(each))
+                for name, each in self.trainable.items()
+            }
             return {stored_name(name): whole.to("cpu", copy=True) for name, whole in wholes.items()}
         copies = {}
         for name, tensor in self._tensors.items():
-            part = local(tensor).to(dtype if isinstance(tensor, nn.Parameter) else None)
-            whole = self.ranks.whole(part, len(tensor)) if isinstance(tensor, nn.Parameter) else part
+            part = local_shard(tensor).to(dtype if isinstance(tensor, nn.Parameter) else None)
+            whole = self.ranks.unshard(part, len(tensor)) if isinstance(tensor, nn.Parameter) else part
             if self._writers[name] == self.ranks.rank:
                 for piece in self._pieces[name]:
                     run = whole.flatten()[piece.start : piece.end]
@@ -114,7 +117,7 @@ class ShardedPolicy(Policy):
             return
         stored = map_tensors(folder, ADAPTER_WEIGHTS)
         for name, parameter in self.trainable.items():
-            local(parameter).copy_(self.ranks.own_part(stored[stored_name(name)]))
+            local_shard(parameter).copy_(self.ranks.shard(stored[stored_name(name)]))
 
     def _open(self, dtype: torch.dtype) -> Any:
         """With no memory behind its parameters. Buffers are real, since many are never stored."""
@@ -142,17 +145,19 @@ class ShardedPolicy(Policy):
         stored = self.model.state_dict().keys()
         named = (*self.model.named_parameters(), *self.model.named_buffers())
         self._tensors = {name: each for name, each in named if name in stored and not is_adapter(name)}
-        self._pieces = {name: pieces_of(self.model, name, each.shape) for name, each in self._tensors.items()}
+        self._pieces = {
+            name: stored_tensors(self.model, name, each.shape) for name, each in self._tensors.items()
+        }
         self._writers = self.ranks.owners({name: each.numel() for name, each in self._tensors.items()})
         self._read_rows(self.folder)
         for name, parameter in self.model.named_parameters():
             if is_adapter(name):
-                local(parameter).copy_(self.ranks.own_part(initial_value(name, parameter.shape)))
+                local_shard(parameter).copy_(self.ranks.shard(initial_value(name, parameter.shape)))
 
     def _read_rows(self, folder: Path) -> None:
         stored, prefix = map_tensors(folder, WEIGHTS_FILE), f"{self.model.base_model_prefix}."
         for name, tensor in self._tensors.items():
-            target, is_cut = local(tensor).view(-1), isinstance(tensor, nn.Parameter)
+            target, is_cut = local_shard(tensor).view(-1), isinstance(tensor, nn.Parameter)
             first = self.ranks.rows(len(tensor)).start * tensor.shape[1:].numel() if is_cut else 0
             for piece in [Piece(name, tuple(tensor.shape))] if name in stored else self._pieces[name]:
                 source = stored.get(piece.name, stored.get(piece.name.removeprefix(prefix)))

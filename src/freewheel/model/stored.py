@@ -31,7 +31,7 @@ class Piece:
         return self.start + math.prod(self.shape)
 
 
-def pieces_of(model: Any, name: str, shape: Sequence[int]) -> list[Piece]:
+def stored_tensors(model: Any, name: str, shape: Sequence[int]) -> list[Piece]:
     """In order, and with no gap."""
     name = name.replace(".base_layer.", ".")  # peft wraps the layers that it adapts
     # Numbering two columns of each row is enough to see where the rows go, and costs no memory.

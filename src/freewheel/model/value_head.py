@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from freewheel.errors import InputError
 from freewheel.model.policy import Policy
-from freewheel.model.ranks import local
+from freewheel.model.ranks import local_shard
 
 KEY = "value_head.weight"
 
@@ -27,7 +27,7 @@ class ValueHead(nn.Module):
 
     def copy_weights(self) -> dict[str, Tensor]:
         """Only the first rank gets any."""
-        return self._ranks.gather_for_saving({KEY: (local(self.weight).detach(), 1)})
+        return self._ranks.gather_for_saving({KEY: (local_shard(self.weight).detach(), 1)})
 
     def load(self, file: Path, content: bytes | None = None) -> None:
         try:
@@ -39,4 +39,4 @@ class ValueHead(nn.Module):
                 f"{file} must hold a finite {KEY} of shape {list(self.weight.shape)}. "
                 "Use the value head of a run of this model."
             )
-        local(self.weight).detach().copy_(self._ranks.own_part(weight))
+        local_shard(self.weight).detach().copy_(self._ranks.shard(weight))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from freewheel.model.ranks import SINGLE_RANK, Ranks, local
+from freewheel.model.ranks import SINGLE_RANK, Ranks, local_shard
 
 TOTAL_KEY = "total_weight"
 
@@ -17,7 +17,9 @@ class MovingAverage:
     def __init__(self, parameters: Mapping[str, Tensor], ranks: Ranks = SINGLE_RANK) -> None:
         self._parameters = parameters
         self._ranks = ranks
-        self.values = {name: local(parameter).detach().clone() for name, parameter in parameters.items()}
+        self.values = {
+            name: local_shard(parameter).detach().clone() for name, parameter in parameters.items()
+        }
         """This rank's shards."""
         self._total_weight = 1.0
 
@@ -26,7 +28,7 @@ class MovingAverage:
         """Early on it is the mean of all the weights so far, and not mostly the first ones."""
         self._total_weight = 1 + beta * self._total_weight
         for name, value in self.values.items():
-            value.lerp_(local(self._parameters[name]), 1 / self._total_weight)
+            value.lerp_(local_shard(self._parameters[name]), 1 / self._total_weight)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
@@ -45,13 +47,13 @@ class MovingAverage:
     def load_state(self, tensors: Mapping[str, Tensor]) -> None:
         self._total_weight = float(tensors[TOTAL_KEY])
         for name, value in self.values.items():
-            value.copy_(self._ranks.own_part(tensors[name]))
+            value.copy_(self._ranks.shard(tensors[name]))
 
     @torch.no_grad()
     def _swap(self) -> None:
         """By copying, since FSDP keeps its own reference to each parameter's memory."""
         for name, value in self.values.items():
-            live = local(self._parameters[name])
+            live = local_shard(self._parameters[name])
             previous = live.clone()
             live.copy_(value)
             value.copy_(previous)

@@ -45,11 +45,11 @@ class Muon(torch.optim.Optimizer):
 
     def _step_batch(self, shards: list[Tensor], shape: torch.Size, lr: float, weight_decay: float) -> None:
         rows, columns = shape[-2:]  # a mixture's experts are a batch of matrices already
-        directions = torch.stack([self._ranks.whole(self._nesterov(shard), shape[0]) for shard in shards])
+        directions = torch.stack([self._ranks.unshard(self._nesterov(shard), shape[0]) for shard in shards])
         updates = _orthogonalize(directions.view(-1, rows, columns)).reshape(directions.shape)
         for shard, update in zip(shards, updates, strict=True):
             shard.mul_(1 - lr * weight_decay)
-            shard.sub_(self._ranks.own_part(update), alpha=lr * max(1, rows / columns) ** 0.5)
+            shard.sub_(self._ranks.shard(update), alpha=lr * max(1, rows / columns) ** 0.5)
 
     def _nesterov(self, shard: Tensor) -> Tensor:
         """Update the momentum, and return the direction that looks one step ahead."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from freewheel.config.sections.workers import TrainerSettings
 from freewheel.model.policy import Policy
-from freewheel.model.ranks import local
+from freewheel.model.ranks import local_shard
 from freewheel.trainer.muon import Muon
 
 
@@ -49,7 +49,7 @@ class Optimizer:
     def step(self, lr_scale: float) -> float:
         """Clip, update and clear the gradients. Returns their norm; if that isn't finite, nothing moves."""
         for shard, parameter in self._parameters.items():
-            shard.grad = None if parameter.grad is None else local(parameter.grad)
+            shard.grad = None if parameter.grad is None else local_shard(parameter.grad)
         norm = self._global_norm([shard.grad for shard in self._shards if shard.grad is not None])
         if math.isfinite(norm):
             if norm > self.settings.max_grad_norm:
@@ -84,13 +84,13 @@ class Optimizer:
         states: list[dict[int, dict[str, Tensor]]] = [defaultdict(dict) for _ in self._optimizers]
         for key, value in tensors.items():
             number, index, name = key.split(".")
-            states[int(number)][int(index)][name] = self._ranks.own_part(value).clone()
+            states[int(number)][int(index)][name] = self._ranks.shard(value).clone()
         for optimizer, state in zip(self._optimizers, states, strict=True):
             optimizer.state.clear()  # first, so that a device never holds both
             optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(state)})
 
     def _register(self, parameter: Tensor) -> Tensor:
-        shard = local(parameter)
+        shard = local_shard(parameter)
         self._parameters[shard] = parameter
         return shard
 

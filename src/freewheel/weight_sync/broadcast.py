@@ -17,8 +17,8 @@ from torch import Tensor
 
 from freewheel.config.sections.workers import EngineSettings
 from freewheel.model.policy import Policy
-from freewheel.model.ranks import PATIENCE, local, open_store
-from freewheel.model.stored import pieces_of
+from freewheel.model.ranks import COLLECTIVE_TIMEOUT, local_shard, open_store
+from freewheel.model.stored import stored_tensors
 from freewheel.records import BroadcastInit
 from freewheel.weight_sync.process_groups import Group, NcclGroup, TorchGroup
 
@@ -100,7 +100,7 @@ class Sender:
     def _describe(self, name: str) -> list[tuple[str, tuple[int, ...]]]:
         shape = tuple(self._policy.trainable[name].shape)
         if self._settings.is_server:
-            return [(piece.name, piece.shape) for piece in pieces_of(self._policy.model, name, shape)]
+            return [(part.name, part.shape) for part in stored_tensors(self._policy.model, name, shape)]
         return [(name, shape)]
 
     @torch.no_grad()
@@ -112,8 +112,8 @@ class Sender:
             # Each rank puts in its own rows, so the sum is the whole, and needs no further memory.
             bucket.zero_()
             for view, parameter in zip(views, parameters, strict=True):
-                policy.ranks.own_part(view).copy_(local(parameter))
-            policy.ranks.add_up(bucket)
+                policy.ranks.shard(view).copy_(local_shard(parameter))
+            policy.ranks.all_reduce(bucket)
             yield bucket
         if not self._settings.is_server:
             yield torch.tensor([revision], device=policy.device)
@@ -125,7 +125,9 @@ class Receiver:
     def __init__(self, policy: Policy, broadcast_init: BroadcastInit) -> None:
         self._buckets = [[policy.trainable[name] for name, _ in each] for each in broadcast_init.buckets]
         self._dtype, self._device = getattr(torch, broadcast_init.dtype), policy.device
-        self._group = TorchGroup(broadcast_init, open_store(broadcast_init.address, hosts=False), 1, PATIENCE)
+        self._group = TorchGroup(
+            broadcast_init, open_store(broadcast_init.address, hosts=False), 1, COLLECTIVE_TIMEOUT
+        )
 
     @torch.no_grad()
     def receive(self) -> int:

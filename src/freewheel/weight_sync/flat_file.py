@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from freewheel.model.policy import Policy
-from freewheel.model.ranks import local
 
 _ALIGNMENT = 64
 
@@ -23,7 +22,7 @@ class FlatFiles:
         *views, stamp = self._map(path)
         for view, part in zip(views, map(local, self._parameters), strict=True):
             # Cast first: on a GPU that halves what crosses the bus.
-            self._ranks.own_part(view).copy_(part.to(self._dtype) if part.is_cuda else part)
+            self._ranks.shard(view).copy_(part.to(self._dtype) if part.is_cuda else part)
         stamp.view(torch.int64).fill_(revision)
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ from freewheel.config.sections.workers import USABLE_SHARE
 from freewheel.engines.embedded.kv_cache import bytes_per_token
 from freewheel.errors import InputError
 from freewheel.model.policy import Policy
-from freewheel.model.ranks import local
+from freewheel.model.ranks import local_shard
 
 
 def inference_memory_share(
@@ -50,7 +50,7 @@ class InferenceCopy:
     def fill(self) -> None:
         """All ranks do this together."""
         for parameter, source in self._pairs:
-            parameter.data = self._ranks.whole(local(source).to(parameter.dtype), len(source))
+            parameter.data = self._ranks.unshard(local_shard(source).to(parameter.dtype), len(source))
 
     def empty(self) -> None:
         for parameter, _ in self._pairs:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from freewheel.model.ranks import PATIENCE
+from freewheel.model.ranks import COLLECTIVE_TIMEOUT
 from freewheel.records import BroadcastInit
 
 POLL_SECONDS = 0.0005
@@ -35,7 +35,7 @@ class TorchGroup:
         if self._on_gpu:
             # At a time-out or a lost peer torch would end the whole process. The sender aborts instead.
             os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-            self._group = dist.ProcessGroupNCCL(store, rank, broadcast_init.size, PATIENCE)
+            self._group = dist.ProcessGroupNCCL(store, rank, broadcast_init.size, COLLECTIVE_TIMEOUT)
         else:
             self._group = dist.ProcessGroupGloo(store, rank, broadcast_init.size, timeout)
 

@@ -51,7 +51,7 @@ class Colocation:
             workers = await self._colocated.start(version)
             self._engines = [WorkerEngine(worker) for worker in workers]
             for engine in self._engines:
-                self._router.borrow(engine)
+                self._router.add_colocated(engine)
         return self._engines
 
     async def stop_generating(self) -> None:

@@ -36,13 +36,13 @@ class EngineSupervisor:
         """Waits for its engine to die. It ends only by raising."""
         await self._restarts.supervise(self.worker.name, lambda: self.worker.raise_on_death(), self._restart)
 
-    async def synced(self) -> WorkerEngine:
+    async def wait_until_synced(self) -> WorkerEngine:
         """Its engine, once that is up and has the current weights."""
         while self._engine.is_lost:
             self._replaced.clear()
             await self._replaced.wait()
         engine = self._engine
-        await self._router.synced(engine)
+        await self._router.wait_until_synced(engine)
         return engine
 
     async def _restart(self) -> None:

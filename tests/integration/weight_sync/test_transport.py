@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from freewheel.config.sections.workers import EngineSettings
 from freewheel.model.policy import Policy
-from freewheel.model.stored import pieces_of
+from freewheel.model.stored import stored_tensors
 from freewheel.records import Snapshot
 from freewheel.runtime.worker import WorkerDied
 from freewheel.weight_sync.broadcast import Sender
@@ -75,9 +75,9 @@ def test_every_bucket_lies_in_one_buffer_of_the_set_size(model):
 def test_servers_are_sent_the_very_tensors_of_the_models_file(tmp_path, kind, settings):
     policy = Policy(save_model(tmp_path, kind, **settings), CPU, torch.float32)
     sent = {
-        piece.name: parameter.flatten()[piece.start : piece.end].view(piece.shape)
+        part.name: parameter.flatten()[part.start : part.end].view(part.shape)
         for name, parameter in policy.trainable.items()
-        for piece in pieces_of(policy.model, name, parameter.shape)
+        for part in stored_tensors(policy.model, name, parameter.shape)
     }
     stored = load_file(tmp_path / "model.safetensors")
     assert sent.keys() == stored.keys() and all(torch.equal(sent[name], stored[name]) for name in stored)

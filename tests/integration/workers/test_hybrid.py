@@ -71,7 +71,7 @@ def test_lending_loses_and_repeats_no_token(seed, dedicated):
 
     async def take_turns(router):
         while True:
-            router.borrow(lent)
+            router.add_colocated(lent)
             await asyncio.sleep(chance.uniform(0, 8))
             router.remove(lent)
             lent.epoch += 1
