@@ -241,7 +241,9 @@ class RunAttempt:
             return (await self._colocation.start_generating(self._run_store.steps.done))[-1]
 
         posts = zip(self._engines, placement.engines, strict=True)
-        await run_concurrently(*(check(post.worker.name, place, post.synced) for post, place in posts))
+        await run_concurrently(
+            *(check(post.worker.name, place, post.wait_until_synced) for post, place in posts)
+        )
         if not self._engines or placement.colocated_servers or (recipe.lends and len(placement.trainers) > 1):
             await check("lent engine", (placement.colocated_servers or placement.trainers)[-1], lent)
             await self._colocation.stop_generating()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from freewheel.model.policy import Policy
+from freewheel.model.ranks import local_shard
 
 _ALIGNMENT = 64
 
@@ -20,7 +21,7 @@ class FlatFiles:
     def write(self, path: str, revision: int) -> None:
         """Each rank writes its own rows, so nothing is gathered."""
         *views, stamp = self._map(path)
-        for view, part in zip(views, map(local, self._parameters), strict=True):
+        for view, part in zip(views, map(local_shard, self._parameters), strict=True):
             # Cast first: on a GPU that halves what crosses the bus.
             self._ranks.shard(view).copy_(part.to(self._dtype) if part.is_cuda else part)
         stamp.view(torch.int64).fill_(revision)

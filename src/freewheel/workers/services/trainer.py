@@ -93,7 +93,7 @@ class TrainerService(GenerationService, TrainerApi):
     @activity("training")
     async def step(self, record: StepRecord, traces: Sequence[Sequence[Trace]] | None) -> StepResult:
         started = self._clock()
-        result = self._trainer.step(record, self._policy.ranks.broadcast(traces) or [])
+        result = self._trainer.step(record, self._policy.ranks.broadcast(traces or []))
         self._training_seconds += self._clock() - started
         self._trained_tokens += result.packed_tokens / self._policy.ranks.count
         return result
