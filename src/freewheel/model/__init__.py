@@ -1,1 +1,6 @@
-"""Loading a policy, and running it on packed tokens. `folder` and `tiny_tokenizer` need no torch."""
+"""Loads a transformers model as a policy, and runs it on packed tokens that share prefixes.
+
+Start at `policy.py`; `sharded.py` is the same over several ranks. `attention/` and `recurrent/` replace the
+parts of a layer that read earlier tokens, and `verification.py` checks on loading that this changes nothing.
+The controller uses `folder.py`, `hub.py` and `tiny_tokenizer.py`, so those import no torch.
+"""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from freewheel.config.sections.model import LoraSettings
 from freewheel.errors import InputError, suggest
@@ -16,18 +17,21 @@ from freewheel.model.folder import ADAPTER_WEIGHTS
 
 
 class Adapters:
+    """Holds peft's wrapper of the model, so that nothing else has to import the optional package."""
+
     def __init__(self, model: Any, settings: LoraSettings) -> None:
         self._peft = import_extra("peft", "lora", "[lora]")
         head = model.get_output_embeddings()
         layers = {
             name.rpartition(".")[2]
             for name, module in model.named_modules()
-            if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D") and module is not head
+            if isinstance(module, nn.Linear | Conv1D) and module is not head
         }
-        for target in set(settings.targets) - layers:
-            raise InputError(
-                f"lora.targets: the model has no linear layer '{target}'. {suggest(target, layers)}"
-            )
+        for target in settings.targets:
+            if target not in layers:
+                raise InputError(
+                    f"lora.targets: the model has no linear layer '{target}'. {suggest(target, layers)}"
+                )
         config = self._peft.LoraConfig(
             r=settings.rank,
             lora_alpha=settings.alpha,
@@ -64,13 +68,13 @@ def initial_value(name: str, shape: torch.Size) -> Tensor:
     """peft's distribution, seeded by name: every trainer of a run must begin alike, however it is sharded."""
     if ".lora_B." in name:
         return torch.zeros(shape)
-    generator, bound = torch.Generator().manual_seed(zlib.crc32(name.encode())), shape[1] ** -0.5
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    bound = shape[1] ** -0.5
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
-def merged(model: Any, folder: Path) -> Any:
+def merge_adapters(model: Any, folder: Path) -> Any:
     """`model` with the adapters that are saved in `folder` added into its weights."""
-    wrapped = import_extra("peft", "lora", f"The adapters in {folder}").PeftModel.from_pretrained(
-        model, str(folder)
-    )
+    peft = import_extra("peft", "lora", f"The adapters in {folder}")
+    wrapped = peft.PeftModel.from_pretrained(model, str(folder))
     return wrapped.merge_and_unload().requires_grad_(True)

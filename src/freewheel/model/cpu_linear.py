@@ -1,7 +1,7 @@
 """Faster linear layers for generation on an x86 CPU, where a decoding step's cost is reading the weights.
 
 MKL, torch's default, copies the weights on every product and runs so thin a one on a single thread.
-oneDNN, given the weights as its large operand, streams them as they lie and uses every thread.
+oneDNN, given the weights as its large operand, streams them in place and uses every thread.
 FBGEMM computes in fp32 from a copy in 16 bits, so it reads half as much. Making that copy takes seconds,
 so it is used only for frozen weights.
 """
@@ -27,6 +27,8 @@ def speed_up_decoding(model: nn.Module) -> None:
 
 
 class _FastLinear:
+    """Replaces a layer's `forward` and not the layer, so that its parameters keep their names."""
+
     def __init__(self, layer: nn.Linear) -> None:
         self._layer = layer
 

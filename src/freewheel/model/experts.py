@@ -21,9 +21,8 @@ def _forward(
 ) -> Any:
     weights = dict(experts.named_parameters(recurse=False))
     dtype = torch.get_autocast_dtype(hidden.device.type)
-    if not torch.is_autocast_enabled(hidden.device.type) or all(
-        each.dtype == dtype for each in weights.values()
-    ):
+    is_cast = all(weight.dtype == dtype for weight in weights.values())
+    if is_cast or not torch.is_autocast_enabled(hidden.device.type):
         return forward(hidden, *arguments, **keywords)
-    cast_weights = {name: each.to(dtype) for name, each in weights.items()}
+    cast_weights = {name: weight.to(dtype) for name, weight in weights.items()}
     return functional_call(experts, cast_weights, (hidden, *arguments), keywords)

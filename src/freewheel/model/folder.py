@@ -9,7 +9,7 @@ from typing import Any
 
 from freewheel.config.stored import starting_folder
 from freewheel.errors import InputError
-from freewheel.model.hub import HubModel
+from freewheel.model.hub import MODEL_KEY, HubModel
 
 CHAT_FILES = (
     "tokenizer*",
@@ -22,38 +22,39 @@ CHAT_FILES = (
     "generation_config.json",
 )
 POLICY_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json", *CHAT_FILES)
-WEIGHTS_FILE, VALUE_HEAD_FILE = "model.safetensors", "value_head.safetensors"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+WEIGHTS_FILE = "model.safetensors"
+VALUE_HEAD_FILE = "value_head.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 BLOCK_BYTES = 2**16
 HASHED_BLOCKS = 1024
 BASE_FOLDER = "base"
 """In a run folder: its starting model, if the run needs that for good and only the cache had it."""
 
 
-def find_model(name: str, revision: str = "") -> Path:
-    """The local folder of a model, which is downloaded if `name` is a hub name."""
+def find_model(name: str, revision: str = "", key: str = MODEL_KEY) -> Path:
+    """The local folder of a model, downloaded if `name` is a hub name. Errors name the recipe's `key`."""
     if Path(name).is_absolute():
         folder = Path(name)
-        if base := base_of(folder):
+        base = base_of(folder, key)
+        if base:
             if not (folder / ADAPTER_WEIGHTS).is_file():
-                raise InputError(
-                    f"model.name: {name} has no {ADAPTER_WEIGHTS}. Save it with save_pretrained()."
-                )
-            find_model(str(base))
+                raise InputError(f"{key}: {name} has no {ADAPTER_WEIGHTS}. Save it with save_pretrained().")
+            find_model(str(base), key=key)
             return folder
         if not (folder / "config.json").is_file():
             problem = "has no config.json" if folder.is_dir() else "does not exist"
-            raise InputError(f"model.name: {name} {problem}. Name a Hugging Face model folder.")
+            raise InputError(f"{key}: {name} {problem}. Name a Hugging Face model folder.")
         _check_weights(read_config(folder), name)
     else:
-        folder = _download_config(name, revision)
-        HubModel(name, revision).fetch(folder, POLICY_FILES)
+        folder = _download_config(name, revision, key)
+        HubModel(name, revision).fetch(folder, POLICY_FILES, key)
     if not any(folder.glob("model*.safetensors")):
-        raise InputError(f"model.name: {name} has no model.safetensors. Save it with save_pretrained().")
+        raise InputError(f"{key}: {name} has no model.safetensors. Save it with save_pretrained().")
     return folder
 
 
-def base_of(folder: Path) -> Path | None:
+def base_of(folder: Path, key: str = MODEL_KEY) -> Path | None:
     """For a folder of LoRA adapters, the model that they adapt."""
     if not (folder / ADAPTER_CONFIG).is_file():
         return None
@@ -61,15 +62,16 @@ def base_of(folder: Path) -> Path | None:
         run = folder.parent.parent
         if (run / BASE_FOLDER).is_dir():
             return run / BASE_FOLDER
-        if start := starting_folder(run):  # the checkpoint only knows where that was
+        start = starting_folder(run)  # the checkpoint only knows where that was
+        if start:
             return start
     name = str(read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path"))
-    is_here = Path(name).is_absolute() and Path(name).is_dir()
-    if not is_here and (published := adapted_model(folder)):
-        return find_model(published.name, published.revision)
-    if not is_here:
+    if Path(name).is_absolute() and Path(name).is_dir():
+        return find_model(name, key=key)
+    published = adapted_model(folder)
+    if not published:
         raise InputError(f"{folder} holds adapters for {name}, which is gone. Correct its {ADAPTER_CONFIG}.")
-    return find_model(name)
+    return find_model(published.name, published.revision, key)
 
 
 def adapted_model(folder: Path) -> HubModel | None:
@@ -92,7 +94,8 @@ def refuse_adapters(folder: Path, user: str) -> None:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    return read_config(base) if (base := base_of(folder)) else read_json(folder / "config.json")
+    base = base_of(folder)
+    return read_config(base) if base else read_json(folder / "config.json")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -104,17 +107,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def fingerprint(folder: Path) -> str:
     """It changes with any of a model's files."""
-    files = [file for pattern in (*POLICY_FILES, ADAPTER_WEIGHTS) for file in folder.glob(pattern)]
-    facts = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:24]
+    stats = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in _model_files(folder))
+    return hashlib.sha256(json.dumps(stats).encode()).hexdigest()[:24]
 
 
 def content_hash(folder: Path) -> str:
     """The same for a copy of a model. Of a large file it reads evenly spread blocks, 64 MB in all."""
     digest = hashlib.sha256()
-    for file in sorted(
-        {file for pattern in (*POLICY_FILES, ADAPTER_WEIGHTS) for file in folder.glob(pattern)}
-    ):
+    for file in sorted(set(_model_files(folder))):
         if file.is_file():
             size = file.stat().st_size
             digest.update(f"{file.name} {size}".encode())
@@ -122,6 +122,10 @@ def content_hash(folder: Path) -> str:
                 for offset in range(0, size, max(BLOCK_BYTES, size // HASHED_BLOCKS)):
                     digest.update(os.pread(stream.fileno(), BLOCK_BYTES, offset))
     return digest.hexdigest()[:24]
+
+
+def _model_files(folder: Path) -> list[Path]:
+    return [file for pattern in (*POLICY_FILES, ADAPTER_WEIGHTS) for file in folder.glob(pattern)]
 
 
 def context_length(config: dict[str, Any]) -> int:
@@ -142,7 +146,7 @@ def copy_files(patterns: tuple[str, ...], origin: Path, destination: Path) -> No
                 shutil.copyfile(file, copy)
 
 
-def refusal(name: str, architecture: str, reason: str) -> InputError:
+def unsupported_model(name: str, architecture: str, reason: str) -> InputError:
     return InputError(
         f"{name} ({architecture}) is not supported: {reason}. "
         "Use one of the architectures that docs/recipes.md lists, such as Llama or Qwen3."
@@ -151,12 +155,13 @@ def refusal(name: str, architecture: str, reason: str) -> InputError:
 
 def find_config(name: str, revision: str = "") -> dict[str, Any]:
     """With no download of weights."""
-    return read_config(find_model(name) if Path(name).is_absolute() else _download_config(name, revision))
+    folder = find_model(name) if Path(name).is_absolute() else _download_config(name, revision, MODEL_KEY)
+    return read_config(folder)
 
 
-def _download_config(name: str, revision: str) -> Path:
-    """It comes first, so that a refusal costs no download of weights."""
-    folder = HubModel(name, revision).fetch_config()
+def _download_config(name: str, revision: str, key: str) -> Path:
+    """It comes first, so that no weights are downloaded for a model that is refused."""
+    folder = HubModel(name, revision).fetch_config(key)
     _check_weights(read_config(folder), name)
     return folder
 
@@ -165,6 +170,6 @@ def _check_weights(config: dict[str, Any], name: str) -> None:
     """What kind of weights the files hold. The layers are judged once transformers has built them."""
     architecture = (config.get("architectures") or [config.get("model_type", "unknown")])[0]
     if config.get("architectures") and not architecture.endswith(("ForCausalLM", "LMHeadModel")):
-        raise refusal(name, architecture, "it is not a text-only causal language model")
+        raise unsupported_model(name, architecture, "it is not a text-only causal language model")
     if config.get("quantization_config"):
-        raise refusal(name, architecture, "it has quantised weights")
+        raise unsupported_model(name, architecture, "it has quantised weights")

@@ -1,4 +1,7 @@
-"""Log-probabilities of chosen tokens, without ever holding the logits of a whole batch."""
+"""Log-probabilities of chosen tokens, without ever holding the logits of a whole batch.
+
+Tensor names end in their shape: R rows of hidden states, A actions, V the vocabulary, W the model's width.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,12 +22,12 @@ class Supports:
     """The tokens that top-p or top-k let the sampler choose from: S of them, each with its action's index."""
 
     tokens_S: Tensor
-    owners_S: Tensor
+    actions_S: Tensor
 
 
 def log_distribution(policy: Policy, hidden_RW: Tensor, temperature: float | Tensor) -> Tensor:
     """The one definition of the policy's distribution, for the engine and the trainer alike."""
-    return _normalise(policy, policy.head(hidden_RW), temperature)
+    return _log_softmax(policy, policy.head(hidden_RW), temperature)
 
 
 def token_logprobs(
@@ -39,15 +42,19 @@ def token_logprobs(
 ) -> tuple[Tensor, Tensor]:
     """For each action, its log-probability under row `rows_A`, and the entropy of that whole row."""
     if supports is None:
-        logprobs_A, entropy_R = _pick(policy, hidden_RW, rows_A, tokens_A, temperature, entropy_grad)
+        logprobs_A, entropy_R = _chunked_logprobs(
+            policy, hidden_RW, rows_A, tokens_A, temperature, entropy_grad
+        )
         return logprobs_A, entropy_R[rows_A]
-    rows, tokens = torch.cat([rows_A, rows_A[supports.owners_S]]), torch.cat([tokens_A, supports.tokens_S])
-    picked, entropy_R = _pick(policy, hidden_RW, rows, tokens, temperature, entropy_grad)
-    logprobs_A, logprobs_S = picked[: len(rows_A)], picked[len(rows_A) :]
-    return logprobs_A - _log_mass(logprobs_S, supports.owners_S, len(rows_A)), entropy_R[rows_A]
+    rows = torch.cat([rows_A, rows_A[supports.actions_S]])
+    tokens = torch.cat([tokens_A, supports.tokens_S])
+    selected, entropy_R = _chunked_logprobs(policy, hidden_RW, rows, tokens, temperature, entropy_grad)
+    logprobs_A = selected[: len(rows_A)]
+    logprobs_S = selected[len(rows_A) :]
+    return logprobs_A - _support_logsumexp(logprobs_S, supports.actions_S, len(rows_A)), entropy_R[rows_A]
 
 
-def _pick(
+def _chunked_logprobs(
     policy: Policy,
     hidden_RW: Tensor,
     rows_N: Tensor,
@@ -55,50 +62,55 @@ def _pick(
     temperature: float,
     entropy_grad: bool,
 ) -> tuple[Tensor, Tensor]:
-    read = _compiled_read() if policy.is_compiled else _read
+    """The log-probability of each of N tokens under its row, and each row's entropy, C rows at a time."""
+    select = _compiled_select() if policy.is_compiled else _select
 
-    def chunk(hidden_CW: Tensor, picks: Tensor) -> tuple[Tensor, Tensor]:
-        return read(policy.head(hidden_CW), policy, picks, temperature, entropy_grad)
+    def chunk(hidden_CW: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+        return select(policy.head(hidden_CW), policy, indices, temperature, entropy_grad)
 
     size = max(1, CHUNK_LOGITS[hidden_RW.device.type] // policy.vocabulary_size)
-    flat_N = rows_N % size * policy.vocabulary_size + tokens_N
-    pieces = hidden_RW.split(size)
-    logprobs, entropies, order = [], [], []
-    for index, hidden_CW in enumerate(pieces):
-        order.append((rows_N // size == index).nonzero()[:, 0])
+    indices_N = rows_N % size * policy.vocabulary_size + tokens_N
+    chunks = hidden_RW.split(size)
+    logprobs = []
+    entropies = []
+    order = []
+    for index, hidden_CW in enumerate(chunks):
+        members = (rows_N // size == index).nonzero()[:, 0]
+        order.append(members)
         # The last chunk's logits are the first that the backward pass needs, so they are kept.
-        if index == len(pieces) - 1:
-            picked, entropy_C = chunk(hidden_CW, flat_N[order[-1]])
+        if index == len(chunks) - 1:
+            selected, entropy_C = chunk(hidden_CW, indices_N[members])
         else:
-            picked, entropy_C = checkpoint(chunk, hidden_CW, flat_N[order[-1]], use_reentrant=False)
-        logprobs.append(picked)
+            selected, entropy_C = checkpoint(chunk, hidden_CW, indices_N[members], use_reentrant=False)
+        logprobs.append(selected)
         entropies.append(entropy_C)
-    return torch.cat(logprobs).index_select(0, torch.cat(order).argsort()), torch.cat(entropies)
+    logprobs_N = torch.cat(logprobs).index_select(0, torch.cat(order).argsort())
+    return logprobs_N, torch.cat(entropies)
 
 
-def _read(
-    raw_CV: Tensor, policy: Policy, picks: Tensor, temperature: float, entropy_grad: bool
+def _select(
+    raw_CV: Tensor, policy: Policy, indices: Tensor, temperature: float, entropy_grad: bool
 ) -> tuple[Tensor, Tensor]:
-    logprobs_CV = _normalise(policy, raw_CV, temperature)
+    logprobs_CV = _log_softmax(policy, raw_CV, temperature)
     if entropy_grad:
         entropy_C = -(logprobs_CV.exp() * logprobs_CV).sum(-1)
     else:
         entropy_C = -logprobs_CV.detach().exp().mul_(logprobs_CV.detach()).sum(-1)
-    return logprobs_CV.flatten().index_select(0, picks), entropy_C
+    return logprobs_CV.flatten().index_select(0, indices), entropy_C
 
 
 @cache
-def _compiled_read() -> Callable[..., tuple[Tensor, Tensor]]:
-    return compile_function(_read)
+def _compiled_select() -> Callable[..., tuple[Tensor, Tensor]]:
+    return compile_function(_select)
 
 
-def _normalise(policy: Policy, raw_RV: Tensor, temperature: float | Tensor) -> Tensor:
+def _log_softmax(policy: Policy, raw_RV: Tensor, temperature: float | Tensor) -> Tensor:
     return (policy.finish_logits(raw_RV) / temperature).log_softmax(-1)
 
 
-def _log_mass(logprobs_S: Tensor, owners_S: Tensor, count: int) -> Tensor:
+def _support_logsumexp(logprobs_S: Tensor, actions_S: Tensor, count: int) -> Tensor:
     """A logsumexp for each action. It is 0 for one that has no support, and so was drawn from all tokens."""
     zeros_A = logprobs_S.new_zeros(count)
-    peak_A = zeros_A.scatter_reduce(0, owners_S, logprobs_S.detach(), "amax", include_self=False)
-    mass_A = zeros_A.index_add(0, owners_S, (logprobs_S - peak_A[owners_S]).exp())
-    return peak_A + mass_A.masked_fill(mass_A == 0, 1.0).log()
+    max_A = zeros_A.scatter_reduce(0, actions_S, logprobs_S.detach(), "amax", include_self=False)
+    sum_A = zeros_A.index_add(0, actions_S, (logprobs_S - max_A[actions_S]).exp())
+    return max_A + sum_A.masked_fill(sum_A == 0, 1.0).log()

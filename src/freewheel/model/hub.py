@@ -19,11 +19,14 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from freewheel.errors import InputError
 from freewheel.terminal import printable
 
+MODEL_KEY = "model.name"
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 
 
 @dataclass(frozen=True)
 class HubModel:
+    """A model on the hub, at a revision. The `key` of its methods is the recipe's, for errors to name."""
+
     name: str
     revision: str = ""
     """A branch, tag or commit. By default the main branch."""
@@ -34,18 +37,19 @@ class HubModel:
         found = _SNAPSHOT.search(str(folder))
         return cls(found[1].replace("--", "/"), found[2]) if found else None
 
-    def fetch_config(self) -> Path:
+    def fetch_config(self, key: str = MODEL_KEY) -> Path:
         """The commit's folder, which may hold nothing else yet."""
-        with self._asking_the_hub():
+        with self._reporting_errors(key):
             return Path(hf_hub_download(self.name, "config.json", revision=self.revision or None)).parent
 
-    def fetch(self, folder: Path, patterns: Sequence[str]) -> None:
+    def fetch(self, folder: Path, patterns: Sequence[str], key: str = MODEL_KEY) -> None:
         """Fill the folder that `fetch_config` gave, from the same commit, wherever its branch is by now."""
         has_weights = any(folder.glob("*.safetensors"))
-        with self._asking_the_hub(), disable_progress_bars() if has_weights else nullcontext():
+        progress_bars = disable_progress_bars() if has_weights else nullcontext()
+        with self._reporting_errors(key), progress_bars:
             snapshot_download(self.name, revision=folder.name, allow_patterns=list(patterns))
             if not any(folder.glob("*.safetensors")):
-                # When the listing fails, the client hands back what it has and keeps the error to itself.
+                # When the listing fails, the client returns what is cached and hides the error.
                 list_repo_files(self.name, revision=folder.name)
 
     def last_fetched_commit(self) -> str | None:
@@ -53,7 +57,7 @@ class HubModel:
         return Path(config).parent.name if isinstance(config, str) else None
 
     @contextmanager
-    def _asking_the_hub(self) -> Iterator[None]:
+    def _reporting_errors(self, key: str) -> Iterator[None]:
         constants.HF_HUB_DISABLE_TELEMETRY = True
         try:
             yield
@@ -63,6 +67,6 @@ class HubModel:
             answer = printable(" ".join(str(cause or error).split()))
             revision = f" at revision '{self.revision}'" if self.revision else ""
             raise InputError(
-                f"model.name: '{self.name}' is not a folder, and can't be fetched from the Hugging Face "
+                f"{key}: '{self.name}' is not a folder, and can't be fetched from the Hugging Face "
                 f"hub{revision}. {type(cause or error).__name__}: {answer}"
             ) from None

@@ -7,58 +7,61 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, GenerationConfig, GradientCheckpointingLayer, PreTrainedModel
+from transformers import GenerationConfig, GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils import logging
 
 from freewheel.config.sections.model import LoraSettings
 from freewheel.errors import InputError
-from freewheel.model.adapters import Adapters, merged, stored_name
+from freewheel.model.adapters import Adapters, stored_name
 from freewheel.model.attention.interface import Attend
 from freewheel.model.attention.tree import Window
 from freewheel.model.compiling import compile_layers
 from freewheel.model.cpu_linear import speed_up_decoding
 from freewheel.model.experts import autocast_experts
-from freewheel.model.folder import CHAT_FILES, base_of, copy_files, read_config, refusal
+from freewheel.model.folder import CHAT_FILES, copy_files, unsupported_model
+from freewheel.model.loading import load_model
 from freewheel.model.ranks import SINGLE_RANK, local_shard
 from freewheel.model.recurrent.interface import Recurrence
 from freewheel.model.recurrent.layout import StateName
 from freewheel.model.routing import find_routing
-from freewheel.model.verification import Unsupported, adopt_packing
+from freewheel.model.verification import Unsupported, enable_packing
 
 logging.disable_progress_bar()
 Outputs = TypeVar("Outputs")
 
 
 class Policy:
+    """The one model class of trainers and embedded engines, so that both compute the same probabilities.
+
+    It hands attention and recurrent states to its caller, who knows which tokens come before each token.
+    """
+
     ranks = SINGLE_RANK
 
     def __init__(
         self, folder: Path, device: torch.device, dtype: torch.dtype, lora: LoraSettings | None = None
     ) -> None:
-        self.folder, self.device = folder, device
+        self.folder = folder
+        self.device = device
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        self.model: Any = self._open(dtype)
+        self.model: Any = self._create_model(dtype)
         self.adapters = Adapters(self.model, lora) if lora else None
-        self._settle()
+        self._move_to_device()
         self.trainable: dict[str, Tensor] = {
-            name: each for name, each in self.model.named_parameters() if each.requires_grad
+            name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad
         }
         autocast_experts(self.model)
         self.routing = find_routing(self.model)
-        # Not `base_model`, which for Llama 4 is the whole model.
-        self._body = next(
-            (each for each in self.model.children() if isinstance(each, PreTrainedModel)), self.model
-        )
+        self._body = _find_body(self.model)
         self.head: nn.Linear = self.model.get_output_embeddings()
-        config = self.model.config
-        self._logit_scale = (getattr(config, "logit_scale", 0) or 1) / (
-            getattr(config, "logits_scaling", 0) or 1
-        )
-        self._logit_cap = getattr(config, "final_logit_softcapping", None)
+        # Each of these keys exists only in some architectures.
+        logit_factor = getattr(self.model.config, "logit_scale", None) or 1
+        logit_divisor = getattr(self.model.config, "logits_scaling", None) or 1
+        self._logit_scale = logit_factor / logit_divisor
+        self._logit_cap = getattr(self.model.config, "final_logit_softcapping", None)
         self.vocabulary_size, self.width = self.head.weight.shape
         self.is_compiled = False
         self.windows: dict[int, Window | None] = {}
@@ -68,24 +71,24 @@ class Policy:
         """Likewise for the states of recurrent layers."""
         try:
             with torch.no_grad():
-                adopt_packing(self)
+                enable_packing(self)
         except (Unsupported, NotImplementedError, TypeError, ValueError, AttributeError) as error:
-            raise refusal(str(self.folder), type(self.model).__name__, str(error)) from None
+            raise unsupported_model(str(self.folder), type(self.model).__name__, str(error)) from None
 
     @property
     def shards(self) -> dict[str, Tensor]:
-        """This rank's rows of each trainable parameter."""
-        return {name: local_shard(each) for name, each in self.trainable.items()}
+        """This rank's shard of each trainable parameter."""
+        return {name: local_shard(parameter) for name, parameter in self.trainable.items()}
 
     def run(self, work: Callable[[], Outputs]) -> Outputs:
         """One pass. A sharded model has its weights only inside `work`, which returns all that needs them."""
         return work()
 
     def shard_module(self, module: nn.Module) -> None:
-        """Share a further module out among the ranks."""
+        """Shard a further module as the policy is sharded, which with a single rank is not at all."""
 
     def load_reference(self, folder: Path, dtype: torch.dtype) -> "Policy":
-        """Another model, held in the same way."""
+        """Another model, placed in the same way."""
         return Policy(folder, self.device, dtype)
 
     def hidden(
@@ -152,14 +155,15 @@ class Policy:
         """On the host. Tied weights stay tied. Under LoRA, only the adapters."""
         if self.adapters:
             return {
-                stored_name(name): each.detach().to("cpu", copy=True) for name, each in self.trainable.items()
+                stored_name(name): parameter.detach().to("cpu", copy=True)
+                for name, parameter in self.trainable.items()
             }
         copies: dict[int, Tensor] = {}
         weights = self.model.state_dict(keep_vars=True)
         for weight in weights.values():
             if id(weight) not in copies:
-                kind = dtype if isinstance(weight, nn.Parameter) else None
-                copies[id(weight)] = weight.detach().to("cpu", kind, copy=True)
+                copy_dtype = dtype if isinstance(weight, nn.Parameter) else None
+                copies[id(weight)] = weight.detach().to("cpu", copy_dtype, copy=True)
         return {name: copies[id(weight)] for name, weight in weights.items()}
 
     def save(self, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
@@ -177,42 +181,30 @@ class Policy:
         if self.adapters:
             self.adapters.load(folder)
         else:
-            self.model.load_state_dict(_load(folder, self.model.dtype).state_dict())
+            saved_model = load_model(folder, self.model.dtype)
+            self.model.load_state_dict(saved_model.state_dict())
 
-    def _open(self, dtype: torch.dtype) -> Any:
-        return _load(self.folder, dtype)
+    def _create_model(self, dtype: torch.dtype) -> Any:
+        return load_model(self.folder, dtype)
 
-    def _settle(self) -> None:
+    def _move_to_device(self) -> None:
         self.model.to(self.device)
         if self.device.type == "cpu" and self.model.dtype == torch.float32:
             speed_up_decoding(self.model)
 
     def _layers(self, key: str) -> list[nn.Module]:
+        """`key` is the setting that needs them."""
         layers: list[nn.Module] = [
-            each for each in self.model.modules() if isinstance(each, GradientCheckpointingLayer)
+            module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)
         ]
         if not layers:
             raise InputError(f"{key}: {type(self.model).__name__} doesn't support it.")
         return layers
 
 
-def _load(folder: Path, dtype: torch.dtype) -> Any:
-    if base := base_of(folder):
-        whole = merged(_load(base, dtype), folder)
-        whole.name_or_path = str(folder)  # so that further adapters name this one as their base
-        return whole
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True
-        )
-    except ValueError as error:
-        kind = read_config(folder).get("model_type", "unknown")
-        raise refusal(str(folder), kind, str(error).splitlines()[0].split(". ")[0]) from None
-    except (OSError, SafetensorError, RuntimeError) as error:
-        raise InputError(f"The weights in {folder} can't be loaded: {error}") from None
-    model, report = loaded
-    if report["missing_keys"]:
-        raise InputError(
-            f"The weights in {folder} lack {sorted(report['missing_keys'])[0]}. Fetch them again."
-        )
+def _find_body(model: Any) -> Any:
+    """Not `base_model`, which for Llama 4 is the whole model."""
+    for child in model.children():
+        if isinstance(child, PreTrainedModel):
+            return child
     return model

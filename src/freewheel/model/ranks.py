@@ -1,7 +1,4 @@
-"""The processes that share one model, each holding some rows of every tensor. A lone trainer is one rank.
-
-All ranks must make the same calls in the same order.
-"""
+"""The processes that share one model, each holding a shard (some rows) of every tensor."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,8 +18,11 @@ COLLECTIVE_TIMEOUT = timedelta(days=1)
 
 def local_shard(tensor: Tensor) -> Tensor:
     """This rank's rows, in the same memory."""
+    if not hasattr(tensor, "to_local"):  # DTensor's module is too slow to import for an isinstance
+        return tensor
     with torch.no_grad():
-        return tensor.to_local().detach() if hasattr(tensor, "to_local") else tensor
+        shard: Tensor = tensor.to_local().detach()
+    return shard
 
 
 def open_store(address: Address, *, hosts: bool, timeout: timedelta = COLLECTIVE_TIMEOUT) -> Any:
@@ -38,57 +38,70 @@ def open_store(address: Address, *, hosts: bool, timeout: timedelta = COLLECTIVE
 
 @dataclass(frozen=True)
 class Ranks:
+    """One process's place among the ranks, with collectives that do nothing when it is the only one.
+
+    So the trainer has one code path for both cases. All ranks must make the same calls in the same order.
+    """
+
     rank: int = 0
     count: int = 1
 
     def connect(self, address: Address, device: torch.device) -> None:
-        if device.type == "cuda":
+        is_gpu = device.type == "cuda"
+        if is_gpu:
             torch.cuda.set_device(device)
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            "cpu:gloo,cuda:nccl" if is_gpu else "gloo",
             store=open_store(address, hosts=self.rank == 0),
             rank=self.rank,
             world_size=self.count,
             timeout=COLLECTIVE_TIMEOUT,
             # Left to itself, torch binds the group to the GPU that has the rank's number.
-            device_id=device if device.type == "cuda" else None,
+            device_id=device if is_gpu else None,
         )
 
-    def rows(self, length: int) -> slice:
-        """Of a tensor of so many, cut as FSDP cuts it. The last ranks may get none."""
-        height = -(-length // self.count)
-        return slice(min(length, self.rank * height), min(length, (self.rank + 1) * height))
+    def shard_rows(self, length: int) -> slice:
+        """This rank's rows of a tensor of that length, cut as FSDP cuts it. The last ranks may get none."""
+        rows_per_rank = self._rows_per_rank(length)
+        start = min(length, self.rank * rows_per_rank)
+        return slice(start, min(length, start + rows_per_rank))
 
-    def shard(self, whole: Tensor) -> Tensor:
-        return whole[self.rows(len(whole))] if whole.ndim else whole
+    def shard(self, tensor: Tensor) -> Tensor:
+        return tensor[self.shard_rows(len(tensor))] if tensor.ndim else tensor
 
-    def unshard(self, part: Tensor, length: int) -> Tensor:
-        if self.count == 1 or not part.ndim:
-            return part
-        height = -(-length // self.count)
-        whole = part.new_empty(self.count, height, *part.shape[1:])
-        own = whole[self.rank]
-        own[: len(part)] = part
-        dist.all_gather(list(whole), own.clone())
-        return whole.flatten(0, 1)[:length]
+    def unshard(self, shard: Tensor, length: int) -> Tensor:
+        """The full tensor of that length, from every rank's shard."""
+        if self.count == 1 or not shard.ndim:
+            return shard
+        padded = shard.new_empty(self.count, self._rows_per_rank(length), *shard.shape[1:])
+        own = padded[self.rank]
+        own[: len(shard)] = shard
+        dist.all_gather(list(padded), own.clone())
+        return padded.flatten(0, 1)[:length]
 
-    def owners(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """Deals tensors out so that every rank gets about as many numbers."""
-        loads, owners = [0] * self.count, {}
+    def assign_writers(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """For each tensor, the rank that saves it. Every rank gets about as many numbers."""
+        loads = [0] * self.count
+        writers = {}
         for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
-            owners[name] = loads.index(min(loads))
-            loads[owners[name]] += sizes[name]
-        return owners
+            rank = loads.index(min(loads))
+            writers[name] = rank
+            loads[rank] += sizes[name]
+        return writers
 
-    def gather_for_saving(self, parts: Mapping[str, tuple[Tensor, int]]) -> dict[str, Tensor]:
-        """From each tensor's rows and full length, host copies of the tensors that fall to this rank."""
-        owners = self.owners(
-            {name: length * part.shape[1:].numel() for name, (part, length) in parts.items()}
-        )
-        wholes = ((name, self.unshard(*parts[name])) for name in sorted(parts))
-        return {name: whole.to("cpu", copy=True) for name, whole in wholes if owners[name] == self.rank}
+    def gather_for_saving(self, shards: Mapping[str, tuple[Tensor, int]]) -> dict[str, Tensor]:
+        """From each tensor's shard and full length, host copies of the full tensors that this rank saves."""
+        sizes = {name: length * shard.shape[1:].numel() for name, (shard, length) in shards.items()}
+        writers = self.assign_writers(sizes)
+        copies = {}
+        for name in sorted(shards):
+            tensor = self.unshard(*shards[name])
+            if writers[name] == self.rank:
+                copies[name] = tensor.to("cpu", copy=True)
+        return copies
 
     def all_reduce(self, tensor: Tensor) -> None:
+        """Sum it over the ranks, in place."""
         if self.count > 1:
             dist.all_reduce(tensor)
 
@@ -100,20 +113,30 @@ class Ranks:
         return items
 
     def broadcast(self, item: Item) -> Item:
-        box = [item]
+        """That of rank 0."""
+        items = [item]
         if self.count > 1:
-            dist.broadcast_object_list(box, 0)
-        return box[0]
+            dist.broadcast_object_list(items, 0)
+        return items[0]
 
-    def own_share(self, work: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
-        """This rank's share of work that is dealt round. It is empty where only the others have any."""
-        rounds = (work[first : first + self.count] for first in range(0, len(work), self.count))
-        return [each[self.rank] if self.rank < len(each) else [] for each in rounds if any(each)]
+    def own_share(self, micro_batches: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
+        """This rank's micro-batches, round robin. One is empty in a round where only the others have work."""
+        share = []
+        for start in range(0, len(micro_batches), self.count):
+            this_round = micro_batches[start : start + self.count]
+            if any(this_round):
+                share.append(this_round[self.rank] if self.rank < len(this_round) else [])
+        return share
 
     def file_name(self, name: str, rank: int | None = None) -> str:
         """That of a rank's part of a safetensors file, as transformers numbers them."""
-        stem, number = name.removesuffix(".safetensors"), (self.rank if rank is None else rank) + 1
-        return name if self.count == 1 else f"{stem}-{number:05}-of-{self.count:05}.safetensors"
+        if self.count == 1:
+            return name
+        number = (self.rank if rank is None else rank) + 1
+        return f"{name.removesuffix('.safetensors')}-{number:05}-of-{self.count:05}.safetensors"
+
+    def _rows_per_rank(self, length: int) -> int:
+        return (length + self.count - 1) // self.count
 
 
 SINGLE_RANK = Ranks()

@@ -1,4 +1,4 @@
-"""For a mixture of experts: records which experts each token goes to, and can impose a recorded choice.
+"""For a mixture of experts: records which experts each token goes to, and can replay a recorded choice.
 
 Tensor names end in their shape: T tokens, L routed layers, K experts for a token, E experts, B bytes.
 """
@@ -17,6 +17,8 @@ from freewheel.errors import InputError
 
 @dataclass(frozen=True)
 class RoutingStats:
+    """One pass's counts, which the trainer adds up into its metrics of expert load and replay."""
+
     load_LE: Tensor
     """How many tokens each expert got."""
     replayed: int
@@ -44,7 +46,8 @@ class Routing:
         self._choosing_calls: dict[int, int] = {}
         """For each layer, how many other top-k calls come first, such as those that choose groups."""
         self._own: dict[int, Tensor] = {}
-        self._imposed_TLK: Tensor | None = None
+        """For each layer, the experts that its router chose in the last pass, whatever was replayed."""
+        self._replayed_TLK: Tensor | None = None
         self._experts = 0
         for layer, router in enumerate(routers):
             if router is not None:
@@ -67,9 +70,9 @@ class Routing:
 
     def replay(self, routes_TB: Tensor | None) -> None:
         """It holds until the next call, since activation checkpointing runs each layer a second time."""
-        self._imposed_TLK = None
+        self._replayed_TLK = None
         if routes_TB is not None:
-            self._imposed_TLK = routes_TB.view(self._dtype).long().unflatten(1, (self._layers, -1))
+            self._replayed_TLK = routes_TB.view(self._dtype).long().unflatten(1, (self._layers, -1))
 
     def last_routes(self) -> Tensor:
         """The routes of the last pass, as bytes for each token."""
@@ -79,14 +82,15 @@ class Routing:
         """Of the last pass."""
         if not self.is_readable:
             return None
-        own_TLK, imposed_TLK = self._own_TLK(), self._imposed_TLK
-        used_LN = (own_TLK if imposed_TLK is None else imposed_TLK).transpose(0, 1).flatten(1)
-        load_LE = used_LN.new_zeros(self._layers, self._experts).scatter_add_(
-            1, used_LN, torch.ones_like(used_LN)
-        )
-        if imposed_TLK is None:
+        own_TLK = self._own_TLK()
+        replayed_TLK = self._replayed_TLK
+        used_TLK = own_TLK if replayed_TLK is None else replayed_TLK
+        used_LN = used_TLK.transpose(0, 1).flatten(1)
+        load_LE = used_LN.new_zeros(self._layers, self._experts)
+        load_LE.scatter_add_(1, used_LN, torch.ones_like(used_LN))
+        if replayed_TLK is None:
             return RoutingStats(load_LE.cpu(), 0, 0)
-        differs_TL = (own_TLK != imposed_TLK).any(-1)
+        differs_TL = (own_TLK != replayed_TLK).any(-1)
         return RoutingStats(load_LE.cpu(), differs_TL.numel(), int(differs_TL.sum()))
 
     @property
@@ -98,13 +102,13 @@ class Routing:
         return torch.stack([self._own[layer] for layer in range(self._layers)], 1).sort(-1).values
 
     def _route(self, layer: int, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        imposed_TK = None if self._imposed_TLK is None else self._imposed_TLK[:, layer].contiguous()
-        with _TopKCalls(self._choosing_calls.get(layer), imposed_TK) as calls:
+        replayed_TK = None if self._replayed_TLK is None else self._replayed_TLK[:, layer].contiguous()
+        with _TopKCalls(self._choosing_calls.get(layer), replayed_TK) as calls:
             output = forward(*arguments, **keywords)
         if layer not in self._choosing_calls:
             returned = output if isinstance(output, tuple) else ()
             for number, (experts, chosen) in enumerate(calls.results):
-                if chosen.ndim == 2 and any(each is chosen for each in returned):
+                if chosen.ndim == 2 and any(tensor is chosen for tensor in returned):
                     self._choosing_calls[layer] = number
                     self._experts = experts
         if layer in self._choosing_calls:
@@ -115,10 +119,10 @@ class Routing:
 class _TopKCalls(TorchFunctionMode):
     """Notes each top-k call's number of candidates and its indices, and can make one return other indices."""
 
-    def __init__(self, replaced_call: int | None, imposed_TK: Tensor | None) -> None:
+    def __init__(self, replaced_call: int | None, replayed_TK: Tensor | None) -> None:
         super().__init__()
         self._replaced_call = replaced_call
-        self._imposed_TK = imposed_TK
+        self._replayed_TK = replayed_TK
         self.results: list[tuple[int, Tensor]] = []
 
     def __torch_function__(
@@ -134,6 +138,6 @@ class _TopKCalls(TorchFunctionMode):
         scores_TE = arguments[0]
         is_replaced = len(self.results) == self._replaced_call
         self.results.append((scores_TE.shape[-1], result.indices))
-        if self._imposed_TK is None or not is_replaced:
+        if self._replayed_TK is None or not is_replaced:
             return result
-        return type(result)((scores_TE.gather(-1, self._imposed_TK), self._imposed_TK))
+        return type(result)((scores_TE.gather(-1, self._replayed_TK), self._replayed_TK))

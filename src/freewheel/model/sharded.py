@@ -1,7 +1,14 @@
-"""A policy that FSDP2 spreads over several ranks. None of them ever holds the whole model."""
+"""A policy that FSDP2 shards over several ranks. None of them ever holds the whole model.
+
+Its files are read and written here, and not by `torch.distributed.checkpoint`. That package's safetensors
+reader merges all of a folder's files by key, and a checkpoint's moving average has the same keys as its
+weights. Nor does it convert between the tensors that transformers fuses and those in the files (see
+`stored.py`), which is most of the code here.
+"""
 
 import json
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +23,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from freewheel.config.sections.model import LoraSettings
 from freewheel.errors import InputError
 from freewheel.model.adapters import initial_value, is_adapter, stored_name
-from freewheel.model.folder import (
-    ADAPTER_WEIGHTS,
-    CHAT_FILES,
-    WEIGHTS_FILE,
-    copy_files,
-    read_config,
-    refusal,
-    refuse_adapters,
-)
+from freewheel.model.folder import ADAPTER_WEIGHTS, CHAT_FILES, WEIGHTS_FILE, copy_files, refuse_adapters
+from freewheel.model.loading import rejected_by_transformers
 from freewheel.model.policy import Outputs, Policy
 from freewheel.model.ranks import Ranks, local_shard
-from freewheel.model.stored import Piece, map_tensors, stored_tensors
+from freewheel.model.stored import StoredTensor, map_tensors, stored_tensors
 
 
 class _Root(nn.Module):
@@ -42,7 +42,7 @@ class _Root(nn.Module):
 
 
 class ShardedPolicy(Policy):
-    """Weights are kept in `dtype`, and gathered in `computes_in`."""
+    """For models too large for one device. Weights are kept in `dtype`, and gathered in `compute_dtype`."""
 
     def __init__(
         self,
@@ -51,10 +51,11 @@ class ShardedPolicy(Policy):
         dtype: torch.dtype,
         lora: LoraSettings | None,
         ranks: Ranks,
-        computes_in: torch.dtype,
+        compute_dtype: torch.dtype,
     ) -> None:
         refuse_adapters(folder, "A sharded trainer")
-        self.ranks, self._computes_in = ranks, computes_in
+        self.ranks = ranks
+        self._compute_dtype = compute_dtype
         self._mesh = init_device_mesh(device.type, (ranks.count,))
         super().__init__(folder, device, dtype, lora)
 
@@ -74,97 +75,111 @@ class ShardedPolicy(Policy):
 
     def copy_weights(self, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
         """Only those that this rank is to write."""
-        if self.adapters:
-            wholes = {
-                name: self.ranks.unshard(local_shard(each), len(each))
-                for name, each in self.trainable.items()
-            }
-            return {stored_name(name): whole.to("cpu", copy=True) for name, whole in wholes.items()}
         copies = {}
-        for name, tensor in self._tensors.items():
-            part = local_shard(tensor).to(dtype if isinstance(tensor, nn.Parameter) else None)
-            whole = self.ranks.unshard(part, len(tensor)) if isinstance(tensor, nn.Parameter) else part
+        if self.adapters:
+            for name, parameter in self.trainable.items():
+                full = self.ranks.unshard(local_shard(parameter), len(parameter))
+                copies[stored_name(name)] = full.to("cpu", copy=True)
+            return copies
+        for name, tensor in self._saved_tensors.items():
+            if isinstance(tensor, nn.Parameter):
+                full = self.ranks.unshard(local_shard(tensor).to(dtype), len(tensor))
+            else:
+                full = tensor  # a buffer, which every rank has whole
             if self._writers[name] == self.ranks.rank:
-                for piece in self._pieces[name]:
-                    run = whole.flatten()[piece.start : piece.end]
-                    copies[piece.name] = run.view(piece.shape).to("cpu", copy=True)
+                for part in self._parts[name]:
+                    values = full.flatten()[part.start : part.end]
+                    copies[part.name] = values.view(part.shape).to("cpu", copy=True)
         return copies
 
     def save(self, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
         """Between them the ranks write an ordinary Hugging Face folder, which any number of them can read."""
-        weights = self.copy_weights() if weights is None else weights
+        if weights is None:
+            weights = self.copy_weights()
         if self.adapters:
             if self.ranks.rank == 0:
                 super().save(folder, weights)
             return
         save_file(weights, folder / self.ranks.file_name(WEIGHTS_FILE), metadata={"format": "pt"})
         if self.ranks.rank == 0:
-            files = {
-                piece.name: self.ranks.file_name(WEIGHTS_FILE, self._writers[name])
-                for name, pieces in self._pieces.items()
-                for piece in pieces
-            }
-            (folder / f"{WEIGHTS_FILE}.index.json").write_text(
-                json.dumps({"metadata": {}, "weight_map": files})
-            )
+            self._write_index(folder)
             self.model.config.save_pretrained(folder)
             copy_files(CHAT_FILES, self.folder, folder)
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
         if not self.adapters:
-            self._read_rows(folder)
+            self._read_shards(folder)
             return
         stored = map_tensors(folder, ADAPTER_WEIGHTS)
         for name, parameter in self.trainable.items():
             local_shard(parameter).copy_(self.ranks.shard(stored[stored_name(name)]))
 
-    def _open(self, dtype: torch.dtype) -> Any:
+    def _create_model(self, dtype: torch.dtype) -> Any:
         """With no memory behind its parameters. Buffers are real, since many are never stored."""
 
-        def hollow(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
             return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
-        with register_module_parameter_registration_hook(hollow):
+        with register_module_parameter_registration_hook(to_meta):
             try:
                 config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
                 return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
             except ValueError as error:
-                kind = read_config(self.folder).get("model_type", "unknown")
-                raise refusal(str(self.folder), kind, str(error).splitlines()[0].split(". ")[0]) from None
+                raise rejected_by_transformers(self.folder, error) from None
 
     @torch.no_grad()
-    def _settle(self) -> None:
+    def _move_to_device(self) -> None:
+        """Shard the empty model, give the shards memory, and fill them from the files."""
         self._root = _Root(self.model)
         for unit in (*self._layers("trainer.workers"), self._root):
-            self.shard_module(unit, self._computes_in)
-        buffers = {name: each.clone() for name, each in self.model.named_buffers()}
+            self.shard_module(unit, self._compute_dtype)
+        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         self._root.to_empty(device=self.device)
         for name, buffer in self.model.named_buffers():
             buffer.copy_(buffers[name])
-        stored = self.model.state_dict().keys()
-        named = (*self.model.named_parameters(), *self.model.named_buffers())
-        self._tensors = {name: each for name, each in named if name in stored and not is_adapter(name)}
-        self._pieces = {
-            name: stored_tensors(self.model, name, each.shape) for name, each in self._tensors.items()
-        }
-        self._writers = self.ranks.owners({name: each.numel() for name, each in self._tensors.items()})
-        self._read_rows(self.folder)
+        self._plan_files()
+        self._read_shards(self.folder)
         for name, parameter in self.model.named_parameters():
             if is_adapter(name):
                 local_shard(parameter).copy_(self.ranks.shard(initial_value(name, parameter.shape)))
 
-    def _read_rows(self, folder: Path) -> None:
-        stored, prefix = map_tensors(folder, WEIGHTS_FILE), f"{self.model.base_model_prefix}."
-        for name, tensor in self._tensors.items():
-            target, is_cut = local_shard(tensor).view(-1), isinstance(tensor, nn.Parameter)
-            first = self.ranks.rows(len(tensor)).start * tensor.shape[1:].numel() if is_cut else 0
-            for piece in [Piece(name, tuple(tensor.shape))] if name in stored else self._pieces[name]:
-                source = stored.get(piece.name, stored.get(piece.name.removeprefix(prefix)))
-                if source is None or source.shape != piece.shape:
-                    raise InputError(f"The weights in {folder} lack {piece.name}. Fetch them again.")
-                start, end = max(first, piece.start), min(first + len(target), piece.end)
+    def _plan_files(self) -> None:
+        """Which tensors are saved, in which parts, and by which rank."""
+        saved_names = self.model.state_dict().keys()
+        self._saved_tensors: dict[str, Tensor] = {}
+        self._parts: dict[str, list[StoredTensor]] = {}
+        for name, tensor in chain(self.model.named_parameters(), self.model.named_buffers()):
+            if name in saved_names and not is_adapter(name):
+                self._saved_tensors[name] = tensor
+                self._parts[name] = stored_tensors(self.model, name, tensor.shape)
+        sizes = {name: tensor.numel() for name, tensor in self._saved_tensors.items()}
+        self._writers = self.ranks.assign_writers(sizes)
+
+    def _write_index(self, folder: Path) -> None:
+        weight_map = {}
+        for name, parts in self._parts.items():
+            for part in parts:
+                weight_map[part.name] = self.ranks.file_name(WEIGHTS_FILE, self._writers[name])
+        index = {"metadata": {}, "weight_map": weight_map}
+        (folder / f"{WEIGHTS_FILE}.index.json").write_text(json.dumps(index))
+
+    def _read_shards(self, folder: Path) -> None:
+        stored = map_tensors(folder, WEIGHTS_FILE)
+        prefix = f"{self.model.base_model_prefix}."
+        for name, tensor in self._saved_tensors.items():
+            # Positions count the elements of the full tensor.
+            shard = local_shard(tensor).view(-1)
+            shard_start = 0
+            if isinstance(tensor, nn.Parameter):
+                shard_start = self.ranks.shard_rows(len(tensor)).start * tensor.shape[1:].numel()
+            parts = [StoredTensor(name, tuple(tensor.shape))] if name in stored else self._parts[name]
+            for part in parts:
+                source = stored.get(part.name, stored.get(part.name.removeprefix(prefix)))
+                if source is None or source.shape != part.shape:
+                    raise InputError(f"The weights in {folder} lack {part.name}. Fetch them again.")
+                start = max(shard_start, part.start)
+                end = min(shard_start + len(shard), part.end)
                 if start < end:
-                    target[start - first : end - first] = source.view(-1)[
-                        start - piece.start : end - piece.start
-                    ]
+                    overlap = source.view(-1)[start - part.start : end - part.start]
+                    shard[start - shard_start : end - shard_start] = overlap

@@ -19,8 +19,8 @@ from freewheel.errors import InputError
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A stored tensor: the run of a model's tensor that begins at its element `start`."""
+class StoredTensor:
+    """A tensor in a file. It is all or a part of one of the model's, from that one's element `start` on."""
 
     name: str
     shape: tuple[int, ...]
@@ -31,8 +31,8 @@ class Piece:
         return self.start + math.prod(self.shape)
 
 
-def stored_tensors(model: Any, name: str, shape: Sequence[int]) -> list[Piece]:
-    """In order, and with no gap."""
+def stored_tensors(model: Any, name: str, shape: Sequence[int]) -> list[StoredTensor]:
+    """The parts in which a model's tensor is stored, in order and with no gap."""
     name = name.replace(".base_layer.", ".")  # peft wraps the layers that it adapts
     # Numbering two columns of each row is enough to see where the rows go, and costs no memory.
     narrow = (*shape[:-1], min(2, shape[-1])) if len(shape) > 1 else tuple(shape)
@@ -42,20 +42,24 @@ def stored_tensors(model: Any, name: str, shape: Sequence[int]) -> list[Piece]:
     except (RuntimeError, ValueError, KeyError):
         parts = {}
     ordered = sorted(parts.items(), key=lambda item: int(item[1].flatten()[0]))
-    if not ordered or not torch.equal(torch.cat([part.flatten() for _, part in ordered]), numbered.flatten()):
+    numbers = [part.flatten() for _, part in ordered]
+    if not numbers or not torch.equal(torch.cat(numbers), numbered.flatten()):
         raise InputError(
             f"{type(model).__name__} stores {name} in another order than it computes with, so it can't be "
             'sharded or broadcast to a server. Set trainer.workers = 1 and engine.weights = "disk".'
         )
-    pieces: list[Piece] = []
+    result = []
+    start = 0
     for key, part in ordered:
-        full = (*part.shape[:-1], shape[-1]) if len(shape) > 1 else tuple(part.shape)
-        pieces.append(Piece(key, full, pieces[-1].end if pieces else 0))
-    return pieces
+        full_shape = (*part.shape[:-1], shape[-1]) if len(shape) > 1 else tuple(part.shape)
+        stored = StoredTensor(key, full_shape, start)
+        result.append(stored)
+        start = stored.end
+    return result
 
 
 def map_tensors(folder: Path, file: str) -> dict[str, Tensor]:
-    """Those of a file, or of all its parts. Only the pages that are then used get read."""
+    """Memory-map those of a file, or of all its numbered parts. Only what is then used gets read."""
     parts = sorted(folder.glob(file.replace(".safetensors", "*.safetensors")))
     try:
         return {name: tensor for part in parts for name, tensor in load_file(part).items()}

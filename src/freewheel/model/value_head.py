@@ -15,6 +15,8 @@ KEY = "value_head.weight"
 
 
 class ValueHead(nn.Module):
+    """A module apart from the policy, so that the policy's files stay those of an ordinary model."""
+
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(1, policy.width, device=policy.device))

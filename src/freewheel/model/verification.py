@@ -18,7 +18,7 @@ from freewheel.model.attention.interface import IMPLEMENTATION, Attend
 from freewheel.model.attention.layout import Layout
 from freewheel.model.attention.options import AttentionOptions
 from freewheel.model.attention.tree import Segment, Window
-from freewheel.model.recurrent.interface import Recurrence, adopt_mixers
+from freewheel.model.recurrent.interface import Recurrence, patch_mixers
 from freewheel.model.recurrent.layout import StateName, TreeRecurrence
 from freewheel.model.recurrent.runs import Runs
 
@@ -26,12 +26,15 @@ Outputs = TypeVar("Outputs")
 MASK_READER = "freewheel_mask_reader"
 SHORT_WINDOW = 5
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
-TRUNK, SIBLING, BRANCH = 6, 3, 5
-"""The tokens that two sequences share, and those that the first and the second add."""
+# The check packs two sequences. These count the tokens that they share, and those that each adds.
+PREFIX = 6
+FIRST_SUFFIX = 3
+SECOND_SUFFIX = 5
+FIRST_LENGTH = PREFIX + FIRST_SUFFIX
 
 
-class Candidate(Protocol):
-    """A policy that is being loaded."""
+class LoadingPolicy(Protocol):
+    """A policy that is being loaded. `Policy` itself imports this module, so it can't be named here."""
 
     model: Any
     device: torch.device
@@ -53,12 +56,17 @@ class Unsupported(Exception):
     """Says what the model has, as the end of a sentence."""
 
 
-def adopt_packing(policy: Candidate) -> None:
-    """Fills in the policy's `windows`, `kv_shapes` and `state_shapes`."""
-    mixers = adopt_mixers(policy.model)
+def enable_packing(policy: LoadingPolicy) -> None:
+    """Switch the model to our attention and recurrence, and compare its logits with those it gave before.
+
+    It fills in the policy's `windows`, `kv_shapes` and `state_shapes`.
+    """
+    mixers = patch_mixers(policy.model)
     _refuse_known_layers(policy.model)
-    tokens_T = torch.arange(3, 3 + TRUNK + SIBLING + BRANCH, device=policy.device) % policy.vocabulary_size
-    path = np.r_[:TRUNK, TRUNK + SIBLING : len(tokens_T)]
+    tokens_T = (
+        torch.arange(3, 3 + FIRST_LENGTH + SECOND_SUFFIX, device=policy.device) % policy.vocabulary_size
+    )
+    path = np.r_[:PREFIX, FIRST_LENGTH : len(tokens_T)]  # the second sequence's rows
     with _short_windows(policy.model.config), _without_warnings():
         policy.model.set_attn_implementation("eager")
         expected = policy.run(lambda: policy.model(input_ids=tokens_T[path][None], use_cache=False).logits[0])
@@ -70,8 +78,8 @@ def adopt_packing(policy: Candidate) -> None:
         if needed not in policy.state_shapes:
             raise Unsupported("it has a state-space or linear-attention layer of an unknown kind")
     # The model's own logits may come from fused kernels, which round as TF32 does.
-    fine = 1e-2 if mixers and policy.device.type == "cuda" else 1e-3
-    tolerance = fine if policy.run(lambda: policy.model.dtype) == torch.float32 else 0.2
+    fp32_tolerance = 1e-2 if mixers and policy.device.type == "cuda" else 1e-3
+    tolerance = fp32_tolerance if policy.run(lambda: policy.model.dtype) == torch.float32 else 0.2
     if not (found - expected).norm() <= tolerance * expected.float().norm():
         raise Unsupported("its logits change when sequences are packed")
     for layer, window in policy.windows.items():
@@ -108,7 +116,7 @@ def _without_warnings() -> Iterator[None]:
         logging.set_verbosity(level)
 
 
-def _read_windows(policy: Candidate, tokens_T: Tensor) -> dict[int, Window | None]:
+def _read_windows(policy: LoadingPolicy, tokens_T: Tensor) -> dict[int, Window | None]:
     """From the mask that the model gives each layer. A key in its configuration may be one that none uses."""
     masks: dict[int, Tensor] = {}
     policy.model.set_attn_implementation(MASK_READER)
@@ -128,10 +136,10 @@ def _window_of(is_visible_TT: Any) -> Window | None:
     raise Unsupported("its attention mask is neither causal, a sliding window nor chunks")
 
 
-def _packed_logits(policy: Candidate, tokens_T: Tensor, path: Any) -> Tensor:
-    segments = [Segment(TRUNK + SIBLING, np.arange(TRUNK + SIBLING)), Segment(BRANCH, path)]
+def _packed_logits(policy: LoadingPolicy, tokens_T: Tensor, path: Any) -> Tensor:
+    segments = [Segment(FIRST_LENGTH, np.arange(FIRST_LENGTH)), Segment(SECOND_SUFFIX, path)]
     layout = Layout(segments)
-    positions_T = torch.from_numpy(np.r_[: TRUNK + SIBLING, TRUNK : TRUNK + BRANCH]).to(policy.device)
+    positions_T = torch.from_numpy(np.r_[:FIRST_LENGTH, PREFIX : PREFIX + SECOND_SUFFIX]).to(policy.device)
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         if layer in policy.kv_shapes:

@@ -39,10 +39,9 @@ class AlgorithmInputs:
             if is_plugin(part):
                 file, _, _ = part.rpartition(":")
                 plugins[part] = _read(key, Path(file))
-        try:
-            reference = find_model(settings.reference, revision) if settings.reference else None
-        except InputError as error:
-            raise InputError(str(error).replace("model.name", "algorithm.reference")) from None
+        reference = None
+        if settings.reference:
+            reference = find_model(settings.reference, revision, "algorithm.reference")
         if settings.value_head is None or is_resumed:
             return cls(plugins, reference)
         path = Path(settings.value_head)

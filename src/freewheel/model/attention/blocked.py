@@ -26,11 +26,13 @@ class Launch:
     own: int
     other: int
     warps: int
-    task_sources: int
+    stages: int
 
 
 @dataclass(frozen=True)
 class Launches:
+    """The three kernels hold different tensors in shared memory, so each is tuned apart."""
+
     forward: Launch
     query_gradient: Launch
     key_gradient: Launch
@@ -50,7 +52,7 @@ def choose_launches(head_size: int, device: torch.device) -> Launches:
 
 
 class BlockedAttention:
-    """For the layers that have one kind of window."""
+    """Holds a tree's block lists on the GPU, for all the layers that have one kind of window."""
 
     def __init__(self, tree: Tree, window: Window | None, device: torch.device) -> None:
         self._device = device
@@ -96,13 +98,11 @@ class BlockedAttention:
         first, end, key_positions = self._host_keys_3K.reshape(3, 1, -1, key_block)
         starts = np.arange(len(positions))[:, None] * query_block
         some = (first.min(-1) < starts + query_block) & (end.max(-1) > starts)
-        some &= (key_positions.min(-1) <= positions.max(-1)) & (
-            key_positions.max(-1) >= first_visible.min(-1)
-        )
+        some &= key_positions.min(-1) <= positions.max(-1)
+        some &= key_positions.max(-1) >= first_visible.min(-1)
         every = (first.max(-1) <= starts) & (end.min(-1) >= starts + query_block)
-        every &= (key_positions.max(-1) <= positions.min(-1)) & (
-            key_positions.min(-1) >= first_visible.max(-1)
-        )
+        every &= key_positions.max(-1) <= positions.min(-1)
+        every &= key_positions.min(-1) >= first_visible.max(-1)
         kinds: NDArray[np.int8] = 2 - some.astype(np.int8) - every.astype(np.int8)
         return kinds
 
@@ -111,6 +111,8 @@ class BlockedAttention:
 
 
 class _Function(torch.autograd.Function):
+    """Joins the forward kernel and the two backward kernels for autograd."""
+
     @staticmethod
     def forward(
         context: Any,
@@ -123,8 +125,8 @@ class _Function(torch.autograd.Function):
     ) -> Tensor:
         count, heads, size = query_QHD.shape
         output_QHD = query_QHD.new_empty((count, heads, value_KHD.shape[2]))
-        log_mass_QH = query_QHD.new_empty((count, heads), dtype=torch.float32)
-        tensors = (query_QHD, key_KHD, value_KHD, sinks_H, output_QHD, log_mass_QH)
+        logsumexp_QH = query_QHD.new_empty((count, heads), dtype=torch.float32)
+        tensors = (query_QHD, key_KHD, value_KHD, sinks_H, output_QHD, logsumexp_QH)
         launch = choose_launches(size, query_QHD.device).forward
         _run(kernel.forward, launch, tensors, options, blocks, owns_keys=False)
         context.save_for_backward(*tensors)
@@ -134,13 +136,13 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, output_grad_QHD: Tensor) -> tuple[Tensor | None, ...]:
-        query_QHD, key_KHD, value_KHD, sinks_H, output_QHD, log_mass_QH = context.saved_tensors
+        query_QHD, key_KHD, value_KHD, sinks_H, output_QHD, logsumexp_QH = context.saved_tensors
         heads, size = query_QHD.shape[1:]
         launches = choose_launches(size, query_QHD.device)
         query_grad_QHD = torch.empty_like(query_QHD)
         # The first kernel leaves here each output's dot product with its gradient, which the second needs.
-        dots_QH = torch.empty_like(log_mass_QH)
-        common = (query_QHD, key_KHD, value_KHD, output_grad_QHD.contiguous(), log_mass_QH, dots_QH)
+        dots_QH = torch.empty_like(logsumexp_QH)
+        common = (query_QHD, key_KHD, value_KHD, output_grad_QHD.contiguous(), logsumexp_QH, dots_QH)
         tensors = (*common, output_QHD, query_grad_QHD)
         _run(kernel.query_gradient, launches.query_gradient, tensors, context.options, context.blocks, False)
         # Each query head writes its own rows, so there are no atomic sums and a replay gives the same bits.
@@ -150,7 +152,7 @@ class _Function(torch.autograd.Function):
         _run(kernel.key_gradient, launches.key_gradient, tensors, context.options, context.blocks, True)
         sinks_grad_H = None
         if sinks_H is not None:
-            sinks_grad_H = -((sinks_H.float() - log_mass_QH).exp() * dots_QH).sum(0).to(sinks_H.dtype)
+            sinks_grad_H = -((sinks_H.float() - logsumexp_QH).exp() * dots_QH).sum(0).to(sinks_H.dtype)
         key_heads = key_KHD.shape[1]
         key_grad_KHD = key_grad_KHD.unflatten(1, (key_heads, -1)).sum(2)
         value_grad_KHD = value_grad_KHD.unflatten(1, (key_heads, -1)).sum(2)
@@ -192,7 +194,7 @@ def _run(
         OWN=launch.own,
         OTHER=launch.other,
         num_warps=launch.warps,
-        num_stages=launch.task_sources,
+        num_stages=launch.stages,
     )
 
 

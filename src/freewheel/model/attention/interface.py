@@ -40,12 +40,16 @@ def _attention(
     dtype = value_1HTD.dtype
     if torch.is_autocast_enabled(value_1HTD.device.type):
         dtype = torch.get_autocast_dtype(value_1HTD.device.type)
-    # Unlike indexing, squeezing has a backward pass that copies nothing.
-    query, key, value = (
-        part.squeeze(0).transpose(0, 1).to(dtype) for part in (query_1HTD, key_1HTD, value_1HTD)
-    )
+    query = _tokens_first(query_1HTD).to(dtype)
+    key = _tokens_first(key_1HTD).to(dtype)
+    value = _tokens_first(value_1HTD).to(dtype)
     options = AttentionOptions(scaling or query.shape[2] ** -0.5, windows[module.layer_idx], softcap, s_aux)
     return attend(module.layer_idx, query, key, value, options)[None], None
+
+
+def _tokens_first(tensor_1HTD: Tensor) -> Tensor:
+    # Unlike indexing, squeezing has a backward pass that copies nothing.
+    return tensor_1HTD.squeeze(0).transpose(0, 1)
 
 
 # Compiled code stops here, so one compiled layer serves every layer index and every tree.

@@ -24,8 +24,8 @@ def load_rows(
 ) -> tl.tensor:
     """One head of some rows of a [rows, HEADS, SIZE] table, padded with zeros to WIDTH."""
     columns = tl.arange(0, WIDTH)[None, :]
-    places = (rows.to(tl.int64)[:, None] * HEADS + head) * SIZE + columns
-    return tl.load(table + places, mask=is_real[:, None] & (columns < SIZE), other=0.0)
+    offsets = (rows.to(tl.int64)[:, None] * HEADS + head) * SIZE + columns
+    return tl.load(table + offsets, mask=is_real[:, None] & (columns < SIZE), other=0.0)
 
 
 @triton.jit
@@ -39,8 +39,8 @@ def store_rows(
     SIZE: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, block.shape[1])[None, :]
-    places = (rows.to(tl.int64)[:, None] * HEADS + head) * SIZE + columns
-    tl.store(table + places, block.to(table.dtype.element_ty), mask=is_real[:, None] & (columns < SIZE))
+    offsets = (rows.to(tl.int64)[:, None] * HEADS + head) * SIZE + columns
+    tl.store(table + offsets, block.to(table.dtype.element_ty), mask=is_real[:, None] & (columns < SIZE))
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def forward(
     values: tl.tensor,
     sinks: tl.tensor,
     outputs: tl.tensor,
-    log_masses: tl.tensor,
+    logsumexps: tl.tensor,
     queries_2Q: tl.tensor,
     keys_3K: tl.tensor,
     lists: tl.tensor,
@@ -112,11 +112,11 @@ def forward(
     rows = block * OWN + tl.arange(0, OWN)
     is_real = rows < query_count
     query = load_rows(queries, rows, is_real, head, HEADS, KEY_SIZE, KEY_WIDTH)
-    peak = tl.full((OWN,), -1e30, tl.float32)
-    mass = tl.zeros((OWN,), tl.float32)
+    row_max = tl.full((OWN,), -1e30, tl.float32)
+    row_sum = tl.zeros((OWN,), tl.float32)
     if sinks is not None:
-        peak = mass + tl.load(sinks + head).to(tl.float32) * LOG2_E
-        mass = mass + 1
+        row_max = row_sum + tl.load(sinks + head).to(tl.float32) * LOG2_E
+        row_sum = row_sum + 1
     total = tl.zeros((OWN, VALUE_WIDTH), tl.float32)
     lists += block * list_width
     for MASKED in tl.static_range(2):
@@ -131,15 +131,15 @@ def forward(
                     rows[:, None], key_rows[None, :], queries_2Q, keys_3K, query_stride, key_stride
                 )
                 scores = tl.where(seen, scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights = tl.exp2(scores - new_peak[:, None])
-            shrink = tl.exp2(peak - new_peak)
-            mass = mass * shrink + tl.sum(weights, 1)
-            total = tl.dot(weights.to(value.dtype), value, total * shrink[:, None])
-            peak = new_peak
-    mass = tl.where(is_real, mass, 1.0)
-    store_rows(outputs, rows, is_real, head, total / mass[:, None], HEADS, VALUE_SIZE)
-    tl.store(log_masses + rows * HEADS + head, (peak + tl.log2(mass)) / LOG2_E, mask=is_real)
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_max[:, None])
+            rescale = tl.exp2(row_max - new_max)
+            row_sum = row_sum * rescale + tl.sum(weights, 1)
+            total = tl.dot(weights.to(value.dtype), value, total * rescale[:, None])
+            row_max = new_max
+    row_sum = tl.where(is_real, row_sum, 1.0)
+    store_rows(outputs, rows, is_real, head, total / row_sum[:, None], HEADS, VALUE_SIZE)
+    tl.store(logsumexps + rows * HEADS + head, (row_max + tl.log2(row_sum)) / LOG2_E, mask=is_real)
 
 
 @triton.jit(do_not_specialize=NEVER_SPECIALISED)
@@ -148,7 +148,7 @@ def query_gradient(
     keys: tl.tensor,
     values: tl.tensor,
     output_grads: tl.tensor,
-    log_masses: tl.tensor,
+    logsumexps: tl.tensor,
     dots: tl.tensor,
     outputs: tl.tensor,
     query_grads: tl.tensor,
@@ -181,7 +181,7 @@ def query_gradient(
     output_grad = load_rows(output_grads, rows, is_real, head, HEADS, VALUE_SIZE, VALUE_WIDTH)
     dot = tl.sum(output.to(tl.float32) * output_grad.to(tl.float32), 1)
     tl.store(dots + rows * HEADS + head, dot, mask=is_real)
-    log_mass = tl.load(log_masses + rows * HEADS + head, mask=is_real, other=0.0) * LOG2_E
+    logsumexp = tl.load(logsumexps + rows * HEADS + head, mask=is_real, other=0.0) * LOG2_E
     total = tl.zeros((OWN, KEY_WIDTH), tl.float32)
     lists += block * list_width
     for MASKED in tl.static_range(2):
@@ -191,7 +191,7 @@ def query_gradient(
             key = load_rows(keys, key_rows, is_key, key_head, KEY_HEADS, KEY_SIZE, KEY_WIDTH)
             value = load_rows(values, key_rows, is_key, key_head, KEY_HEADS, VALUE_SIZE, VALUE_WIDTH)
             scores = scores_of(tl.dot(query, tl.trans(key)), SCALE, SOFTCAP)
-            weights = tl.exp2(scores - log_mass[:, None])
+            weights = tl.exp2(scores - logsumexp[:, None])
             if MASKED:
                 seen = _is_visible(
                     rows[:, None], key_rows[None, :], queries_2Q, keys_3K, query_stride, key_stride
@@ -208,7 +208,7 @@ def key_gradient(
     keys: tl.tensor,
     values: tl.tensor,
     output_grads: tl.tensor,
-    log_masses: tl.tensor,
+    logsumexps: tl.tensor,
     dots: tl.tensor,
     key_grads: tl.tensor,
     value_grads: tl.tensor,
@@ -247,10 +247,10 @@ def key_gradient(
             is_real = rows < query_count
             query = load_rows(queries, rows, is_real, head, HEADS, KEY_SIZE, KEY_WIDTH)
             output_grad = load_rows(output_grads, rows, is_real, head, HEADS, VALUE_SIZE, VALUE_WIDTH)
-            log_mass = tl.load(log_masses + rows * HEADS + head, mask=is_real, other=0.0) * LOG2_E
+            logsumexp = tl.load(logsumexps + rows * HEADS + head, mask=is_real, other=0.0) * LOG2_E
             dot = tl.load(dots + rows * HEADS + head, mask=is_real, other=0.0)
             scores = scores_of(tl.dot(key, tl.trans(query)), SCALE, SOFTCAP)
-            weights = tl.exp2(scores - log_mass[None, :])
+            weights = tl.exp2(scores - logsumexp[None, :])
             if MASKED:
                 seen = _is_visible(
                     rows[None, :], key_rows[:, None], queries_2Q, keys_3K, query_stride, key_stride

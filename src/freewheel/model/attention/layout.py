@@ -13,6 +13,8 @@ from freewheel.model.compiling import can_use_triton
 
 
 class Layout:
+    """Chooses the implementation for the device and dtype, and keeps one for each kind of window."""
+
     def __init__(self, segments: Sequence[Segment]) -> None:
         self._tree = Tree(segments)
         self._by_window: dict[Window | None, Attention] = {}

@@ -10,6 +10,8 @@ from freewheel.model.attention.tree import Window
 
 @dataclass(frozen=True)
 class AttentionOptions:
+    """Passed with every call, so that one implementation of attention serves every architecture."""
+
     scale: float
     window: Window | None = None
     softcap: float | None = None

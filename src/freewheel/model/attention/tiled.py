@@ -24,10 +24,10 @@ KEPT_MASK_ENTRIES = 2**24
 
 
 class TiledAttention:
-    """For the layers that have one kind of window."""
+    """Holds a tree's tiles, for all the layers that have one kind of window."""
 
     def __init__(self, tree: Tree, window: Window | None, device: torch.device) -> None:
-        self._tiles = [_Tile(tree, window, start, end, device) for start, end in _cut(tree)]
+        self._tiles = [_Tile(tree, window, start, end, device) for start, end in _tile_bounds(tree)]
         self._query_counts = [tile.query_count for tile in self._tiles]
         self._key_counts = [len(tile.table_rows_K) for tile in self._tiles]
         self._gathered_rows: Tensor | None = None
@@ -52,17 +52,18 @@ class TiledAttention:
         for tile, query in zip(self._tiles, queries, strict=True):
             arguments = (query, key_KHD, value_KHD, options)
             if torch.is_grad_enabled():
-                outputs.append(
-                    checkpoint(
-                        tile.gather_and_attend, *arguments, use_reentrant=False, preserve_rng_state=False
-                    )
+                output = checkpoint(
+                    tile.gather_and_attend, *arguments, use_reentrant=False, preserve_rng_state=False
                 )
             else:
-                outputs.append(tile.gather_and_attend(*arguments))
+                output = tile.gather_and_attend(*arguments)
+            outputs.append(output)
         return torch.cat(outputs)
 
 
 class _Tile:
+    """Consecutive queries and the keys that any of them sees: one call of dense attention, with a mask."""
+
     def __init__(self, tree: Tree, window: Window | None, start: int, end: int, device: torch.device) -> None:
         positions_Q = tree.positions_Q[start:end]
         first_visible_Q = tree.first_visible_Q(window)[start:end]
@@ -122,14 +123,14 @@ def attend_explicitly(
     return output.view(count, heads, queries, -1)
 
 
-def _cut(tree: Tree) -> Iterator[tuple[int, int]]:
+def _tile_bounds(tree: Tree) -> Iterator[tuple[int, int]]:
     """Rows for each tile. Segments share one while the pairs that its mask hides cost less than a call."""
     start = end = keys = 0
     for segment, shared in zip(tree.segments, tree.shared, strict=True):
         length = len(segment.path)
-        hidden_pairs = (end - start) * (length - shared) + segment.queries * (keys - shared)
+        masked_pairs = (end - start) * (length - shared) + segment.queries * (keys - shared)
         fits = end - start + segment.queries <= TILE_QUERIES
-        if end > start and not (fits and hidden_pairs <= CALL_COST + GATHER_COST * shared):
+        if end > start and not (fits and masked_pairs <= CALL_COST + GATHER_COST * shared):
             yield start, end
             start = end
         keys = keys + length - shared if end > start else length

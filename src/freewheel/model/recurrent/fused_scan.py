@@ -13,6 +13,8 @@ from freewheel.model.recurrent.runs import Runs
 
 
 class FusedScan:
+    """Takes the place of `ChunkedScan` in bf16 on a GPU, where the extra `fla` is installed."""
+
     def __init__(self, runs: Runs, device: torch.device) -> None:
         self._levels: list[tuple[Tensor, Tensor, Tensor]] = []
         """For each depth: its runs' parents, and where the runs start, on the device and on the host."""
@@ -27,7 +29,7 @@ class FusedScan:
             first_of_previous = first
             first += len(level)
         self._rows_T = torch.from_numpy(np.concatenate([run.rows for run in runs.runs])).to(device)
-        self._places_T = self._rows_T.argsort()
+        self._inverse_rows_T = self._rows_T.argsort()
 
     def __call__(self, inputs: ScanInputs, initial_SHKV: Tensor) -> tuple[Tensor, Tensor]:
         """The output of each token, and the state after each run."""
@@ -42,12 +44,13 @@ class FusedScan:
         if inputs.beta_TH is not None:
             tensors.append(inputs.beta_TH)
             kernel = chunk_gated_delta_rule
-        by_level = (each.index_select(0, self._rows_T).split(self._token_counts) for each in tensors)
-        outputs, finals = [], []
+        by_level = (tensor.index_select(0, self._rows_T).split(self._token_counts) for tensor in tensors)
+        outputs = []
+        finals = []
         state = initial_SHKV
         for (parents, starts, host_starts), *level in zip(self._levels, *by_level, strict=True):
             output, state = kernel(
-                *(each[None] for each in level),
+                *(tensor[None] for tensor in level),
                 scale=1.0,
                 initial_state=state.index_select(0, parents),
                 output_final_state=True,
@@ -56,4 +59,4 @@ class FusedScan:
             )
             outputs.append(output.squeeze(0))
             finals.append(state)
-        return torch.cat(outputs).index_select(0, self._places_T), torch.cat(finals)
+        return torch.cat(outputs).index_select(0, self._inverse_rows_T), torch.cat(finals)

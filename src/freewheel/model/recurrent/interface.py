@@ -37,11 +37,9 @@ class Recurrence(Protocol):
     def scan(self, layer: int, inputs: ScanInputs) -> Tensor: ...
 
 
-def adopt_mixers(model: nn.Module) -> list[Any]:
-    """Returns the modules that have a convolution, which in transformers every layer with a state has."""
-    mixers = [
-        each for each in model.modules() if any(isinstance(child, nn.Conv1d) for child in each.children())
-    ]
+def patch_mixers(model: nn.Module) -> list[Any]:
+    """Make the modules that have a state (transformers calls them mixers) call us, and return them."""
+    mixers = [module for module in model.modules() if _is_mixer(module)]
     for mixer in mixers:
         _wrap_functions(type(mixer).__module__)
         # The layer's index would make torch.compile compile each layer apart.
@@ -49,21 +47,26 @@ def adopt_mixers(model: nn.Module) -> list[Any]:
     return mixers
 
 
+def _is_mixer(module: nn.Module) -> bool:
+    """In transformers, every layer with a state has a convolution."""
+    return any(isinstance(child, nn.Conv1d) for child in module.children())
+
+
 @cache
 def _wrap_functions(module_name: str) -> None:
     module = sys.modules[module_name]
-    ours: dict[str, Callable[..., Any]] = {
+    replacements: dict[str, Callable[..., Any]] = {
         "causal_conv1d_forward": _convolve,
         "torch_chunk_gated_delta_rule": _delta_rule,
         "mamba2_scan_forward": _mamba2,
     }
-    for name, function in ours.items():
+    for name, function in replacements.items():
         if hasattr(module, name):
             setattr(module, name, partial(_dispatch, function, getattr(module, name)))
 
 
 def _dispatch(
-    ours: Callable[..., Any],
+    replacement: Callable[..., Any],
     original: Callable[..., Any],
     *arguments: Any,
     recurrence: Recurrence | None = None,
@@ -72,7 +75,7 @@ def _dispatch(
 ) -> Any:
     if recurrence is None:
         return original(*arguments, **keywords)
-    return ours(recurrence, mixer.layer_idx, *arguments, **keywords)
+    return replacement(recurrence, mixer.layer_idx, *arguments, **keywords)
 
 
 def _convolve(
@@ -105,8 +108,8 @@ def _delta_rule(
 ) -> tuple[Tensor, None]:
     value_THV = value_1THV.squeeze(0)
     heads = value_THV.shape[1]
-    query_THK = _for_each_head(_unit_length(query_1THK.squeeze(0)), heads) * key_1THK.shape[3] ** -0.5
-    key_THK = _for_each_head(_unit_length(key_1THK.squeeze(0)), heads)
+    query_THK = _repeat_groups(_l2_normalise(query_1THK.squeeze(0)), heads) * key_1THK.shape[3] ** -0.5
+    key_THK = _repeat_groups(_l2_normalise(key_1THK.squeeze(0)), heads)
     inputs = ScanInputs(query_THK, key_THK, value_THV, g.squeeze(0), beta.squeeze(0))
     return recurrence.scan(layer, inputs).to(value_THV.dtype)[None], None
 
@@ -125,19 +128,19 @@ def _mamba2(
     """Mamba2's B is the key, its C the query, and its input times the time step the value."""
     input_THV = input_1TC.squeeze(0).unflatten(1, (mixer.num_heads, -1))
     step_TH = softplus(step_1TH.squeeze(0).float() + mixer.dt_bias).clamp(*mixer.time_step_limit)
-    query_THK = _for_each_head(queries_1TC.squeeze(0).unflatten(1, (mixer.n_groups, -1)), mixer.num_heads)
-    key_THK = _for_each_head(keys_1TC.squeeze(0).unflatten(1, (mixer.n_groups, -1)), mixer.num_heads)
+    query_THK = _repeat_groups(queries_1TC.squeeze(0).unflatten(1, (mixer.n_groups, -1)), mixer.num_heads)
+    key_THK = _repeat_groups(keys_1TC.squeeze(0).unflatten(1, (mixer.n_groups, -1)), mixer.num_heads)
     value_THV = (input_THV * step_TH[..., None]).to(input_THV.dtype)
     inputs = ScanInputs(query_THK, key_THK, value_THV, -mixer.A_log.float().exp() * step_TH)
     output_THV: Tensor = recurrence.scan(layer, inputs) + mixer.D[:, None] * input_THV
     return output_THV.flatten(1)[None]
 
 
-def _unit_length(vectors: Tensor) -> Tensor:
+def _l2_normalise(vectors: Tensor) -> Tensor:
     vectors = vectors.float()
     return vectors * (vectors.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
-def _for_each_head(grouped_TGK: Tensor, heads: int) -> Tensor:
+def _repeat_groups(grouped_TGK: Tensor, heads: int) -> Tensor:
     count, groups, size = grouped_TGK.shape
     return grouped_TGK[:, :, None].expand(count, groups, heads // groups, size).flatten(1, 2)

@@ -22,6 +22,8 @@ StateName: TypeAlias = tuple[int, Literal["convolution", "scan"]]
 
 
 class TreeRecurrence:
+    """The `Recurrence` of trainers and engines alike. They differ only in where they keep states."""
+
     def __init__(
         self,
         runs: Runs,
@@ -42,14 +44,14 @@ class TreeRecurrence:
         taps_WT, last_rows = self._taps[width]
         earlier = self._read((layer, "convolution"), (width - 1, channels))
         table = torch.cat([earlier.flatten(0, 1).to(input_TC.dtype), input_TC])
-        self._write(
-            (layer, "convolution"), table.index_select(0, last_rows).float().view(-1, width - 1, channels)
-        )
+        last_inputs = table.index_select(0, last_rows).float().view(-1, width - 1, channels)
+        self._write((layer, "convolution"), last_inputs)
         taps_WTC = table.index_select(0, taps_WT.flatten()).view(width, -1, channels)
         return (taps_WTC * weight_CW.T[:, None].float()).sum(0)
 
     def scan(self, layer: int, inputs: ScanInputs) -> Tensor:
-        self._scan = self._scan or self._prepare_scan(inputs.value_THV)
+        if self._scan is None:
+            self._scan = self._prepare_scan(inputs.value_THV)
         _, heads, key_size = inputs.key_THK.shape
         initial_SHKV = self._read((layer, "scan"), (heads, key_size, inputs.value_THV.shape[2]))
         output_THV, final_RHKV = self._scan(inputs, initial_SHKV)
@@ -74,6 +76,5 @@ class TreeRecurrence:
             taps_TW[run.rows.start : run.rows.stop] = sliding_window_view(rows, width)
             last_rows.append(rows[1 - width :])
         taps_WT = torch.from_numpy(taps_TW.T.copy())
-        return taps_WT.to(device, non_blocking=True), torch.from_numpy(np.concatenate(last_rows)).to(
-            device, non_blocking=True
-        )
+        all_last_rows = torch.from_numpy(np.concatenate(last_rows))
+        return taps_WT.to(device, non_blocking=True), all_last_rows.to(device, non_blocking=True)

@@ -16,6 +16,8 @@ NO_TOKEN = -1
 
 @dataclass
 class Run:
+    """Consecutive tokens of one sequence, which a scan can take in one go from a single state."""
+
     rows: range
     """Of the pass."""
     previous_token: int
@@ -27,18 +29,21 @@ class Run:
 
 
 class Runs:
+    """A pass's runs as a forest, so that each state is computed once and before those that need it."""
+
     def __init__(self, segments: Sequence[Segment], stops: Collection[int] = ()) -> None:
         """A run also ends at each token of `stops`, so that its state can be kept."""
-        pieces = _cut(segments, {*stops, *map(previous_token, segments)})
+        unordered = _cut(segments, {*stops, *map(previous_token, segments)})
         self.sources: list[int] = []
         """The tokens of earlier passes whose states this one starts from."""
         self.runs: list[Run] = []
         """Parents come before their children, in order of depth."""
-        computed = {run.last_token for run in pieces}
+        computed = {run.last_token for run in unordered}
         children: dict[int, list[Run]] = {}
-        for run in pieces:
+        for run in unordered:
             children.setdefault(run.previous_token, []).append(run)
-        for token in [token for token in children if token not in computed]:
+        earlier_tokens = [token for token in children if token not in computed]
+        for token in earlier_tokens:
             for run in children.pop(token):
                 run.parent = len(self.sources)
                 self.runs.append(run)
