@@ -59,9 +59,8 @@ def curt_model(folder):
 
 
 def plain_model(folder, device=CPU):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").to(
-        device
-    )
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return model.to(device)
 
 
 def plain_logprobs(model, tokens, temperature=1.0):
@@ -92,9 +91,12 @@ def trace_of(*pieces, logprob=-5.0, version=0):
 
 
 def branching_traces():
-    """Shared prompts, a shared first turn, a duplicate, a prefix of another, and a stranger."""
-    system, first, second = random_tokens(20, 0), random_tokens(6, 1), random_tokens(5, 2)
-    turn, result = random_tokens(7, 3), random_tokens(9, 4)
+    """Shared prompts, a shared first turn, a duplicate, a prefix of another, and an unrelated one."""
+    system = random_tokens(20, 0)
+    first = random_tokens(6, 1)
+    second = random_tokens(5, 2)
+    turn = random_tokens(7, 3)
+    result = random_tokens(9, 4)
     return [
         [trace_of(system + first, turn, result, random_tokens(4, 5))],
         [trace_of(system + first, turn, result, random_tokens(8, 6))],
@@ -109,7 +111,8 @@ def branching_traces():
 
 def random_trees(seed, count=14):
     """Each episode leaves an earlier one somewhere: in its context, in a turn, at its end or at once."""
-    chance, traces = random.Random(seed), []
+    chance = random.Random(seed)
+    traces = []
     for _ in range(count):
         tokens = list(chance.choice(traces)[0].tokens) if traces else []
         tokens = tokens[: chance.choice([len(tokens), chance.randint(0, len(tokens))])]
@@ -122,7 +125,8 @@ def random_trees(seed, count=14):
 
 def random_segments(chance, longest):
     """Segments over a table whose rows are in no order, and the number of its rows."""
-    segments, rows = [], 0
+    segments = []
+    rows = 0
     for _ in range(chance.randint(1, 7)):
         path = chance.choice(segments).path if segments else np.arange(0)
         path = path[: chance.randint(0, len(path))]
@@ -132,13 +136,15 @@ def random_segments(chance, longest):
         )
         rows += added
     places = np.array(chance.sample(range(rows), rows))
-    return [Segment(each.queries, places[each.path]) for each in segments], rows
+    return [Segment(segment.queries, places[segment.path]) for segment in segments], rows
 
 
 def plain_attention(segments, queries, keys, values, options):
     """One sequence at a time, in fp32."""
     outputs = []
-    for segment, query in zip(segments, queries.split([each.queries for each in segments]), strict=True):
+    for segment, query in zip(
+        segments, queries.split([segment.queries for segment in segments]), strict=True
+    ):
         key, value = (
             table[segment.path].float().repeat_interleave(query.shape[1] // table.shape[1], 1)
             for table in (keys, values)
@@ -164,33 +170,36 @@ def assert_scan_is_plain(
 ):
     """Against the recurrence itself, a token at a time, on a tree that starts from several states."""
     segments, _ = random_segments(random.Random(seed), 90)
-    runs, count = Runs(segments), sum(each.queries for each in segments)
+    runs = Runs(segments)
+    count = sum(segment.queries for segment in segments)
     torch.manual_seed(seed)
     query, key, value = torch.randn(3, count, 2, size, device=device)
-    log_decay, beta = -0.1 * torch.rand(count, 2, device=device), torch.rand(count, 2, device=device)
+    log_decay = -0.1 * torch.rand(count, 2, device=device)
+    beta = torch.rand(count, 2, device=device)
     tensors = [query.to(dtype), (key / key.norm(dim=-1, keepdim=True)).to(dtype), value.to(dtype), log_decay]
-    tensors = [each.requires_grad_() for each in tensors + [beta] * has_delta_rule]
+    tensors = [tensor.requires_grad_() for tensor in tensors + [beta] * has_delta_rule]
     initial = torch.randn(len(runs.sources), 2, size, size, device=device, requires_grad=True)
     found = scan(runs, device)(ScanInputs(*tensors), initial)
 
-    query, key, value = (each.float() for each in tensors[:3])
-    outputs, finals = {}, []
+    query, key, value = (tensor.float() for tensor in tensors[:3])
+    outputs = {}
+    finals = []
     for run in runs.runs:
         state = finals[run.parent] if run.depth else initial[run.parent]
         for row in run.rows:
-            state, update = state * log_decay[row].exp()[:, None, None], value[row]
+            state = state * log_decay[row].exp()[:, None, None]
+            update = value[row]
             if has_delta_rule:
                 update = beta[row][:, None] * (update - torch.einsum("hk,hkv->hv", key[row], state))
             state = state + torch.einsum("hk,hv->hkv", key[row], update)
             outputs[row] = torch.einsum("hk,hkv->hv", query[row], state)
         finals.append(state)
     expected = torch.stack([outputs[row] for row in range(count)]), torch.stack(finals)
-    directions = [torch.randn_like(each) for each in expected]
-    results = [
-        [*each, *torch.autograd.grad(each, [*tensors, initial], directions)] if backward else each
-        for each in (found, expected)
-    ]
-    for ours, theirs in zip(*results, strict=True):
+    directions = [torch.randn_like(tensor) for tensor in expected]
+    if backward:
+        found = [*found, *torch.autograd.grad(found, [*tensors, initial], directions)]
+        expected = [*expected, *torch.autograd.grad(expected, [*tensors, initial], directions)]
+    for ours, theirs in zip(found, expected, strict=True):
         assert (ours - theirs).float().norm() <= tolerance * theirs.float().norm()
 
 
@@ -208,13 +217,15 @@ def rounding_error(folder, traces, device):
 def assert_packed_gradients_are_plain(
     folder, budget, tolerance, traces=None, device=CPU, dtype=torch.float32, **settings
 ):
-    traces, plain = traces or branching_traces(), plain_model(folder, device)
+    traces = traces or branching_traces()
+    plain = plain_model(folder, device)
     (-torch.cat([action_logprobs(plain, episode[0]) for episode in traces]).mean()).backward()
     trainer = make_trainer(folder, None, device, dtype, micro_batch_tokens=budget, **settings)
-    _, gradients = step_with_gradients(
-        trainer, make_record(traces, [0.0] * len(traces), budget=budget), traces
-    )
-    expected = {name: each.grad for name, each in plain.named_parameters() if each.grad is not None}
+    record = make_record(traces, [0.0] * len(traces), budget=budget)
+    _, gradients = step_with_gradients(trainer, record, traces)
+    expected = {
+        name: parameter.grad for name, parameter in plain.named_parameters() if parameter.grad is not None
+    }
     assert gradients.keys() == expected.keys()
     for name, gradient in expected.items():
         assert gradients[name].dtype == torch.float32
@@ -229,10 +240,14 @@ def make_trainer(folder, algorithm=None, device=CPU, dtype=torch.float32, **sett
     )
 
 
+def count_turns(episode):
+    return sum(len(trace.turn_ends) for trace in episode)
+
+
 def make_record(traces, rewards, groups=None, budget=4096, temperature=1.0, **changes):
     """A number as an episode's reward is put on its last turn."""
     episodes = list(range(len(traces)))
-    turns = [sum(len(trace.turn_ends) for trace in each) for each in traces]
+    turns = [count_turns(episode) for episode in traces]
     fields = {
         "step": 1,
         "episodes": episodes,

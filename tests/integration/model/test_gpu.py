@@ -36,7 +36,8 @@ PROMPTS = [SHARED + random_tokens(count, count) for count in (1, 5, 5, 140)] + [
 def kernel_calls(monkeypatch):
     from freewheel.model.attention.blocked import BlockedAttention
 
-    calls, original = [], BlockedAttention.__call__
+    calls = []
+    original = BlockedAttention.__call__
     monkeypatch.setattr(BlockedAttention, "__call__", lambda *args: calls.append(1) or original(*args))
     return calls
 
@@ -84,7 +85,8 @@ def test_each_family_matches_eager_attention_through_the_kernels(tmp_path, kind,
     folder = save_family(tmp_path, kind, **{"num_experts_per_tok": 4} if kind == "gpt_oss" else {})
     completions = Bench(folder, device=CUDA, dtype=torch.bfloat16, prefill_tokens=128).generate(PROMPTS, 20)
     assert worst_gap(plain_model(folder, CUDA), PROMPTS, completions) < 0.3
-    # In bf16 plain transformers is itself over 0.08 off on some of these random models, and sets the bound.
+    # A fixed 0.08 is below bf16's own error on the random Gemma 4, Qwen3.5 and Qwen3-Next: on a CPU, plain
+    # transformers is 15% to 27% from fp32 on them. We round in other places, so we get twice its error.
     tolerance = max(0.08, 2 * rounding_error(folder, random_trees(0), CUDA))
     assert_packed_gradients_are_plain(folder, 30, tolerance, random_trees(0), CUDA, torch.bfloat16)
     assert kernel_calls
@@ -92,13 +94,11 @@ def test_each_family_matches_eager_attention_through_the_kernels(tmp_path, kind,
 
 @pytest.mark.parametrize("graphs", [True, False])
 def test_decoding_replays_graphs_which_see_new_weights(model, graphs):
-    bench, plain = (
-        Bench(model, device=CUDA, dtype=torch.bfloat16, cuda_graphs=graphs),
-        plain_model(model, CUDA),
-    )
+    bench = Bench(model, device=CUDA, dtype=torch.bfloat16, cuda_graphs=graphs)
+    plain = plain_model(model, CUDA)
     bench.generate(PROMPTS, 5)
-    for each in (bench.policy.model, plain):
-        each.model.layers[0].mlp.down_proj.weight.data.neg_()
+    for module in (bench.policy.model, plain):
+        module.model.layers[0].mlp.down_proj.weight.data.neg_()
     bench.engine.drop_cache()
     bench.computed.clear()
     assert worst_gap(plain, PROMPTS, bench.generate(PROMPTS, 30)) < 0.3
@@ -108,10 +108,8 @@ def test_decoding_replays_graphs_which_see_new_weights(model, graphs):
 @pytest.mark.parametrize("kind", MIXTURES)
 def test_each_router_is_replayed_from_a_bf16_engine(tmp_path, kind):
     folder = save_model(tmp_path, kind, **MIXTURES[kind])
-    bench, prompts = (
-        Bench(folder, device=CUDA, dtype=torch.bfloat16),
-        [random_tokens(30, seed) for seed in range(48)],
-    )
+    bench = Bench(folder, device=CUDA, dtype=torch.bfloat16)
+    prompts = [random_tokens(30, seed) for seed in range(48)]
     done = {}
     for ticket, prompt in enumerate(prompts):
         bench.engine.submit(
@@ -126,12 +124,17 @@ def test_each_router_is_replayed_from_a_bf16_engine(tmp_path, kind):
         for (trace,) in traces:
             del trace.routes[:]
     replayed, free = results
-    # What is left is bf16's rounding, which depends on the model. 5e-3 is the bound of the whole runs.
-    assert replayed["mismatch_kl"] < min(5e-3, free["mismatch_kl"]) and replayed["route_disagreement"] < 0.1
+    # Replay removes only the mismatch that comes from routing. The rest is bf16's rounding, which depends on
+    # the model and can pass 1e-3. So the bound is that of whole bf16 runs, and replay must beat no replay.
+    assert replayed["mismatch_kl"] < 5e-3
+    assert replayed["mismatch_kl"] < free["mismatch_kl"]
+    assert replayed["route_disagreement"] < 0.1
 
 
 def test_guesses_save_steps_and_change_no_probability(model):
-    prompts, plain, steps = [[5, 6, 7] * 4], plain_model(model, CUDA), []
+    prompts = [[5, 6, 7] * 4]
+    plain = plain_model(model, CUDA)
+    steps = []
     for guess_tokens in (0, 64):
         bench = Bench(model, device=CUDA, dtype=torch.bfloat16, guess_tokens=guess_tokens)
         ticket = bench.submit(prompts[0], 600, temperature=0.0)
@@ -144,8 +147,11 @@ def test_guesses_save_steps_and_change_no_probability(model):
 
 
 def test_the_sampler_draws_from_the_models_distribution(model):
-    prompt, count = random_tokens(9, 0), 20_000
-    drawn = Counter(each.tokens[0] for each in Bench(model, device=CUDA).generate([prompt] * count, 1))
+    prompt = random_tokens(9, 0)
+    count = 20_000
+    drawn = Counter(
+        completion.tokens[0] for completion in Bench(model, device=CUDA).generate([prompt] * count, 1)
+    )
     expected = plain_model(model)(torch.tensor([prompt])).logits[0, -1].softmax(-1) * count
     counts = torch.tensor([drawn[token] for token in range(len(expected))])
     assert ((counts - expected).square() / expected).sum() < 370  # chi-squared, at 1 in 100,000

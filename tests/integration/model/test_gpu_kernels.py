@@ -44,7 +44,7 @@ def test_tree_attention_and_its_gradients_are_plain_and_repeat_to_the_bit(case):
         segments, rows = random_segments(random.Random(seed), 700)
         # Sorted, as callers give them. Else a key is gathered again, and its gradients add up in any order.
         segments.sort(key=lambda segment: segment.path.tobytes())
-        tensors, options = inputs(case, sum(each.queries for each in segments), rows)
+        tensors, options = inputs(case, sum(segment.queries for segment in segments), rows)
         expected = plain_attention(segments, *tensors[:3], options)
         direction = torch.randn_like(expected).bfloat16()
         runs = []

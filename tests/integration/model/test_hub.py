@@ -21,7 +21,8 @@ from freewheel.startup.pinned_model import pin_revision
 from support.models import plain_model, save_model
 from support.runs import RunFiles, freewheel, write_recipe
 
-FIRST, SECOND = "1" * 40, "2" * 40
+FIRST = "1" * 40
+SECOND = "2" * 40
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -36,12 +36,13 @@ def test_tree_attention_and_its_gradients_are_plain(seed):
 
     segments, rows = random_segments(random.Random(seed), 110)
     torch.manual_seed(seed)
-    shapes = [(sum(each.queries for each in segments), 2, 24), (rows, 1, 24), (rows, 1, 16), (2,)]
+    shapes = [(sum(segment.queries for segment in segments), 2, 24), (rows, 1, 24), (rows, 1, 16), (2,)]
     tensors = [torch.randn(shape, requires_grad=True) for shape in shapes[: 3 + seed % 2]]
     window = [None, Window(70), Window(70, is_chunked=True)][seed % 3]
     options = AttentionOptions(0.3, window, [None, 1.5][seed // 3], *tensors[3:])
     found = BlockedAttention(Tree(segments), window, CPU)(*tensors[:3], options)
-    expected, direction = plain_attention(segments, *tensors[:3], options), torch.randn_like(found)
+    expected = plain_attention(segments, *tensors[:3], options)
+    direction = torch.randn_like(found)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(
         torch.autograd.grad(found, tensors, direction), torch.autograd.grad(expected, tensors, direction)
@@ -54,8 +55,10 @@ def test_the_decoding_kernels_give_plain_transformers_logprobs(tmp_path, kind, m
 
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(GraphDecoder, "_capture", lambda self, run: run())  # a capture runs the step again
-    folder, decoder = save_family(tmp_path, kind), GraphDecoder(CPU, 400, SPARE_ROW)
-    bench, prompts = Bench(folder, capacity=400, guess_tokens=0), [random_tokens(14, 0)] * 2 + [[5, 6, 7]]
+    folder = save_family(tmp_path, kind)
+    decoder = GraphDecoder(CPU, 400, SPARE_ROW)
+    bench = Bench(folder, capacity=400, guess_tokens=0)
+    prompts = [random_tokens(14, 0)] * 2 + [[5, 6, 7]]
     bench.engine._cache._graphs = decoder
     assert worst_gap(plain_model(folder), prompts, bench.generate(prompts, 3)) < 1e-4
     assert decoder.capture_seconds > 0

@@ -1,3 +1,5 @@
+"""Training, syncing, resuming and exporting only adapters."""
+
 import json
 import shutil
 from statistics import fmean
@@ -7,7 +9,6 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from pytest import approx
 from safetensors.torch import load_file
-from test_trainer import GROUPS, REWARDS
 
 import freewheel as fw
 from freewheel.config.sections.algorithm import AlgorithmSettings
@@ -28,6 +29,7 @@ from support.models import (
     step_with_gradients,
 )
 from support.runs import RunFiles, freewheel, write_recipe
+from support.training import GROUPS, REWARDS
 
 LORA = LoraSettings(rank=4)
 
@@ -36,15 +38,15 @@ LORA = LoraSettings(rank=4)
 def test_only_adapters_train_and_sync_and_the_reference_is_the_same_model_without_them(
     each_model, tmp_path, checkpointing
 ):
-    traces, policy = branching_traces(), Policy(each_model, CPU, torch.float32, LORA)
+    traces = branching_traces()
+    policy = Policy(each_model, CPU, torch.float32, LORA)
     settings = TrainerSettings(lr=0.01, activation_checkpointing=checkpointing)
-    trainer, record = (
-        Trainer(policy, settings, AlgorithmSettings(name="ppo-ewma", kl_weight=0.1), torch.float32),
-        make_record(traces, REWARDS, GROUPS),
-    )
+    trainer = Trainer(policy, settings, AlgorithmSettings(name="ppo-ewma", kl_weight=0.1), torch.float32)
+    record = make_record(traces, REWARDS, GROUPS)
     assert trainer.step(record, traces).metrics["reference_kl"] == 0
     policy.save(tmp_path)
-    adapted, base = AutoPeftModelForCausalLM.from_pretrained(tmp_path), plain_model(each_model)
+    adapted = AutoPeftModelForCausalLM.from_pretrained(tmp_path)
+    base = plain_model(each_model)
     gaps = torch.cat([action_logprobs(base, trace) - action_logprobs(adapted, trace) for (trace,) in traces])
     FlatFiles(policy, torch.float32).write(str(tmp_path / "snapshot"), 1)
     engine = Policy(each_model, CPU, torch.float32, LORA)
@@ -91,7 +93,7 @@ def test_a_lora_run_learns_resumes_without_its_cache_and_exports_merged_or_not(t
         and run.steps[-1]["train/reference_kl"] > 0.01
     )
     assert {"adapter_model.safetensors", "optimizer.safetensors"} == {
-        each.name for each in run.checkpoints.find().glob("*.safetensors")
+        file.name for file in run.checkpoints.find().glob("*.safetensors")
     }
 
     freewheel("export", run.path, tmp_path / "adapters")
@@ -110,10 +112,10 @@ def test_a_lora_run_learns_resumes_without_its_cache_and_exports_merged_or_not(t
         assert logprobs[trace["tokens"][-1]].item() == approx(trace["logprobs"][-1], abs=1e-3)
 
     tasks = [json.loads(line) for line in freewheel("tasks", run.path, "--jsonl").stdout.splitlines()]
-    passed = [each for each in run.episodes(state="trained") if each["reward"] >= 1]
+    passed = [episode for episode in run.episodes(state="trained") if episode["reward"] >= 1]
     first = {
-        each["task_id"]: each["trained_step"]
-        for each in sorted(passed, key=lambda each: -each["trained_step"])
+        episode["task_id"]: episode["trained_step"]
+        for episode in sorted(passed, key=lambda episode: -episode["trained_step"])
     }
     assert (
         len(tasks) == 16 and {row["task_id"]: row["first_solved"] for row in tasks if row["passes"]} == first

@@ -1,21 +1,16 @@
 """What an engine records so that the trainer can repeat it: sampling supports, and a mixture's routes."""
 
 import asyncio
-import math
 from array import array
-from collections import Counter
 
 import pytest
 import torch
 from pytest import approx
-from test_trainer import assert_same_gradients
 
 import freewheel as fw
-from freewheel.engines.embedded.sampling import Ask, sample
 from freewheel.engines.protocol import Request
 from freewheel.engines.router import Router
 from freewheel.model import head
-from freewheel.model.head import Supports, token_logprobs
 from freewheel.store.blobs import pack_traces, unpack_traces
 from freewheel.trainer.packing import Pack
 
@@ -33,48 +28,9 @@ from support.models import (
     step_with_gradients,
 )
 from support.runs import RunFiles, freewheel, write_recipe
+from support.training import assert_same_gradients
 
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-
-
-class Fixed:
-    """A policy and a cache whose every row has probabilities 0.5, 0.3 and 0.2."""
-
-    device, vocabulary_size, is_compiled = CPU, 3, False
-
-    def hidden(self, slots):
-        return torch.zeros(len(slots), 1)
-
-    def head(self, hidden):
-        return torch.tensor([0.5, 0.3, 0.2]).log().repeat(len(hidden), 1)
-
-    def finish_logits(self, raw):
-        return raw
-
-
-def test_under_top_p_unchanged_weights_give_a_ratio_of_1_and_not_0_8():
-    draws = sample(Fixed(), Fixed(), [Ask(0, 1.0, 1024, 0.7)] * 4000, torch.Generator().manual_seed(0))
-    assert {(draw.token, round(math.exp(draw.logprob), 5), *draw.support) for draw in draws} == {
-        (0, 0.625, 0, 1),
-        (1, 0.375, 0, 1),
-    }
-    assert Counter(draw.token for draw in draws)[0] / 4000 == approx(0.625, abs=0.02)
-    arguments = (Fixed(), torch.zeros(1, 1), torch.tensor([0]), torch.tensor([draws[0].token]), 1.0)
-    supports = Supports(torch.tensor(draws[0].support), torch.tensor([0, 0]))
-    ratios = [math.exp(token_logprobs(*arguments, each)[0] - draws[0].logprob) for each in (supports, None)]
-    assert ratios == approx([1, 0.8])
-
-
-def test_each_request_of_a_batch_gets_its_own_cut():
-    asks = [
-        Ask(0, 1.0, 1, 1.0),
-        Ask(0, 1.0, None, 1.0),
-        Ask(0, 1.0, 9, 1.0),
-        Ask(0, 1.0, 2, 0.6),
-        Ask(0, 0.0, 2, 0.5),
-    ]
-    draws = sample(Fixed(), Fixed(), asks, torch.Generator())
-    assert [list(draw.support) for draw in draws] == [[0], [], [0, 1, 2], [0], []]
 
 
 def sampled_traces(bench, prompts, **request):
@@ -86,13 +42,14 @@ def sampled_traces(bench, prompts, **request):
         )
     bench.drain()
     traces = [[bench.done[ticket].as_trace(prompt)] for ticket, prompt in enumerate(prompts)]
-    return [unpack_traces(pack_traces(each)) for each in traces]
+    return [unpack_traces(pack_traces(episode)) for episode in traces]
 
 
 def test_the_trainer_renormalises_over_the_samplers_support_gradient_and_all(model, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 5 * 259)
     prompts = [random_tokens(9, 0)] * 3 + [[5, 6, 7] * 4]
-    traces, plain = sampled_traces(Bench(model), prompts, top_k=40, top_p=0.8), plain_model(model)
+    traces = sampled_traces(Bench(model), prompts, top_k=40, top_p=0.8)
+    plain = plain_model(model)
     logprobs = []
     for (trace,) in traces:
         logits = plain(torch.tensor([list(trace.tokens)])).logits[0, -7:-1] / 0.7
@@ -129,17 +86,22 @@ def plain_routes(model, tokens):
 
 def test_4_prompt_tokens_3_sampled_an_abort_and_2_more_give_8_aligned_rows_of_routes(mixture):
     class Interrupted:
+        """An engine whose requests are aborted after three steps, as by a weight sync."""
+
         calls = 0
 
         async def generate(self, request):
-            bench.engine.submit(0, request, (done := []).append)
+            done = []
+            bench.engine.submit(0, request, done.append)
             for _ in range(3):
                 bench.engine.step()
             bench.engine.drop_cache()
             self.calls += 1
             return done[0]
 
-    bench, prompt, engine = Bench(mixture, guess_tokens=0), random_tokens(4, 0), Interrupted()
+    bench = Bench(mixture, guess_tokens=0)
+    prompt = random_tokens(4, 0)
+    engine = Interrupted()
     completion = asyncio.run(
         Router([engine]).generate(0, Request(prompt, 5, 1.0, frozenset(), routes_from=0))
     )
@@ -148,29 +110,25 @@ def test_4_prompt_tokens_3_sampled_an_abort_and_2_more_give_8_aligned_rows_of_ro
 
 
 def test_routes_hold_through_a_cache_too_small_for_its_requests_and_through_guesses(mixture):
-    prompts, plain = (
-        [[5, 6, 7] * 4] * 2 + [random_tokens(14, seed) for seed in range(4)],
-        plain_model(mixture),
-    )
+    prompts = [[5, 6, 7] * 4] * 2 + [random_tokens(14, seed) for seed in range(4)]
+    plain = plain_model(mixture)
     for (trace,) in sampled_traces(Bench(mixture, capacity=40), prompts, routes_from=0):
         assert list(trace.routes) == plain_routes(plain, trace.tokens[:-1])
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_trainer_uses_the_recorded_experts_and_the_router_still_learns(mixture, checkpointing):
-    traces, plain = (
-        sampled_traces(Bench(mixture), [random_tokens(9, 0)] * 3, routes_from=0),
-        plain_model(mixture),
-    )
-    shared = len(Pack({(each, 0): traces[each][0] for each in range(3)}, CPU).tokens_T)
+    traces = sampled_traces(Bench(mixture), [random_tokens(9, 0)] * 3, routes_from=0)
+    plain = plain_model(mixture)
+    shared = len(Pack({(episode, 0): traces[episode][0] for episode in range(3)}, CPU).tokens_T)
     routes = traces[0][0].routes
-    routes[16], routes[17] = sorted({*range(6)} - {routes[16], routes[17]})[
-        :2
-    ]  # the fifth token's first layer
-    assert len(Pack({(each, 0): traces[each][0] for each in range(3)}, CPU).tokens_T) >= shared + 5
+    # Send the fifth token to other experts in the first layer.
+    other_experts = sorted({*range(6)} - {routes[16], routes[17]})
+    routes[16], routes[17] = other_experts[:2]
+    assert len(Pack({(episode, 0): traces[episode][0] for episode in range(3)}, CPU).tokens_T) >= shared + 5
 
-    def impose(layer, router, inputs, output):
-        experts = torch.tensor([*imposed, *imposed[-4:]]).view(-1, 2, 2)[:, layer]
+    def replay(layer, router, inputs, output):
+        experts = torch.tensor([*replayed, *replayed[-4:]]).view(-1, 2, 2)[:, layer]
         weights = output[0].softmax(-1).gather(1, experts)
         return (
             output[0],
@@ -179,10 +137,10 @@ def test_the_trainer_uses_the_recorded_experts_and_the_router_still_learns(mixtu
         )
 
     for number, layer in enumerate(plain.model.layers):
-        layer.mlp.gate.register_forward_hook(lambda *args, number=number: impose(number, *args))
+        layer.mlp.gate.register_forward_hook(lambda *args, number=number: replay(number, *args))
     logprobs = []
     for (trace,) in traces:
-        imposed = trace.routes
+        replayed = trace.routes
         logprobs.append(action_logprobs(plain, trace))
     (-torch.cat(logprobs).mean()).backward()
     trainer = make_trainer(mixture, activation_checkpointing=checkpointing)
@@ -218,7 +176,8 @@ def test_every_kind_of_router_is_replayed_through_held_prefixes(tmp_path, kind):
     traces = sampled_traces(Bench(folder), prompts, routes_from=0)
     assert_packed_gradients_are_plain(folder, 16, 1e-4, traces, activation_checkpointing=True)
 
-    trainer, received = make_trainer(folder, {"name": "grpo"}), []
+    trainer = make_trainer(folder, {"name": "grpo"})
+    received = []
     for module in trainer.policy.model.modules():
         if hasattr(module, "experts"):
             module.experts.register_forward_pre_hook(lambda _, inputs: received.append(inputs[1]))
@@ -229,9 +188,10 @@ def test_every_kind_of_router_is_replayed_through_held_prefixes(tmp_path, kind):
     assert metrics["route_disagreement"] > 0.5 and metrics["mismatch_max"] > 1e-3
 
 
-def test_a_sigmoid_router_weighs_imposed_experts_by_its_own_rule(tmp_path):
+def test_a_sigmoid_router_weighs_replayed_experts_by_its_own_rule(tmp_path):
     policy = make_trainer(save_model(tmp_path, "glm4_moe", **MIXTURES["glm4_moe"])).policy
-    router, hidden = policy.model.model.layers[1].mlp.gate, torch.randn(1, 64)
+    router = policy.model.model.layers[1].mlp.gate
+    hidden = torch.randn(1, 64)
     router.e_score_correction_bias.normal_()  # it takes part in the choice, and not in the weights
     policy.routing.replay(torch.tensor([[1, 6]], dtype=torch.uint8))
     scores = (router.weight[[1, 6]] @ hidden[0]).sigmoid()

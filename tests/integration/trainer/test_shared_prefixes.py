@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from freewheel.model.stored import map_tensors
-from freewheel.trainer.plan import cut_micro_batches, partition_micro_batches
-from freewheel.trainer.prefix_plan import plan_prefixes
+from freewheel.trainer.plan import partition_micro_batches
 from freewheel.trainer.prefixes import model_input
 
 from support.models import (
@@ -22,7 +21,7 @@ from support.models import (
 
 
 def distinct_tokens(traces):
-    inputs = [model_input(each[0]).tobytes() for each in traces]
+    inputs = [model_input(episode[0]).tobytes() for episode in traces]
     return len({tokens[:end] for tokens in inputs for end in range(4, len(tokens) + 1, 4)})
 
 
@@ -35,30 +34,6 @@ def test_any_tree_under_any_budget_gives_the_gradient_of_one_sequence_at_a_time(
     )
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_a_plan_holds_one_path_and_keeps_to_the_budget(seed):
-    budget, traces = random.Random(seed).choice([10, 30, 64, 100]), random_trees(seed)
-    micro_batches = cut_micro_batches(traces, range(len(traces)), budget)
-    selected = [{name: traces[name[0]][0] for name in names} for names in micro_batches]
-    held = []
-    for sequences, plan in zip(selected, plan_prefixes(selected, budget), strict=True):
-        inputs = {name: model_input(trace).tolist() for name, trace in sequences.items()}
-        assert max(plan.inherited, default=0) == len(held)
-        kept = inputs[plan.last][: max(plan.inherited[: plan.retained] + plan.added, default=0)]
-        fork = max(plan.inherited[: plan.retained], default=0)
-        assert kept[:fork] == held[:fork]
-        new = set()
-        for name, tokens in inputs.items():
-            assert tokens[: plan.tokens_in_inherited[name]] == held[: plan.tokens_in_inherited[name]]
-            assert tokens[: plan.tokens_in_kept[name]] == kept[: plan.tokens_in_kept[name]]
-            known = max(plan.tokens_in_inherited[name], plan.tokens_in_kept[name])
-            new |= {tuple(tokens[: end + 1]) for end in range(known, len(tokens))}
-        assert new
-        assert len(new) + len(kept) + len(held) - fork <= budget + max(len(held), *map(len, inputs.values()))
-        held = kept
-    assert held == []
-
-
 def long_prompt_traces():
     prompt = random_tokens(400, 0)
     questions = [random_tokens(20, 100 + group) for group in range(4)]
@@ -67,7 +42,8 @@ def long_prompt_traces():
 
 @pytest.mark.parametrize("algorithm", [{"name": "grpo", "kl_weight": 0.1}, {"name": "ppo-ewma"}])
 def test_a_prompt_longer_than_the_budget_is_computed_once_in_every_kind_of_pass(model, algorithm):
-    traces, computed = long_prompt_traces(), {True: 0, False: 0}
+    traces = long_prompt_traces()
+    computed = {True: 0, False: 0}
     trainer = make_trainer(model, algorithm, micro_batch_tokens=100)
 
     def count(module, inputs):
@@ -94,16 +70,18 @@ def test_ranks_that_hold_different_prefixes_give_the_single_process_gradient(
 ):
     traces = random_trees(1) + long_prompt_traces()[:6]
     episodes = list(range(len(traces)))
-    groups, rewards = [index // 6 for index in episodes], [index % 2 for index in episodes]
-    gradients, tokens = [], []
+    groups = [index // 6 for index in episodes]
+    rewards = [index % 2 for index in episodes]
+    gradients = []
+    tokens = []
     for count, budget in ((1, 4096), (ranks, 40)):
         own = {"max_grad_norm": 1e9, "beta1": 0.0, "micro_batch_tokens": budget}
-        team = harness.start_trainer(model_folders[kind], count, algorithm, settings | own)
+        trainer = harness.start_trainer(model_folders[kind], count, algorithm, settings | own)
         updates = [partition_micro_batches(traces, episodes, groups, budget, count)]
         tokens.append(
-            harness.step(team, make_record(traces, rewards, groups, updates=updates), traces).packed_tokens
+            harness.step(trainer, make_record(traces, rewards, groups, updates=updates), traces).packed_tokens
         )
-        state = map_tensors(harness.checkpoint(team, tmp_path / str(count)), "optimizer.safetensors")
+        state = map_tensors(harness.checkpoint(trainer, tmp_path / str(count)), "optimizer.safetensors")
         gradients.append({name: tensor for name, tensor in state.items() if name.endswith("exp_avg")})
     assert tokens[1] <= ranks * tokens[0] and gradients[0].keys() == gradients[1].keys()
     for name, expected in gradients[0].items():

@@ -1,23 +1,15 @@
+"""The trainer's log-probabilities, gradients and updates, against plain transformers and torch."""
+
 import math
 
 import pytest
 import torch
 from pytest import approx
 
-from freewheel.config.loading import load_recipe
-from freewheel.config.sections.algorithm import AlgorithmSettings
-from freewheel.config.sections.schedule import ScheduleSettings
-from freewheel.controller.step_plan import plan_step
 from freewheel.model import head
-from freewheel.records import Episode, Task
-from freewheel.schedule.scheduler import RunShape, Scheduler
-from freewheel.trainer.advantages import Advantages
-from freewheel.trainer.losses import PolicyLoss, Predictions
-from freewheel.trainer.packing import Pack
-from freewheel.trainer.plan import cut_micro_batches, partition_minibatches
+from freewheel.trainer.plan import cut_micro_batches
 
 from support.models import (
-    CPU,
     action_logprobs,
     branching_traces,
     make_record,
@@ -27,30 +19,11 @@ from support.models import (
     step_with_gradients,
     trace_of,
 )
-
-REWARDS = [1.0, 0.0, 0.5, 0.0, 1.0, 0.0, 0.0, 1.0]
-GROUPS = [0, 0, 0, 0, 1, 1, 1, 1]
+from support.training import GROUPS, REWARDS, assert_same_gradients, nearly_on_policy, planned_step
 
 
-def assert_same_gradients(found, model, extra=None, atol=2e-6):
-    expected = {name: parameter.grad for name, parameter in model.named_parameters()} | (extra or {})
-    assert found.keys() == expected.keys()
-    for name, gradient in expected.items():
-        assert gradient.abs().max() > 0
-        torch.testing.assert_close(found[name], gradient, atol=atol, rtol=1e-4)
-
-
-def nearly_on_policy(folder, traces, temperature):
-    """Give traces sampler log-probabilities close enough that some ratios are clipped and some are not."""
-    model = plain_model(folder)
-    torch.manual_seed(0)
-    for trace in (trace for episode in traces for trace in episode):
-        logprobs = action_logprobs(model, trace, temperature).detach()
-        noisy = iter((logprobs + 0.25 * torch.randn_like(logprobs)).tolist())
-        for position, acted in enumerate(trace.action_mask):
-            if acted:
-                trace.logprobs[position] = next(noisy)
-    return model
+def discounted_sum(values, discount):
+    return sum(discount**delay * value for delay, value in enumerate(values))
 
 
 def surrogate(model, trace, advantages, temperature):
@@ -59,23 +32,10 @@ def surrogate(model, trace, advantages, temperature):
     return torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
 
 
-def test_a_shared_prefix_is_packed_once():
-    pack = Pack(
-        {
-            (0, 0): trace_of([1, 2, 3], [4, 5]),
-            (1, 0): trace_of([1, 2, 3], [6, 7]),
-            (2, 0): trace_of([1, 2, 3], [4, 5]),
-        },
-        CPU,
-    )
-    assert pack.tokens_T.tolist() == [1, 2, 3, 4, 6]
-    assert pack.positions_T.tolist() == [0, 1, 2, 3, 3]
-    assert pack.predictors_R.tolist() == [2, 3, 4]
-    assert pack.actions_A.tolist() == [4, 5, 4, 5, 6, 7]
-
-
 def test_packed_logprobs_and_entropy_equal_plain_transformers(each_model):
-    traces, trainer, model = branching_traces(), make_trainer(each_model), plain_model(each_model)
+    traces = branching_traces()
+    trainer = make_trainer(each_model)
+    model = plain_model(each_model)
     pack = trainer.pack([(episode, 0) for episode in range(len(traces))], traces)
     predictions = trainer.predict(pack, 0.7)
     assert len(pack.tokens_T) < sum(len(episode[0]) for episode in traces) / 3
@@ -98,7 +58,9 @@ def test_grpo_gradients_equal_plain_transformers_under_every_split(
     model = nearly_on_policy(each_model, traces, 0.7)
     rewards = torch.tensor(REWARDS).view(2, 4)
     advantages = ((rewards - rewards.mean(1, keepdim=True)) / rewards.std(1, keepdim=True)).flatten()
-    gains = [surrogate(model, each[0], A, 0.7).mean() for each, A in zip(traces, advantages, strict=True)]
+    gains = [
+        surrogate(model, episode[0], A, 0.7).mean() for episode, A in zip(traces, advantages, strict=True)
+    ]
     loss = -torch.stack(gains).mean()
     loss.backward()
 
@@ -126,7 +88,9 @@ def test_ppo_gradients_equal_a_plain_reference(model, budget, rewritten):
 
     losses = []
     for episode, turn_rewards in zip(traces, rewards, strict=True):
-        values, token_rewards, unpaid = [], [], list(turn_rewards)
+        values = []
+        token_rewards = []
+        unpaid = list(turn_rewards)
         for trace in episode:
             hidden = plain.model(torch.tensor([list(trace.tokens)])).last_hidden_state[0]
             for position in (p for p, acted in enumerate(trace.action_mask) if acted):
@@ -135,9 +99,7 @@ def test_ppo_gradients_equal_a_plain_reference(model, budget, rewritten):
         values = torch.stack(values)
         fixed = [*values.tolist(), 0.0]
         deltas = [reward + fixed[k + 1] - fixed[k] for k, reward in enumerate(token_rewards)]
-        advantages = torch.tensor(
-            [sum(0.95**j * d for j, d in enumerate(deltas[k:])) for k in range(len(deltas))]
-        )
+        advantages = torch.tensor([discounted_sum(deltas[k:], 0.95) for k in range(len(deltas))])
         by_trace = advantages.split([trace.action_tokens for trace in episode])
         gain = torch.cat([surrogate(plain, t, A, 1.0) for t, A in zip(episode, by_trace, strict=True)])
         losses.append(0.5 * (values - (advantages + values.detach())).square() - gain)
@@ -148,58 +110,6 @@ def test_ppo_gradients_equal_a_plain_reference(model, budget, rewritten):
     trainer.critic.weight.data.copy_(critic)
     _, gradients = step_with_gradients(trainer, make_record(traces, rewards, GROUPS, budget), traces)
     assert_same_gradients(gradients, plain, {"value_head": critic.grad})
-
-
-def token_losses(settings, traces, rewards, values=None):
-    """With a ratio of 1 and no value loss, a token's loss is minus its advantage."""
-    pack = Pack({(episode, 0): each[0] for episode, each in enumerate(traces)}, CPU)
-    logprobs = torch.full((len(pack.actions_A),), -5.0)
-    values_A = None if values is None else values[pack.predictors_R][pack.rows_A]
-    settings = AlgorithmSettings(**settings)
-    loss = PolicyLoss(settings, Advantages(settings, make_record(traces, rewards), traces), traces)
-    return loss(pack, Predictions(logprobs, logprobs, values_A))[0]
-
-
-def test_gae_skips_observations():
-    # After the prompt's one token the action mask is [1, 0, 0, 1, 0].
-    traces = [[trace_of([9], [5], [6, 7], [8], [3])]]
-    settings = {"name": "ppo", "gae_lambda": 0.5, "value_weight": 0.0}
-    losses = token_losses(settings, traces, [1.0], torch.tensor([0.5, 9, 9, 0.6, 9]))
-    assert (-losses).tolist() == approx([0.3, 0.4])
-
-
-def test_a_group_that_lost_an_episode_centres_on_the_others():
-    scheduler = Scheduler(ScheduleSettings(), RunShape(1, 1, 4, False), {"a": 1}, lambda: 0.0)
-    scheduler.publish(0)
-    for slot, reward in zip(scheduler.to_start, [1.0, 1.0, 0.0, 0.0], strict=True):
-        scheduler.fail(slot) if slot.id == 1 else scheduler.finish(slot, 0, reward)
-    slots = scheduler.take_batch().slots
-    traces = [[trace_of([3 + slot.id], [5])] for slot in slots]
-    losses = token_losses({"name": "grpo", "divide_by_std": False}, traces, [slot.reward for slot in slots])
-    assert (-losses).tolist() == approx([0.667, -0.333, -0.333], abs=1e-3)
-
-
-def planned_step(traces, rewards, *overrides):
-    episodes = [
-        Episode(
-            Task({}),
-            source="vault",
-            group=group,
-            traces=each,
-            turn_rewards=[0.0] * (len(each[0].turn_ends) - 1) + [reward],
-        )
-        for each, group, reward in zip(traces, GROUPS, rewards, strict=False)
-    ]
-    return plan_step(load_recipe("vault-grpo", overrides), 1, episodes, threads=1, lr_factor=1.0)
-
-
-def test_a_group_with_equal_rewards_gets_a_pass_only_for_a_critic():
-    def trained(*overrides):
-        (update,) = planned_step(branching_traces(), [1.0] * 5 + [0.0] * 3, *overrides).updates
-        return sorted(episode for names in update for episode, _ in names)
-
-    assert trained() == [4, 5, 6, 7]
-    assert trained("algorithm.name=ppo") == list(range(8))
 
 
 @pytest.mark.parametrize("budget", [1, 4096])
@@ -227,7 +137,8 @@ def test_a_batch_with_no_token_to_train_on_changes_nothing(model, episodes):
 
 
 def test_a_gradient_that_is_not_finite_is_not_applied(model):
-    traces, trainer = branching_traces(), make_trainer(model, {"name": "ppo"}, lr=0.1)
+    traces = branching_traces()
+    trainer = make_trainer(model, {"name": "ppo"}, lr=0.1)
     result = trainer.step(make_record(traces, [1e38] * 8), traces)
     assert (result.applied_updates, result.non_finite_updates) == (0, 1)
     assert all(parameter.isfinite().all() for parameter in trainer.policy.model.parameters())
@@ -242,27 +153,14 @@ def test_a_sequence_over_the_budget_runs_alone(model):
     assert make_trainer(model).step(record, traces).packed_tokens >= 5000 + 100 + 101 - 5
 
 
-def test_the_budget_counts_unique_tokens():
-    prompt = random_tokens(90, 0)
-    traces = [[trace_of(prompt, [token, 4, 5])] for token in range(10, 16)]
-    assert [len(names) for names in cut_micro_batches(traces, range(6), 98)] == [4, 2]
-
-
-def test_minibatches_keep_groups_whole_and_cover_each_epoch():
-    minibatches = partition_minibatches([7, 7, 8, 8, 9, 9, 4, 4], count=2, epochs=2, seed=3)
-    assert (
-        sorted(minibatches[0] + minibatches[1]) == sorted(minibatches[2] + minibatches[3]) == list(range(8))
-    )
-    assert all(episode ^ 1 in minibatch for minibatch in minibatches for episode in minibatch)
-
-
 def test_updates_match_plain_adamw_with_clipping_and_a_scaled_rate(model):
-    traces, plain = branching_traces(), plain_model(model)
+    traces = branching_traces()
+    plain = plain_model(model)
     minibatches = [[0, 1, 2, 3], [4, 5, 6, 7], [0, 1, 2, 3]]
     optimizer = torch.optim.AdamW(plain.parameters(), lr=5e-4, weight_decay=0.0)
     for minibatch in minibatches:
         optimizer.zero_grad()
-        (-torch.cat([action_logprobs(plain, traces[each][0]) for each in minibatch]).mean()).backward()
+        (-torch.cat([action_logprobs(plain, traces[episode][0]) for episode in minibatch]).mean()).backward()
         assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5) > 0.5
         optimizer.step()
     trainer = make_trainer(model, lr=1e-3, max_grad_norm=0.5)
@@ -274,7 +172,8 @@ def test_updates_match_plain_adamw_with_clipping_and_a_scaled_rate(model):
 
 
 def test_mismatch_counts_only_tokens_of_the_weights_being_trained(model):
-    fresh, old = trace_of([3, 4], [5, 6], version=4), trace_of([7, 8], [9, 10], logprob=-1.0, version=2)
+    fresh = trace_of([3, 4], [5, 6], version=4)
+    old = trace_of([7, 8], [9, 10], logprob=-1.0, version=2)
     fresh.logprobs[2], fresh.logprobs[3] = action_logprobs(plain_model(model), fresh).tolist()
     traces = [[fresh], [old]]
     metrics = (

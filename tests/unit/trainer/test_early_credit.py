@@ -16,10 +16,10 @@ def first_advantages(settings):
     """Of a rewarded and an unrewarded episode, in each of which 300 sampled tokens follow the first."""
     traces = [[trace_of([9], [first], [7], [8] * 300)] for first in (5, 6)]
     record = StepRecord(1, [0, 1], [0, 0], [[0.0, 1.0], [0.0, 0.0]], [], [], 1.0, 1.0, 1.0, 0, 1)
-    credit = Advantages(settings, record, traces)
+    advantages = Advantages(settings, record, traces)
     if settings.has_critic:
-        credit.add_values({(episode, 0): torch.zeros(301) for episode in range(2)})
-    return [credit.per_token[episode, 0][0].item() for episode in range(2)]
+        advantages.add_values({(episode, 0): torch.zeros(301) for episode in range(2)})
+    return [advantages.per_token[episode, 0][0].item() for episode in range(2)]
 
 
 @pytest.mark.parametrize("given", [{}, {"name": "ppo"}, {"name": "ppo-ewma", "advantage": "gae"}])
