@@ -1,4 +1,5 @@
-"""Writes docs/keys.md from the settings. A key's meaning is the docstring under its field."""
+"""Writes docs/keys.md from the settings. A table is described by its class's docstring, and a key by
+the docstring under its field."""
 
 import ast
 import inspect
@@ -23,7 +24,8 @@ INTRODUCTION = """\
 
 # Recipe keys
 
-Every key of a [recipe](recipes.md). One with no default is optional, unless its meaning says otherwise.
+This page lists every key of a [recipe](recipes.md). Keys are optional unless they are marked as required. If
+the Default column is empty, the key is unset by default, and its meaning says what happens then.
 """
 TYPE_NAMES = {bool: "true or false", int: "integer", float: "number", str: "text"}
 BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
@@ -40,7 +42,7 @@ def render() -> str:
         if first == title:
             lines += _render_table(title, model, first_table_of_row)
         elif name.count(".") == 1:
-            lines.append(f"As in `{first}`: the table `{title}`.\n")
+            lines.append(f"The table `{title}` has the same keys as `{first}`.\n")
     return "\n".join(lines)
 
 
@@ -54,8 +56,8 @@ def _render_table(
         if _table_in(field.annotation):
             continue
         if issubclass(model, PlaySettings) and key in INHERITED:
-            origin = "`[tools]`, with `tool_` in front" if key.startswith("tool_") else "`[rollout]`"
-            only_named.setdefault(f"To override {origin}", []).append(f"`{key}`")
+            origin = "the matching keys of `[tools]`" if key.startswith("tool_") else "`[rollout]`"
+            only_named.setdefault(f"These override {origin}", []).append(f"`{key}`")
             continue
         takes = _values(field.annotation, field.metadata)
         row = f"| `{key}` | {takes} | {_default(field)} | {meaning(model, key)} |"
@@ -63,8 +65,8 @@ def _render_table(
         if first == title:
             rows.append(row)
         else:
-            only_named.setdefault(f"As in `{first}`", []).append(f"`{key}`")
-    lines = [f"## `{title}`\n"]
+            only_named.setdefault(f"The same as in `{first}`", []).append(f"`{key}`")
+    lines = [f"## `{title}`\n", " ".join(model.__doc__.split()) + "\n"]
     if rows:
         lines += ["| Key | Takes | Default | Meaning |", "| --- | --- | --- | --- |", *rows, ""]
     return lines + [f"{words}: {', '.join(keys)}.\n" for words, keys in only_named.items()]

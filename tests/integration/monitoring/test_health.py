@@ -136,7 +136,7 @@ def test_each_sign_raises_its_alarm_once_and_the_alarm_clears(alarm, success, ch
 
 
 def test_every_alarm_has_advice_and_a_place_in_the_manual():
-    manual = (ROOT / "docs" / "stability.md").read_text()
+    manual = (ROOT / "docs" / "alarms.md").read_text()
     assert all(alarm.advice and f"`{name}`" in manual for name, alarm in ALARMS.items())
 
 

@@ -41,80 +41,90 @@ def is_plugin(part: str) -> bool:
 
 
 class AlgorithmSettings(Section):
+    """How rewards become a loss: a preset, and changes to its components. See [Algorithms](algorithms.md)."""
+
     name: str = DEFAULT_PRESET
-    """A [preset](algorithms.md#presets). Its parts replace the defaults below, and any key that you set
-    replaces its part. If you set `advantage` and no name, it is `"ppo"`."""
+    """A [preset](algorithms.md#presets). Its values replace the defaults in this table, and any key that you
+    set replaces the preset's value. If you set `advantage` but no name, the preset is `"ppo"`."""
 
     advantage: str = "gae"
-    """An [advantage](algorithms.md#advantages), or `file.py:function`."""
+    """The name of an [advantage](algorithms.md#advantages), or your own as `file.py:function`."""
     divide_by_std: bool = False
-    """Divide a group's advantages by its sample deviation."""
+    """Divide a group's advantages by the sample standard deviation of its rewards."""
     gamma: Share = 1.0
-    """For `"gae"`: the discount for each action token."""
+    """For `"gae"`: the discount per action token."""
     gae_lambda: Share = 1.0
-    """For `"gae"`. A reward reaches an action n tokens earlier with this to the power n, so
-    [a lower value](algorithms.md#credit-for-early-turns) loses the early turns of long episodes."""
+    """For `"gae"`: a reward's weight in the advantage of the token n positions earlier is this value to the
+    power n. [A value below 1](algorithms.md#credit-for-early-turns) gives little signal to the early turns of
+    a long episode."""
 
     objective: str = "clipped"
-    """An [objective](algorithms.md#objectives), or `file.py:function`."""
+    """The name of an [objective](algorithms.md#objectives), or your own as `file.py:function`."""
     clip_low: Share = 0.2
-    """The ratio is clipped at 1 minus this."""
+    """The importance ratio is clipped from below at `1 - clip_low`."""
     clip_high: Amount = 0.2
-    """And at 1 plus this."""
+    """The importance ratio is clipped from above at `1 + clip_high`."""
     cispo_cap: Annotated[float, Field(ge=1)] = 5.0
-    """For `"cispo"`: the cap on the ratio."""
+    """For `"cispo"`: the cap on the importance ratio."""
     ewma_beta: Annotated[float, Field(ge=0, lt=1)] = 0.889
-    """For `"ewma"`: the decay of the moving average."""
+    """For `"ewma"`: the decay of the weights' moving average."""
 
     correction: Literal["none", "truncate", "mask", "sequence-mask", "m2po"] = "none"
     """A [correction](algorithms.md#corrections) for off-policy data."""
     correction_level: Literal["token", "sequence", "geometric"] = "token"
-    """Take its ratio by token, as a product over the sequence, or as that product's geometric mean."""
+    """For `"truncate"` and `"mask"`: whether the ratio is per token, the product over a sequence, or the
+    geometric mean over a sequence."""
     correction_low: Share = 0.5
-    """The lower end of the band of `"mask"`."""
+    """For `"mask"`: a ratio below this is masked."""
     correction_high: Annotated[float, Field(ge=1)] = 2.0
-    """The upper end of that band, and the cap of `"truncate"`."""
+    """For `"mask"`: a ratio above this is masked. For `"truncate"`: the cap on the ratio."""
     sequence_mask_limit: Amount = 0.5
-    """For `"sequence-mask"`."""
+    """For `"sequence-mask"`: a sequence with a negative advantage is dropped if its mean `log(mu / pi)` is
+    above this."""
     m2po_limit: PositiveAmount = 0.04
-    """For `"m2po"`."""
+    """For `"m2po"`: tokens are dropped until the mean of `log(pi / mu)^2` is at most this."""
 
     normalizer: Literal["token", "sequence", "constant"] = "token"
-    """What [a token's loss is divided by](algorithms.md#normalisers)."""
+    """What [each token's loss is divided by](algorithms.md#normalisers)."""
     normalizer_tokens: Positive | None = None
-    """For `"constant"`. Without it, `rollout.max_turn_tokens`."""
+    """For `"constant"`: the tokens that each episode counts as. The default is `rollout.max_turn_tokens`."""
 
     value_clip: PositiveAmount = 0.2
-    """How far the critic's value may move before its error is clipped."""
+    """PPO's value clipping: how far the critic's prediction may move from its old value before it is
+    clipped."""
     value_weight: Amount = 0.5
-    """The loss adds this times the larger of the clipped and unclipped squared errors."""
+    """The weight of the critic's loss, which is the larger of the clipped and unclipped squared errors."""
     value_head: str | None = None
-    """Start from this `value_head.safetensors`, or from the one in this folder."""
+    """Initialise the critic from this `value_head.safetensors` file, or from the one in this folder."""
     critic_warmup_steps: Count = 0
-    """For so many steps only the value head trains. They count toward `trainer.warmup_steps`."""
+    """Train only the critic for this many steps at the start. They count toward `trainer.warmup_steps`."""
 
     entropy_bonus: Amount = 0.0
-    """Times each action's entropy, over the whole vocabulary."""
+    """The weight of an entropy bonus. The entropy is taken over the whole vocabulary, at each action
+    token."""
     kl_weight: Amount = 0.0
-    """Times `r - 1 - log r`, for `r` the reference's probability over the policy's."""
+    """The weight of a KL penalty against the reference model. The estimator is `r - 1 - log r` (k3), where
+    `r` is the reference's probability divided by the policy's."""
     reference: str | None = None
-    """A hub name or folder with the same tokenizer, loaded beside the trainer. Without it, the starting
-    model."""
+    """The reference model for the KL penalty: a hub name or a folder, with the same tokenizer as the policy.
+    It is loaded on the trainer's devices. The default is the starting model."""
 
     segment_tokens: Positive | None = None
-    """Cut episodes into [segments](algorithms.md#compaction) of up to so many new tokens."""
+    """Cut each episode into [segments](algorithms.md#compaction) of at most this many new tokens."""
     divide_by_segments: bool = False
     """Divide the advantage by the episode's number of segments."""
 
     overlong_penalty: Amount = 0.0
-    """Subtract this from the reward, in a ramp toward `max_turn_tokens` or `max_episode_tokens`, whichever is
-    nearer. Filtering and metrics see the reward without it."""
+    """DAPO's soft length penalty. It grows linearly to this value as an episode approaches `max_turn_tokens`
+    or `max_episode_tokens`, whichever is nearer. Group filtering and metrics use the reward without it."""
     overlong_share: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """The last share of that limit, which the ramp covers."""
+    """The penalty applies within this final share of the token limit."""
     filter_groups: bool = False
-    """Dynamic sampling: replace groups whose rewards are all equal."""
+    """Dynamic sampling: [drop and replace](scheduling.md#filtered-groups) groups whose rewards are all
+    equal."""
     shuffle_rewards: bool = False
-    """Shuffle the rewards within each batch: a control that should not learn."""
+    """Shuffle the rewards within each batch. This is a control experiment, in which the model shouldn't
+    learn."""
 
     @model_validator(mode="before")
     @classmethod

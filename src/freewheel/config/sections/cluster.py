@@ -9,16 +9,17 @@ from freewheel.config.sections.base import Amount, Count, Section
 
 
 class ClusterSettings(Section):
+    """Runs the workers on a [Ray cluster](scaling.md#ray) instead of on this machine."""
+
     address: str = ""
-    """Of a [Ray cluster](scaling.md#ray): `"auto"`, or the head's `host:port`. Without it the run stays on
-    this machine."""
+    """`"auto"`, or the `host:port` of the cluster's head. If it is empty, Ray is not used."""
     gpus: Count | None = None
-    """How many the run takes, by default all. They are shared out as on one machine, and `"cuda:5"` in
-    `devices` is the run's sixth."""
+    """How many of the cluster's GPUs the run takes. The default is all. They are assigned as on one machine,
+    so `"cuda:5"` in `devices` means the run's sixth GPU."""
     wait: Amount = 0.0
-    """Seconds to wait for room. Set it, and `gpus`, on a cluster that scales up."""
+    """Seconds to wait for the cluster to have room. On an autoscaling cluster, set both this and `gpus`."""
     variables: list[str] = Field(default_factory=list)
-    """Environment variables to pass to the workers. Those that other keys name are passed anyway."""
+    """Environment variables to pass to the workers. Variables that other keys refer to are always passed."""
 
     @model_validator(mode="after")
     def _names_a_running_cluster(self) -> Self:

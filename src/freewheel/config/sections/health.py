@@ -26,22 +26,25 @@ AlarmName = Literal[
 
 
 class HealthSettings(Section):
+    """How a run detects and handles [bad training](alarms.md) and [failed
+    workers](stability.md#supervision)."""
+
     on_collapse: Literal["warn", "stop", "rollback"] = "rollback"
-    """See [collapse and rollback](stability.md#collapse-and-rollback)."""
+    """What happens when [training collapses](alarms.md#collapse-and-rollback)."""
     max_rollbacks: Count = 3
-    """The next collapse fails the run."""
+    """After this many rollbacks, the next collapse fails the run."""
     rollback_lr_factor: Annotated[float, Field(gt=0, le=1)] = 0.5
     """Each rollback multiplies the learning rate by this."""
     ignore: list[AlarmName] = Field(default_factory=list)
-    """[Alarms](stability.md#alarms) to turn off."""
+    """The [alarms](alarms.md#alarms) to turn off."""
     audit_share: Share = 0.2
-    """The share of episodes that get an [audit](stability.md#reward-hacking)."""
+    """The share of episodes that get an [audit](alarms.md#reward-hacking)."""
     max_mismatch: PositiveAmount | None = None
-    """The limit of [the mismatch check](stability.md#the-mismatch-check). Without it, 1e-4 in fp32 and
-    otherwise 0.02."""
+    """The largest KL divergence that passes [the mismatch check](stability.md#the-mismatch-check). The
+    default is 1e-4 in fp32, and 0.02 otherwise."""
     max_restarts: Count = 5
-    """For each worker, within 10 steps."""
+    """How many times a worker can be restarted within 10 steps before the run fails."""
     stall_seconds: PositiveAmount = 600.0
-    """After so long without progress, [the watchdog](stability.md#supervision) acts."""
+    """[The watchdog](stability.md#the-watchdog) acts after this many seconds without progress."""
     webhook: Annotated[str, Field(pattern=r"^https?://[^\s/]+")] | None = None
-    """The URL of [the webhook](stability.md#the-webhook)."""
+    """The URL of [a webhook](alarms.md#the-webhook) that is told of alerts, restarts and the run's end."""

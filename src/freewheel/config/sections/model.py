@@ -15,24 +15,24 @@ CallFormatName = Literal["hermes", "xml", "glm", "llama", "mistral", "olmo", "lf
 
 
 class TinySettings(Section):
-    """The shape of `model.name = "tiny"` or `"tiny-moe"`."""
+    """The size of the model that `model.name = "tiny"` or `"tiny-moe"` builds."""
 
     layers: Positive = 3
-    """The shape of `"tiny"` and `"tiny-moe"`, as are the other keys here."""
+    """The number of layers."""
     width: Positive = 64
-    """A multiple of twice `heads`."""
+    """The hidden size. It must be a multiple of twice `heads`."""
     heads: Positive = 2
-    """Attention heads."""
+    """The number of attention heads."""
     mlp_width: Positive = 128
-    """The experts of a token share it."""
+    """The MLP's intermediate size. In `"tiny-moe"`, each expert has this divided by `experts_per_token`."""
     vocabulary: Annotated[int, Field(ge=259)] = 512
-    """The size of the tokenizer that a warm start trains."""
+    """The vocabulary size of the tokenizer that a warm start trains."""
     context: Positive = 8192
-    """Tokens."""
+    """The context length, in tokens."""
     experts: Positive = 8
-    """For `"tiny-moe"`."""
+    """For `"tiny-moe"`: the number of experts in each layer."""
     experts_per_token: Positive = 2
-    """For `"tiny-moe"`."""
+    """For `"tiny-moe"`: the number of experts that each token is routed to."""
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -66,15 +66,19 @@ class TinySettings(Section):
 
 
 class ModelSettings(Section):
+    """The [model](recipes.md#models) that training starts from, and how its prompts are rendered."""
+
     name: Annotated[str, Field(min_length=1)]
-    """Required. A hub name, a folder, `"tiny"` or `"tiny-moe"`. A folder of LoRA adapters is merged into its
-    model."""
+    """Required. A hub name, a folder, `"tiny"` or `"tiny-moe"`. If the folder holds LoRA adapters, they are
+    merged into their base model."""
     revision: str = ""
-    """A branch, tag or commit of a model on the hub. A run records its commit, and keeps to it."""
+    """A branch, tag or commit of a hub model. A run records the commit, and uses the same one when it
+    resumes."""
     template_options: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `{ enable_thinking = false }`."""
     tool_format: Literal["auto", CallFormatName, "built-in"] = "auto"
-    """How the model [writes tool calls](environments.md#prompts). By default its chat template tells."""
+    """The model's [tool-call format](prompts.md#tool-call-formats). `"auto"` detects it from the chat
+    template."""
     tiny: TinySettings = TinySettings()
 
     @property
@@ -89,10 +93,13 @@ class ModelSettings(Section):
 
 
 class LoraSettings(Section):
+    """Trains [LoRA adapters](algorithms.md#lora) instead of all the weights. Setting any of these keys turns
+    LoRA on."""
+
     rank: Positive = 16
-    """Setting this or any other key of the table turns [LoRA](algorithms.md#lora) on."""
+    """The rank of the adapters."""
     alpha: PositiveAmount = 32.0
     """Adapters are scaled by `alpha / rank`."""
     targets: list[str] = Field(default_factory=list)
-    """Names such as `["q_proj", "v_proj"]`. If empty, every linear layer but the output head. A mixture's
-    experts and routers stay frozen."""
+    """The modules to adapt, such as `["q_proj", "v_proj"]`. If it is empty, every linear layer except the
+    output head is adapted. In a mixture of experts, the experts and routers stay frozen."""

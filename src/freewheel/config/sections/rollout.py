@@ -10,12 +10,14 @@ MAX_SUPPORT = 1024
 
 
 class SamplingSettings(Section):
+    """How tokens are sampled. Training and each evaluation have their own copy of these settings."""
+
     temperature: Amount = 0.0
-    """0 is greedy."""
+    """The sampling temperature. 0 means greedy decoding."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample from the likeliest tokens that hold this share of the probability."""
+    """Sample only from the most likely tokens that together have this much probability."""
     top_k: Positive | None = None
-    """Sample from only so many tokens."""
+    """Sample only from this many of the most likely tokens."""
 
     @property
     def support_limit(self) -> int | None:
@@ -24,109 +26,129 @@ class SamplingSettings(Section):
 
 
 class RolloutSettings(SamplingSettings):
+    """How training episodes are sampled, and the [limits](environments.md#limits) that every source
+    inherits."""
+
     top_k: Annotated[int, Field(ge=2)] | None = None  # a choice of one has no gradient
-    """The trainer [replays this cut](algorithms.md#top-p-and-top-k), and that of `top_p`."""
+    """Sample only from this many of the most likely tokens. The trainer [renormalises over the same
+    tokens](algorithms.md#top-p-and-top-k), as it does for `top_p`."""
     group_size: Positive = 8
-    """Episodes for each task."""
+    """The number of episodes that are sampled for each task."""
     temperature: PositiveAmount = 0.7
-    """The trainer takes probabilities at this temperature too."""
+    """The sampling temperature. The trainer computes its probabilities at the same temperature."""
     max_turns: Positive = 24
-    """Assistant turns in an episode. See [limits](environments.md#episodes)."""
+    """The most assistant turns in an episode."""
     max_turn_tokens: Positive = 4096
-    """Sampled tokens in a turn."""
+    """The most tokens that are sampled in one turn."""
     max_episode_tokens: Positive = 32768
-    """Tokens in a context, the prompt included."""
+    """The most tokens in an episode's context, including the prompt and tool results."""
     episode_timeout: PositiveAmount = 1800.0
-    """Seconds."""
+    """The most seconds that an episode may take."""
     keep_tool_results: Positive | None = None
-    """How many results [stay in context](environments.md#episodes). Without it, all."""
+    """Keep only this many of the latest tool results [in the
+    context](environments.md#dropping-old-tool-results). By default all are kept."""
 
 
 class CurriculumSettings(Section):
+    """[Skips tasks](tasks.md#during-the-run-the-curriculum) that the model always or never solves, since they
+    give no gradient."""
+
     enabled: bool = False
-    """[Choose tasks](algorithms.md#choosing-tasks) during the run, by whether their groups have mixed
-    rewards."""
+    """Turns the curriculum on."""
     revisit: Annotated[float, Field(ge=0.01, le=1)] = 0.1
-    """The least chance that a task is played when its turn comes."""
+    """The lowest probability of sampling a task when it is next in line."""
 
 
 class ToolSettings(Section):
-    """A source overrides a key, but for `patience`, under its name with `tool_` in front."""
+    """Configures [the tool runtime](failures.md#the-tool-runtime). A source can override any of these keys
+    except `patience`, by putting `tool_` in front of its name."""
 
     timeout: PositiveAmount = 30.0
-    """Seconds for a call, and for `close`. See [the tool runtime](environments.md#the-tool-runtime)."""
+    """The most seconds that a tool call, or the `close` hook, may take."""
     workers: Count = 2
-    """Processes. 0 runs the environment in the controller."""
+    """The number of worker processes for each environment. With 0, environments run in the controller."""
     concurrency: Positive | None = None
-    """The most calls at once."""
+    """The most tool calls that run at once, across an environment's workers."""
     rate: PositiveAmount | None = None
-    """The most calls a second."""
+    """The most tool calls per second, across an environment's workers."""
     max_output: Positive = 20_000
-    """Characters of a result."""
+    """The most characters in a tool result. A longer result has its middle cut out."""
     retries: Count = 2
-    """For `idempotent` tools."""
+    """How many times a failed call is retried, if its tool is marked `idempotent`."""
     retry_wait: Amount = 0.5
-    """Seconds. It doubles each time."""
+    """Seconds before the first retry. The wait doubles with each further retry."""
     patience: Amount = 3600.0
-    """Seconds that a run which was working waits for [an outage](environments.md#failures) of every source to
-    end."""
+    """If every source is paused by [an outage](failures.md#outages), a run that was working waits this many
+    seconds before it stops."""
 
 
 class JudgeSettings(Section):
+    """An [LLM judge](rewards.md#the-judge), which the environment calls with `self.judge`."""
+
     url: Annotated[str, Field(pattern=r"^https?://[^\s/]+")]
-    """Required. The base of an OpenAI-compatible API, for [the judge](rewards.md#the-judge)."""
+    """Required. The base URL of an OpenAI-compatible API."""
     model: str
-    """Required. Its name at that API."""
+    """Required. The model's name at that API."""
     rubric: Annotated[str, Field(min_length=1)]
-    """Required. What the judge grades by."""
+    """Required. The instructions that the judge grades by."""
     api_key_env: str | None = None
-    """The name of the environment variable that holds the key."""
+    """The name of the environment variable that holds the API key."""
     timeout: PositiveAmount = 120.0
-    """Seconds for a request."""
+    """The most seconds that a request may take."""
     retries: Count = 4
-    """For a failed connection, a reply with no verdict, or HTTP 408, 409, 425, 429 or 5xx."""
+    """How many times a request is retried after a failed connection, a reply with no verdict, or HTTP status
+    408, 409, 425, 429 or 5xx."""
     retry_wait: Amount = 1.0
-    """Seconds. It doubles each time. `Retry-After` holds back all of a worker's requests; over 120 s, the
-    episode is unscored."""
+    """Seconds before the first retry. The wait doubles with each further retry. A `Retry-After` header delays
+    all of that worker's requests, and the episode fails if the header asks for more than 120 s."""
     concurrency: Positive = 16
-    """Requests at once, from each worker."""
+    """The most requests that each worker has in flight at once."""
     cache: bool = True
-    """Each worker remembers its newest 10,000 verdicts by their text, until it ends."""
+    """Whether each worker caches its latest 10,000 verdicts in memory, so that the same text is judged only
+    once."""
 
 
 class AuditJudgeSettings(JudgeSettings):
+    """An LLM judge that does the [audit](alarms.md#reward-hacking), instead of the environment's `audit`
+    method."""
+
     reference: str | None = None
-    """The task's column to show this judge, which [audits](stability.md#reward-hacking) in place of the
-    `audit` method."""
+    """The task column that the judge is shown as the reference answer."""
 
 
 class RewardSettings(Section):
+    """How the parts of a [reward](rewards.md) are combined and interpreted."""
+
     weights: dict[str, float] = Field(default_factory=dict)
-    """By [part of the reward](rewards.md). A part that is left out weighs 1, and 0 only logs."""
+    """The weight of each reward part. A part that isn't listed has weight 1. A part with weight 0 is only
+    logged."""
     solved: str | None = None
-    """The part that says whether a task is [solved](rewards.md#what-counts-as-solved)."""
+    """The part that decides whether an episode [solved its task](rewards.md#what-counts-as-solved)."""
     solved_at: float | None = None
-    """The least value of that part, before its weight, that means solved. Without it, 1."""
+    """The lowest value of that part, before weighting, that counts as solved. The default is 1."""
     judge: JudgeSettings | None = None
     audit_judge: AuditJudgeSettings | None = None
 
 
 class McpSettings(Section):
+    """An [MCP server](agents.md#mcp) whose tools are offered to the model."""
+
     command: list[str] = Field(default_factory=list)
-    """Starts [an MCP server](agents.md#mcp) that speaks over stdio. Either this or `url` is required."""
+    """The command that starts a server which uses the stdio transport. Set either this or `url`."""
     url: Annotated[str, Field(pattern=r"^(https?://[^\s/]+|$)")] = ""
-    """Of one that speaks streamable HTTP."""
+    """The URL of a running server which uses the streamable HTTP transport."""
     shared: bool = True
-    """Whether a worker's episodes share one connection. If not, each has its own, and with `command` its own
-    server."""
+    """Whether all episodes in a worker share one connection. If false, each episode has its own connection,
+    and with `command` its own server process."""
     tools: list[str] | None = None
-    """Those that the model is offered. Without it, all."""
+    """The names of the tools to offer. The default is all of the server's tools."""
     variables: list[str] = Field(default_factory=list)
-    """Environment variables that `command` gets, beside `PATH`, `HOME` and the like."""
+    """Environment variables to pass to `command`, in addition to basic ones such as `PATH` and `HOME`."""
     api_key_env: str = ""
     """The name of the environment variable that holds the bearer token for `url`."""
     startup_timeout: PositiveAmount = 60.0
-    """Seconds for connecting and listing its tools. A shared server that takes longer is given up on."""
+    """The most seconds for connecting to the server and listing its tools. Freewheel gives up on a shared
+    server that takes longer."""
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
@@ -136,37 +158,40 @@ class McpSettings(Section):
 
 
 class PlaySettings(Section):
-    """What a source and an evaluation share. A key left out is inherited when the recipe is loaded."""
+    """The keys that sources and evaluations have in common. Loading a recipe fills in the inherited ones."""
 
     name: Name
-    """Used in overrides, metrics and stored episodes. A source is named after its `env` by default, and an
-    evaluation `"val"`."""
+    """The name in overrides, metrics and stored episodes. By default a source is named after its `env`, and
+    an evaluation is named `"val"`."""
     env: str = ""
-    """A built-in's name, `module:Class`, `file.py:Class`, or [`gem:<id>` or
-    `reasoning-gym:<name>`](agents.md#public-collections). A source needs this or `agent`."""
+    """The environment: a built-in name, `module:Class`, `file.py:Class`, or [`gem:<id>` or
+    `reasoning-gym:<name>`](agents.md#public-collections). A source must set either this or `agent`."""
     agent: str | list[str] = ""
-    """[An agent with a loop of its own](agents.md): `file.py:function`, `module:function`, or a command as a
+    """An [external agent](agents.md#the-gateway): `file.py:function`, `module:function`, or a command as a
     list of words."""
     variables: list[str] = Field(default_factory=list)
-    """Environment variables that an `agent` command gets, beside [the basic ones](secrets.md#commands)."""
+    """Environment variables to pass to an `agent` command, in addition to [the basic
+    ones](secrets.md#commands)."""
     gateway_host: str = "127.0.0.1"
-    """Where the agent's endpoint listens."""
+    """The address that the gateway listens on for this source's `agent`."""
     gateway_ignores: list[str] = Field(default_factory=list)
-    """Fields of the agent's requests to pass over, such as `["tool_choice"]`, where they would be
-    [refused](agents.md#what-is-served)."""
+    """Request fields that the gateway ignores instead of [rejecting](agents.md#what-is-served), such as
+    `["tool_choice"]`."""
     mcp: list[McpSettings] = Field(default_factory=list)
     tasks: str | None = None
-    """A [file or data set](environments.md#tasks). Without it, the environment's `tasks`."""
+    """A [task file or data set](tasks.md#task-files). By default the environment's `tasks` method generates
+    the tasks."""
     columns: dict[str, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
-    """For each field that the environment reads, the [column or dotted path](environments.md#columns) of
-    `tasks` that holds it."""
+    """Maps each name that the environment reads to [a column or a dotted path](tasks.md#columns) in
+    `tasks`."""
     split: str
-    """Of a data set, or for the environment's `tasks`."""
+    """The split to read from a data set, or to pass to the environment's `tasks` method."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """The environment's `self.options`. An evaluation's are laid over its source's."""
+    """A table that the environment reads as `self.options`. An evaluation's options are merged into its
+    source's."""
     reward: RewardSettings = RewardSettings()
     tool_schemas: bool = True
-    """Whether the prompt lists the tools."""
+    """Whether the prompt lists the tools' schemas."""
     max_turns: Positive
     max_turn_tokens: Positive
     max_episode_tokens: Positive
@@ -203,21 +228,28 @@ class PlaySettings(Section):
 
 
 class SourceSettings(PlaySettings):
+    """An environment or external agent, together with its training tasks. A recipe needs at least one."""
+
     split: str = "train"
     weight: PositiveAmount = 1.0
-    """Its share of the trained groups, however slow it is."""
+    """The source's share of the trained groups, relative to the other sources' weights. A slow source still
+    gets its full share."""
 
 
 class EvalSettings(PlaySettings, SamplingSettings):
+    """An [evaluation](recipes.md#evaluations): held-out tasks that are scored during the run and never
+    trained on."""
+
     source: str | None = None
-    """Where its other keys come from, but for `name`, `tasks` and `split`: by default the only source, unless
-    `env` is set. With another `env`, `options` and `reward` are not inherited."""
+    """The source from which all keys except `name`, `tasks` and `split` are inherited. If there is only one
+    source and `env` isn't set, the default is that source. If `env` differs from the source's, `options` and
+    `reward` are not inherited."""
     split: str = "val"
     every: Positive = 10
-    """Steps between evaluations. Step 0 and the last step are always scored."""
+    """The number of steps between evaluations. Step 0 and the last step are always evaluated."""
     samples: Positive = 1
-    """Episodes for each task."""
+    """The number of episodes for each task."""
     max_tasks: Positive | None = None
-    """Only the first so many."""
+    """Evaluate only the first this many tasks."""
     by: list[str] = Field(default_factory=list)
-    """Columns of the tasks. The score is also given for each of their values."""
+    """Task columns to break the score down by. Each value of such a column gets its own metrics."""

@@ -23,36 +23,51 @@ FindingKind = Literal[
 
 
 class RunSettings(Section):
+    """The run's folder, length and seed."""
+
     dir: str | None = None
-    """The [run folder](runs.md), by default `runs/<recipe>-<time>-<id>`. One in use is refused."""
+    """The [run folder](runs.md). The default is `runs/<recipe>-<time>-<id>`. A folder that already holds a
+    run is rejected."""
     steps: Positive = 150
-    """Batches to train on."""
+    """The number of steps. Each step trains on one batch."""
     seed: Seed = 0
-    """Seeds the task order, sampling and the tiny model. Timing still makes two runs differ."""
+    """Seeds the order of tasks, the sampling and the tiny model's weights. Two runs with the same seed can
+    still differ, because of timing."""
     patience: Positive = 50
-    """The run fails if the reward has told no episodes apart by this step. It warns at step 3."""
+    """The run fails at this step if the compared episodes have all had equal rewards so far, since there is
+    nothing to learn from. It warns of that at step 3."""
 
 
 class CheckSettings(Section):
+    """The [check](checking.md#before-training) that tests the environments before training starts."""
+
     enabled: bool = True
-    """Before any model loads, `reset` must succeed on one of the first three tasks, and the [short
-    check](checking.md#before-training) must pass."""
+    """Whether to run the check before any model is loaded. It also requires that `reset` succeeds on one of
+    the first three tasks."""
     seconds: PositiveAmount = 3.0
-    """The short check is then cancelled."""
+    """The check before training is cancelled after this many seconds."""
     allow: list[FindingKind] = Field(default_factory=list)
-    """Kinds of finding that only warn."""
+    """The [kinds of finding](checking.md#findings) that are only warnings."""
 
 
 class CheckpointSettings(Section):
+    """When [checkpoints](stability.md#checkpoints) are saved, and which are kept."""
+
     every: Positive = 10
-    """Steps. Step 0, the last step, a rollback, a stop and the best evaluated step are always saved."""
+    """The number of steps between checkpoints. One is also saved at step 0, the last step, a rollback, a stop
+    and the best evaluated step."""
     keep: Positive = 3
-    """The newest so many are kept, [and a few more](stability.md#checkpoints)."""
+    """How many of the newest checkpoints are kept. The best one and [a few others](stability.md#checkpoints)
+    are kept as well."""
     best: Annotated[str, Field(pattern=r"^(train|eval|source)/\S+$")] | None = None
-    """The [metric](runs.md#metrics) that ranks checkpoints. Without it, the first evaluation's reward."""
+    """The [metric](runs.md#metrics) that ranks checkpoints. The default is the reward of the first
+    evaluation."""
 
 
 class StoreSettings(Section):
+    """Limits the growth of the [run folder](runs.md)."""
+
     keep_steps: Count | None = None
-    """Delete episodes, step records and spans older than this, except what a replay from the newest
-    `checkpoint.keep` checkpoints needs. Metrics and events stay."""
+    """Delete episodes, step records and timeline spans that are more than this many steps old. Metrics and
+    events are kept, and so is whatever a replay from the newest `checkpoint.keep` checkpoints needs. By
+    default nothing is deleted."""

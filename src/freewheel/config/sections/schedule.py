@@ -8,19 +8,23 @@ from freewheel.config.sections.base import Count, Positive, Section
 
 
 class ScheduleSettings(Section):
+    """The trade between throughput and on-policy data. See [Scheduling and staleness](scheduling.md)."""
+
     mode: Literal["async", "sync", "hybrid"] = "async"
-    """`"hybrid"` also lends a waiting trainer to generation, which pays [when engines are the
-    limit](performance.md#scheduling). `"sync"` is hybrid with no lag."""
+    """The [scheduling mode](scheduling.md#modes). `"async"` generates while it trains. `"hybrid"` also
+    generates on the trainer's devices while they have no batch. `"sync"` alternates between generating and
+    training, and is on-policy."""
     max_staleness: Count = 4
-    """The most versions by which a trained token may lag."""
+    """A trained token may have been sampled by weights that are at most this many versions old."""
     stragglers: Literal["wait", "retry", "trim"] = "wait"
-    """What happens to [a rollout that runs late](architecture.md#staleness-is-bounded). Only `"wait"` trains
-    slow episodes at their true share."""
+    """What happens to [an episode that is about to become too stale](scheduling.md#stragglers). Only `"wait"`
+    avoids a bias toward quick episodes."""
     max_filtered_groups: Positive = 16
-    """After so many filtered groups in a row, batches go out short."""
+    """After this many [filtered groups](scheduling.md#filtered-groups) in a row, further ones are not
+    replaced, so batches are smaller."""
     force_staleness: bool = False
-    """For experiments: each batch waits until it is `max_staleness` versions old. With `engine.workers = 0`
-    that is exact."""
+    """For experiments: hold each batch back until it is `max_staleness` versions old. The staleness is exact
+    only with `engine.workers = 0`."""
 
     @model_validator(mode="after")
     def _can_force(self) -> Self:

@@ -10,32 +10,35 @@ from freewheel.config.sections.workers import OptimizerSettings
 
 
 class WarmStartSettings(OptimizerSettings):
+    """A [warm start](recipes.md#warm-starts): supervised fine-tuning before step 0."""
+
     source: str | list[str] | None = None
-    """Before step 0, train on the [demonstrations](environments.md#demonstrations) of this source or these
-    sources. Set either this or `data`."""
+    """The source, or list of sources, whose [demonstrations](environments.md#demonstrations) are trained on.
+    Set either this or `data`."""
     data: str | None = None
-    """JSON Lines of `{"messages": [...], "tools": [...]}` in OpenAI's format. The loss is on assistant turns,
-    and `"weight": 0` keeps one out of it."""
+    """A JSON Lines file whose rows are `{"messages": [...], "tools": [...]}` in OpenAI's format. The loss
+    covers the assistant's turns, except those with `"weight": 0`."""
     episodes: Positive | None = None
-    """How many conversations to use, from each source. Without it, all."""
+    """How many conversations to use from each source. The default is all."""
     steps: Positive = 100
-    """On whole conversations."""
+    """The number of steps on whole conversations."""
     batch_size: Positive = 8
-    """Conversations a step."""
+    """The number of conversations per step."""
     excerpt_steps: Count = 0
-    """A first phase on short windows. A model trained from scratch learns to copy from these far sooner."""
+    """The number of steps on short excerpts of the conversations, which come first. A model that is trained
+    from scratch learns to copy from its context much sooner on these."""
     excerpt_batch_size: Positive = 32
-    """Windows a step."""
+    """The number of excerpts per step."""
     excerpt_turns: Positive = 2
-    """The most turns in a window."""
+    """The most turns in an excerpt."""
     lr: Amount = 1e-5
     """AdamW's learning rate."""
     threads: Positive | None = None
-    """Without it, `trainer.threads` or every core."""
+    """The number of CPU threads. The default is `trainer.threads`, or else every core."""
     seed: Seed | None = None
-    """Without it, `run.seed`."""
+    """The warm start's seed. The default is `run.seed`."""
     on_checkpoints: bool = False
-    """Whether a `model.name` that is a run's checkpoint or export gets the warm start too."""
+    """Run the warm start even if `model.name` is a Freewheel checkpoint or export."""
 
     @property
     def sources(self) -> list[str]:

@@ -21,43 +21,47 @@ COLOCATED_SERVER_SHARE = 0.4
 
 
 class WorkerSettings(Section):
+    """The keys that the trainer, the engines and the evaluator have in common."""
+
     workers: Count | None = None
     devices: list[Device] = Field(default_factory=list)
-    """Such as `["cuda:1", "cuda:2"]` or `["cpu"]`. By default the trainer takes the first GPUs, and engines
-    the rest or the same ones. The evaluator shares the last engine's."""
+    """The devices to use, such as `["cuda:1", "cuda:2"]` or `["cpu"]`. By default the trainer takes the first
+    GPUs and the engines take the rest, or share the trainer's if none is left. The evaluator shares the last
+    engine's device."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`"auto"` is bf16 on a GPU and fp32 on a CPU. The weights that are trained are always fp32."""
+    """The dtype to compute in. `"auto"` is bf16 on a GPU and fp32 on a CPU. The trainer always keeps the
+    trained weights in fp32."""
     compile: bool = False
-    """Fuse each layer's small operations with `torch.compile`, which delays the first step. It is meant for
-    GPUs, and [the speeds measured on one](performance.md#what-has-run-on-a-gpu) have it on."""
+    """Fuse each layer's small operations with `torch.compile`, which delays the first step. This is meant for
+    GPUs, and was on for [the measured GPU speeds](performance.md#what-has-run-on-a-gpu)."""
     threads: Positive | None = None
-    """By default a share of the cores. On a CPU the trainer takes every core for a step during which nothing
-    is sampled."""
+    """The number of CPU threads. By default the cores are divided among the workers, and a CPU trainer uses
+    all of them for a step during which nothing is generated."""
     timeout: PositiveAmount = 60.0
-    """Seconds without a heartbeat after which it is [replaced](stability.md#supervision)."""
+    """A worker that sends no heartbeat for this many seconds is [replaced](stability.md#supervision)."""
 
 
 class OptimizerSettings(Section):
-    """Shared by `[trainer]` and `[warm_start]`."""
+    """The optimiser's keys, which `[trainer]` and `[warm_start]` have in common."""
 
     optimizer: Literal["adamw", "muon"] = "adamw"
-    """`"muon"` uses Muon for the layers' matrices and AdamW for the rest."""
+    """`"muon"` uses Muon for the layers' weight matrices, and AdamW for the other parameters."""
     lr: Amount = 1e-6
     """AdamW's learning rate."""
     muon_lr: Amount = 0.02
-    """Muon's."""
+    """Muon's learning rate."""
     beta1: Beta = 0.9
-    """AdamW's, for the gradient."""
+    """AdamW's decay rate for the first moment."""
     beta2: Beta = 0.999
-    """AdamW's, for its square."""
+    """AdamW's decay rate for the second moment."""
     weight_decay: Amount = 0.0
-    """Only matrices decay."""
+    """The weight decay. It applies only to matrices."""
     max_grad_norm: PositiveAmount = 1.0
-    """The gradient is clipped to this. An update whose gradient is not finite is skipped."""
+    """The gradient's norm is clipped to this. An update whose gradient isn't finite is skipped."""
     warmup_steps: Count = 0
-    """A linear rise of the rate."""
+    """The learning rate rises linearly over this many steps."""
     decay_share: Share = 0.0
-    """A linear fall over this last share of the steps."""
+    """The learning rate falls linearly over this final share of the steps."""
 
     def lr_scale(self, step: int, steps: int) -> float:
         """The share of the full learning rate that step `step` (from 1) of `steps` uses."""
@@ -67,28 +71,33 @@ class OptimizerSettings(Section):
 
 
 class TrainerSettings(WorkerSettings, OptimizerSettings):
+    """The process that computes gradients, its batches and its optimiser."""
+
     workers: Positive | None = None
-    """The ranks that it is [sharded](scaling.md#sharded-training) over. By default one, or one for each of
-    `devices`."""
+    """The number of ranks that the trainer is [sharded](scaling.md#sharded-training) over. The default is one
+    per entry of `devices`, or else 1."""
     batch_size: Positive = 64
-    """Episodes a step, a multiple of `rollout.group_size`."""
+    """The number of episodes (not prompts) per step. It must be a multiple of `rollout.group_size`."""
     value_lr: Amount | None = None
-    """For the value head. By default 10 times `lr`."""
+    """The learning rate of the critic's value head. The default is 10 times `lr`."""
     minibatches: Positive = 1
-    """Updates in each pass over a batch."""
+    """The number of optimiser updates in each epoch over a batch."""
     epochs: Positive = 1
-    """Passes over a batch."""
+    """The number of times that each batch is trained on."""
     micro_batch_tokens: Positive = 4096
-    """Distinct tokens in a forward pass. A longer sequence runs alone. A prefix that several passes share is
-    computed once, and counts for at most half of this."""
+    """The most tokens in one forward pass, with shared prefixes counted once. A longer sequence gets a pass
+    of its own. A prefix that several passes share counts for at most half of this limit."""
     activation_checkpointing: bool = False
-    """Less memory for a second forward pass."""
+    """Save memory by recomputing activations in the backward pass."""
     offload_optimizer: bool = False
-    """While a GPU trainer is lent, keep its optimiser's state on the host."""
+    """Move the optimiser's state to host memory while the trainer's GPUs are
+    [generating](scheduling.md#modes)."""
     routing_replay: bool = True
-    """For a [mixture of experts](algorithms.md#mixtures-of-experts)."""
+    """In a [mixture of experts](algorithms.md#mixtures-of-experts), train each token with the experts that
+    the engine chose for it."""
     lr_changes: dict[StepNumber, Amount] = Field(default_factory=dict)
-    """From each step on, a multiple of every rate, as in `{ 100 = 0.5, 200 = 0.1 }`."""
+    """Maps a step to a factor that multiplies all learning rates from that step on, as in
+    `{ 100 = 0.5, 200 = 0.1 }`. Each factor replaces the previous one."""
 
     @property
     def ranks(self) -> int:
@@ -100,37 +109,38 @@ class TrainerSettings(WorkerSettings, OptimizerSettings):
 
 
 class InferenceSettings(WorkerSettings):
-    """Shared by `[engine]` and `[evaluator]`."""
+    """The keys that `[engine]` and `[evaluator]` have in common."""
 
     kind: Literal["embedded", "vllm", "sglang"] = "embedded"
-    """Freewheel's own engine, or [a server](scaling.md#vllm-and-sglang)."""
+    """Freewheel's embedded engine, or [an inference server](scaling.md#vllm-and-sglang)."""
     program: str = ""
-    """The server's program. By default the kind's name, on `PATH`."""
+    """The path of the server's executable. The default is `vllm` or `sglang` on `PATH`."""
     flags: list[str] = Field(default_factory=list)
-    """Further flags for that program."""
+    """Extra command-line flags for the server."""
     urls: list[Url] = Field(default_factory=list)
-    """Servers that are already running, to use in place of launching any."""
+    """The URLs of [servers that are already running](scaling.md#servers-that-are-already-running). If this is
+    set, Freewheel launches none."""
     api_key_env: str = ""
-    """The name of the environment variable that holds their key."""
+    """The name of the environment variable that holds the API key of those servers."""
     tensor_parallel: Positive = 1
-    """GPUs for each server."""
+    """The number of GPUs per server."""
     startup_timeout: PositiveAmount = 1800.0
-    """Seconds for a launched server to come up."""
+    """The most seconds that a launched server may take to start."""
     memory_share: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Of its GPU, for weights and cache. By default 0.8, or 0.6 and 0.22 where an engine and an evaluator
-    share one, and 0.2 and 0.12 on the trainer's."""
+    """The share of a GPU's memory for the weights and the KV cache. The default is 0.8. If an engine and an
+    evaluator share a GPU, their defaults are 0.6 and 0.22, or 0.2 and 0.12 if it is the trainer's GPU."""
     cache_gb: PositiveAmount | None = None
-    """The KV cache, in place of what that share leaves. On a CPU the default is 1 for the engines and 0.5 for
-    the evaluator, or one episode's worth if that is more."""
+    """The size of the KV cache in GB, instead of what `memory_share` leaves for it. On a CPU the default is 1
+    for the engines and 0.5 for the evaluator, or enough for one episode if that is more."""
     max_running: Positive = 256
-    """Sequences in a batch."""
+    """The most sequences that are decoded at once."""
     prefill_tokens: Positive = 2048
-    """New prompt tokens in a step."""
+    """The most prompt tokens that are prefilled in one engine step."""
     guess_tokens: Count = 64
-    """A step with under half as many tokens is filled up to this with
-    [guesses](architecture.md#a-shared-prefix-is-computed-once). 0 turns that off."""
+    """For [speculative decoding](architecture.md#speculative-decoding) in the embedded engine. If a decoding
+    step has fewer than half this many tokens, draft tokens fill it up to this size. 0 turns that off."""
     cuda_graphs: bool = True
-    """In bf16 on a GPU, decode with CUDA graphs. That takes Triton, and so a C compiler."""
+    """Decode with CUDA graphs, in bf16 on a GPU. This needs Triton, and therefore a C compiler."""
 
     @property
     def is_server(self) -> bool:
@@ -147,21 +157,27 @@ class InferenceSettings(WorkerSettings):
 
 
 class EngineSettings(InferenceSettings):
+    """The inference engines that generate training episodes."""
+
     workers: Count | None = None
-    """By default one for each spare GPU, or for `tensor_parallel` of them. With 0 the trainer's devices do
-    all the generating."""
+    """The number of engines. The default is one per GPU that the trainer doesn't use, or one per
+    `tensor_parallel` such GPUs. With 0, the trainer's devices do all the generating."""
     lent_share: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Of a trainer's GPU, for generating while it is lent. By default 0.2, or 0.4 for a server, and for a
-    sharded trainer all that its shard leaves."""
+    """The share of a trainer GPU's memory that is used for generating under
+    [colocation](scheduling.md#modes). The default is 0.2, or 0.4 for vLLM and SGLang. For a sharded trainer
+    it is all the memory that the shard leaves free."""
     keep_cache_syncs: Count = 0
-    """Dedicated engines keep their cache across this many syncs in a row. It saves prefills, and old keys
-    then shape new tokens; `train/cache_drift_kl` shows by how much."""
+    """Dedicated engines keep their KV cache across this many consecutive weight syncs. That saves prefill,
+    but new tokens then attend to keys and values from older weights. `train/cache_drift_kl` measures the
+    effect."""
     weights: Literal["auto", "memory", "broadcast", "disk"] = "auto"
-    """[How they travel](scaling.md#how-weights-travel) from the trainer."""
+    """The [method of weight sync](scaling.md#weight-sync)."""
     bucket_mb: PositiveAmount = 256.0
-    """The size of each message of a broadcast."""
+    """The size of each bucket of a broadcast, in MB."""
 
 
 class EvaluatorSettings(InferenceSettings):
+    """The inference engines that run evaluations, so that training doesn't wait for them."""
+
     workers: Positive | None = None
-    """By default one, or as many as `devices` or `urls` give."""
+    """The number of evaluator engines. The default is 1, or as many as `devices` or `urls` provide."""
