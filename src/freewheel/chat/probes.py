@@ -24,7 +24,7 @@ CALLING_TURN: Message = {
     "tool_calls": [{"id": f"probe{MARK}", "type": "function", "function": CALL}],
 }
 RESULT: Message = {"role": "tool", "tool_call_id": f"probe{MARK}", "content": RESULT_TEXT}
-AWKWARD_RESULT: Message = {
+ESCAPABLE_RESULT: Message = {
     "role": "tool",
     "tool_call_id": f"id{MARK}",
     "content": f' Result{MARK} "é" <&>\\\n',

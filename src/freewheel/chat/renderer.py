@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from freewheel.chat import probes
 from freewheel.chat.formats import FORMATS
-from freewheel.chat.probes import ANSWER, AWKWARD_RESULT, USER
+from freewheel.chat.probes import ANSWER, ESCAPABLE_RESULT, USER
 from freewheel.chat.reply import THINK_CLOSE, THINK_OPEN, Reply, Schemas, Thinking, parse_reply
 from freewheel.chat.template import Template
 from freewheel.chat.template_files import read_templates
@@ -24,9 +24,9 @@ from freewheel.chat.vocabulary import Vocabulary
 from freewheel.errors import InputError
 from freewheel.records import Message
 
-_SIGN_OF_THINKING = {Thinking.NO_BLOCK: "", Thinking.EMPTY: THINK_CLOSE, Thinking.TEXT: probes.REASONING_TEXT}
+_THINKING_MARKERS = {Thinking.NO_BLOCK: "", Thinking.EMPTY: THINK_CLOSE, Thinking.TEXT: probes.REASONING_TEXT}
 """What a rendered probe contains if the template kept that kind of block."""
-SHORT_CHARACTERS = 2048
+MAX_CACHED_CHARACTERS = 2048
 
 
 class Renderer:
@@ -59,7 +59,7 @@ class Renderer:
         # OLMo 3 closes only a conversation's last turn with its end-of-text token.
         self.end_of_turn = next((token for token in before_user if token in eos_tokens), ends[0])
         self._before_user = (before_user or ends)[0]
-        before_results = [] if self.template.has_unknown_format else self._closing([AWKWARD_RESULT])
+        before_results = [] if self.template.has_unknown_format else self._closing([ESCAPABLE_RESULT])
         self._before_results = (before_results or [self._before_user])[0]
         # Some templates end a turn only by opening the next, which for a result is another token.
         self.end_of_calls = self.end_of_turn if at_the_end else self._before_results
@@ -98,7 +98,7 @@ class Renderer:
             raise InputError(f"The tokenizer or chat template of {name} can't be used: {error}.") from None
 
     def prompt(self, messages: Sequence[Message], schemas: Schemas) -> list[int]:
-        """A whole conversation, up to where the assistant speaks next."""
+        """A whole conversation, up to where the assistant's next turn begins."""
         return self._encode_prompt(self.template.render(messages, schemas)).copy()
 
     def bridge(
@@ -115,7 +115,7 @@ class Renderer:
         kinds of `thinking` in them. The cost does not depend on how long the conversation already is.
         """
         text = self._bridge_text(messages)
-        encode = self._encode_short if len(text) < SHORT_CHARACTERS else self.vocabulary.encode
+        encode = self._encode_short if len(text) < MAX_CACHED_CHARACTERS else self.vocabulary.encode
         tokens = encode(text)
         is_closed = last_token == tokens[0]
         is_closed_wrongly = not is_closed and last_token in self.stop_tokens and last_token in self._special
@@ -158,7 +158,7 @@ class Renderer:
 
     def _probe_text_around_results(self, count: int) -> list[str] | None:
         """The text around so many tool results, unless the template changes them or prints their ids."""
-        parts = self._render_bridge([AWKWARD_RESULT] * count).split(AWKWARD_RESULT["content"])
+        parts = self._render_bridge([ESCAPABLE_RESULT] * count).split(ESCAPABLE_RESULT["content"])
         is_verbatim = len(parts) == count + 1 and not any(probes.MARK in part for part in parts)
         return parts if is_verbatim else None
 
@@ -178,7 +178,7 @@ class Renderer:
             if not (after.startswith(before) and after.endswith(bridge)):
                 return False
             turn_text = after[len(before) : -len(bridge)]
-            if _SIGN_OF_THINKING[thinking] not in turn_text:
+            if _THINKING_MARKERS[thinking] not in turn_text:
                 return False
         return True
 
@@ -206,4 +206,4 @@ class Renderer:
 
 
 def _is_plain_result(message: Message) -> bool:
-    return message["role"] == "tool" and message.keys() == AWKWARD_RESULT.keys()
+    return message["role"] == "tool" and message.keys() == ESCAPABLE_RESULT.keys()

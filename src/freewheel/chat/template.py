@@ -96,16 +96,21 @@ class Template:
         return self._render_turn(self._escape(turn))
 
     def for_export(
-        self, options: dict[str, Any], *, shows_schemas: bool, keep_results: int | None, varies: bool = False
+        self,
+        options: dict[str, Any],
+        *,
+        shows_schemas: bool,
+        keep_results: int | None,
+        is_configurable: bool = False,
     ) -> str:
         """A template that gives these prompts to a caller who passes only messages and tools.
 
-        With `varies`, a caller can always choose the other two settings, as variables of the template.
+        With `is_configurable`, a caller can choose the other two settings, as variables of the template.
         """
         hiding = ""
-        if varies or not shows_schemas:
+        if is_configurable or not shows_schemas:
             hiding += steps.HIDE_SCHEMAS
-        if varies or keep_results is not None:
+        if is_configurable or keep_results is not None:
             hiding += steps.HIDE_OLD_RESULTS
         source = steps.prepend(hiding, self._source)
         values = {"tool_schemas": shows_schemas, "keep_tool_results": keep_results} | options

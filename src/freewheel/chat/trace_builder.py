@@ -100,7 +100,7 @@ class TraceBuilder:
     def write_context(self, turn: Turn) -> None:
         """Extend the last trace if it ends with the turn's parent, and otherwise start a trace.
 
-        A new trace has its ancestors' tokens as mere context, so that no token is trained on twice.
+        A new trace has its ancestors' tokens as context only, so that no token is trained on twice.
         """
         if turn.parent is None or turn.parent is not self._last_written:
             tokens, routes = turn.inherited()

@@ -133,7 +133,7 @@ def transcribe(
     keep_results: int | None = None,
     added_tools: Sequence[AddedTool] = (),
 ) -> list[Trace]:
-    """The traces that a model would have left had it spoken the assistant's turns, cut off at `limit`.
+    """The traces that a model would have left had it sampled the assistant's turns, cut off at `limit`.
 
     An assistant message with `"weight": 0` is context, as in OpenAI's fine-tuning files.
     """

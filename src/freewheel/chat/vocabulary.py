@@ -18,7 +18,7 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
-        self._plain: Tokenizer | None = None
+        self._marker_free: Tokenizer | None = None
         added = tokenizer.get_added_tokens_decoder()
         self.special = {token.content: index for index, token in added.items() if token.special}
         # Qwen's <tool_response> and <think> are markers too, though they aren't flagged as special.
@@ -54,11 +54,11 @@ class Vocabulary:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
 
     def _without_markers(self) -> Tokenizer:
-        if self._plain is None:
+        if self._marker_free is None:
             definition = json.loads(self._tokenizer.to_str())
             definition["added_tokens"] = []
-            self._plain = Tokenizer.from_str(json.dumps(definition))
-        return self._plain
+            self._marker_free = Tokenizer.from_str(json.dumps(definition))
+        return self._marker_free
 
 
 def _alternatives(markers: Iterable[str]) -> re.Pattern[str]:

@@ -3,35 +3,49 @@
 from itertools import combinations
 
 import numpy as np
+from numpy.typing import NDArray
 
 COSTS = ("decode_seconds", "token_seconds", "prefill_seconds")
-"""Of advancing a batch by one token whatever its size, of each sampled token, and of each prompt token."""
+"""The cost of one decoding step whatever its batch size, of each sampled token, and of each prompt token."""
 
 
 class CostModel:
-    """Least squares with no cost below zero. It keeps only running sums."""
+    """Fits `COSTS` to measured times. It keeps only running sums, so a long run takes no more memory."""
 
     def __init__(self) -> None:
-        self._rows: list[tuple[float, float, float, float]] = []
-        self._products, self._sums = np.zeros((4, 4)), np.zeros(4)
+        self._pending: list[tuple[float, float, float, float]] = []
+        self._products = np.zeros((4, 4))
+        self._sums = np.zeros(4)
 
-    def add(self, advances: float, sampled: float, prefilled: float, seconds: float) -> None:
-        self._rows.append((advances, sampled, prefilled, seconds))
+    def add(self, decode_steps: float, sampled: float, prefilled: float, seconds: float) -> None:
+        self._pending.append((decode_steps, sampled, prefilled, seconds))
 
     def costs(self) -> dict[str, float]:
-        """It may be called from another thread than `add`."""
-        rows, self._rows = self._rows, []
+        """Empty until a token has been sampled. It may be called from another thread than `add`."""
+        rows = self._pending
+        self._pending = []
         table = np.array(rows).reshape(-1, 4)
         self._products += table.T @ table
         self._sums += table.sum(0)
-        if not self._sums[1]:
+        _, sampled, _, seconds = self._sums
+        if not sampled:
             return {}
-        gram, target, best = self._products[:3, :3], self._products[:3, 3], np.zeros(3)
-        for used in (list(each) for count in (1, 2, 3) for each in combinations(range(3), count)):
-            fit = np.zeros(3)
+        costs = _nonnegative_least_squares(self._products[:3, :3], self._products[:3, 3])
+        # Scaled so that it accounts for exactly the time that was spent.
+        predicted_seconds = costs @ self._sums[:3]
+        costs *= seconds / (predicted_seconds or 1)
+        return dict(zip(COSTS, costs.tolist(), strict=True))
+
+
+def _nonnegative_least_squares(gram: NDArray[np.float64], target: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Solves the normal equations for each subset of the unknowns, of which there are few."""
+    size = len(target)
+    best = np.zeros(size)
+    for count in range(1, size + 1):
+        for subset in combinations(range(size), count):
+            used = list(subset)
+            fit = np.zeros(size)
             fit[used] = np.linalg.lstsq(gram[np.ix_(used, used)], target[used])[0]
             if fit.min() >= 0 and fit @ target > best @ target:
                 best = fit
-        # Scaled so that it accounts for exactly the time that was spent.
-        best *= self._sums[3] / (best @ self._sums[:3] or 1)
-        return dict(zip(COSTS, best.tolist(), strict=True))
+    return best

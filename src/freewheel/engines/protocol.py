@@ -9,6 +9,8 @@ from freewheel.records import Snapshot, Trace
 
 @dataclass(frozen=True)
 class Request:
+    """One turn to sample. It holds token ids, so no engine tokenizes or sees a chat template."""
+
     prompt: Sequence[int]
     max_tokens: int
     temperature: float
@@ -18,17 +20,20 @@ class Request:
     """Lower goes first when an engine is full."""
     top_k: int | None = None
     top_p: float = 1.0
-    """It needs a `top_k`, which bounds the supports."""
+    """It needs a `top_k`, which bounds the size of `Completion.supports`."""
     routes_from: int | None = None
     """The first position whose routes are wanted, if the model is a mixture of experts."""
 
 
 @dataclass
 class Completion:
+    """What an engine sampled, with all that the trainer needs to know about how each token was drawn."""
+
     tokens: list[int] = field(default_factory=list)
     """With the stop token, if one was sampled."""
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    """Of the weights that sampled each token."""
     finish: Literal["stop", "length", "abort"] = "abort"
     prefilled: int = 0
     """How many prompt tokens had to be computed because no cache held them."""
@@ -49,6 +54,8 @@ class EngineLost(Exception):
 
 
 class Engine(Protocol):
+    """Lets rollouts and the router use any engine, wherever it runs."""
+
     async def generate(self, request: Request) -> Completion:
         """Cancelling the call frees the request's place in the engine."""
 

@@ -10,11 +10,13 @@ from typing import TypeVar
 from freewheel.engines.protocol import Completion, Engine, EngineLost, Request
 from freewheel.records import Snapshot
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 
 @dataclass
 class TokenCounts:
+    """Running totals for the metrics. Of the `prompt` tokens, those that no cache held were `prefilled`."""
+
     sampled: int = 0
     prompt: int = 0
     prefilled: int = 0
@@ -28,36 +30,39 @@ class Router:
     """
 
     def __init__(self, engines: Sequence[Engine]) -> None:
-        self._dedicated, self._engines = list(engines), list(engines)
+        self._engines = list(engines)
+        self._dedicated = list(engines)
+        """Those that are not colocated with a trainer's rank, and so need weight syncs."""
         self._added = asyncio.Event()
         self._snapshot: Snapshot | None = None
         self._loading: dict[Engine, asyncio.Task[None]] = {}
-        self._homes: dict[int, Engine] = {}
+        self._assignments: dict[int, Engine] = {}
         self._episodes: Counter[int] = Counter()
         self._load: Counter[Engine] = Counter()
+        """How many episodes are assigned to each engine."""
         self.counts = TokenCounts()
 
     @contextmanager
     def episode(self, key: int) -> Iterator[None]:
         """Counts an episode toward its engine's load, also while it waits for a tool."""
-        self._count(key, +1)
+        self._count_episodes(key, +1)
         try:
             yield
         finally:
-            self._count(key, -1)
+            self._count_episodes(key, -1)
             if not self._episodes[key]:
                 del self._episodes[key]
-                self._homes.pop(key, None)
+                self._assignments.pop(key, None)
 
     async def generate(self, key: int, request: Request) -> Completion:
         """Sample until a stop token or the budget. After an abort, go on with what is left of the budget."""
         whole = Completion()
-        rest = request
+        remainder = request
         self.counts.prompt += len(request.prompt)
         while True:
-            engine = await self._ready(lambda: self._home(key))
+            engine = await self._ready_engine(key)
             try:
-                part = await engine.generate(rest)
+                part = await engine.generate(remainder)
             except EngineLost:
                 self.remove(engine)
                 continue
@@ -72,24 +77,24 @@ class Router:
             if part.finish != "abort":
                 whole.finish = part.finish
                 return whole
-            left = request.max_tokens - len(whole.tokens)
-            rest = replace(request, prompt=[*request.prompt, *whole.tokens], max_tokens=left)
+            tokens_left = request.max_tokens - len(whole.tokens)
+            remainder = replace(request, prompt=[*request.prompt, *whole.tokens], max_tokens=tokens_left)
             if whole.routes:  # those that led to the tokens so far stand, whatever new weights would choose
-                rest = replace(rest, routes_from=len(rest.prompt) - 1)
+                remainder = replace(remainder, routes_from=len(remainder.prompt) - 1)
 
-    async def probe(self, ask: Callable[[Engine], Awaitable[Answer]]) -> Answer | None:
-        """Ask any engine that has the current weights. None if there is none: no step waits for one."""
-        while engines := self._dedicated or self._engines:
-            engine = min(engines, key=self._load.__getitem__)
+    async def probe(self, call: Callable[[Engine], Awaitable[Result]]) -> Result | None:
+        """Call any engine that has the current weights. None if there is none: no step waits for one."""
+        while self._engines:
+            engine = self._least_loaded(self._dedicated or self._engines)
             await self.wait_until_synced(engine)
             try:
-                return await ask(engine)
+                return await call(engine)
             except EngineLost:
                 self.remove(engine)
         return None
 
     def add(self, engine: Engine) -> None:
-        """Take on an engine of its own. It gets the current weights before any request."""
+        """Add a dedicated engine. It gets the current weights before any request."""
         self._dedicated.append(engine)
         if self._snapshot is not None:
             self._loading[engine] = asyncio.create_task(self._sync(engine, self._snapshot))
@@ -98,25 +103,28 @@ class Router:
     def add_colocated(self, engine: Engine) -> None:
         """Add an engine that already has the current weights, and give it a fair share of the groups."""
         self._engines.append(engine)
-        for key in list(self._homes)[:: len(self._engines)]:
-            self._unhome(key)
+        for key in list(self._assignments)[:: len(self._engines)]:
+            self._unassign(key)
         self._added.set()
 
     def remove(self, engine: Engine) -> None:
         """Send it nothing more. When it aborts its requests, they go on elsewhere."""
-        self._dedicated = [each for each in self._dedicated if each is not engine]
-        self._engines = [each for each in self._engines if each is not engine]
-        for key in [key for key, home in self._homes.items() if home is engine]:
-            self._unhome(key)
+        self._dedicated = [other for other in self._dedicated if other is not engine]
+        self._engines = [other for other in self._engines if other is not engine]
+        keys = [key for key, assigned in self._assignments.items() if assigned is engine]
+        for key in keys:
+            self._unassign(key)
         self._load.pop(engine, None)
 
     def load(self, snapshot: Snapshot) -> "asyncio.Future[list[None]]":
         """Start a sync. From this moment no request starts under older weights."""
         self._snapshot = snapshot
-        self._loading = {each: asyncio.create_task(self._sync(each, snapshot)) for each in self._dedicated}
+        self._loading = {
+            engine: asyncio.create_task(self._sync(engine, snapshot)) for engine in self._dedicated
+        }
         if snapshot.revision == snapshot.version and not snapshot.keeps_cache:
-            # The caches are about to be dropped, so it costs nothing to share the episodes out afresh.
-            self._homes.clear()
+            # The caches are about to be dropped, so it costs nothing to reassign the episodes.
+            self._assignments.clear()
             self._load.clear()
         return asyncio.gather(*self._loading.values())
 
@@ -126,27 +134,34 @@ class Router:
         except EngineLost:
             self.remove(engine)
 
-    async def _ready(self, choose: Callable[[], Engine]) -> Engine:
+    async def _ready_engine(self, key: int) -> Engine:
         while not self._engines:
             self._added.clear()
             await self._added.wait()
-        await self.wait_until_synced(engine := choose())
+        engine = self._assign(key)
+        await self.wait_until_synced(engine)
         return engine
 
     async def wait_until_synced(self, engine: Engine) -> None:
-        while (loading := self._loading.get(engine)) and not loading.done():
-            await asyncio.wait([loading])
+        # A loop, since another sync may start during the wait.
+        while engine in self._loading and not self._loading[engine].done():
+            await asyncio.wait([self._loading[engine]])
 
-    def _home(self, key: int) -> Engine:
-        if key not in self._homes:
-            self._homes[key] = min(self._engines, key=self._load.__getitem__)
-            self._load[self._homes[key]] += self._episodes[key]
-        return self._homes[key]
+    def _least_loaded(self, engines: Sequence[Engine]) -> Engine:
+        return min(engines, key=self._load.__getitem__)
 
-    def _unhome(self, key: int) -> None:
-        self._load[self._homes.pop(key)] -= self._episodes[key]
+    def _assign(self, key: int) -> Engine:
+        if key not in self._assignments:
+            engine = self._least_loaded(self._engines)
+            self._assignments[key] = engine
+            self._load[engine] += self._episodes[key]
+        return self._assignments[key]
 
-    def _count(self, key: int, change: int) -> None:
+    def _unassign(self, key: int) -> None:
+        engine = self._assignments.pop(key)
+        self._load[engine] -= self._episodes[key]
+
+    def _count_episodes(self, key: int, change: int) -> None:
         self._episodes[key] += change
-        if key in self._homes:
-            self._load[self._homes[key]] += change
+        if key in self._assignments:
+            self._load[self._assignments[key]] += change

@@ -11,7 +11,7 @@ from pytest import approx
 
 from freewheel.config.sections.workers import EngineSettings
 from freewheel.engines.embedded.budget import cache_capacity
-from freewheel.engines.embedded.drafting import guess
+from freewheel.engines.embedded.drafting import propose_draft
 from freewheel.engines.protocol import Request
 from freewheel.errors import InputError, RunError
 from freewheel.model.folder import find_model
@@ -79,9 +79,9 @@ def test_logprobs_are_taken_after_temperature_in_engine_and_trainer(model):
 
 
 def test_a_guess_is_what_followed_the_longest_recent_match():
-    assert list(guess(array("i", [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 8, 3, 4]))) == [7, 8]
-    assert list(guess(array("i", [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 1, 2, 3, 4]))) == [5, 6, 9, 3]
-    assert not guess(array("i", [1, 2, 3, 4])) and not guess(array("i", [1]))
+    assert list(propose_draft(array("i", [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 8, 3, 4]))) == [7, 8]
+    assert list(propose_draft(array("i", [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 1, 2, 3, 4]))) == [5, 6, 9, 3]
+    assert not propose_draft(array("i", [1, 2, 3, 4])) and not propose_draft(array("i", [1]))
 
 
 @pytest.mark.parametrize("capacity", [4096, 70])

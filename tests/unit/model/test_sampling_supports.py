@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 from pytest import approx
 
-from freewheel.engines.embedded.sampling import Ask, sample
+from freewheel.engines.embedded.sampling import SamplingInput, sample
 from freewheel.model.head import Supports, token_logprobs
 
 from support.models import (
@@ -32,7 +32,9 @@ class Fixed:
 
 
 def test_under_top_p_unchanged_weights_give_a_ratio_of_1_and_not_0_8():
-    draws = sample(Fixed(), Fixed(), [Ask(0, 1.0, 1024, 0.7)] * 4000, torch.Generator().manual_seed(0))
+    draws = sample(
+        Fixed(), Fixed(), [SamplingInput(0, 1.0, 1024, 0.7)] * 4000, torch.Generator().manual_seed(0)
+    )
     assert {(draw.token, round(math.exp(draw.logprob), 5), *draw.support) for draw in draws} == {
         (0, 0.625, 0, 1),
         (1, 0.375, 0, 1),
@@ -45,12 +47,12 @@ def test_under_top_p_unchanged_weights_give_a_ratio_of_1_and_not_0_8():
 
 
 def test_each_request_of_a_batch_gets_its_own_cut():
-    asks = [
-        Ask(0, 1.0, 1, 1.0),
-        Ask(0, 1.0, None, 1.0),
-        Ask(0, 1.0, 9, 1.0),
-        Ask(0, 1.0, 2, 0.6),
-        Ask(0, 0.0, 2, 0.5),
+    inputs = [
+        SamplingInput(0, 1.0, 1, 1.0),
+        SamplingInput(0, 1.0, None, 1.0),
+        SamplingInput(0, 1.0, 9, 1.0),
+        SamplingInput(0, 1.0, 2, 0.6),
+        SamplingInput(0, 0.0, 2, 0.5),
     ]
-    draws = sample(Fixed(), Fixed(), asks, torch.Generator())
+    draws = sample(Fixed(), Fixed(), inputs, torch.Generator())
     assert [list(draw.support) for draw in draws] == [[0], [], [0, 1, 2], [0], []]

@@ -40,7 +40,7 @@ def _write_template(folder: Path, recipe: Recipe, renderer: Renderer) -> None:
         recipe.model.template_options,
         shows_schemas=first["tool_schemas"],
         keep_results=first["keep_tool_results"],
-        varies=any(other != first for other in others),
+        is_configurable=any(other != first for other in others),
     )
     write_text(folder / TEMPLATE_FILE, template)
     # Any other template would be taken in its place by some program.

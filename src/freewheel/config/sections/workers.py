@@ -10,6 +10,8 @@ Device = Annotated[str, Field(pattern=r"^(cpu|cuda:\d+)$")]
 StepNumber = Annotated[str, Field(pattern=r"^\d+$")]
 Url = Annotated[str, Field(pattern=r"^https?://[^\s/@]+/?$")]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+ServerKind = Literal["vllm", "sglang"]
+"""Registers the inference servers. Each is the module of that name in `engines/servers`."""
 
 USABLE_SHARE = 0.85
 """Of a GPU's memory, for all that is planned on it."""
@@ -111,7 +113,7 @@ class TrainerSettings(WorkerSettings, OptimizerSettings):
 class InferenceSettings(WorkerSettings):
     """The keys that `[engine]` and `[evaluator]` have in common."""
 
-    kind: Literal["embedded", "vllm", "sglang"] = "embedded"
+    kind: Literal["embedded", ServerKind] = "embedded"
     """Freewheel's embedded engine, or [an inference server](scaling.md#vllm-and-sglang)."""
     program: str = ""
     """The path of the server's executable. The default is `vllm` or `sglang` on `PATH`."""

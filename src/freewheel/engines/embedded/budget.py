@@ -13,22 +13,28 @@ MAX_DEFAULT_TOKENS = 2**21
 
 
 def cache_capacity(
-    policy: Policy, dtype: torch.dtype, cache_gb: float | None, share: float, longest: int, section: str
+    policy: Policy,
+    dtype: torch.dtype,
+    cache_gb: float | None,
+    memory_share: float,
+    max_episode_tokens: int,
+    section: str,
 ) -> int:
-    """`cache_gb` if it is set, else `share` of the device. Either way an episode of `longest` must fit."""
+    """`cache_gb` if it is set, else `memory_share` of the device. Either way the longest episode must fit."""
     token_bytes = bytes_per_token(policy, dtype)
     if cache_gb is not None:
         capacity = int(cache_gb * GB / token_bytes)
-        if capacity < longest:
+        if capacity < max_episode_tokens:
+            needed_gb = max_episode_tokens * token_bytes * 1.01 / GB
             raise InputError(
                 f"{section}.cache_gb = {cache_gb:g} holds {capacity} tokens, "
-                f"but an episode may have {longest}. "
-                f"Raise it to {longest * token_bytes * 1.01 / GB:.3g}, or lower max_episode_tokens."
+                f"but an episode may have {max_episode_tokens}. "
+                f"Raise it to {needed_gb:.3g}, or lower max_episode_tokens."
             )
         return capacity
     if policy.device.type == "cuda":
-        weights = dtype.itemsize * policy.model.num_parameters()
-        budget = share * torch.cuda.get_device_properties(policy.device).total_memory - weights
+        weight_bytes = dtype.itemsize * policy.model.num_parameters()
+        budget = memory_share * torch.cuda.get_device_properties(policy.device).total_memory - weight_bytes
     else:
-        budget = share * CPU_GB * GB
-    return max(longest, min(int(budget / token_bytes), MAX_DEFAULT_TOKENS))
+        budget = memory_share * CPU_GB * GB
+    return max(max_episode_tokens, min(int(budget / token_bytes), MAX_DEFAULT_TOKENS))

@@ -29,7 +29,7 @@ class DecodeAttention:
 
     def __init__(self, paths: Sequence[NDArray[Any]]) -> None:
         self._paths = paths
-        self._by_window: dict[Window | None, _Batch] = {}
+        self._by_window: dict[Window | None, _PaddedBatch] = {}
 
     def __call__(
         self, query_SHD: Tensor, key_KHD: Tensor, value_KHD: Tensor, options: AttentionOptions
@@ -40,11 +40,13 @@ class DecodeAttention:
             if window:
                 starts = window.first_visible(np.array([len(path) - 1 for path in paths]))
                 paths = [path[start:] for path, start in zip(paths, starts, strict=True)]
-            self._by_window[window] = _Batch(paths, query_SHD.device)
+            self._by_window[window] = _PaddedBatch(paths, query_SHD.device)
         return self._by_window[window].attend(query_SHD, key_KHD, value_KHD, options)
 
 
-class _Batch:
+class _PaddedBatch:
+    """The paths, padded to one length. Layers with the same window share it, so it is built once a step."""
+
     def __init__(self, paths: Sequence[NDArray[Any]], device: torch.device) -> None:
         lengths_S = np.array([len(path) for path in paths])
         real_SL = np.arange(lengths_S.max()) < lengths_S[:, None]
@@ -73,7 +75,8 @@ class _Batch:
         """Reads keys and values where they lie. On a CPU, gathering them costs several times the maths."""
         count, heads, _ = query_SHD.shape
         pattern = self._pattern(heads, *key_KHD.shape[:2])
-        keys, values = key_KHD.flatten(0, 1), value_KHD.flatten(0, 1)
+        keys = key_KHD.flatten(0, 1)
+        values = value_KHD.flatten(0, 1)
         scores = torch.sparse.sampled_addmm(
             pattern, query_SHD.flatten(0, 1), keys.T, alpha=options.scale
         ).values()
@@ -114,14 +117,13 @@ def _attend_gathered(
     options: AttentionOptions,
 ) -> Tensor:
     count, heads, size = query_SHD.shape
-    key_SHLD, value_SHLD = (
-        table.index_select(0, paths_SL.flatten()).unflatten(0, (count, -1)).transpose(1, 2)
-        for table in (key_KHD, value_KHD)
-    )
+    slots = paths_SL.flatten()
+    key_SHLD = key_KHD.index_select(0, slots).unflatten(0, (count, -1)).transpose(1, 2)
+    value_SHLD = value_KHD.index_select(0, slots).unflatten(0, (count, -1)).transpose(1, 2)
     if not options.has_plain_softmax:
         mask_S11L = padding_S1L[:, None]
         return attend_explicitly(query_SHD[:, :, None], key_SHLD, value_SHLD, mask_S11L, options)[:, :, 0]
-    # The heads that share a key head pose as its queries, so that keys are read once.
+    # The heads that share a key head are passed as its queries, so that keys are read once.
     output = scaled_dot_product_attention(
         query_SHD.reshape(count, key_KHD.shape[1], -1, size),
         key_SHLD,

@@ -1,4 +1,4 @@
-"""Guesses how a sequence goes on from its own past, since agents repeat formats and copy values."""
+"""Draft tokens for speculative decoding, by n-gram lookup, since agents repeat formats and copy values."""
 
 from array import array
 
@@ -6,13 +6,16 @@ SEARCHED_TOKENS = 4096
 MATCH_LENGTHS = (8, 4, 2)
 
 
-def guess(tokens: "array[int]") -> "array[int]":
-    """What followed the last time that its ending appeared. A longer match earns a longer guess."""
+def propose_draft(tokens: "array[int]") -> "array[int]":
+    """What followed the last time that the ending of `tokens` appeared. The draft is as long as the match."""
     recent = tokens[-SEARCHED_TOKENS:]
-    text, size = recent.tobytes(), recent.itemsize
+    # As bytes, so that the search runs in C.
+    encoded = recent.tobytes()
+    token_size = recent.itemsize
     for length in MATCH_LENGTHS:
-        found = text.rfind(text[-length * size :], 0, -size)
-        if found >= 0 and found % size == 0:
-            start = found // size + length
+        ending = encoded[-length * token_size :]
+        offset = encoded.rfind(ending, 0, -token_size)
+        if offset >= 0 and offset % token_size == 0:
+            start = offset // token_size + length
             return recent[start : start + length]
     return recent[:0]

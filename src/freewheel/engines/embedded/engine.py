@@ -4,15 +4,16 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from freewheel.config.sections.workers import InferenceSettings
-from freewheel.engines.embedded.drafting import guess
-from freewheel.engines.embedded.kv_cache import KVCache
+from freewheel.engines.embedded.drafting import propose_draft
+from freewheel.engines.embedded.kv_cache import KVCache, Work
 from freewheel.engines.embedded.prefix_tree import Path, PrefixTree
-from freewheel.engines.embedded.sampling import Ask, Draw, sample
+from freewheel.engines.embedded.sampling import SampledToken, SamplingInput, sample
 from freewheel.engines.embedded.state_cache import STATES_PER_SEQUENCE
 from freewheel.engines.protocol import Completion, Request
 from freewheel.model.attention.tree import Segment
@@ -25,72 +26,90 @@ HEADROOM = 16
 GATHERED_KEYS_PER_TOKEN = 64
 
 
+class StepSize(NamedTuple):
+    """How much one step did, in the units that `CostModel` fits."""
+
+    decode_steps: float
+    """Tokens sampled for each sequence. It is over 1 when draft tokens were accepted."""
+    sampled: int
+    prefilled: int
+
+
 @dataclass(eq=False)
 class _Sequence:
+    """The progress of one request, kept between steps."""
+
     request: Request
-    deliver: Callable[[Completion], None]
+    on_done: Callable[[Completion], None]
     tokens: "array[int]"
     to_score: Sequence[int] = ()
     path: Path = field(default_factory=lambda: array("i"))
     completion: Completion = field(default_factory=Completion)
-    guessed: Sequence[int] = ()
+    draft: Sequence[int] = ()
     """Within a step, `path` goes on past `tokens` through these."""
-    routed: int | None = None
-    """The first position whose routes are still to be given."""
+    routes_from: int | None = None
+    """The first position whose routes are not yet in `completion`."""
 
 
 class EmbeddedEngine:
-    """Single-threaded: the owner submits requests, and calls `step` while `busy`."""
+    """Samples from any model that the trainer can train, with no server to install.
+
+    It is single-threaded: the owner submits requests, and calls `step` while `busy`.
+    """
 
     def __init__(
         self, policy: Policy, settings: InferenceSettings, capacity: int, seed: int, dtype: torch.dtype
     ) -> None:
-        self._policy, self._settings, self._dtype = policy, settings, dtype
+        self._policy = policy
+        self._settings = settings
+        self._dtype = dtype
         if settings.compile:
             policy.compile()
         self._cache = KVCache(policy, capacity, dtype, graphs=settings.cuda_graphs)
         self._states = self._cache.states
         self._tree = PrefixTree(capacity, self._states.forget) if self._states else PrefixTree(capacity)
         self._max_running = settings.max_running
-        self._guess_tokens = settings.guess_tokens
+        self._draft_budget = settings.guess_tokens
         if self._states:
             self._max_running = min(self._max_running, self._states.capacity // STATES_PER_SEQUENCE)
-            self._guess_tokens = 0  # each guess would need a state of its own
+            self._draft_budget = 0  # each draft token would need a state of its own
         self._generator = torch.Generator(policy.device).manual_seed(seed)
         self._sequences: dict[int, _Sequence] = {}
         self.version = 0
-        self.tokens_computed = self._sampled = self._prefilled = 0
+        self.tokens_computed = 0
 
     @property
     def busy(self) -> bool:
         return bool(self._sequences)
 
-    def submit(self, ticket: int, request: Request, deliver: Callable[[Completion], None]) -> None:
+    def submit(self, request_id: int, request: Request, on_done: Callable[[Completion], None]) -> None:
         self._check_fits(len(request.prompt) + request.max_tokens - 1)
-        routed = request.routes_from if self._cache.holds_routes else None
-        self._sequences[ticket] = _Sequence(request, deliver, array("i", request.prompt), routed=routed)
+        routes_from = request.routes_from if self._cache.holds_routes else None
+        tokens = array("i", request.prompt)
+        self._sequences[request_id] = _Sequence(request, on_done, tokens, routes_from=routes_from)
 
     def submit_scoring(
         self,
-        ticket: int,
+        request_id: int,
         tokens: Sequence[int],
         count: int,
         temperature: float,
-        deliver: Callable[[Completion], None],
+        on_done: Callable[[Completion], None],
     ) -> None:
         """Score the last `count` tokens. This goes first, since the trainer is waiting for it."""
         self._check_fits(len(tokens) - 1)
         request = Request(tokens, 0, temperature, frozenset(), priority=-1)
-        self._sequences[ticket] = _Sequence(request, deliver, array("i", tokens[:-1]), tokens[-count:])
+        context = array("i", tokens[:-1])
+        self._sequences[request_id] = _Sequence(request, on_done, context, to_score=tokens[-count:])
 
-    def abort(self, ticket: int) -> None:
-        if ticket in self._sequences:
-            self._finish(ticket)
+    def abort(self, request_id: int) -> None:
+        if request_id in self._sequences:
+            self._finish(request_id)
 
     def drop_cache(self) -> None:
-        """Hand every request back with what it has, and forget what was computed under these weights."""
-        for ticket in list(self._sequences):
-            self._finish(ticket)
+        """End every request with the tokens that it has, and forget what was computed under these weights."""
+        for request_id in list(self._sequences):
+            self._finish(request_id)
         self._tree.clear()
         if self._states:
             self._states.clear()
@@ -100,46 +119,56 @@ class EmbeddedEngine:
         in_use = {slot for sequence in self._sequences.values() for slot in sequence.path}
         return len(in_use) * seconds_per_token + self._cache.capture_seconds
 
-    def step(self) -> tuple[float, int, int]:
-        """Returns the tokens that it sampled for each sequence and in all, and those that it prefilled."""
-        self._sampled = self._prefilled = 0
+    def step(self) -> StepSize:
         with torch.inference_mode(), self._policy.computing_in(self._dtype):
-            advanced = self._step()
-        return self._sampled / max(1, advanced), self._sampled, self._prefilled
+            return self._step()
 
-    def _step(self) -> int:
+    def _step(self) -> StepSize:
         work, ready, branch_points = self._schedule()
-        self.tokens_computed += len(ready) + sum(len(new) for new, _ in work)
-        self._prefilled = sum(len(new) for new, _ in work if len(new) > 1)
+        lengths = [len(new_tokens) for new_tokens, _ in work]
+        scheduled_tokens = sum(lengths)
+        self.tokens_computed += len(ready) + scheduled_tokens
+        prefilled = sum(length for length in lengths if length > 1)
         if work:
-            guesses = self._guess_ahead(ready.values(), sum(len(new) for new, _ in work))
-            self._cache.compute(work + guesses, branch_points)
-        for ticket in [ticket for ticket, sequence in ready.items() if sequence.to_score]:
-            self._score(ticket, ready.pop(ticket))
+            drafts = self._schedule_drafts(ready.values(), scheduled_tokens)
+            self._cache.compute(work + drafts, branch_points)
+        scoring = [request_id for request_id, sequence in ready.items() if sequence.to_score]
+        for request_id in scoring:
+            self._score(request_id, ready.pop(request_id))
         if not ready:
-            return 0
-        asks = [
-            Ask(slot, sequence.request.temperature, sequence.request.top_k, sequence.request.top_p)
-            for sequence in ready.values()
-            for slot in sequence.path[len(sequence.tokens) - 1 :]
-        ]
-        draws = iter(sample(self._policy, self._cache, asks, self._generator))
-        for ticket, sequence in ready.items():
-            self._extend(ticket, sequence, list(islice(draws, 1 + len(sequence.guessed))))
-        return len(ready)
+            return StepSize(0.0, 0, prefilled)
+        sampled = self._sample(ready)
+        return StepSize(sampled / len(ready), sampled, prefilled)
 
-    def _extend(self, ticket: int, sequence: _Sequence, draws: list[Draw]) -> None:
-        """A draw counts only if every guess before it came true, so guessing changes no probability."""
-        completion, expected = sequence.completion, iter(sequence.guessed)
-        sequence.guessed = ()
-        for token, logprob, support in draws:
+    def _sample(self, ready: dict[int, _Sequence]) -> int:
+        """Sample after each sequence's last token and after each draft token. Returns how many are kept."""
+        inputs = []
+        for sequence in ready.values():
+            request = sequence.request
+            for slot in sequence.path[len(sequence.tokens) - 1 :]:
+                inputs.append(SamplingInput(slot, request.temperature, request.top_k, request.top_p))
+        samples = iter(sample(self._policy, self._cache, inputs, self._generator))
+        kept = 0
+        for request_id, sequence in ready.items():
+            own_samples = list(islice(samples, 1 + len(sequence.draft)))
+            length_before = len(sequence.tokens)
+            self._extend(request_id, sequence, own_samples)
+            kept += len(sequence.tokens) - length_before
+        return kept
+
+    def _extend(self, request_id: int, sequence: _Sequence, samples: list[SampledToken]) -> None:
+        """A sample is kept only if all before it matched the draft, so drafts change no probability."""
+        completion = sequence.completion
+        draft = iter(sequence.draft)
+        sequence.draft = ()
+        for token, logprob, support in samples:
             if support:
                 completion.supports.append(support)
-            if sequence.routed is not None:
-                # Taken now, since a sequence that is paused loses its path.
-                completion.routes += self._cache.routes(sequence.path[sequence.routed : len(sequence.tokens)])
-                sequence.routed = len(sequence.tokens)
-            self._sampled += 1
+            if sequence.routes_from is not None:
+                # Taken now, since a sequence that is preempted loses its path.
+                slots = sequence.path[sequence.routes_from : len(sequence.tokens)]
+                completion.routes += self._cache.routes(slots)
+                sequence.routes_from = len(sequence.tokens)
             sequence.tokens.append(token)
             completion.tokens.append(token)
             completion.logprobs.append(logprob)
@@ -147,27 +176,28 @@ class EmbeddedEngine:
             stopped = token in sequence.request.stop_tokens
             if stopped or len(completion.tokens) >= sequence.request.max_tokens:
                 completion.finish = "stop" if stopped else "length"
-                self._finish(ticket)
+                self._finish(request_id)
                 return
-            if token != next(expected, None):
+            if token != next(draft, None):
                 self._tree.shorten(sequence.path, len(sequence.tokens) - 1)
                 return
 
-    def _guess_ahead(self, ready: Iterable[_Sequence], rows: int) -> list[tuple[Sequence[int], Segment]]:
-        """Fill up a small step, whose cost is mostly that of reading the weights, with likely tokens."""
-        work: list[tuple[Sequence[int], Segment]] = []
-        for sequence in ready if 2 * rows < self._guess_tokens else ():
-            room = min(self._guess_tokens - rows - len(work), self._tree.free)
+    def _schedule_drafts(self, ready: Iterable[_Sequence], scheduled_tokens: int) -> list[Work]:
+        """Fill up a small step, whose cost is mostly that of reading the weights, with draft tokens."""
+        if 2 * scheduled_tokens >= self._draft_budget:
+            return []
+        work: list[Work] = []
+        for sequence in ready:
+            room = min(self._draft_budget - scheduled_tokens - len(work), self._tree.free)
             if room <= 0:
                 break
             if sequence.to_score:
                 continue
-            left = sequence.request.max_tokens - len(sequence.completion.tokens) - 1
-            guessed = guess(sequence.tokens)[: min(room, left)]
-            stops = (index for index, token in enumerate(guessed) if token in sequence.request.stop_tokens)
-            sequence.guessed = guessed = guessed[: next(stops, len(guessed))]
-            if guessed:
-                path, tokens = sequence.path, sequence.tokens + guessed
+            draft = _draft_for(sequence, room)
+            sequence.draft = draft
+            if draft:
+                path = sequence.path
+                tokens = sequence.tokens + draft
                 self._tree.follow(path, tokens)
                 for token in tokens[len(path) :]:
                     # One segment each, so that they join the decoding batch.
@@ -175,64 +205,76 @@ class EmbeddedEngine:
                     work.append(([token], Segment(1, np.array(path))))
         return work
 
-    def _schedule(self) -> tuple[list[tuple[Sequence[int], Segment]], dict[int, _Sequence], set[int]]:
-        """The tokens to compute in this step, the sequences that are then complete, and new branch points."""
-        scheduled: set[int] = set()
+    def _schedule(self) -> tuple[list[Work], dict[int, _Sequence], set[int]]:
+        """The tokens to compute in this step, the sequences that can then sample, and new branch points."""
+        scheduled_slots: set[int] = set()
         branch_points: set[int] = set()
-        work: list[tuple[Sequence[int], Segment]] = []
+        work: list[Work] = []
         ready: dict[int, _Sequence] = {}
-        budget = self._settings.prefill_tokens
+        prefill_budget = self._settings.prefill_tokens
         queue = sorted(self._sequences.items(), key=lambda item: item[1].request.priority)
-        for rank, (ticket, sequence) in enumerate(queue[: self._max_running]):
-            path, tokens = sequence.path, sequence.tokens
-            starting = not path
-            if starting and budget <= 0:
+        for index, (request_id, sequence) in enumerate(queue[: self._max_running]):
+            path = sequence.path
+            tokens = sequence.tokens
+            is_starting = not path
+            if is_starting and prefill_budget <= 0:
                 continue
             self._tree.follow(path, tokens)
             missing = len(tokens) - len(path)
-            wanted = min(missing + HEADROOM * rank, self._tree.capacity) if starting and missing else missing
-            if self._tree.free < wanted and not self._make_room(
-                wanted, [each for _, each in queue[rank + 1 :]]
-            ):
+            slots_needed = missing
+            if is_starting and missing:
+                slots_needed = min(missing + HEADROOM * index, self._tree.capacity)
+            if self._tree.free < slots_needed and not self._make_room(slots_needed, queue[index + 1 :]):
                 self._tree.release(path)
                 break
             if missing:
-                start = self._states.resumable_length(path, scheduled) if self._states else len(path)
+                start = self._states.resumable_length(path, scheduled_slots) if self._states else len(path)
                 if start < len(path):
                     branch_points.add(path[-1])
-                end = min(len(tokens), start + max(budget, 1))
+                end = min(len(tokens), start + max(prefill_budget, 1))
                 sequence.completion.prefilled += max(0, min(end, len(sequence.request.prompt)) - start)
                 self._tree.grow(path, tokens[len(path) : end])
                 work.append((tokens[start:end], Segment(end - start, np.array(path)[:end])))
                 if self._states:
-                    scheduled.update(path[start:end])
+                    scheduled_slots.update(path[start:end])
                 if len(tokens) - start > 1:
-                    budget -= max(end - start, end // GATHERED_KEYS_PER_TOKEN)
+                    prefill_budget -= max(end - start, end // GATHERED_KEYS_PER_TOKEN)
             if len(path) == len(tokens):
-                ready[ticket] = sequence
+                ready[request_id] = sequence
         return work, ready, branch_points
 
-    def _make_room(self, slots: int, behind: list[_Sequence]) -> bool:
-        """Evict idle prefixes, then pause the sequences that are `behind` in the queue, last first."""
-        running = [sequence for sequence in behind if sequence.path]
+    def _make_room(self, slots: int, behind: list[tuple[int, _Sequence]]) -> bool:
+        """Evict idle prefixes, then preempt the sequences that are `behind` in the queue, last first."""
+        running = [sequence for _, sequence in behind if sequence.path]
         while not self._tree.make_room(slots, (sequence.path for sequence in self._sequences.values())):
             if not running:
                 return False
             self._tree.release(running.pop().path)
         return True
 
-    def _score(self, ticket: int, sequence: _Sequence) -> None:
+    def _score(self, request_id: int, sequence: _Sequence) -> None:
         count = len(sequence.to_score)
         hidden = self._cache.hidden(sequence.path[-count:].tolist())
         logprobs = log_distribution(self._policy, hidden, sequence.request.temperature)
         sequence.completion.logprobs = logprobs[list(range(count)), list(sequence.to_score)].tolist()
-        self._finish(ticket)
+        self._finish(request_id)
 
-    def _finish(self, ticket: int) -> None:
-        sequence = self._sequences.pop(ticket)
+    def _finish(self, request_id: int) -> None:
+        sequence = self._sequences.pop(request_id)
         self._tree.release(sequence.path)
-        sequence.deliver(sequence.completion)
+        sequence.on_done(sequence.completion)
 
     def _check_fits(self, tokens: int) -> None:
         if tokens > self._tree.capacity:
             raise ValueError(f"a request needs {tokens} tokens of cache, and there are {self._tree.capacity}")
+
+
+def _draft_for(sequence: _Sequence, room: int) -> "array[int]":
+    """At most `room` tokens. It stops short of any token that would end the request."""
+    request = sequence.request
+    tokens_left = request.max_tokens - len(sequence.completion.tokens)
+    draft = propose_draft(sequence.tokens)[: min(room, tokens_left - 1)]
+    for index, token in enumerate(draft):
+        if token in request.stop_tokens:
+            return draft[:index]
+    return draft

@@ -23,13 +23,14 @@ warnings.filterwarnings("ignore", message="Synchronization debug mode is a proto
 
 
 class GraphDecoder:
-    """Keeps a graph for each power of two of sequences. Spare rows write to a slot that nobody reads."""
+    """Keeps a graph for each batch size that is a power of two. Padding writes to a spare slot."""
 
     store = staticmethod(store_in_cache)
 
     def __init__(self, device: torch.device, spare_slot: int, spare_state: int) -> None:
+        self._device = device
+        self._spare_slot = spare_slot
         self._spare_state = spare_state
-        self._device, self._spare_slot = device, spare_slot
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph | None, Tensor]] = {}
         self._paths = torch.empty(2**20, dtype=torch.int32, device=device)
         self._pool = torch.cuda.graph_pool_handle()
@@ -46,17 +47,20 @@ class GraphDecoder:
         inputs[2] = self._spare_slot
         inputs[3:] = self._spare_state
         inputs[:-1, : len(paths)] = rows_NT
-        inputs[-1] = self._upload([*paths, *[np.array([self._spare_slot])] * (size - len(paths))])
-        graph, held = self._graphs.get(size) or (
-            None,
-            torch.empty(inputs.shape, dtype=torch.int64, device=self._device),
-        )
-        held.copy_(torch.from_numpy(inputs))
-        run = partial(forward, held[:-1, :size], partial(paged_attention, paths=self._paths, starts=held[-1]))
+        padding = [np.array([self._spare_slot])] * (size - len(paths))
+        inputs[-1] = self._upload([*paths, *padding])
+        if size in self._graphs:
+            graph, static_inputs = self._graphs[size]
+        else:
+            graph = None
+            static_inputs = torch.empty(inputs.shape, dtype=torch.int64, device=self._device)
+        static_inputs.copy_(torch.from_numpy(inputs))
+        attention = partial(paged_attention, paths=self._paths, starts=static_inputs[-1])
+        run = partial(forward, static_inputs[:-1, :size], attention)
         if size not in self._graphs:
             run()  # also compiles the kernel, which can't happen during a capture
             started = time.monotonic()
-            self._graphs[size] = self._capture(run), held
+            self._graphs[size] = self._capture(run), static_inputs
             self.capture_seconds += time.monotonic() - started
         elif graph is None:
             run()
@@ -78,9 +82,10 @@ class GraphDecoder:
         torch.cuda.set_sync_debug_mode("error")
         try:
             run()
-        except RuntimeError as error:
-            if "synchronizing" not in str(error):
-                raise
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except RuntimeError:
+            # The same call has just succeeded, so it is the debug mode that refused it.
             return None
         finally:
             torch.cuda.set_sync_debug_mode("default")

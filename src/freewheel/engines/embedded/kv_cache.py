@@ -1,7 +1,7 @@
 """The tensors behind the cache's slots, and the forward pass that fills them."""
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
@@ -22,6 +22,9 @@ from freewheel.model.recurrent.runs import Runs
 if TYPE_CHECKING:
     from freewheel.engines.embedded.graph_decoder import GraphDecoder
 
+Work: TypeAlias = tuple[Sequence[int], Segment]
+"""New tokens to compute, and the segment whose path they end."""
+
 
 def bytes_per_token(policy: Policy, dtype: torch.dtype) -> int:
     """Recurrent states get as much memory as the slots do."""
@@ -34,7 +37,10 @@ def _bytes_per_slot(policy: Policy, dtype: torch.dtype) -> int:
 
 
 class KVCache:
-    """A slot also keeps its token's last hidden state, so a cached sequence needs only the output head."""
+    """Holds each slot's keys and values, and runs the model to fill them.
+
+    A slot also keeps its token's last hidden state, so a cached sequence needs only the output head.
+    """
 
     def __init__(self, policy: Policy, capacity: int, dtype: torch.dtype, *, graphs: bool) -> None:
         def table(shape: Sequence[int]) -> Tensor:
@@ -73,19 +79,16 @@ class KVCache:
     def hidden(self, slots: Sequence[int]) -> Tensor:
         return self._hidden[torch.tensor(slots).to(self._policy.device, non_blocking=True)]
 
-    def compute(
-        self, work: Sequence[tuple[Sequence[int], Segment]], branch_points: Collection[int] = ()
-    ) -> None:
-        """Run the model on new tokens, each run of which ends its segment's path.
+    def compute(self, work: Sequence[Work], branch_points: Collection[int] = ()) -> None:
+        """Run the model once, on all the new tokens of a step.
 
         A layer stores all its keys before it attends, so a path may lead through slots of this same pass.
         Recurrent states are kept at each segment's end, and at the slots of `branch_points`.
         """
         decoding_work = [item for item in work if item[1].queries == 1]
+        prefill_work = [item for item in work if item[1].queries > 1]
         # In this order, sequences that share a prefix are neighbours, and so read its keys together.
-        prefill_work = sorted(
-            (item for item in work if item[1].queries > 1), key=lambda item: item[1].path.tobytes()
-        )
+        prefill_work.sort(key=lambda item: item[1].path.tobytes())
         work = decoding_work + prefill_work
         tokens: list[int] = []
         positions: list[int] = []
@@ -135,7 +138,7 @@ class KVCache:
         return attend_both
 
     def _decode(self, rows_NT: Tensor, attention: Attention) -> None:
-        """Inside a CUDA graph. After the three usual rows come those of the states to read and to write."""
+        """Inside a CUDA graph. After tokens, positions and slots come the states to read and to write."""
         from freewheel.engines.embedded.state_step import StepRecurrence  # needs Triton
 
         recurrence = StepRecurrence(self.states.tables, rows_NT[3], rows_NT[4]) if self.states else None

@@ -151,29 +151,29 @@ def _attend_part(
     start = path_start + part * length
     end = tl.minimum(start + length, path_end)
 
-    members = tl.arange(0, GROUP_WIDTH)
-    rows = (sequence * KEY_HEADS + key_head) * GROUP + members
-    query = load_rows(queries, rows, members < GROUP, 0, 1, KEY_SIZE, KEY_WIDTH)
-    peak = tl.full((GROUP_WIDTH,), -1e30, tl.float32)
+    group_heads = tl.arange(0, GROUP_WIDTH)
+    rows = (sequence * KEY_HEADS + key_head) * GROUP + group_heads
+    query = load_rows(queries, rows, group_heads < GROUP, 0, 1, KEY_SIZE, KEY_WIDTH)
+    max_score = tl.full((GROUP_WIDTH,), -1e30, tl.float32)
     mass = tl.zeros((GROUP_WIDTH,), tl.float32)
     total = tl.zeros((GROUP_WIDTH, VALUE_WIDTH), tl.float32)
     for block in range(start, end, BLOCK):
-        steps = block + tl.arange(0, BLOCK)
-        slots = tl.load(paths + steps, mask=steps < end, other=0)
-        key = load_rows(keys, slots, steps < end, key_head, KEY_HEADS, KEY_SIZE, KEY_WIDTH)
-        value = load_rows(values, slots, steps < end, key_head, KEY_HEADS, VALUE_SIZE, VALUE_WIDTH)
+        offsets = block + tl.arange(0, BLOCK)
+        slots = tl.load(paths + offsets, mask=offsets < end, other=0)
+        key = load_rows(keys, slots, offsets < end, key_head, KEY_HEADS, KEY_SIZE, KEY_WIDTH)
+        value = load_rows(values, slots, offsets < end, key_head, KEY_HEADS, VALUE_SIZE, VALUE_WIDTH)
         scores = scores_of(tl.dot(query, tl.trans(key)), SCALE, SOFTCAP)
-        scores = tl.where((steps < end)[None, :], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        shrink = tl.exp2(peak - new_peak)
-        mass = mass * shrink + tl.sum(weights, 1)
-        total = tl.dot(weights.to(value.dtype), value, total * shrink[:, None])
-        peak = new_peak
+        scores = tl.where((offsets < end)[None, :], scores, float("-inf"))
+        new_max_score = tl.maximum(max_score, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max_score[:, None])
+        rescale = tl.exp2(max_score - new_max_score)
+        mass = mass * rescale + tl.sum(weights, 1)
+        total = tl.dot(weights.to(value.dtype), value, total * rescale[:, None])
+        max_score = new_max_score
 
-    mass = tl.maximum(mass, 1e-30)  # a part may be empty, and its peak then gives it no weight
-    store_rows(outputs, rows, members < GROUP, part, total / mass[:, None], PARTS, VALUE_SIZE)
-    tl.store(log_masses + rows * PARTS + part, peak + tl.log2(mass), mask=members < GROUP)
+    mass = tl.maximum(mass, 1e-30)  # a part may be empty, and its maximum then gives it no weight
+    store_rows(outputs, rows, group_heads < GROUP, part, total / mass[:, None], PARTS, VALUE_SIZE)
+    tl.store(log_masses + rows * PARTS + part, max_score + tl.log2(mass), mask=group_heads < GROUP)
 
 
 @triton.jit
@@ -193,11 +193,11 @@ def _join_parts(
     parts = tl.arange(0, PARTS_WIDTH)
     log_mass = tl.load(log_masses + row * PARTS + parts, mask=parts < PARTS, other=float("-inf"))
     partial = load_rows(partial_outputs, row * PARTS + parts, parts < PARTS, 0, 1, SIZE, WIDTH)
-    peak = tl.max(log_mass, 0)
-    weights = tl.exp2(log_mass - peak)
+    max_score = tl.max(log_mass, 0)
+    weights = tl.exp2(log_mass - max_score)
     mass = tl.sum(weights, 0)
     if sinks is not None:
-        mass += tl.exp2(tl.load(sinks + row % HEADS).to(tl.float32) * LOG2_E - peak)
+        mass += tl.exp2(tl.load(sinks + row % HEADS).to(tl.float32) * LOG2_E - max_score)
     output = tl.sum(partial * weights[:, None], 0) / mass
     columns = tl.arange(0, WIDTH)
     tl.store(outputs + row * SIZE + columns, output.to(outputs.dtype.element_ty), mask=columns < SIZE)

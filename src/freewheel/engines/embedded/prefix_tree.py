@@ -13,6 +13,12 @@ _VACANT = -1
 
 
 class PrefixTree:
+    """Allocates cache slots, so that sequences with a common prefix share the slots of that prefix.
+
+    An edge is one integer, `(parent slot + 1) << 32 | token`, where the root's slot is -1. The loops spell
+    that out, since a function call for every token would slow them down.
+    """
+
     def __init__(self, capacity: int, on_eviction: Callable[[list[int]], None] = lambda slots: None) -> None:
         self._on_eviction = on_eviction
         self.capacity = capacity
@@ -25,7 +31,7 @@ class PrefixTree:
         self._children: dict[int, int] = {}
         self._freed: list[int] = []
         # Slots are handed out from 0, so a CPU never touches memory that the work doesn't need.
-        self._touched = 0
+        self._high_water_mark = 0
         self._clock = 0
 
     @property
@@ -34,9 +40,11 @@ class PrefixTree:
 
     def follow(self, path: Path, tokens: Sequence[int]) -> None:
         """Extend `path` over as many of `tokens` as are cached."""
-        slot, child = path[-1] if path else -1, self._children.get
+        slot = path[-1] if path else -1
+        find_child = self._children.get
         for token in tokens[len(path) :]:
-            if (slot := child((slot + 1) << 32 | token, -1)) < 0:
+            slot = find_child((slot + 1) << 32 | token, -1)
+            if slot < 0:
                 return
             path.append(slot)
 
@@ -48,9 +56,11 @@ class PrefixTree:
             if self._freed:
                 slot = self._freed.pop()
             else:
-                slot, self._touched = self._touched, self._touched + 1
+                slot = self._high_water_mark
+                self._high_water_mark += 1
             self._children[edge] = slot
-            self._edges[slot], self._depths[slot] = edge, len(path)
+            self._edges[slot] = edge
+            self._depths[slot] = len(path)
             path.append(slot)
 
     def release(self, path: Path) -> None:
@@ -65,10 +75,10 @@ class PrefixTree:
             del path[length:]
 
     def make_room(self, slots: int, in_use: Iterable[Path]) -> bool:
-        """Evict the least recently used tokens until `slots` are free, or say no and evict nothing."""
+        """Evict the least recently used tokens until `slots` are free, or return False and evict none."""
         if self.free >= slots:
             return True
-        evictable = self._edges[: self._touched] != _VACANT
+        evictable = self._edges[: self._high_water_mark] != _VACANT
         evictable[np.frombuffer(b"".join(in_use), dtype=np.int32)] = False
         candidates = np.flatnonzero(evictable)
         if self.free + len(candidates) < slots:
@@ -76,10 +86,11 @@ class PrefixTree:
         # A parent was used at least as lately as its children, so leaves go first.
         order = np.lexsort((-self._depths[candidates], self._last_used[candidates]))
         # Take more than is needed, so that this search is rare.
-        victims = candidates[order[: max(slots - self.free, self.capacity // 16)]]
-        for edge in self._edges[victims].tolist():
+        count = max(slots - self.free, self.capacity // 16)
+        evicted = candidates[order[:count]]
+        for edge in self._edges[evicted].tolist():
             del self._children[edge]
-        self._edges[victims] = _VACANT
-        self._freed += victims.tolist()
-        self._on_eviction(victims.tolist())
+        self._edges[evicted] = _VACANT
+        self._freed += evicted.tolist()
+        self._on_eviction(evicted.tolist())
         return True

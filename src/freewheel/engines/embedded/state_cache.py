@@ -14,7 +14,11 @@ from freewheel.model.policy import Policy
 from freewheel.model.recurrent.layout import StateName, TreeRecurrence
 from freewheel.model.recurrent.runs import NO_TOKEN, Runs
 
-ZERO_ROW, SPARE_ROW = RESERVED_ROWS = range(2)
+ZERO_ROW = 0
+"""The state before any token."""
+SPARE_ROW = 1
+"""Takes the states that are not kept. Nothing reads it."""
+RESERVED_ROWS = (ZERO_ROW, SPARE_ROW)
 MIN_STATES = 8
 MAX_STATES = 4096
 STATES_PER_SEQUENCE = 3
@@ -26,6 +30,8 @@ def bytes_per_state(policy: Policy) -> int:
 
 
 class StateCache:
+    """Lets a model with recurrent layers go on from a cached prefix, for which keys alone are not enough."""
+
     def __init__(self, policy: Policy, memory_bytes: int) -> None:
         self.capacity = min(MAX_STATES, max(MIN_STATES, memory_bytes // bytes_per_state(policy)))
         self._device = policy.device
@@ -38,7 +44,8 @@ class StateCache:
     def clear(self) -> None:
         self._rows: OrderedDict[int, int] = OrderedDict()
         """By cache slot, the least recently used first."""
-        self._free = [*reversed(range(len(RESERVED_ROWS), len(RESERVED_ROWS) + self.capacity))]
+        first_row = len(RESERVED_ROWS)
+        self._free = list(reversed(range(first_row, first_row + self.capacity)))
         self._in_mid_turn: set[int] = set()
 
     def forget(self, slots: Iterable[int]) -> None:
@@ -67,9 +74,11 @@ class StateCache:
         self.forget(ends)
         # If there isn't room for all, the sequences' own ends come before branch points.
         parents = {run.previous_token for run in runs.runs}
-        for slot in sorted(ends, key=parents.__contains__)[: self.capacity - len(stored)]:
+        ends_by_priority = sorted(ends, key=parents.__contains__)
+        for slot in ends_by_priority[: self.capacity - len(stored)]:
             if not self._free:
-                self.forget([next(iter(self._rows))])
+                least_recent = next(iter(self._rows))
+                self.forget([least_recent])
             self._rows[slot] = self._free.pop()
             if slot in decoded:
                 self._in_mid_turn.add(slot)

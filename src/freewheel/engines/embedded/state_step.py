@@ -73,22 +73,22 @@ def _step(
     """Some columns of one head's state, read once and written once."""
     row = tl.program_id(0)
     sequence = row // HEADS
-    lines = tl.arange(0, KEY_WIDTH)
+    key_dims = tl.arange(0, KEY_WIDTH)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    is_real = (lines < KEY_SIZE)[:, None] & (columns < VALUE_SIZE)[None, :]
-    places = (row % HEADS * KEY_SIZE + lines[:, None]) * VALUE_SIZE + columns[None, :]
-    query = tl.load(queries + row * KEY_SIZE + lines, mask=lines < KEY_SIZE, other=0.0).to(tl.float32)
-    key = tl.load(keys + row * KEY_SIZE + lines, mask=lines < KEY_SIZE, other=0.0).to(tl.float32)
+    is_real = (key_dims < KEY_SIZE)[:, None] & (columns < VALUE_SIZE)[None, :]
+    offsets = (row % HEADS * KEY_SIZE + key_dims[:, None]) * VALUE_SIZE + columns[None, :]
+    query = tl.load(queries + row * KEY_SIZE + key_dims, mask=key_dims < KEY_SIZE, other=0.0).to(tl.float32)
+    key = tl.load(keys + row * KEY_SIZE + key_dims, mask=key_dims < KEY_SIZE, other=0.0).to(tl.float32)
     update = tl.load(values + row * VALUE_SIZE + columns, mask=columns < VALUE_SIZE, other=0.0).to(tl.float32)
     source = states + tl.load(sources + sequence) * (HEADS * KEY_SIZE * VALUE_SIZE)
-    state = tl.load(source + places, mask=is_real, other=0.0) * tl.exp(
+    state = tl.load(source + offsets, mask=is_real, other=0.0) * tl.exp(
         tl.load(log_decays + row).to(tl.float32)
     )
     if betas is not None:
         update = (update - tl.sum(state * key[:, None], 0)) * tl.load(betas + row).to(tl.float32)
     state += key[:, None] * update[None, :]
     target = states + tl.load(targets + sequence) * (HEADS * KEY_SIZE * VALUE_SIZE)
-    tl.store(target + places, state, mask=is_real)
+    tl.store(target + offsets, state, mask=is_real)
     tl.store(
         outputs + row * VALUE_SIZE + columns, tl.sum(state * query[:, None], 0), mask=columns < VALUE_SIZE
     )

@@ -1,7 +1,7 @@
-"""What Freewheel asks of an inference server. Each kind says it in its own routes and flags."""
+"""What Freewheel asks of an inference server. Each kind of server has its own routes and flags for it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 from freewheel.config.sections.model import LoraSettings
 from freewheel.config.sections.workers import InferenceSettings
 from freewheel.engines.protocol import Completion, Request
-from freewheel.engines.servers.http import Connections
+from freewheel.engines.servers.http import ConnectionPool
 from freewheel.records import BroadcastInit
+
+EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
-class Experts:
-    """The shape of a mixture's routes."""
+class ExpertLayout:
+    """Where a mixture-of-experts model has experts, which it takes to read the routes that a server sends."""
 
     count: int
     per_token: int
@@ -26,19 +28,19 @@ class Experts:
     routed_layers: list[int]
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Experts | None":
-        count = next(
-            filter(None, map(config.get, ("num_experts", "num_local_experts", "n_routed_experts"))), 0
-        )
-        if not count:
+    def from_config(cls, config: dict[str, Any]) -> "ExpertLayout | None":
+        """None for a dense model."""
+        counts = [config[key] for key in EXPERT_COUNT_KEYS if config.get(key)]
+        if not counts:
             return None
-        layers, period = config["num_hidden_layers"], config.get("decoder_sparse_step") or 1
+        layers = config["num_hidden_layers"]
+        first_routed = config.get("first_k_dense_replace") or 0
+        period = config.get("decoder_sparse_step") or 1
+        dense = config.get("mlp_only_layers") or ()
         routed = [
-            layer
-            for layer in range(config.get("first_k_dense_replace") or 0, layers)
-            if layer not in (config.get("mlp_only_layers") or ()) and (layer + 1) % period == 0
+            layer for layer in range(first_routed, layers) if layer not in dense and (layer + 1) % period == 0
         ]
-        return cls(count, config["num_experts_per_tok"], layers, routed)
+        return cls(counts[0], config["num_experts_per_tok"], layers, routed)
 
     @property
     def row_bytes(self) -> int:
@@ -53,7 +55,7 @@ class Experts:
 
 @dataclass(frozen=True)
 class ServerRequirements:
-    """What a run wants of a server."""
+    """What a run needs of a server. It gives a launched one its flags, and a running one is checked by it."""
 
     settings: InferenceSettings
     model: Path
@@ -62,22 +64,29 @@ class ServerRequirements:
     on_cpu: bool = True
     memory_share: float = 1.0
     neighbours_share: float = 0.0
+    """The share of its device's memory that other workers hold."""
     seed: int = 0
     lora: LoraSettings | None = None
-    experts: Experts | None = None
+    experts: ExpertLayout | None = None
     """Set if their routes are replayed."""
     is_tied: bool = False
     """Whether the model's head is its embeddings."""
     supports: bool = False
+    """Whether it must return the tokens that top-k and top-p left to sample from."""
     broadcast: bool = False
     sleeps: bool = False
+    """Whether it shares a trainer's device, and so must free its memory during training."""
 
 
 class ServerApi(ABC):
-    title: str
+    """All that differs between inference servers: their flags, routes and message formats."""
 
-    def __init__(self, connections: Connections, requirements: ServerRequirements) -> None:
-        self.http, self.requirements = connections, requirements
+    title: str
+    """Its name in messages."""
+
+    def __init__(self, connections: ConnectionPool, requirements: ServerRequirements) -> None:
+        self.http = connections
+        self.requirements = requirements
         self.adapter: str | None = None
         """The LoRA adapter that requests name."""
         self.ranks = 1
@@ -86,16 +95,17 @@ class ServerApi(ABC):
 
     @abstractmethod
     def arguments(self, host: str, port: int) -> list[str]:
-        """For its program, to serve as `requirements` says."""
+        """The command line after the program's name, to serve as `requirements` says."""
 
     @abstractmethod
-    def environment(self) -> dict[str, str]: ...
+    def environment(self) -> dict[str, str]:
+        """Variables to launch it with."""
 
     @abstractmethod
     async def missing_flags(self) -> list[str]:
-        """Those that the running server lacks. This also learns what it can do."""
+        """The flags that the running server lacks. This also sets `ranks` and notes optional features."""
 
-    async def begin(self) -> None:
+    async def prepare(self) -> None:
         """Make it ready to sample. One that another run left may be paused."""
         await self.resume()
 
@@ -104,19 +114,21 @@ class ServerApi(ABC):
         """A value that changes while it computes."""
 
     @abstractmethod
-    async def sample(self, id: str, request: Request) -> tuple[Completion, set[str]]:
-        """With no versions filled in, and the names of the weights that the server says it used."""
+    async def sample(self, request_id: str, request: Request) -> tuple[Completion, set[str]]:
+        """The completion, with no versions filled in, and the weight versions that the server reports."""
 
     @abstractmethod
-    async def logprob(self, id: str, prompt: Sequence[int], token: int, temperature: float) -> float | None:
+    async def logprob(
+        self, request_id: str, prompt: Sequence[int], token: int, temperature: float
+    ) -> float | None:
         """Of `token` coming next. None if the request was aborted."""
 
     @abstractmethod
-    async def abort(self, id: str) -> None: ...
+    async def abort(self, request_id: str) -> None: ...
 
     @abstractmethod
     async def abort_all(self) -> None:
-        """Their answers then come with what they have. It misses one that has yet to arrive."""
+        """Running requests return the tokens that they have. It misses a request that has yet to arrive."""
 
     @abstractmethod
     async def pause(self) -> None:
@@ -135,11 +147,11 @@ class ServerApi(ABC):
     async def unload_adapter(self, name: str) -> None: ...
 
     @abstractmethod
-    async def join(self, broadcast_init: BroadcastInit) -> None:
+    async def join_broadcast(self, broadcast_init: BroadcastInit) -> None:
         """Leave any earlier broadcast's group, and join this one's."""
 
     @abstractmethod
-    async def receive(self, broadcast_init: BroadcastInit) -> None:
+    async def receive_broadcast(self, broadcast_init: BroadcastInit) -> None:
         """Take every bucket of one broadcast."""
 
     @abstractmethod
@@ -150,7 +162,15 @@ class ServerApi(ABC):
 
     @abstractmethod
     async def sleep(self) -> None:
-        """Give its device's memory up."""
+        """Free its device's memory."""
 
     @abstractmethod
     async def wake(self) -> None: ...
+
+
+def command_line_flags(values: Mapping[str, object], switches: Mapping[str, object]) -> list[str]:
+    """Each flag of `values` with its value, and then each of `switches` that is true."""
+    words = []
+    for flag, value in values.items():
+        words += [flag, str(value)]
+    return words + [flag for flag, is_on in switches.items() if is_on]

@@ -14,144 +14,169 @@ from freewheel.engines.servers.api import ServerApi
 from freewheel.errors import RunError
 from freewheel.records import BroadcastInit, Snapshot
 
-Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 ABORT_AGAIN_SECONDS = 0.1
+LOGPROB_FLOOR = -9999
+"""vLLM sends this in place of a log-probability that JSON can't hold."""
 
 
 class ServerEngine:
+    """What is the same for every server: keeping requests and syncs apart, and checking what comes back."""
+
     def __init__(self, api: ServerApi) -> None:
         self._api = api
         self._broadcast_init: BroadcastInit | None = None
-        self._version, self._revision = 0, -1
-        self._open: dict[str, asyncio.Future[object]] = {}
-        self.changing = asyncio.Lock()
+        self._version = 0
+        self._revision = -1
+        self._in_flight: dict[str, asyncio.Future[None]] = {}
+        self._change_lock = asyncio.Lock()
         """Held while it syncs, falls asleep or wakes. Requests that come meanwhile wait."""
         self.change_count = 0
         self._is_asleep = False
-        self._crowd_seconds, self._crowd_at = 0.0, time.monotonic()
+        self._request_seconds = 0.0
+        self._request_seconds_updated = time.monotonic()
         self.cost_model = CostModel()
 
     @property
     def is_generating(self) -> bool:
-        return bool(self._open)
+        return bool(self._in_flight)
 
     @property
     def is_changing(self) -> bool:
-        return self.changing.locked()
+        return self._change_lock.locked()
 
     async def start(self) -> None:
-        await self._api.begin()
+        await self._api.prepare()
         await self._api.set_version(str(self._version))
 
     async def generate(self, request: Request) -> Completion:
-        started, crowd = time.monotonic(), self._crowd()
-        (completion, used), version = await self._ask(partial(self._api.sample, request=request))
-        if used - {str(version)}:
-            raise RunError(
-                f"It sampled with version {min(used - {str(version)})}, and should hold {version}."
-            )
-        if not all(map(math.isfinite, completion.logprobs)) or min(completion.logprobs, default=0) <= -9999:
+        started = time.monotonic()
+        request_seconds_before = self._update_request_seconds()
+        reply, version = await self._send(partial(self._api.sample, request=request))
+        completion, reported_versions = reply
+        wrong_versions = reported_versions - {str(version)}
+        if wrong_versions:
+            raise RunError(f"It sampled with version {min(wrong_versions)}, and should hold {version}.")
+        if not all(math.isfinite(logprob) and logprob > LOGPROB_FLOOR for logprob in completion.logprobs):
             raise RunError("It gave a token a log-probability that is not a number.")
-        if not self._is_whole(request, completion):
-            if completion.finish == "abort":  # an abort may leave the extras out, and then it is done again
+        if not self._has_routes_and_supports(request, completion):
+            if completion.finish == "abort":  # an abort may leave them out, so the router samples again
                 return Completion()
             raise RunError("It left out the routes or the supports of the tokens that it sampled.")
-        completion.versions = [version] * (count := len(completion.tokens))
+        count = len(completion.tokens)
+        completion.versions = [version] * count
         seconds = time.monotonic() - started
-        self.cost_model.add(count, count * (self._crowd() - crowd) / seconds, 0, seconds)
+        mean_batch_size = (self._update_request_seconds() - request_seconds_before) / seconds
+        self.cost_model.add(count, count * mean_batch_size, 0, seconds)
         return completion
 
     async def score(self, tokens: Sequence[int], count: int, temperature: float) -> list[float]:
-        async def logprob(place: int) -> float:
-            ask = partial(
-                self._api.logprob, prompt=tokens[:place], token=tokens[place], temperature=temperature
+        async def logprob_at(position: int) -> float:
+            call = partial(
+                self._api.logprob, prompt=tokens[:position], token=tokens[position], temperature=temperature
             )
-            while (found := (await self._ask(ask))[0]) is None:
-                pass
-            return found
+            while True:
+                logprob, _ = await self._send(call)
+                if logprob is not None:  # else a sync aborted it
+                    return logprob
 
-        first, *rest = range(len(tokens) - count, len(tokens))
-        return [await logprob(first), *await asyncio.gather(*map(logprob, rest))]  # the first fills the cache
+        first_position, *later_positions = range(len(tokens) - count, len(tokens))
+        first = await logprob_at(first_position)  # alone, so that it fills the prefix cache for the others
+        later = await asyncio.gather(*map(logprob_at, later_positions))
+        return [first, *later]
 
     async def join_broadcast(self, broadcast_init: BroadcastInit) -> None:
-        async with self.changing:
-            await self._api.join(broadcast_init)
+        async with self._change_lock:
+            await self._api.join_broadcast(broadcast_init)
             self._broadcast_init = broadcast_init
 
     async def load(self, snapshot: Snapshot) -> None:
         api = self._api
-        async with self.changing:
+        async with self._change_lock:
             await self._drain()
             if self._is_asleep:
                 await api.wake()
                 self._is_asleep = False
             if snapshot.revision != self._revision:
-                await self._take_weights(snapshot)
+                await self._load_weights(snapshot)
             await api.set_version(str(snapshot.version))
-            if (found := await api.version()) != str(snapshot.version):
-                raise RunError(f"After a sync it reports version {found}, not {snapshot.version}.")
-            self._version, self._revision = snapshot.version, snapshot.revision
+            reported = await api.version()
+            if reported != str(snapshot.version):
+                raise RunError(f"After a sync it reports version {reported}, not {snapshot.version}.")
+            self._version = snapshot.version
+            self._revision = snapshot.revision
 
     async def sleep(self) -> None:
         """Running requests return as in a sync. The next `load` wakes it."""
-        async with self.changing:
+        async with self._change_lock:
             if not self._is_asleep:
                 await self._drain()
                 await self._api.sleep()
                 self._is_asleep = True
 
-    async def _take_weights(self, snapshot: Snapshot) -> None:
+    async def _load_weights(self, snapshot: Snapshot) -> None:
         api = self._api
         if api.requirements.lora:
             # The cache is kept by the adapter's name, so a new name needs no pause.
-            old, api.adapter = api.adapter, f"freewheel-{os.urandom(6).hex()}"
-            if old:
-                await api.unload_adapter(old)
+            old_adapter = api.adapter
+            api.adapter = f"freewheel-{os.urandom(6).hex()}"
+            if old_adapter:
+                await api.unload_adapter(old_adapter)
             await api.load_adapter(api.adapter, snapshot.path)
             return
         await api.pause()
         if snapshot.transport == "broadcast":
             assert self._broadcast_init is not None
-            await api.receive(self._broadcast_init)
+            await api.receive_broadcast(self._broadcast_init)
         else:
             await api.load_folder(snapshot.path)
         await api.resume()
 
-    async def _ask(self, send: Callable[[str], Awaitable[Answer]]) -> tuple[Answer, int]:
-        """The answer, and the version that it was asked of."""
-        async with self.changing:
-            id, version = f"freewheel-{os.urandom(8).hex()}", self._version
-            self._crowd()
-            self._open[id] = over = asyncio.get_running_loop().create_future()
+    async def _send(self, call: Callable[[str], Awaitable[Result]]) -> tuple[Result, int]:
+        """Make `call` with a new request id. Returns its result, and the version that the server held."""
+        async with self._change_lock:
+            request_id = f"freewheel-{os.urandom(8).hex()}"
+            version = self._version
+            self._update_request_seconds()
+            finished = asyncio.get_running_loop().create_future()
+            self._in_flight[request_id] = finished
         try:
-            return await send(id), version
+            return await call(request_id), version
         except asyncio.CancelledError:
-            await self._api.abort(id)
+            await self._api.abort(request_id)
             raise
         finally:
-            self._crowd()
-            del self._open[id]
-            over.set_result(None)
+            self._update_request_seconds()
+            del self._in_flight[request_id]
+            finished.set_result(None)
 
     async def _drain(self) -> None:
-        """A pause would not do: a request still on its way would wait, and then run on the new weights."""
-        self.change_count += 1
-        while self._open:
-            answers = list(self._open.values())
-            await self._api.abort_all()
-            await asyncio.wait(answers, timeout=ABORT_AGAIN_SECONDS)
+        """Abort requests until none is left.
 
-    def _is_whole(self, request: Request, completion: Completion) -> bool:
-        requirements, count = self._api.requirements, len(completion.tokens)
+        A pause would not do: a request still on its way would wait, and then run on the new weights.
+        """
+        self.change_count += 1
+        while self._in_flight:
+            pending = list(self._in_flight.values())
+            await self._api.abort_all()
+            await asyncio.wait(pending, timeout=ABORT_AGAIN_SECONDS)
+
+    def _has_routes_and_supports(self, request: Request, completion: Completion) -> bool:
+        """Whether it has all of those that the request asked for."""
+        requirements = self._api.requirements
+        count = len(completion.tokens)
         if count and requirements.experts and request.routes_from is not None:
             positions = len(request.prompt) + count - 1 - request.routes_from
             if len(completion.routes) != positions * requirements.experts.row_bytes:
                 return False
-        return not (requirements.supports and request.top_k) or len(completion.supports) == count
+        if requirements.supports and request.top_k:
+            return len(completion.supports) == count
+        return True
 
-    def _crowd(self) -> float:
-        """The number of running requests, summed over time."""
-        before, self._crowd_at = self._crowd_at, time.monotonic()
-        running = min(len(self._open), self._api.requirements.settings.max_running)
-        self._crowd_seconds += running * (self._crowd_at - before)
-        return self._crowd_seconds
+    def _update_request_seconds(self) -> float:
+        """The number of running requests, summed over time. A server doesn't report its batch size."""
+        now = time.monotonic()
+        running = min(len(self._in_flight), self._api.requirements.settings.max_running)
+        self._request_seconds += running * (now - self._request_seconds_updated)
+        self._request_seconds_updated = now
+        return self._request_seconds

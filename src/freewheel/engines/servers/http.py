@@ -10,31 +10,36 @@ SHOWN_CHARACTERS = 400
 
 
 class ServerError(RunError):
+    """A request failed. It carries the HTTP status, so that no caller has to read the message."""
+
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
         """None if there was no answer at all."""
 
 
-class Connections:
+class ConnectionPool:
+    """Keeps a client for each connection, since one client searches all its connections for every request."""
+
     def __init__(self, url: str, api_key: str = "") -> None:
         self.url = url.rstrip("/")
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._certificates = httpx2.create_ssl_context()
-        # A client for each connection, since one client searches all of its connections for every request.
         self._idle: list[httpx2.AsyncClient] = []
 
     async def get(self, path: str, **query: Any) -> Any:
-        return await self._ask("GET", path, None, query)
+        return await self._request("GET", path, None, query)
 
     async def post(self, path: str, body: dict[str, Any] | None = None, **query: Any) -> Any:
-        return await self._ask("POST", path, body, query)
+        return await self._request("POST", path, body, query)
 
     async def close(self) -> None:
         while self._idle:
             await self._idle.pop().aclose()
 
-    async def _ask(self, method: str, path: str, body: dict[str, Any] | None, query: dict[str, Any]) -> Any:
+    async def _request(
+        self, method: str, path: str, body: dict[str, Any] | None, query: dict[str, Any]
+    ) -> Any:
         client = self._idle.pop() if self._idle else self._connect()
         try:
             response = await client.request(method, self.url + path, json=body, params=query)

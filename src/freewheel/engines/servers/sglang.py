@@ -9,34 +9,37 @@ from typing import Any
 import numpy as np
 
 from freewheel.engines.protocol import Completion, Request
-from freewheel.engines.servers.api import ServerApi
+from freewheel.engines.servers.api import ServerApi, command_line_flags
 from freewheel.engines.servers.http import ServerError
 from freewheel.records import BroadcastInit
 
-MARGIN = 8
+CONTEXT_MARGIN = 8
 """It refuses a prompt that comes within a few tokens of its context length."""
 
 
 class Sglang(ServerApi):
+    """Drives an unpatched SGLang through its native routes, which take and return token ids."""
+
     title = "SGLang"
     _group: str | None = None
 
     def arguments(self, host: str, port: int) -> list[str]:
-        requirements, settings = self.requirements, self.requirements.settings
+        requirements = self.requirements
+        settings = requirements.settings
+        # It takes a share of the memory that is free as it starts, not of the device.
+        free_share = max(0.01, 1 - requirements.neighbours_share)
+        memory_fraction = min(0.9, requirements.memory_share / free_share)
         values: dict[str, object] = {
             "--model-path": requirements.model,
             "--host": host,
             "--port": port,
             "--dtype": requirements.dtype,
             "--random-seed": requirements.seed % 2**31,
-            "--context-length": requirements.max_episode_tokens + MARGIN,
+            "--context-length": requirements.max_episode_tokens + CONTEXT_MARGIN,
             "--max-running-requests": settings.max_running,
             "--chunked-prefill-size": settings.prefill_tokens,
             "--tp-size": settings.tensor_parallel,
-            # A share of the memory that is free as it starts, not of the device.
-            "--mem-fraction-static": round(
-                min(0.9, requirements.memory_share / max(0.01, 1 - requirements.neighbours_share)), 3
-            ),
+            "--mem-fraction-static": round(memory_fraction, 3),
             "--sampling-defaults": "openai",
             "--log-level": "warning",
         }
@@ -54,11 +57,7 @@ class Sglang(ServerApi):
             "--enable-memory-saver": requirements.sleeps,
             "--enable-weights-cpu-backup": requirements.sleeps,
         }
-        return [
-            "serve",
-            *(str(word) for pair in values.items() for word in pair),
-            *filter(switches.get, switches),
-        ]
+        return ["serve", *command_line_flags(values, switches)]
 
     def environment(self) -> dict[str, str]:
         return {
@@ -67,32 +66,33 @@ class Sglang(ServerApi):
         }
 
     async def missing_flags(self) -> list[str]:
-        info, requirements = await self.http.get("/server_info"), self.requirements
+        requirements = self.requirements
+        info = await self.http.get("/server_info")
         self.ranks = info["tp_size"]
         self._takes_priorities = (
             info["enable_priority_scheduling"] and info["schedule_low_priority_values_first"]
         )
-        wanted = {
-            f"--context-length {requirements.max_episode_tokens + MARGIN}": info["max_req_input_len"]
-            < requirements.max_episode_tokens - 1,
-            "--dp-size 1": requirements.broadcast and info["dp_size"] > 1,
-            "--enable-return-routed-experts": requirements.experts
-            and not info["enable_return_routed_experts"],
-            "--enable-memory-saver": requirements.sleeps and not info["enable_memory_saver"],
-        }
+        missing = []
+        if info["max_req_input_len"] < requirements.max_episode_tokens - 1:
+            missing.append(f"--context-length {requirements.max_episode_tokens + CONTEXT_MARGIN}")
+        if requirements.broadcast and info["dp_size"] > 1:
+            missing.append("--dp-size 1")
+        if requirements.experts and not info["enable_return_routed_experts"]:
+            missing.append("--enable-return-routed-experts")
+        if requirements.sleeps and not info["enable_memory_saver"]:
+            missing.append("--enable-memory-saver")
         if requirements.lora:
-            wanted |= {
-                "--enable-lora": not info["enable_lora"],
-                f"--max-lora-rank {requirements.lora.rank}": (info["max_lora_rank"] or 0)
-                < requirements.lora.rank,
-            }
-        return [*filter(wanted.get, wanted)]
+            if not info["enable_lora"]:
+                missing.append("--enable-lora")
+            if (info["max_lora_rank"] or 0) < requirements.lora.rank:
+                missing.append(f"--max-lora-rank {requirements.lora.rank}")
+        return missing
 
     async def progress(self) -> object:
         await self.http.get("/health_generate")  # it answers only once its scheduler has put something out
         return time.monotonic()
 
-    async def sample(self, id: str, request: Request) -> tuple[Completion, set[str]]:
+    async def sample(self, request_id: str, request: Request) -> tuple[Completion, set[str]]:
         experts = self.requirements.experts if request.routes_from is not None else None
         parameters = {
             "max_new_tokens": request.max_tokens,
@@ -104,17 +104,19 @@ class Sglang(ServerApi):
         options: dict[str, Any] = {}
         if experts:
             options |= {"return_routed_experts": True, "routed_experts_start_len": request.routes_from}
-        if cuts := self.requirements.supports and request.top_k is not None:
+        wants_supports = self.requirements.supports and request.top_k is not None
+        if wants_supports:
             options |= {"return_sampling_mask": True}
-        meta = await self._generate(id, request.prompt, parameters, request.priority, options)
+        meta = await self._generate(request_id, request.prompt, parameters, request.priority, options)
         completion = Completion(finish=meta["finish_reason"]["type"])
         # Not `output_ids`, from which a stop token may have been trimmed.
-        if not (sampled := meta.get("output_token_logprobs")):
+        sampled = meta.get("output_token_logprobs")
+        if not sampled:
             return completion, set()
         completion.tokens = [token for _, token, _ in sampled]
         completion.logprobs = [logprob for logprob, _, _ in sampled]
         completion.prefilled = len(request.prompt) - meta.get("cached_tokens", 0)
-        if cuts:
+        if wants_supports:
             completion.logprobs = meta["output_token_sampling_logprobs"]
             completion.supports = meta["output_token_sampling_mask"]
         if experts and meta.get("routed_experts"):
@@ -122,15 +124,17 @@ class Sglang(ServerApi):
             completion.routes = experts.as_routes(chosen.reshape(-1, experts.layers, experts.per_token))
         return completion, {meta["weight_version"]}
 
-    async def logprob(self, id: str, prompt: Sequence[int], token: int, temperature: float) -> float | None:
+    async def logprob(
+        self, request_id: str, prompt: Sequence[int], token: int, temperature: float
+    ) -> float | None:
         # The log-probabilities of a prompt's own tokens would ignore the temperature.
         parameters = {"max_new_tokens": 1, "temperature": temperature}
-        meta = await self._generate(id, prompt, parameters, -1, {"token_ids_logprob": [token]})
+        meta = await self._generate(request_id, prompt, parameters, -1, {"token_ids_logprob": [token]})
         listed = meta.get("output_token_ids_logprobs")
         return float(listed[0][0][0]) if listed else None
 
-    async def abort(self, id: str) -> None:
-        await self.http.post("/abort_request", {"rid": id})
+    async def abort(self, request_id: str) -> None:
+        await self.http.post("/abort_request", {"rid": request_id})
 
     async def abort_all(self) -> None:
         await self.http.post("/abort_request", {"abort_all": True})
@@ -151,7 +155,7 @@ class Sglang(ServerApi):
     async def unload_adapter(self, name: str) -> None:
         await self.http.post("/unload_lora_adapter", {"lora_name": name})
 
-    async def join(self, broadcast_init: BroadcastInit) -> None:
+    async def join_broadcast(self, broadcast_init: BroadcastInit) -> None:
         with suppress(ServerError):  # a broadcast that broke off leaves its session open
             await self.http.post("/end_weight_update", {})
         if self._group:
@@ -167,7 +171,7 @@ class Sglang(ServerApi):
         await self.http.post("/init_weights_update_group", body)
         self._group = broadcast_init.name
 
-    async def receive(self, broadcast_init: BroadcastInit) -> None:
+    async def receive_broadcast(self, broadcast_init: BroadcastInit) -> None:
         await self.http.post("/begin_weight_update", {})
         for bucket in broadcast_init.buckets:
             names, shapes = zip(*bucket, strict=True)
@@ -184,7 +188,8 @@ class Sglang(ServerApi):
         await self.http.post("/update_weight_version", {"new_version": version, "abort_all_requests": False})
 
     async def version(self) -> str:
-        return str((await self.http.get("/model_info"))["weight_version"])
+        info = await self.http.get("/model_info")
+        return str(info["weight_version"])
 
     async def sleep(self) -> None:
         await self.pause()
@@ -196,19 +201,25 @@ class Sglang(ServerApi):
 
     async def _generate(
         self,
-        id: str,
+        request_id: str,
         prompt: Sequence[int],
         parameters: dict[str, Any],
         priority: int,
         options: dict[str, Any],
     ) -> Any:
         body = {
-            "rid": id,
+            "rid": request_id,
             "input_ids": list(prompt),
             # It reads `ignore_eos` as "ignore every stop token", so the model's own stay among them.
             "sampling_params": parameters | {"ignore_eos": not parameters.get("stop_token_ids")},
             "return_logprob": True,
-            **({"lora_path": self.adapter} if self.adapter else {}),
-            **({"priority": priority} if self._takes_priorities else {}),
         }
-        return (await self.http.post("/generate", body | options))["meta_info"]
+        if self.adapter:
+            body["lora_path"] = self.adapter
+        if self._takes_priorities:
+            body["priority"] = priority
+        reply = await self.http.post("/generate", body | options)
+        return reply["meta_info"]
+
+
+API = Sglang

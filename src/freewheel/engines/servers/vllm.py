@@ -6,21 +6,22 @@ import re
 import shlex
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from freewheel.engines.protocol import Completion, Request
-from freewheel.engines.servers.api import ServerApi
+from freewheel.engines.servers.api import ServerApi, command_line_flags
 from freewheel.engines.servers.http import ServerError
 from freewheel.engines.servers.untying import untied
 from freewheel.records import BroadcastInit
 
-GENERATE = "/inference/v1/generate"
+GENERATE_ROUTE = "/inference/v1/generate"
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 TOKEN_COUNTERS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\S* (\S+)$", re.MULTILINE)
-UNTIE = {
+UNTIE_FLAGS = {
     "--hf-overrides": '{"tie_word_embeddings": false}',
     "--model-loader-extra-config": '{"enable_weights_track": false}',  # the head comes once it is up
 }
@@ -28,11 +29,14 @@ DEV_MODE = "VLLM_SERVER_DEV_MODE=1 in its environment"
 
 
 class Vllm(ServerApi):
+    """Drives an unpatched vLLM through its token-level route, and those of its development mode."""
+
     title = "vLLM"
     _is_untied = False
 
     def arguments(self, host: str, port: int) -> list[str]:
-        requirements, settings = self.requirements, self.requirements.settings
+        requirements = self.requirements
+        settings = requirements.settings
         values: dict[str, object] = {
             "--host": host,
             "--port": port,
@@ -50,13 +54,12 @@ class Vllm(ServerApi):
         if settings.cache_gb or requirements.on_cpu:
             values["--kv-cache-memory-bytes"] = int((settings.cache_gb or 2.0) * 2**30)
         if requirements.lora:
-            values["--max-lora-rank"] = next(
-                (each for each in LORA_RANKS if each >= requirements.lora.rank), 512
-            )
+            large_enough = [rank for rank in LORA_RANKS if rank >= requirements.lora.rank]
+            values["--max-lora-rank"] = min(large_enough, default=LORA_RANKS[-1])
         if requirements.broadcast:
             values["--weight-transfer-config"] = '{"backend": "nccl"}'
         if requirements.on_cpu and requirements.is_tied and not requirements.lora:
-            values |= UNTIE
+            values |= UNTIE_FLAGS
         switches = {
             "--enable-scale-out": True,
             "--enable-prompt-tokens-details": True,
@@ -67,8 +70,7 @@ class Vllm(ServerApi):
             "--return-sampling-mask": requirements.supports,
             "--enable-sleep-mode": requirements.sleeps and not requirements.on_cpu,
         }
-        flags = [str(word) for pair in values.items() for word in pair]
-        return ["serve", str(requirements.model), *flags, *filter(switches.get, switches)]
+        return ["serve", str(requirements.model), *command_line_flags(values, switches)]
 
     def environment(self) -> dict[str, str]:
         return {
@@ -82,10 +84,13 @@ class Vllm(ServerApi):
     async def missing_flags(self) -> list[str]:
         if not await self._has_route("/is_paused"):
             return [DEV_MODE]
-        info, requirements = await self.http.get("/server_info", config_format="json"), self.requirements
+        requirements = self.requirements
+        info = await self.http.get("/server_info", config_format="json")
         config = info["vllm_config"]
-        model, lora = config["model_config"], config["lora_config"]
-        self.ranks = (await self.http.get("/get_world_size"))["world_size"]
+        model = config["model_config"]
+        lora = config["lora_config"]
+        world = await self.http.get("/get_world_size")
+        self.ranks = world["world_size"]
         self._takes_priorities = config["scheduler_config"]["policy"] == "priority"
         self._is_untied = (
             requirements.is_tied and (model["hf_overrides"] or {}).get("tie_word_embeddings") is False
@@ -93,31 +98,31 @@ class Vllm(ServerApi):
         keeps_old_head = (
             requirements.is_tied and config["device_config"]["device"] == "cpu" and not requirements.lora
         )
-        wanted = {
-            shlex.join(word for pair in UNTIE.items() for word in pair): keeps_old_head
-            and not self._is_untied,
-            "--enable-scale-out": not await self._has_route(GENERATE),
-            "--logprobs-mode processed_logprobs": model["logprobs_mode"] != "processed_logprobs",
-            f"--max-model-len {requirements.max_episode_tokens}": model["max_model_len"]
-            < requirements.max_episode_tokens,
-            "--return-sampling-mask": requirements.supports and not model["return_sampling_mask"],
-            "--enable-return-routed-experts": requirements.experts
-            and not config["aux_output_config"]["enable_return_routed_experts"],
-            """--weight-transfer-config '{"backend": "nccl"}'""": requirements.broadcast
-            and (config["weight_transfer_config"] or {}).get("backend") != "nccl",
-        }
+        missing = []
+        if keeps_old_head and not self._is_untied:
+            missing.append(shlex.join(command_line_flags(UNTIE_FLAGS, switches={})))
+        if not await self._has_route(GENERATE_ROUTE):
+            missing.append("--enable-scale-out")
+        if model["logprobs_mode"] != "processed_logprobs":
+            missing.append("--logprobs-mode processed_logprobs")
+        if model["max_model_len"] < requirements.max_episode_tokens:
+            missing.append(f"--max-model-len {requirements.max_episode_tokens}")
+        if requirements.supports and not model["return_sampling_mask"]:
+            missing.append("--return-sampling-mask")
+        if requirements.experts and not config["aux_output_config"]["enable_return_routed_experts"]:
+            missing.append("--enable-return-routed-experts")
+        if requirements.broadcast and (config["weight_transfer_config"] or {}).get("backend") != "nccl":
+            missing.append("""--weight-transfer-config '{"backend": "nccl"}'""")
         if requirements.lora:
-            wanted |= {
-                "--enable-lora": not lora,
-                f"--max-lora-rank {requirements.lora.rank}": lora
-                and lora["max_lora_rank"] < requirements.lora.rank,
-                "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment": not await self._has_route(
-                    "/v1/load_lora_adapter"
-                ),
-            }
-        return [*filter(wanted.get, wanted)]
+            if not lora:
+                missing.append("--enable-lora")
+            elif lora["max_lora_rank"] < requirements.lora.rank:
+                missing.append(f"--max-lora-rank {requirements.lora.rank}")
+            if not await self._has_route("/v1/load_lora_adapter"):
+                missing.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment")
+        return missing
 
-    async def begin(self) -> None:
+    async def prepare(self) -> None:
         if self._is_untied:
             await self.load_folder(str(self.requirements.model))
         await self.resume()
@@ -126,7 +131,7 @@ class Vllm(ServerApi):
         await self.http.get("/health")
         return TOKEN_COUNTERS.findall(await self.http.get("/metrics"))
 
-    async def sample(self, id: str, request: Request) -> tuple[Completion, set[str]]:
+    async def sample(self, request_id: str, request: Request) -> tuple[Completion, set[str]]:
         experts = self.requirements.experts if request.routes_from is not None else None
         parameters = {
             "max_tokens": request.max_tokens,
@@ -137,15 +142,16 @@ class Vllm(ServerApi):
             "logprobs": 0,
             "routed_experts_prompt_start": request.routes_from or 0,
         }
-        answer = await self._generate(id, request.prompt, parameters, request.priority)
-        (choice,), usage = answer["choices"], answer["usage"]
+        reply = await self._generate(request_id, request.prompt, parameters, request.priority)
+        (choice,) = reply["choices"]
         tokens = choice["token_ids"] or []
         completion = Completion(finish=choice["finish_reason"])
         if not tokens:
             return completion, set()
         completion.tokens = tokens
-        completion.logprobs = [each["logprob"] for each in choice["logprobs"]["content"]]
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        completion.logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        details = reply["usage"].get("prompt_tokens_details") or {}
+        cached = details.get("cached_tokens") or 0
         completion.prefilled = len(request.prompt) - cached
         completion.supports = choice["sampling_mask"] or []
         if experts and choice["routed_experts"]:
@@ -153,20 +159,23 @@ class Vllm(ServerApi):
             completion.routes = experts.as_routes(np.load(file, allow_pickle=False))
         return completion, {span["version"] for span in choice["weight_versions"] or ()}
 
-    async def logprob(self, id: str, prompt: Sequence[int], token: int, temperature: float) -> float | None:
+    async def logprob(
+        self, request_id: str, prompt: Sequence[int], token: int, temperature: float
+    ) -> float | None:
         # `prompt_logprobs` would ignore the temperature. The answer lists the sampled token first and is cut
-        # to the length of this list, so it takes a second id to keep the first one in.
+        # to the length of this list, so it takes a second token to keep the first one in.
         ids = [token, int(not token)]
         parameters = {"max_tokens": 1, "temperature": temperature, "logprobs": 2, "logprob_token_ids": ids}
-        (choice,) = (await self._generate(id, prompt, parameters, priority=-1))["choices"]
+        reply = await self._generate(request_id, prompt, parameters, priority=-1)
+        (choice,) = reply["choices"]
         if not choice["token_ids"]:
             return None
         listed = choice["logprobs"]["content"][0]["top_logprobs"]
-        return float(next(each["logprob"] for each in listed if each["token_id"] == token))
+        return float(next(entry["logprob"] for entry in listed if entry["token_id"] == token))
 
-    async def abort(self, id: str) -> None:
+    async def abort(self, request_id: str) -> None:
         # Without the prefix it reports success and does nothing.
-        await self.http.post("/abort_requests", {"request_ids": [f"generate-tokens-{id}"]})
+        await self.http.post("/abort_requests", {"request_ids": [f"generate-tokens-{request_id}"]})
 
     async def abort_all(self) -> None:
         await self.http.post("/abort_requests", {})
@@ -189,7 +198,7 @@ class Vllm(ServerApi):
     async def unload_adapter(self, name: str) -> None:
         await self.http.post("/v1/unload_lora_adapter", {"lora_name": name})
 
-    async def join(self, broadcast_init: BroadcastInit) -> None:
+    async def join_broadcast(self, broadcast_init: BroadcastInit) -> None:
         with suppress(ServerError):  # a broadcast that broke off leaves its session open
             await self.http.post("/finish_weight_update", {})
         await self.http.post("/shutdown_weight_transfer_engine")
@@ -204,7 +213,7 @@ class Vllm(ServerApi):
         }
         await self.http.post("/init_weight_transfer_engine", {"init_info": info})
 
-    async def receive(self, broadcast_init: BroadcastInit) -> None:
+    async def receive_broadcast(self, broadcast_init: BroadcastInit) -> None:
         await self.http.post("/start_weight_update")
         for bucket in broadcast_init.buckets:
             names, shapes = zip(*bucket, strict=True)
@@ -216,7 +225,8 @@ class Vllm(ServerApi):
         await self.http.post("/update_weight_version", {"new_version": version})
 
     async def version(self) -> str:
-        return str((await self.http.get("/weight_info"))["weight_version"])
+        info = await self.http.get("/weight_info")
+        return str(info["weight_version"])
 
     async def sleep(self) -> None:
         await self.http.post("/sleep", level=1)
@@ -225,23 +235,26 @@ class Vllm(ServerApi):
         await self.http.post("/wake_up")
 
     async def _generate(
-        self, id: str, prompt: Sequence[int], parameters: dict[str, Any], priority: int
+        self, request_id: str, prompt: Sequence[int], parameters: dict[str, Any], priority: int
     ) -> Any:
         body = {
-            "request_id": id,
+            "request_id": request_id,
             "token_ids": list(prompt),
             # Only the request's own stop tokens end it.
             "sampling_params": parameters | {"ignore_eos": True, "detokenize": False},
             "model": self.adapter,
             "priority": priority if self._takes_priorities else 0,
         }
-        return await self.http.post(GENERATE, body)
+        return await self.http.post(GENERATE_ROUTE, body)
 
     async def _has_route(self, path: str) -> bool:
         try:
             await self.http.get(path)
         except ServerError as error:
-            if error.status not in (404, 405):
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
                 raise
-            return error.status == 405
+            return error.status == HTTPStatus.METHOD_NOT_ALLOWED
         return True
+
+
+API = Vllm

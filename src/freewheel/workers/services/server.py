@@ -15,12 +15,11 @@ from pathlib import Path
 
 from freewheel.cache import cache_root
 from freewheel.engines.protocol import Completion, Request
-from freewheel.engines.servers.api import Experts, ServerRequirements
+from freewheel.engines.servers import SERVER_APIS
+from freewheel.engines.servers.api import ExpertLayout, ServerRequirements
 from freewheel.engines.servers.engine import ServerEngine
-from freewheel.engines.servers.http import Connections, ServerError
+from freewheel.engines.servers.http import ConnectionPool, ServerError
 from freewheel.engines.servers.process import ServerProcess
-from freewheel.engines.servers.sglang import Sglang
-from freewheel.engines.servers.vllm import Vllm
 from freewheel.errors import InputError, RunError
 from freewheel.model.folder import read_config, refuse_adapters
 from freewheel.network import LOOPBACK, free_port, use_interface_toward
@@ -32,7 +31,6 @@ from freewheel.workers.api import SERVER_ENGINE, ServerEngineApi
 from freewheel.workers.placement import WorkerPlacement
 from freewheel.workers.specs import EngineSpec
 
-APIS = {"vllm": Vllm, "sglang": Sglang}
 SPAN_SECONDS = 0.02
 PROGRESS_CHECK_SECONDS = 2.0
 STARTUP_CHECK_SECONDS = 0.25
@@ -46,7 +44,7 @@ class ServerService(Service, ServerEngineApi):
         settings = spec.settings
         self._settings = settings
         self._section = spec.section
-        refuse_adapters(folder, APIS[settings.kind].title)
+        refuse_adapters(folder, SERVER_APIS[settings.kind].title)
         requirements = _requirements(folder, place, spec)
         key_name = settings.api_key_env
         if key_name and place.url and key_name not in os.environ:
@@ -54,8 +52,8 @@ class ServerService(Service, ServerEngineApi):
                 f"{spec.section}.api_key_env: {key_name} is not set. Put the server's key in it."
             )
         port = free_port(LOOPBACK)
-        connections = Connections(place.url or f"http://{LOOPBACK}:{port}", os.environ.get(key_name, ""))
-        self._api = APIS[settings.kind](connections, requirements)
+        connections = ConnectionPool(place.url or f"http://{LOOPBACK}:{port}", os.environ.get(key_name, ""))
+        self._api = SERVER_APIS[settings.kind](connections, requirements)
         self._process = None
         if not place.url:
             use_interface_toward(LOOPBACK, also_nccl=not (spec.broadcast and spec.on_cluster))
@@ -229,7 +227,7 @@ def _requirements(folder: Path, place: WorkerPlacement, spec: EngineSpec) -> Ser
         neighbours_share=place.neighbours_share,
         seed=spec.seed,
         lora=spec.lora,
-        experts=Experts.from_config(config) if spec.routes else None,
+        experts=ExpertLayout.from_config(config) if spec.routes else None,
         is_tied=bool(config.get("tie_word_embeddings")),
         supports=spec.supports,
         broadcast=spec.broadcast,
