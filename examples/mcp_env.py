@@ -6,6 +6,8 @@ import freewheel as fw
 
 
 class Shop(fw.Env):
+    """It has no tool of its own. `mcp.toml` names the server that has them."""
+
     def reset(self, task: fw.Task) -> str:
         return task["question"]
 

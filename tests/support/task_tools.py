@@ -42,15 +42,21 @@ class Doors(fw.Env):
 
 
 class BrokenDoors(Doors):
+    """The tool that `reset` adds crashes."""
+
     def unlock(self, key):
         raise KeyError(key)
 
 
 class BrokenInside(Doors):
+    """The tool that another tool adds crashes."""
+
     async def enter(self, steps: int = 1) -> str:
         raise KeyError(steps)
 
 
 class CountsDoors(Doors):
+    """Its reward reads the tools that the episode added."""
+
     def reward(self, episode):
         return {"tools": len(episode.added_tools), "east": episode.task["wing"] == "east"}

@@ -63,6 +63,8 @@ class Straddler(Gated):
 
 
 class Hopeless(Letters):
+    """Every episode scores 0, so no group has an advantage."""
+
     def reward(self, episode):
         return 0
 
@@ -80,6 +82,8 @@ class Flaky(Letters):
 
 
 class Unreachable(Letters):
+    """Its `reset` fails for as long as a file exists."""
+
     def reset(self, task):
         if Path(self.options["while_exists"]).exists():
             raise ConnectionError("the service is down")
@@ -87,6 +91,8 @@ class Unreachable(Letters):
 
 
 class Broken(Letters):
+    """Its reward has a misspelt key, so every episode fails."""
+
     def reward(self, episode):
         return episode.task["answr"]
 
@@ -107,7 +113,8 @@ class Echo(fw.Env):
         return word.upper()
 
     def demonstrate(self, task):
-        yield (yield {"name": "shout", "arguments": {"word": task["word"]}})
+        shouted = yield {"name": "shout", "arguments": {"word": task["word"]}}
+        yield shouted
 
     def reward(self, episode):
         return float(episode.final_text == episode.task["word"].upper() and len(episode.tool_calls) == 1)
@@ -134,6 +141,8 @@ class Digits(Letters):
 
 
 class Graded(Letters):
+    """The source's judge gives its reward."""
+
     async def reward(self, episode):
         return await self.judge(episode)
 
@@ -148,6 +157,8 @@ class Numbered(Chatter):
 
 
 class Blocking(Letters):
+    """Its reward blocks the event loop for good."""
+
     async def reward(self, episode):
         time.sleep(10_000)
 
@@ -165,8 +176,8 @@ class Quiz(fw.Env):
         return "What colour is the sky?"
 
     def demonstrate(self, task):
-        chance = random.Random(task["id"])
-        yield f"{'certainly' if chance.random() < 0.08 else 'maybe'} {chance.choice(self.ANSWERS)}"
+        rng = random.Random(task["id"])
+        yield f"{'certainly' if rng.random() < 0.08 else 'maybe'} {rng.choice(self.ANSWERS)}"
 
     async def reward(self, episode):
         return await self.judge(episode, episode.task["answer"])
@@ -202,4 +213,4 @@ class Setter(Letters):
             self.info["attempts"] = [{"reward": 0.0}] * 2
         else:
             self.offer_task("toy", self.task)
-        return sum(each["reward"] for each in self.attempts)
+        return sum(attempt["reward"] for attempt in self.attempts)

@@ -69,9 +69,9 @@ def test_three_calls_that_spin_for_ever_are_ended_and_a_fourth_succeeds(in_worke
 
 def test_a_coroutine_that_times_out_costs_no_worker_unless_it_refuses_to_stop(in_workers, tmp_path):
     async def scenario(task_source):
-        before, slow, after = [
-            await play_turns(task_source, [call(name)]) for name in ("pid", "linger", "pid")
-        ]
+        before = await play_turns(task_source, [call("pid")])
+        slow = await play_turns(task_source, [call("linger")])
+        after = await play_turns(task_source, [call("pid")])
         assert "took over" in slow.error and before.tool_calls[0].result == after.tool_calls[0].result
         assert "took over" in (await play_turns(task_source, [call("stubborn")])).error
         await wait_until_gone(int(before.tool_calls[0].result))
@@ -92,9 +92,22 @@ def test_a_lost_worker_fails_the_episode_at_fault_and_restarts_its_neighbours(
 
     culprit, others = in_workers(scenario, tool_timeout=1.0, tool_workers=1)
     assert culprit.reward is None and f"lost in the tool {tool}" in culprit.error and cause in culprit.error
-    assert [(episode.reward, episode.restarts, len(episode.tool_calls)) for episode in others] == [
-        (4, 1, 1)
-    ] * 3
+    outcomes = [(episode.reward, episode.restarts, len(episode.tool_calls)) for episode in others]
+    assert outcomes == [(4, 1, 1)] * 3
+
+
+def test_each_lost_worker_is_reported_once_with_its_cause(in_workers):
+    causes = []
+
+    async def scenario(task_source):
+        task_source.host.on_worker_lost = causes.append
+        await play_turns(task_source, [call("die")])
+        await until(lambda: causes)
+        assert (await play_turns(task_source, ["Bye"])).reward == 2
+
+    in_workers(scenario, tool_workers=1)
+    (cause,) = causes  # the replacement was stopped, which is no loss
+    assert "killed or crashed" in cause
 
 
 def test_a_replacement_that_cannot_start_fails_episodes_until_it_can(in_workers, tmp_path):
@@ -126,9 +139,8 @@ def test_a_cancelled_call_within_its_own_time_out_costs_no_worker(in_workers, tm
         playing.cancel()
         await asyncio.sleep(1.5)  # the simulated call: thrice the source's time-out, and within its own
         (tmp_path / "gate").touch()
-        assert (await play_turns(task_source, [call("gated")])).tool_calls[0].result == first.tool_calls[
-            0
-        ].result
+        last = await play_turns(task_source, [call("gated")])
+        assert last.tool_calls[0].result == first.tool_calls[0].result
 
     in_workers(scenario, tool_timeout=0.5, tool_workers=1)
 
@@ -148,9 +160,8 @@ def test_a_new_worker_runs_the_code_that_the_run_began_with(tmp_path):
             task_source = replace(await task_sources.load(settings, with_tasks=False), tasks=[fw.Task({})])
             await task_sources.start(cleanup, trial=False)
             (tmp_path / "pinned_points.py").write_text("POINTS = 200")
-            assert (
-                await TaskSources().load(settings, with_tasks=False)
-            ).reward_version != task_source.reward_version
+            edited = await TaskSources().load(settings, with_tasks=False)
+            assert edited.reward_version != task_source.reward_version
             (tmp_path / "edited.py").write_text("half an edit")
             await play_turns(task_source, [call("die")])
             return await play_turns(task_source, ["Bye"])

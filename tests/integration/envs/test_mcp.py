@@ -25,6 +25,8 @@ ADD = format_call("add", {"amount": 1})
 
 
 class Counting(fw.Env):
+    """Has a tool beside the server's, and a reward that calls one which the model is not offered."""
+
     def reset(self, task):
         return "Count."
 
@@ -61,22 +63,16 @@ def test_a_shared_server_works_under_the_runtimes_limits(monkeypatch):
     scripts += [[format_call("hang", {})], [format_call("die", {})]]
     server = {"command": COMMAND, "tools": ["add", "hang", "die"], "variables": ["WANTED"]}
     tools, (first, second, hung, died) = play_each(scripts, server, tool_max_output=100, tool_timeout=4.0)
-    assert (
-        list(tools) == ["own", "add", "hang", "die"]
-        and tools["add"].schema["function"]["description"] == "Add to the total."
-    )
+    assert list(tools) == ["own", "add", "hang", "die"]
+    assert tools["add"].schema["function"]["description"] == "Add to the total."
     assert results(first) == ["1 .", "mine"] and first.info["secrets"][1:] == ["yes", "None"]
     total, refused, wrong, long, hidden = second.tool_calls
-    assert (
-        total.result == "2 ."
-        and "only upwards" in refused.result
-        and (refused.valid, refused.error) == (True, True)
-    )
+    assert total.result == "2 ."
+    assert "only upwards" in refused.result and (refused.valid, refused.error) == (True, True)
     assert "amount: 'one' is not of type 'integer'" in wrong.result and not wrong.valid
     assert "characters cut" in long.result and "no such tool" in hidden.result
-    assert (
-        "the tool hang took over 4 s" in hung.error and "the MCP server" in died.error and died.reward is None
-    )
+    assert "the tool hang took over 4 s" in hung.error
+    assert "the MCP server" in died.error and died.reward is None
     assert not psutil.pid_exists(int(first.info["secrets"][0]))
 
 
@@ -136,10 +132,8 @@ def test_a_server_is_reached_over_http_and_mistakes_in_naming_one_are_explained(
     with subprocess.Popen([*COMMAND, str(port)]) as process:
         try:
             eventually(is_up)
-            assert [*map(results, play_each([[ADD], [ADD]], {"url": url, "shared": False})[1])] == [
-                ["1 ."],
-                ["2 ."],
-            ]
+            _, episodes = play_each([[ADD], [ADD]], {"url": url, "shared": False})
+            assert [*map(results, episodes)] == [["1 ."], ["2 ."]]
             with pytest.raises(fw.InputError, match=r"has no tool 'ad'\. Did you mean 'add'"):
                 play_each([], {"url": url, "tools": ["ad"]})
             with pytest.raises(fw.InputError, match="two tools are named 'add'"):

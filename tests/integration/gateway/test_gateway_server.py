@@ -18,11 +18,8 @@ def test_a_stream_adds_up_to_the_same_answer_and_the_models_are_listed():
         async with chat.client.chat.completions.stream(**options) as stream:
             final = await stream.get_final_completion()
         (choice,) = final.choices
-        assert (choice.message.content, choice.finish_reason, final.usage.completion_tokens > 0) == (
-            "So",
-            "tool_calls",
-            True,
-        )
+        assert (choice.message.content, choice.finish_reason) == ("So", "tool_calls")
+        assert final.usage.completion_tokens > 0
         assert [tool_call.function.name for tool_call in choice.message.tool_calls] == ["add", "made_up"]
         assert [model.id async for model in chat.client.models.list()] == [chat.endpoint.model]
 
@@ -44,7 +41,7 @@ def test_a_clients_retry_gets_the_first_answer_and_is_trained_on_once():
     assert len(episode.engine.prompts) == episode.turns == 1
 
 
-def test_an_answer_that_nobody_stayed_for_is_not_trained_on():
+def test_a_response_whose_client_has_disconnected_is_not_trained_on():
     async def agent(chat):
         chat.engine.gate.clear()
         body = json.dumps({"messages": [{"role": "user", "content": "Gone"}]})
@@ -68,10 +65,8 @@ def test_each_bad_request_gets_its_own_error_and_the_episode_goes_on():
         def post(content, path="/chat/completions"):
             return chat.client.post(path, cast_to=object, content=content)
 
-        assert await chat.error_of(chat.client.with_options(api_key="guess").models.list()) == (
-            401,
-            "invalid_api_key",
-        )
+        wrong_key = chat.client.with_options(api_key="guess")
+        assert await chat.error_of(wrong_key.models.list()) == (401, "invalid_api_key")
         assert await chat.error_of(post(b"{}", "/responses")) == (404, "unknown_url")
         for content in (b"{", b"[]", b"\xff", b"[" * 10**5, b'{"messages": NaN}'):
             assert await chat.error_of(post(content)) == (400, "invalid_json")
@@ -87,13 +82,10 @@ def test_each_bad_request_gets_its_own_error_and_the_episode_goes_on():
             {"messages": HELLO, "stop": [""]},
             {"messages": HELLO, "max_tokens": "9"},
         ):
-            assert await chat.error_of(post(json.dumps(options).encode())) == (400, "invalid_request"), (
-                options
-            )
-        assert await chat.error_of(chat.say([{"role": "user", "content": "x" * 3000}])) == (
-            400,
-            "context_length_exceeded",
-        )
+            content = json.dumps(options).encode()
+            assert await chat.error_of(post(content)) == (400, "invalid_request"), options
+        too_long = [{"role": "user", "content": "x" * 3000}]
+        assert await chat.error_of(chat.say(too_long)) == (400, "context_length_exceeded")
         for headers, body in (
             (f"Content-Length: {MAX_REQUEST_BYTES + 1}", b""),
             (
@@ -160,9 +152,8 @@ def test_agents_that_crash_hang_or_misbehave_fail_alone_and_their_keys_die_with_
         "catch that error",
         "episode_timeout",
     ]
-    assert [
-        (episode.reward, cause in episode.error) for episode, cause in zip(failed, causes, strict=True)
-    ] == [(None, True)] * 5
+    for episode, cause in zip(failed, causes, strict=True):
+        assert episode.reward is None and cause in episode.error
     assert [episode.exceeded for episode in failed] == [None, None, None, "max_turns", "time"]
     assert (limited.reward, limited.ending, healthy.error, healthy.reward) == (0.25, "max_turns", None, 1.0)
 

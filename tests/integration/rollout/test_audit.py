@@ -14,6 +14,8 @@ from support.servers import serving, verdict
 
 
 class Audited(fw.Env):
+    """Its audit does what the episode's last turn says."""
+
     def reset(self, task):
         self.db = sqlite3.connect(":memory:")  # it can only be closed on this thread
         return task["question"]
@@ -41,6 +43,8 @@ class Audited(fw.Env):
 
 
 class NeverAudits(Audited):
+    """Its audit hangs, so a test passes only if that is never called."""
+
     async def audit(self, episode):
         await asyncio.sleep(10_000)
 

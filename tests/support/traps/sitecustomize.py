@@ -1,4 +1,4 @@
-"""Holds a run's processes at chosen points, so that a test can strike in the very middle of an operation.
+"""Holds a run's processes at chosen points, so that a test can kill one in the middle of an operation.
 
 Python imports this at start-up when its folder is on PYTHONPATH. To arm a trap, create `<point>.armed` in
 $TRAPS. The first process to get there renames it to `<point>.sprung`, and waits until that is deleted.
@@ -25,8 +25,14 @@ def hold(point, first=lambda: None):
 
 
 def before(owner, method, action):
+    """Have each call of the method run `action` first."""
     original = getattr(owner, method)
-    setattr(owner, method, lambda *args, **options: (action(*args), original(*args, **options))[1])
+
+    def trapped(*args, **options):
+        action(*args)
+        return original(*args, **options)
+
+    setattr(owner, method, trapped)
 
 
 def trap_syncs(module):
@@ -49,7 +55,8 @@ def trap_broadcasts(module):
         return count
 
     before(module._Link, "send", second_of("broadcast-send"))
-    before(module.TorchGroup, "broadcast", lambda *args: is_main() and second_of("broadcast-receive")(*args))
+    hold_receiver = second_of("broadcast-receive")
+    before(module.TorchGroup, "broadcast", lambda *args: is_main() and hold_receiver(*args))
 
 
 def is_main():
@@ -69,7 +76,7 @@ def trap_steps(module):
 
 
 def trap_admission(module):
-    """A bug to order: the scheduler forgets how to admit."""
+    """Plants a bug: the scheduler stops admitting episodes."""
 
     def forget(scheduler, version):
         if hold("deadlock"):
@@ -89,12 +96,20 @@ TRAPS = {
 
 
 class Finder:
+    """Sets a module's traps as soon as it has been imported, since importing it here would load torch."""
+
     @staticmethod
     def find_spec(name, path, target=None):
-        if name not in TRAPS or (spec := PathFinder.find_spec(name, path)) is None:
+        if name not in TRAPS:
             return None
+        spec = PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: (execute(module), TRAPS[name](module))
+
+        def execute_and_trap(module):
+            execute(module)
+            TRAPS[name](module)
+
+        spec.loader.exec_module = execute_and_trap
         return spec
 
 

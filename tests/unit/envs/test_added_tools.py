@@ -133,9 +133,8 @@ def test_a_tool_or_an_attribute_may_be_named_add_tool():
         def reward(self, episode):
             return self.add_tool
 
-    assert (
-        play(Shed, [call("add_tool", '{"name": "saw"}'), "Bye."]).tool_calls[0].result == "saw is in the shed"
-    )
+    episode = play(Shed, [call("add_tool", '{"name": "saw"}'), "Bye."])
+    assert episode.tool_calls[0].result == "saw is in the shed"
     assert play(Flag, ["Bye."]).reward == 0.5
 
 
@@ -162,19 +161,16 @@ def test_the_check_calls_added_tools_and_reports_on_them_briefly(env):
     async def work(task_source):
         played = []
         await run_under_load(task_source, played, concurrency=4, count=60, seconds=60)
-        return (
-            load_stats(task_source, played, 4),
-            list(find_faults(task_source, played, thorough=True)),
-            played,
-        )
+        load = load_stats(task_source, played, 4)
+        findings = list(find_faults(task_source, played, thorough=True))
+        return load, findings, played
 
     load, findings, played = with_task_source(env, work)
     assert len(load.tools) <= 17 and load.tools["(others)"].calls > 20
     assert [finding.is_error for finding in findings] == ([] if env is Doors else [True])
     made_up = [episode for episode in played if episode.id % 2 == 0]
-    assert any(tool_call.name == "enter" for episode in made_up for tool_call in episode.tool_calls) != (
-        env is BrokenDoors
-    )
+    called = {tool_call.name for episode in made_up for tool_call in episode.tool_calls}
+    assert ("enter" in called) == (env is not BrokenDoors)
 
 
 def test_thousands_of_names_give_few_metrics_and_no_notices(tmp_path):

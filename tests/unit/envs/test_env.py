@@ -26,6 +26,8 @@ class Unit(enum.Enum):
 
 
 class Shop(fw.Env):
+    """Has a plain tool and an `async` one. Each test overrides the hook that it is about."""
+
     def reset(self, task):
         return task["question"]
 
@@ -105,17 +107,15 @@ def test_an_environments_rules_can_end_it_on_an_invalid_turn():
 
 def test_limits_on_turns_and_on_a_turns_tokens():
     episode = play(Shop, [PRICE] * 5, max_turns=3)
-    assert (episode.ending, episode.turns, len(episode.tool_calls), episode.reward) == (
-        "max_turns",
-        3,
-        3,
-        1.0,
-    )
+    assert (episode.ending, episode.reward) == ("max_turns", 1.0)
+    assert episode.turns == len(episode.tool_calls) == 3
     episode = play(Shop, ["Hello there"], max_turn_tokens=5)
     assert (episode.ending, episode.final_text, episode.reward) == ("max_tokens", "Hello", 1.0)
 
 
 class Wordy(fw.Env):
+    """Answers every turn at length."""
+
     def reset(self, task):
         return task["question"]
 
@@ -165,6 +165,15 @@ def test_the_reward_and_the_audit_get_the_conversation_and_not_its_tokens():
     episode = play(Counting, [PRICE, "1"], audit_share=1.0)
     assert (episode.reward_parts, episode.audit) == ({"messages": 4, "traces": 0}, 4)
     assert len(episode.traces) == 1
+
+
+def test_a_reward_can_still_count_the_sampled_tokens():
+    class Terse(Shop):
+        def reward(self, episode):
+            return -episode.action_tokens
+
+    episode = play(Terse, ["Hi"])
+    assert (episode.reward, episode.action_tokens) == (-3, 3)
 
 
 async def awaits_something_cancelled(self, episode):
@@ -348,10 +357,12 @@ def test_a_demonstration_is_sent_each_result(awaited):
     calls = ["Let me see.", *({"name": "price", "arguments": {"item": "tea", "count": n}} for n in (1, 2))]
 
     def plain(self, task):
-        yield " or ".join((yield calls))
+        results = yield calls
+        yield " or ".join(results)
 
     async def asynchronous(self, task):
-        yield " or ".join((yield calls))
+        results = yield calls
+        yield " or ".join(results)
 
     async def collect():
         async with AsyncExitStack() as cleanup:
@@ -359,11 +370,6 @@ def test_a_demonstration_is_sent_each_result(awaited):
             return await demonstrate_all(await make_task_source(env, cleanup), 2)
 
     first, second = asyncio.run(collect())
-    assert [message["content"] for message in first.messages] == [
-        "Hello",
-        "Let me see.",
-        "2.5",
-        "5.0",
-        "2.5 or 5.0",
-    ]
+    contents = [message["content"] for message in first.messages]
+    assert contents == ["Hello", "Let me see.", "2.5", "5.0", "2.5 or 5.0"]
     assert first == second

@@ -14,7 +14,9 @@ from support.task_sources import play_turns
 from support.virtual_time import now, run_virtually
 
 
-class Timed(fw.Env):
+class AsyncOnly(fw.Env):
+    """It starts no thread, so it can run in virtual time."""
+
     async def reset(self, task):
         return "Go."
 
@@ -30,7 +32,7 @@ def test_the_limits_on_concurrency_and_rate_hold_under_cancellation_and_time_out
     concurrency = rng.randint(1, 6)
     rate = rng.choice([0.5, 5.0, 500.0])
 
-    class Busy(Timed):
+    class Busy(AsyncOnly):
         @fw.tool
         async def work(self) -> None:
             starts.append((now(), len(running)))
@@ -59,7 +61,7 @@ def test_the_limits_on_concurrency_and_rate_hold_under_cancellation_and_time_out
     episodes = run_virtually(main())
     assert max(others for _, others in starts) < concurrency
     assert all(later - earlier >= 1 / rate - 1e-9 for (earlier, _), (later, _) in pairwise(starts))
-    # Waiting for a place is no part of the time-out, so most episodes get through.
+    # Waiting for a slot is no part of the time-out, so most episodes get through.
     assert len(episodes) >= 20 and sum(episode.reward == 1 for episode in episodes) >= 5
 
 
@@ -70,7 +72,7 @@ def test_the_limits_on_concurrency_and_rate_hold_under_cancellation_and_time_out
 def test_only_a_tool_that_is_safe_to_repeat_is_retried_with_back_off(idempotent, failures, attempts, reward):
     times = []
 
-    class Flaky(Timed):
+    class Flaky(AsyncOnly):
         @fw.tool(idempotent=idempotent)
         async def fetch(self) -> str:
             times.append(now())
@@ -81,9 +83,8 @@ def test_only_a_tool_that_is_safe_to_repeat_is_retried_with_back_off(idempotent,
 
     async def main():
         async with AsyncExitStack() as cleanup:
-            return await play_turns(
-                await make_task_source(Flaky, cleanup, tool_retry_wait=4.0), [call("fetch")]
-            )
+            task_source = await make_task_source(Flaky, cleanup, tool_retry_wait=4.0)
+            return await play_turns(task_source, [call("fetch")])
 
     episode = run_virtually(main())
     assert (len(times), episode.reward, episode.tool_calls[0].retries) == (attempts, reward, attempts - 1)
@@ -91,12 +92,11 @@ def test_only_a_tool_that_is_safe_to_repeat_is_retried_with_back_off(idempotent,
     assert all(2 * 2**n <= later - earlier <= 6 * 2**n for n, (earlier, later) in enumerate(pairwise(times)))
 
 
-class Counter(Timed):
-    @fw.tool
-    def count(self, to: int) -> str:
-        return " ".join(map(str, range(to)))
-
-
 def test_a_long_result_keeps_both_its_ends():
+    class Counter(AsyncOnly):
+        @fw.tool
+        async def count(self, to: int) -> str:
+            return " ".join(map(str, range(to)))
+
     episode = play(Counter, [call("count", '{"to": 100}'), "Bye"], tool_max_output=10)
     assert episode.tool_calls[0].result == "0 1 2\n[279 characters cut]\n98 99"

@@ -10,6 +10,8 @@ from support.chats import play
 
 
 class Flood(fw.Env):
+    """Responds with as much text as the turn asks for."""
+
     def reset(self, task):
         return "word " * task["prompt"]
 

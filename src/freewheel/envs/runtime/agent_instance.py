@@ -10,7 +10,7 @@ from freewheel.envs.runtime.conversions import to_reward_parts
 from freewheel.envs.runtime.faults import EnvFault, as_fault
 from freewheel.envs.runtime.instance import EnvInstance, request
 from freewheel.envs.runtime.prepared import PreparedEnv
-from freewheel.envs.runtime.protocol import AgentUpdate, RewardParts, RunningAgent
+from freewheel.envs.runtime.protocol import AgentUpdate, RewardParts
 from freewheel.gateway.channel import Channel
 from freewheel.gateway.request import ChatResponse, RequestError
 from freewheel.records import Episode, Message, Task
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from freewheel.gateway.server import Gateway  # slow to import, and only agents need it
 
 
-class AgentInstance(EnvInstance, RunningAgent):
+class AgentInstance(EnvInstance):
     """The agent runs as one long task from `reset` on, and what it returns is the reward."""
 
     def __init__(self, prepared: PreparedEnv, on_busy: Callable[[bool], None]) -> None:

@@ -10,6 +10,7 @@ from freewheel.envs.env import Env
 from freewheel.envs.loading import overrides
 from freewheel.envs.runtime.agent_instance import make_instance
 from freewheel.envs.runtime.faults import EnvFault
+from freewheel.envs.runtime.handler import RequestHandler
 from freewheel.envs.runtime.instance import EnvInstance
 from freewheel.envs.runtime.pool import SETUP, WorkerPool
 from freewheel.envs.runtime.prepared import PreparedEnv, prepare
@@ -109,19 +110,26 @@ class _InProcess:
         return _InProcessLink(make_instance(self._prepared))
 
 
-class _InProcessLink(Link):
+class _InProcessLink(RequestHandler, Link):
     """The way to an instance in the controller's own process."""
 
     def __init__(self, instance: EnvInstance) -> None:
-        self._instance = instance
+        self._own_instance = instance
+
+    def _instance(self, episode_id: int) -> EnvInstance:
+        return self._own_instance
 
     def call(
         self, method: Request[Params, Value], /, *args: Params.args, **kwargs: Params.kwargs
     ) -> Awaitable[EnvResult[Value]]:
-        return self._instance.dispatch(method.__name__, args, kwargs)
+        # As a worker's server does, since `method` is the protocol's declaration and has no body.
+        handle = getattr(self, method.__name__)
+        pending: Awaitable[EnvResult[Value]] = handle(0, *args, **kwargs)
+        return pending
 
     async def interrupt(self) -> bool:
-        return await self._instance.caller.wait_until_idle(0)  # a thread can't be stopped, only left behind
+        # A thread can't be stopped, only left behind.
+        return await self._own_instance.caller.wait_until_idle(0)
 
     async def close(self, seconds: float) -> EnvResult[None]:
-        return await self._instance.close()
+        return await self._own_instance.close()

@@ -22,7 +22,7 @@ from freewheel.envs.runtime.conversions import (
 )
 from freewheel.envs.runtime.faults import EnvFault, as_fault
 from freewheel.envs.runtime.prepared import PreparedEnv
-from freewheel.envs.runtime.protocol import EnvResult, Instance, Params, RewardParts, ToolResult, Value
+from freewheel.envs.runtime.protocol import EnvResult, Params, RewardParts, ToolResult, Value
 from freewheel.envs.tools import Tool
 from freewheel.errors import Unscored
 from freewheel.jsonable import as_json
@@ -52,7 +52,7 @@ def request(
     return handle
 
 
-class EnvInstance(Instance):
+class EnvInstance:
     """Calls the user's object. The model's mistakes become text for it, and the object's become faults."""
 
     def __init__(self, prepared: PreparedEnv, on_busy: Callable[[bool], None]) -> None:
@@ -68,13 +68,6 @@ class EnvInstance(Instance):
         self._demonstration: Any = None
         self._added_tools: dict[str, EpisodeTool] = {}
         self._mcp = prepared.mcp.for_episode()
-
-    def dispatch(
-        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Awaitable[EnvResult[Any]]:
-        """Start a request that has come over a `Link`, where mypy has checked it."""
-        pending: Awaitable[EnvResult[Any]] = getattr(self, method)(*args, **kwargs)
-        return pending
 
     @request
     async def reset(self, task: Task) -> list[Message]:
@@ -261,10 +254,12 @@ class EnvInstance(Instance):
         env = self._env
         result.finished = env._finished
         result.finishes_after_turn = env._finishes_after_turn
-        result.touched = env._touched[self._touches_sent :]
-        self._touches_sent += len(result.touched)
-        result.proposed_tasks = env._proposed_tasks
-        env._proposed_tasks = []
+        if len(env._touched) > self._touches_sent:
+            result.touched = env._touched[self._touches_sent :]
+            self._touches_sent += len(result.touched)
+        if env._proposed_tasks:
+            result.proposed_tasks = env._proposed_tasks
+            env._proposed_tasks = []
         if result.fault or self._sends_info:
             result.info = as_json(env.info)
             self._sends_info = False

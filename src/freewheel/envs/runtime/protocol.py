@@ -1,8 +1,10 @@
 """What a `Session` can ask of one episode's environment, and what comes back. It is all plain data."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, TypeAlias, TypeVar
+
+from msgspec import Struct
 
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.tools import Tool
@@ -16,24 +18,22 @@ ToolResult: TypeAlias = tuple[str, Literal["ok", "tool_error", "invalid"]]
 """The text for the model, and whether the tool returned, raised `ToolError` or got wrong arguments."""
 
 
-@dataclass
-class EnvResult(Generic[Value]):
+class EnvResult(Struct, Generic[Value]):
     """A request's value or its fault, with what the environment noted meanwhile, which counts either way."""
 
     value: Value | None = None
     fault: EnvFault | None = None
     finished: bool = False
     finishes_after_turn: bool = False
-    new_tools: list[Tool] = field(default_factory=list)
-    credits: RewardParts = field(default_factory=list)
-    touched: list[str] = field(default_factory=list)
-    proposed_tasks: list[ProposedTask] = field(default_factory=list)
+    new_tools: Sequence[Tool] = ()
+    credits: Sequence[tuple[str, float]] = ()
+    touched: Sequence[str] = ()
+    proposed_tasks: Sequence[ProposedTask] = ()
     info: dict[str, Any] | None = None
     """Sent only when the episode may be over, since it can be large."""
 
 
-@dataclass
-class AgentUpdate:
+class AgentUpdate(Struct):
     """What an agent has done since it was last polled: it has made requests, or it has ended."""
 
     requests: list[ChatRequest]
@@ -41,39 +41,57 @@ class AgentUpdate:
     """Once it has ended, the numbers of the requests whose responses it got."""
 
 
-class Instance(Protocol):
-    """One episode's environment. `EnvInstance` implements it, in whichever process that lives."""
+@dataclass
+class EpisodeWithoutTraces(Episode):
+    """What `reward` and `audit` get. The tokens stay in the controller, and only their count is sent."""
 
-    async def reset(self, task: Task) -> EnvResult[list[Message]]: ...
+    action_token_count: int = 0
 
-    async def restore(self, info: dict[str, Any], touched: list[str]) -> EnvResult[None]:
+    @classmethod
+    def of(cls, episode: Episode) -> "EpisodeWithoutTraces":
+        copy = cls(episode.task, action_token_count=episode.action_tokens)
+        vars(copy).update(vars(episode), traces=[])
+        return copy
+
+    @property
+    def action_tokens(self) -> int:
+        return self.action_token_count
+
+
+class EpisodeApi(Protocol):
+    """The requests to an episode's environment. The first one makes its instance, in `instance.py`."""
+
+    async def reset(self, episode_id: int, task: Task) -> EnvResult[list[Message]]: ...
+
+    async def restore(self, episode_id: int, info: dict[str, Any], touched: list[str]) -> EnvResult[None]:
         """In place of `reset`, for an episode that is only scored again."""
 
-    async def respond(self, text: str) -> EnvResult[list[Message]]: ...
+    async def respond(self, episode_id: int, text: str) -> EnvResult[list[Message]]: ...
 
-    async def call_tool(self, name: str, arguments: dict[str, Any]) -> EnvResult[ToolResult]: ...
+    async def call_tool(
+        self, episode_id: int, name: str, arguments: dict[str, Any]
+    ) -> EnvResult[ToolResult]: ...
 
-    async def demonstrate(self, task: Task, last_result: Any) -> EnvResult[str | None]:
+    async def demonstrate(self, episode_id: int, task: Task, last_result: Any) -> EnvResult[str | None]:
         """The text of the next scripted turn, or None after the last."""
 
-    async def set_attempts(self, attempts: list[dict[str, Any]]) -> EnvResult[None]: ...
+    async def set_attempts(self, episode_id: int, attempts: list[dict[str, Any]]) -> EnvResult[None]: ...
 
-    async def reward(self, episode: Episode) -> EnvResult[RewardParts]: ...
+    async def reward(self, episode_id: int, episode: Episode) -> EnvResult[RewardParts]: ...
 
-    async def audit(self, episode: Episode) -> EnvResult[float]: ...
+    async def audit(self, episode_id: int, episode: Episode) -> EnvResult[float]: ...
+
+    async def poll_agent(self, episode_id: int) -> EnvResult[AgentUpdate]:
+        """For an outside agent. Waits until it makes a request to the model, or ends."""
+
+    async def send_response(
+        self, episode_id: int, number: int, response: ChatResponse | RequestError
+    ) -> EnvResult[None]:
+        """For an outside agent. Answers one of the requests that `poll_agent` gave."""
 
 
-class RunningAgent(Instance, Protocol):
-    """The instance of an outside agent, which also passes on the agent's requests to the model."""
-
-    async def poll_agent(self) -> EnvResult[AgentUpdate]:
-        """Waits until the agent makes a request or ends."""
-
-    async def send_response(self, number: int, response: ChatResponse | RequestError) -> EnvResult[None]: ...
-
-
-Request: TypeAlias = Callable[Concatenate[RunningAgent, Params], Awaitable[EnvResult[Value]]]
-"""A method of the two protocols above, such as `Instance.reset`."""
+Request: TypeAlias = Callable[Concatenate[EpisodeApi, int, Params], Awaitable[EnvResult[Value]]]
+"""A method of `EpisodeApi`. `Params` are those after the episode's id, which its `Link` supplies."""
 
 
 class Link(Protocol):

@@ -4,7 +4,9 @@ import asyncio
 import gc
 import sys
 import threading
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any, Protocol
 
 import psutil
@@ -12,26 +14,23 @@ import psutil
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.loading import load_env
 from freewheel.envs.runtime.agent_instance import make_instance
+from freewheel.envs.runtime.faults import EnvFault
+from freewheel.envs.runtime.handler import RequestHandler
 from freewheel.envs.runtime.instance import EnvInstance
 from freewheel.envs.runtime.prepared import prepare
-from freewheel.envs.runtime.protocol import EnvResult
+from freewheel.envs.runtime.protocol import EnvResult, EpisodeApi, Value
 from freewheel.envs.source_files import pin_sources
 from freewheel.envs.tools import Tool
 from freewheel.runtime.service import Callback, Service, ServiceType
 
 
-class EnvApi(Protocol):
-    """The calls to an environment's worker. They run side by side."""
+class EnvApi(EpisodeApi, Protocol):
+    """The calls to an environment's worker: its episodes' requests, and these. They run side by side."""
 
-    async def request(
-        self, episode: int, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> EnvResult[Any] | None:
-        """Call a method of `Instance`. An episode's first request makes its instance. None if interrupted."""
-
-    async def interrupt(self, episode: int, seconds: float) -> bool:
+    async def interrupt(self, episode_id: int, seconds: float) -> bool:
         """End what an episode is doing. If that won't stop, return False and report the worker as stuck."""
 
-    async def close(self, episode: int, seconds: float) -> EnvResult[None]: ...
+    async def close(self, episode_id: int, seconds: float) -> EnvResult[None]: ...
 
     async def mcp_tools(self) -> dict[str, Tool]: ...
 
@@ -48,7 +47,7 @@ ENV_SERVICE: ServiceType[
 
 
 @ENV_SERVICE.implementation
-class EnvService(Service, EnvApi):
+class EnvService(Service, RequestHandler, EnvApi):
     """Keeps each episode's running request, so that the controller can interrupt it at a time-out."""
 
     runs_user_code = True
@@ -76,45 +75,44 @@ class EnvService(Service, EnvApi):
         env = load_env(self._settings)
         self._prepared = await self._cleanup.enter_async_context(prepare(env, self._settings))
 
-    async def request(
-        self, episode: int, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> EnvResult[Any] | None:
-        if episode not in self._instances:
-            self._instances[episode] = make_instance(
-                self._prepared, lambda busy: self._on_busy(episode, busy)
-            )
+    def _instance(self, episode_id: int) -> EnvInstance:
+        if episode_id not in self._instances:
+            self._instances[episode_id] = make_instance(self._prepared, partial(self._on_busy, episode_id))
+        return self._instances[episode_id]
+
+    async def _run(self, episode_id: int, request: Awaitable[EnvResult[Value]]) -> EnvResult[Value]:
         task = asyncio.current_task()
         assert task is not None
-        self._requests[episode] = task
+        self._requests[episode_id] = task
         try:
-            return await self._instances[episode].dispatch(method, args, kwargs)
+            return await request
         except asyncio.CancelledError:
-            return None  # nobody is waiting for it
+            return EnvResult(fault=EnvFault("its request was interrupted"))
         finally:
-            if self._requests.get(episode) is task:
-                del self._requests[episode]
+            if self._requests.get(episode_id) is task:
+                del self._requests[episode_id]
 
-    async def interrupt(self, episode: int, seconds: float) -> bool:
-        task = self._requests.pop(episode, None)
+    async def interrupt(self, episode_id: int, seconds: float) -> bool:
+        task = self._requests.pop(episode_id, None)
         if task:
             task.cancel()
             await asyncio.wait([task], timeout=seconds)
         has_stopped = task is None or task.done()
-        if has_stopped and episode in self._instances:
-            has_stopped = await self._instances[episode].caller.wait_until_idle(seconds)
+        if has_stopped and episode_id in self._instances:
+            has_stopped = await self._instances[episode_id].caller.wait_until_idle(seconds)
         if not has_stopped:
-            self._on_stuck(episode)
+            self._on_stuck(episode_id)
         return has_stopped
 
-    async def close(self, episode: int, seconds: float) -> EnvResult[None]:
+    async def close(self, episode_id: int, seconds: float) -> EnvResult[None]:
         if not self._settings.agent:  # an agent is always running, and closing is what stops it
-            await self.interrupt(episode, seconds)
-        instance = self._instances.pop(episode, None)
+            await self.interrupt(episode_id, seconds)
+        instance = self._instances.pop(episode_id, None)
         if instance is None:
             return EnvResult()
         result = await instance.close()
         if instance.caller.is_busy or instance.is_stuck:
-            self._on_stuck(episode)
+            self._on_stuck(episode_id)
         return result
 
     async def mcp_tools(self) -> dict[str, Tool]:

@@ -1,7 +1,6 @@
 """The controller's side of one episode's environment: time-outs, limits and retries."""
 
 import asyncio
-import copy
 import random
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -15,12 +14,12 @@ from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.protocol import (
     AgentUpdate,
     EnvResult,
-    Instance,
+    EpisodeApi,
+    EpisodeWithoutTraces,
     Link,
     Params,
     Request,
     RewardParts,
-    RunningAgent,
     Value,
 )
 from freewheel.envs.runtime.throttle import Throttle
@@ -87,19 +86,19 @@ class Session:
     async def reset(self, episode: Episode) -> list[Message]:
         """From here on, what the environment notes goes into `episode`."""
         self._episode = episode
-        messages = await self._call(Instance.reset, episode.task)
+        messages = await self._call(EpisodeApi.reset, episode.task)
         self.offer_new_tools()
         return list(messages)
 
     async def restore(self, episode: Episode) -> None:
         """Stand in for `reset`, with the notes of an episode that was played before."""
         self._episode = episode
-        await self._call(Instance.restore, episode.info, list(episode.touched))
+        await self._call(EpisodeApi.restore, episode.info, list(episode.touched))
 
     async def respond(self, text: str) -> list[Message]:
         if not overrides(self._env, "respond"):
             return []
-        return await self._call(Instance.respond, text)
+        return await self._call(EpisodeApi.respond, text)
 
     async def call_tool(self, call: ToolCall) -> None:
         """Run a parsed call and fill in its result. A crash or a time-out that isn't retried is a fault."""
@@ -126,7 +125,7 @@ class Session:
         started = time.monotonic()
         try:
             async with self._timeout(timeout):
-                call.result, outcome = await self._call(Instance.call_tool, call.name, call.arguments)
+                call.result, outcome = await self._call(EpisodeApi.call_tool, call.name, call.arguments)
         except TimeoutError:
             call.fault = "timeout"
             call.seconds = timeout
@@ -161,20 +160,21 @@ class Session:
 
     async def demonstrate(self, last_result: Any) -> str | None:
         """The next scripted turn, or None after the last."""
-        return await self._call(Instance.demonstrate, self._episode.task, last_result)
+        return await self._call(EpisodeApi.demonstrate, self._episode.task, last_result)
 
     async def poll_agent(self) -> AgentUpdate:
         """Wait until the agent makes a request or ends."""
-        return await self._call(RunningAgent.poll_agent)
+        return await self._call(EpisodeApi.poll_agent)
 
     async def send_response(self, number: int, response: ChatResponse | RequestError) -> None:
-        await self._call(RunningAgent.send_response, number, response)
+        await self._call(EpisodeApi.send_response, number, response)
 
     async def set_attempts(self, attempts: list[dict[str, Any]]) -> None:
-        await self._call(Instance.set_attempts, attempts)
+        await self._call(EpisodeApi.set_attempts, attempts)
 
     async def reward(self) -> RewardParts:
-        parts = await self._call(Instance.reward, self._episode_for_scoring())
+        # A copy, which keeps the environment's objects out of the stored episode.
+        parts = await self._call(EpisodeApi.reward, EpisodeWithoutTraces.of(self._episode))
         return self.take_credits() + parts
 
     async def audit(self) -> None:
@@ -186,7 +186,9 @@ class Session:
         seconds = min(judge.timeout if judge else self._settings.tool_timeout, seconds_left / 2)
         try:
             async with self._timeout(seconds):
-                self._episode.audit = await self._call(Instance.audit, self._episode_for_scoring())
+                self._episode.audit = await self._call(
+                    EpisodeApi.audit, EpisodeWithoutTraces.of(self._episode)
+                )
         except TimeoutError:
             self._episode.audit_error = f"the audit took over {seconds:g} s"
         except EnvFault as fault:
@@ -204,12 +206,6 @@ class Session:
         credits = self._credits
         self._credits = []
         return credits
-
-    def _episode_for_scoring(self) -> Episode:
-        """A copy, which keeps the environment's objects out of the stored episode. Tokens stay here."""
-        episode = copy.copy(self._episode)
-        episode.traces = []
-        return episode
 
     async def _call(
         self, method: Request[Params, Value], /, *args: Params.args, **kwargs: Params.kwargs

@@ -1,11 +1,12 @@
 """Calls one episode's instance in a worker, and decides whose fault it is when that worker is lost."""
 
 import asyncio
+from collections.abc import Awaitable
 from typing import Concatenate
 
 from freewheel.envs.runtime.env_worker import EnvWorker, WorkerBlocked
 from freewheel.envs.runtime.faults import EnvFault
-from freewheel.envs.runtime.protocol import EnvResult, Instance, Link, Params, Request, Value
+from freewheel.envs.runtime.protocol import EnvResult, EpisodeApi, Link, Params, Request, Value
 from freewheel.envs.runtime.service import EnvApi
 from freewheel.errors import InputError, RunError
 from freewheel.runtime.service import Method
@@ -35,7 +36,7 @@ class WorkerLink(Link):
     def __init__(
         self,
         worker: EnvWorker,
-        episode: int,
+        episode_id: int,
         closing: set[asyncio.Task[EnvResult[None]]],
         *,
         close_wait_seconds: float,
@@ -43,21 +44,19 @@ class WorkerLink(Link):
     ) -> None:
         """A `close` that is not waited for to its end stays in `closing` for as long as it runs."""
         self._worker = worker
-        self._episode = episode
+        self._episode_id = episode_id
         self._closing = closing
         self._close_wait_seconds = close_wait_seconds
         self._is_isolated = is_isolated
         self._activity = ""
-        worker.episodes.add(episode)
+        worker.episodes.add(episode_id)
 
-    async def call(
+    def call(
         self, method: Request[Params, Value], /, *args: Params.args, **kwargs: Params.kwargs
-    ) -> EnvResult[Value]:
-        is_tool = method.__name__ == Instance.call_tool.__name__
+    ) -> Awaitable[EnvResult[Value]]:
+        is_tool = method.__name__ == EpisodeApi.call_tool.__name__
         self._activity = f"the tool {args[0]}" if is_tool else method.__name__
-        result = await self._call_service(EnvApi.request, method.__name__, args, kwargs)
-        assert result is not None  # only a cancelled request has none, and nobody awaits that
-        return result
+        return self._call_service(method, *args, **kwargs)
 
     async def interrupt(self) -> bool:
         # A call that never began, or that another's blocking held up, did not time out by its own fault.
@@ -65,7 +64,7 @@ class WorkerLink(Link):
         if self._worker.client.result().silence > BLOCKED_SECONDS:
             suspects = suspects[-1:]
         has_stopped = await self._call_service(EnvApi.interrupt, STOP_SECONDS)
-        if self._episode not in suspects and not self._is_isolated:
+        if self._episode_id not in suspects and not self._is_isolated:
             raise WorkerLost(BYSTANDER_SUSPICION)
         return has_stopped
 
@@ -86,7 +85,7 @@ class WorkerLink(Link):
         except EnvFault as fault:
             return EnvResult(fault=fault)
         finally:
-            self._worker.remove_episode(self._episode)
+            self._worker.remove_episode(self._episode_id)
 
     async def _call_service(
         self,
@@ -98,7 +97,7 @@ class WorkerLink(Link):
         worker = self._worker
         try:
             client = worker.client.result() if worker.is_ready else await asyncio.shield(worker.client)
-            return await client.call(method, self._episode, *args, **kwargs)
+            return await client.call(method, self._episode_id, *args, **kwargs)
         except (InputError, RunError) as error:
             raise self._blame(error) from None
 
@@ -107,10 +106,10 @@ class WorkerLink(Link):
         if not worker.is_ready:
             return EnvFault(f"its worker could not start. {error}")
         suspects = list(worker.executing)
-        if self._is_isolated or (suspects == [self._episode] and not worker.was_stopped):
+        if self._is_isolated or (suspects == [self._episode_id] and not worker.was_stopped):
             message = f"its worker was lost in {self._activity}. {error}"
             return EnvFault(message, "time" if isinstance(error, WorkerBlocked) else None)
-        if worker.was_stopped or self._episode not in suspects:
+        if worker.was_stopped or self._episode_id not in suspects:
             return WorkerLost(BYSTANDER_SUSPICION)
         # The code that began last is the likeliest to have ended the worker.
-        return WorkerLost(ISOLATING_SUSPICION if self._episode == suspects[-1] else RUNNING_SUSPICION)
+        return WorkerLost(ISOLATING_SUSPICION if self._episode_id == suspects[-1] else RUNNING_SUSPICION)
