@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal, TypeAlias
 
 Message: TypeAlias = dict[str, Any]
@@ -104,8 +105,39 @@ class Trace:
     def action_tokens(self) -> int:
         return self.action_mask.tobytes().count(1)
 
+    @property
+    def turn_sizes(self) -> list[int]:
+        """The number of action tokens in each turn."""
+        mask = self.action_mask.tobytes()
+        return [mask.count(1, start, end) for start, end in pairwise([0, *self.turn_ends])]
+
     def __len__(self) -> int:
         return len(self.tokens)
+
+
+@dataclass
+class TraceOutline:
+    """Where a trace's actions are. Advantages and loss weights need no more of another rank's traces."""
+
+    turn_ends: list[int]
+    turn_sizes: list[int]
+
+    @classmethod
+    def of(cls, trace: Trace) -> "TraceOutline":
+        return cls(trace.turn_ends, trace.turn_sizes)
+
+    @property
+    def action_tokens(self) -> int:
+        return sum(self.turn_sizes)
+
+    @property
+    def action_mask(self) -> "array[int]":
+        """The trace's, up to the end of its last turn."""
+        mask = array("b")
+        for end, size in zip(self.turn_ends, self.turn_sizes, strict=True):
+            mask += array("b", [0]) * (end - size - len(mask))
+            mask += array("b", [1]) * size
+        return mask
 
 
 @dataclass

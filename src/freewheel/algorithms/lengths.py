@@ -1,12 +1,11 @@
 """What depends on an episode's length: its segments under compaction, and the overlong penalty. No torch."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
-from freewheel.records import Trace
+from freewheel.records import Trace, TraceOutline
 
 
-def segment_sizes(trace: Trace, budget: int | None) -> list[int]:
+def segment_sizes(trace: Trace | TraceOutline, budget: int | None) -> list[int]:
     """The action tokens in each segment. A segment takes whole turns, up to `budget` new tokens.
 
     A turn's new tokens are its own and those of the observation before it. The prompt isn't counted.
@@ -32,7 +31,5 @@ def overlong_share(traces: Sequence[Trace], turn_limit: int, episode_limit: int,
     """DAPO's ramp: 0 until a turn or a context enters the last `buffer` of its limit, and 1 at the limit."""
     used = 0.0
     for trace in traces:
-        mask = trace.action_mask.tobytes()
-        turn_sizes = [mask.count(1, start, end) for start, end in pairwise([0, *trace.turn_ends])]
-        used = max(used, max(turn_sizes, default=0) / turn_limit, len(trace) / episode_limit)
+        used = max(used, max(trace.turn_sizes, default=0) / turn_limit, len(trace) / episode_limit)
     return min(1.0, max(0.0, 1 - (1 - used) / buffer))

@@ -112,13 +112,6 @@ class Ranks:
             dist.all_gather_object(items, item)
         return items
 
-    def broadcast(self, item: Item) -> Item:
-        """That of rank 0."""
-        items = [item]
-        if self.count > 1:
-            dist.broadcast_object_list(items, 0)
-        return items[0]
-
     def own_share(self, micro_batches: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
         """This rank's micro-batches, round robin. One is empty in a round where only the others have work."""
         share = []

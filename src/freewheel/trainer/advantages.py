@@ -12,8 +12,9 @@ from freewheel.algorithms.advantages import GroupAdvantage, find_advantage, gae,
 from freewheel.algorithms.lengths import segment_sizes
 from freewheel.algorithms.sequences import Sequences
 from freewheel.config.sections.algorithm import AlgorithmSettings
-from freewheel.records import SequenceId, StepRecord, Trace
+from freewheel.records import SequenceId, StepRecord, Trace, TraceOutline
 from freewheel.trainer.packing import action_positions
+from freewheel.trainer.shares import Traces
 
 
 class Advantages:
@@ -26,7 +27,7 @@ class Advantages:
         self,
         settings: AlgorithmSettings,
         record: StepRecord,
-        traces: Sequence[Sequence[Trace]],
+        traces: Traces,
         advantage: GroupAdvantage | None = None,
     ) -> None:
         """`advantage` is a user's own function. Without it, the settings name a built-in one."""
@@ -114,12 +115,12 @@ class Advantages:
         turn_rewards = iter(self._record.rewards[episode])
         by_trace = []
         for trace in self._traces[episode]:
-            rewards = np.zeros(len(trace))
+            rewards = np.zeros(len(trace.action_mask))
             for end in trace.turn_ends:
                 rewards[end - 1] = next(turn_rewards)
             by_trace.append(rewards[action_positions(trace)])
         return torch.from_numpy(np.concatenate(by_trace))
 
 
-def _action_tokens(traces: Sequence[Trace]) -> int:
+def _action_tokens(traces: Sequence[Trace | TraceOutline]) -> int:
     return sum(trace.action_tokens for trace in traces)

@@ -18,12 +18,11 @@ from freewheel.algorithms.objectives import (
 )
 from freewheel.algorithms.sequences import Sequences
 from freewheel.config.sections.algorithm import AlgorithmSettings
-from freewheel.records import SequenceId, Trace
+from freewheel.records import SequenceId, TraceOutline
 from freewheel.trainer.advantages import Advantages
 from freewheel.trainer.packing import Pack, action_positions
+from freewheel.trainer.shares import Traces
 
-Traces = Sequence[Sequence[Trace]]
-"""For each episode of a batch, its traces."""
 PerToken = dict[SequenceId, Tensor]
 """For each sequence, a value for each of its action tokens."""
 Columns = dict[str, Tensor]
@@ -78,12 +77,15 @@ class PolicyLoss:
         self.advantages = advantages
         self._trains_policy = trains_policy
         self._objective = objective or find_objective(settings.objective)
-        self._sampler: PerToken = {}
+        self.sampler: PerToken = {}
+        """The log-probabilities that this rank's own sequences were sampled with."""
         self._versions: PerToken = {}
         for episode, index in advantages.segments:
             trace = traces[episode][index]
+            if isinstance(trace, TraceOutline):
+                continue
             positions = action_positions(trace)
-            self._sampler[episode, index] = torch.from_numpy(np.asarray(trace.logprobs)[positions])
+            self.sampler[episode, index] = torch.from_numpy(np.asarray(trace.logprobs)[positions])
             versions_A = torch.from_numpy(np.asarray(trace.versions)[positions])
             if trace.routes:  # later tokens follow routes that older weights chose, so they lag too
                 versions_A = versions_A[:1].expand_as(versions_A)
@@ -97,7 +99,7 @@ class PolicyLoss:
         """Each token's loss, and the values for the step's metrics."""
         settings = self._settings
         sequences = Sequences.of(self.advantages.segment_sizes(pack.sequence_ids), pack.tokens_T.device)
-        columns = {"sampler": pack.concatenate(self._sampler), "version": pack.concatenate(self._versions)}
+        columns = {"sampler": pack.concatenate(self.sampler), "version": pack.concatenate(self._versions)}
         if predictions.values_A is None:
             losses_A = torch.zeros_like(predictions.logprobs_A)
         else:
@@ -137,11 +139,11 @@ class PolicyLoss:
         weights_A = weights_E[examples_S].repeat_interleave(sizes_S)
         return dict(zip(token_counts, weights_A.split(list(token_counts.values())), strict=True))
 
-    def find_outliers(self, logprobs: Mapping[SequenceId, Tensor]) -> None:
-        """For M2PO, given the policy's log-probabilities over a whole update."""
-        log_ratio_A = torch.cat(
-            [logprobs[sequence_id] - self._sampler[sequence_id] for sequence_id in logprobs]
-        )
+    def find_outliers(
+        self, logprobs: Mapping[SequenceId, Tensor], sampler: Mapping[SequenceId, Tensor]
+    ) -> None:
+        """For M2PO, given the policy's and the sampler's log-probabilities over a whole update."""
+        log_ratio_A = torch.cat([logprobs[sequence_id] - sampler[sequence_id] for sequence_id in logprobs])
         advantages_A = torch.cat([self.advantages.per_token[sequence_id] for sequence_id in logprobs])
         dropped_A = second_moment_mask(log_ratio_A, advantages_A, self._settings.m2po_limit)
         token_counts = [len(logprobs_A) for logprobs_A in logprobs.values()]

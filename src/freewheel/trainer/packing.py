@@ -15,11 +15,11 @@ from torch import Tensor
 from freewheel.model.attention.layout import Layout
 from freewheel.model.attention.tree import Segment
 from freewheel.model.head import Supports
-from freewheel.records import SequenceId, Trace
+from freewheel.records import SequenceId, Trace, TraceOutline
 from freewheel.trainer.prefixes import in_prefix_order, model_input, route_rows
 
 
-def action_positions(trace: Trace) -> NDArray[np.intp]:
+def action_positions(trace: Trace | TraceOutline) -> NDArray[np.intp]:
     return np.flatnonzero(np.frombuffer(trace.action_mask, dtype=np.int8))
 
 

@@ -17,13 +17,14 @@ from freewheel.model.value_head import ValueHead
 from freewheel.records import SequenceId, StepRecord, StepResult, Trace
 from freewheel.trainer.advantages import Advantages
 from freewheel.trainer.algorithm_inputs import AlgorithmInputs
-from freewheel.trainer.losses import ImitationLoss, PerToken, PolicyLoss, Predictions, Traces
+from freewheel.trainer.losses import ImitationLoss, PerToken, PolicyLoss, Predictions
 from freewheel.trainer.moving_average import MovingAverage
 from freewheel.trainer.optimizer import Optimizer
 from freewheel.trainer.packing import Pack
 from freewheel.trainer.passes import PassRunner
 from freewheel.trainer.plugins import load_advantage, load_objective
 from freewheel.trainer.saving import AVERAGE_FILE, OPTIMIZER_FILE, SavedState
+from freewheel.trainer.shares import Traces
 from freewheel.trainer.step_totals import StepTotals
 
 MicroBatches = Sequence[Sequence[SequenceId]]
@@ -186,7 +187,9 @@ class Trainer:
                 loss.proximal, _ = self._compute_logprobs(micro_batches, record, traces)
         if self._algorithm.correction == "m2po":
             logprobs, _ = self._compute_logprobs(micro_batches, record, traces)
-            loss.find_outliers(logprobs)
+            own_ids = loss.sampler.keys() & logprobs.keys()
+            own_sampler = {sequence_id: loss.sampler[sequence_id] for sequence_id in own_ids}
+            loss.find_outliers(logprobs, self._all_gather(own_sampler))
 
     def _update(
         self,
@@ -277,7 +280,12 @@ class Trainer:
 
 
 def _select(sequence_ids: Sequence[SequenceId], traces: Traces) -> dict[SequenceId, Trace]:
-    return {(episode, index): traces[episode][index] for episode, index in sequence_ids}
+    selected = {}
+    for episode, index in sequence_ids:
+        trace = traces[episode][index]
+        assert isinstance(trace, Trace), "this rank was sent only its outline"
+        selected[episode, index] = trace
+    return selected
 
 
 def _without_repeats(micro_batches: MicroBatches) -> list[list[SequenceId]]:

@@ -1,6 +1,5 @@
 """Every call that the controller makes to a trainer, an engine or the set-up worker."""
 
-from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
@@ -9,6 +8,7 @@ from freewheel.config.sections.model import TinySettings
 from freewheel.engines.remote import GenerationApi
 from freewheel.records import StepRecord, StepResult, Trace
 from freewheel.runtime.service import ServiceType
+from freewheel.trainer.shares import Traces
 from freewheel.weight_sync.protocol import WeightReceiverApi, WeightSenderApi
 from freewheel.workers.placement import Hardware, WorkerPlacement
 from freewheel.workers.specs import EngineSpec, TrainerSpec
@@ -17,8 +17,8 @@ from freewheel.workers.specs import EngineSpec, TrainerSpec
 class TrainerApi(GenerationApi, WeightSenderApi, Protocol):
     """One rank of a trainer. All ranks must get these calls in the same order."""
 
-    async def step(self, record: StepRecord, traces: Sequence[Sequence[Trace]] | None) -> StepResult:
-        """Only the first rank is given the traces."""
+    async def step(self, record: StepRecord, share: Traces) -> StepResult:
+        """`share` is this rank's, from `split_batch`."""
 
     async def logprobs(self, trace: Trace, temperature: float) -> list[float]: ...
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from freewheel.records import StepRecord, StepResult, Trace
 from freewheel.runtime.group import ClientGroup
+from freewheel.trainer.shares import split_batch
 from freewheel.workers.api import TrainerApi
 
 
@@ -12,7 +13,8 @@ class TrainerGroup(ClientGroup[TrainerApi]):
     """Adds the one call whose arguments differ from rank to rank."""
 
     def step(self, record: StepRecord, traces: Sequence[Sequence[Trace]]) -> asyncio.Future[StepResult]:
-        """The first rank hands the batch on, which spares the controller a copy for each."""
-        for rank in self.ranks[1:]:
-            rank.tell(TrainerApi.step, record, None)
-        return self.ranks[0].call(TrainerApi.step, record, traces)
+        """Sends each rank its own share. All have the same result, so only the first replies."""
+        shares = split_batch(record, traces, len(self.ranks))
+        for rank, share in zip(self.ranks[1:], shares[1:], strict=True):
+            rank.tell(TrainerApi.step, record, share)
+        return self.ranks[0].call(TrainerApi.step, record, shares[0])

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +20,7 @@ from freewheel.network import address_toward
 from freewheel.records import BroadcastInit, Snapshot, StepRecord, StepResult, Trace
 from freewheel.runtime.memory import release_freed_memory
 from freewheel.runtime.spans import activity
+from freewheel.trainer.shares import Traces
 from freewheel.trainer.trainer import Trainer
 from freewheel.weight_sync.broadcast import Sender
 from freewheel.weight_sync.flat_file import FlatFiles
@@ -91,9 +92,9 @@ class TrainerService(GenerationService, TrainerApi):
         return super().progress + self._trainer.passes + self._blocks_written() + buckets_sent
 
     @activity("training")
-    async def step(self, record: StepRecord, traces: Sequence[Sequence[Trace]] | None) -> StepResult:
+    async def step(self, record: StepRecord, share: Traces) -> StepResult:
         started = self._clock()
-        result = self._trainer.step(record, self._policy.ranks.broadcast(traces or []))
+        result = self._trainer.step(record, share)
         self._training_seconds += self._clock() - started
         self._trained_tokens += result.packed_tokens / self._policy.ranks.count
         return result

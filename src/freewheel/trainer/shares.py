@@ -1,0 +1,37 @@
+"""Splits a step's batch so that each rank is sent only the tokens that it computes."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import TypeAlias
+
+from freewheel.records import SequenceId, StepRecord, Trace, TraceOutline
+
+Traces: TypeAlias = Sequence[Sequence[Trace | TraceOutline]]
+"""For each episode of a batch, its traces. Those that only other ranks compute may be outlines."""
+
+
+def split_batch(record: StepRecord, traces: Sequence[Sequence[Trace]], ranks: int) -> list[Traces]:
+    """Each rank's share: its own traces in full, and outlines of the rest."""
+    if ranks == 1:
+        return [traces]
+    outlines = [list(map(TraceOutline.of, episode_traces)) for episode_traces in traces]
+    shares: list[Traces] = []
+    for rank in range(ranks):
+        share: list[list[Trace | TraceOutline]] = [list(episode_outlines) for episode_outlines in outlines]
+        for episode, index in _computed_by(rank, ranks, record):
+            share[episode][index] = traces[episode][index]
+        shares.append(share)
+    return shares
+
+
+def _computed_by(rank: int, ranks: int, record: StepRecord) -> set[SequenceId]:
+    """Micro-batches go to the ranks in turn, as in `Ranks.own_share`."""
+    # A pass over the whole batch takes all updates end to end. That gives the ranks other micro-batches if
+    # the step was planned for another number of them.
+    all_updates = list(chain.from_iterable(record.updates))
+    sequence_ids: set[SequenceId] = set()
+    for micro_batches in (*record.updates, all_updates):
+        sequence_ids.update(*micro_batches[rank::ranks])
+    if record.probe is not None and not all_updates:  # every rank then scores it
+        sequence_ids.add(record.probe)
+    return sequence_ids
