@@ -31,7 +31,7 @@ def use_interface_toward(host: str, *, also_nccl: bool = True) -> None:
     """Left alone, gloo and NCCL listen on a public interface even if all their peers are on this machine."""
     own = address_toward(host)
     for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address == own for each in addresses):
+        if any(entry.address == own for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             # Across machines NCCL may do better with several.
             if also_nccl and ipaddress.ip_address(own).is_loopback:
@@ -45,6 +45,11 @@ def _family(host: str) -> socket.AddressFamily:
 def exempt_from_proxy(host: str) -> None:
     """HTTP clients would send even loopback to a proxy that is meant for the internet."""
     names = ("no_proxy", "NO_PROXY")
-    exempt = [each for name in names for each in os.environ.get(name, "").split(",") if each]
-    if "*" not in exempt:
-        os.environ.update(dict.fromkeys(names, ",".join(dict.fromkeys([*exempt, host]))))
+    exempt: list[str] = []
+    for name in names:
+        exempt += filter(None, os.environ.get(name, "").split(","))
+    if "*" in exempt:
+        return
+    without_repeats = dict.fromkeys([*exempt, host])
+    for name in names:
+        os.environ[name] = ",".join(without_repeats)

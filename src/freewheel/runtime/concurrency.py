@@ -8,10 +8,10 @@ from typing import Any
 async def run_concurrently(*work: Awaitable[Any], beside: Sequence[Awaitable[Any]] = ()) -> None:
     """Wait for all of `work` while `beside` runs too. The first error in either ends both and is raised.
 
-    Unlike a TaskGroup this raises the error itself, not a group that holds its many echoes.
+    Unlike a TaskGroup this raises the error itself, not a group with all the errors that followed from it.
     """
-    needed = {asyncio.ensure_future(each) for each in work}
-    pending = needed | {asyncio.ensure_future(each) for each in beside}
+    needed = set(map(asyncio.ensure_future, work))
+    pending = needed | set(map(asyncio.ensure_future, beside))
     everything = list(pending)
     try:
         while needed & pending:

@@ -17,7 +17,7 @@ from freewheel.redaction import KNOWN
 
 Result = TypeVar("Result")
 BLOCKED_SECONDS = 1.0
-ECHO_SECONDS = 0.2
+DUPLICATE_SIGNAL_SECONDS = 0.2
 """A wrapper such as `timeout` passes on a signal that its whole group got, which is still one request."""
 
 
@@ -57,9 +57,9 @@ def _run(main: Coroutine[Any, Any, Result]) -> Result:
     def on_signal(number: int, _: object) -> None:
         nonlocal asked_at, is_unanswered
         if asked_at is not None:
-            if number == signal.SIGHUP or time.monotonic() - asked_at < ECHO_SECONDS:
+            if number == signal.SIGHUP or time.monotonic() - asked_at < DUPLICATE_SIGNAL_SECONDS:
                 return
-            # Tasks are now cut off in the middle of tidying up, and what they raise is no news.
+            # Tasks are now cut off in the middle of tidying up, so what they raise is not worth reporting.
             loop.set_exception_handler(lambda *_: None)
             if not reminder.ident:
                 reminder.start()

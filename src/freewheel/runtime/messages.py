@@ -1,18 +1,20 @@
 """The messages between the controller and its own workers.
 
-Each is a pickle with its length in front, because arguments include users' own objects and may exceed 4 GB.
+Each is a msgspec struct. On the wire it is its type's number and its length, then its fields as a pickle.
+MessagePack can't carry them: arguments include users' own objects, and may exceed 4 GB.
 """
 
 import pickle
 import struct
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from freewheel.errors import InputError, RunError
 from freewheel.records import Span
 
-_LENGTH = struct.Struct("!Q")
+_HEADER = struct.Struct("!BQ")
 
 
 class Start(Struct):
@@ -72,11 +74,13 @@ class Failure(Struct):
 
 ToWorker: TypeAlias = Start | Call | Ping
 ToController: TypeAlias = Reply | Notice | Heartbeat | Failure
+_TYPES = get_args(ToWorker | ToController)
 
 
 def encode(message: ToWorker | ToController) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(body)) + body
+    # To pickle the struct itself would look its class up by name, which costs more than all the rest.
+    body = pickle.dumps(astuple(message), pickle.HIGHEST_PROTOCOL)
+    return _HEADER.pack(_TYPES.index(type(message)), len(body)) + body
 
 
 class Decoder:
@@ -90,12 +94,13 @@ class Decoder:
         self._buffer += data
         messages = []
         start = 0
-        while len(self._buffer) - start >= _LENGTH.size:
-            (length,) = _LENGTH.unpack_from(self._buffer, start)
-            end = start + _LENGTH.size + length
+        while len(self._buffer) - start >= _HEADER.size:
+            type_number, length = _HEADER.unpack_from(self._buffer, start)
+            end = start + _HEADER.size + length
             if end > len(self._buffer):
                 break
-            messages.append(pickle.loads(self._buffer[end - length : end]))
+            fields = pickle.loads(self._buffer[end - length : end])
+            messages.append(_TYPES[type_number](*fields))
             start = end
         del self._buffer[:start]
         return messages

@@ -151,6 +151,8 @@ class Server:
                     self._exit(0)
                 for message in self._decoder.feed(data):
                     self._inbox.put_nowait(message)
+                if len(data) < READ_BYTES:  # spares each call a system call that finds nothing
+                    return
         except BlockingIOError:
             pass  # all that has arrived is read
         except ConnectionError:

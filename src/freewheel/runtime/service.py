@@ -39,7 +39,7 @@ blocks the worker.
 
 
 class Service:
-    """The base of what a worker hosts. Its members are for the server loop, and can't be called from afar.
+    """The base of what a worker hosts. Its members are for the server loop, not for the controller.
 
     Calls begin in the order in which they were made. A method may block, and later calls then wait for it.
     An exception from any method ends the worker, because its state is then unknown.

@@ -4,10 +4,9 @@ Each engine has a group of its own with one of the trainer's ranks. So the ranks
 that dies breaks only its own group, and its replacement just gets a new one.
 """
 
-import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from datetime import timedelta
@@ -24,7 +23,7 @@ from freewheel.weight_sync.process_groups import Group, NcclGroup, TorchGroup
 
 
 class _Link:
-    """It works on a thread and a stream of its own, which the trainer can walk away from."""
+    """The group with one engine. It has its own thread and stream, so that a stuck send can be abandoned."""
 
     def __init__(self, device: torch.device, connect: Callable[[], Group]) -> None:
         self._thread = ThreadPoolExecutor(1, initializer=_use_own_stream, initargs=(device,))
@@ -40,10 +39,12 @@ class _Link:
 
 
 class Sender:
-    """One of a trainer's ranks."""
+    """A trainer rank's end of the broadcast. It keeps a group with each engine that it sends to."""
 
     def __init__(self, policy: Policy, dtype: torch.dtype, settings: EngineSettings) -> None:
-        self._policy, self._dtype, self._settings = policy, dtype, settings
+        self._policy = policy
+        self._dtype = dtype
+        self._settings = settings
         self._links: dict[str, _Link] = {}
         self._buckets: list[list[str]] = []
         room = 0.0
@@ -53,16 +54,15 @@ class Sender:
                 room = settings.bucket_mb * 2**20 / dtype.itemsize
             self._buckets[-1].append(name)
             room -= parameter.numel()
-        self._contents = [
-            [each for name in names for each in self._describe(name)] for names in self._buckets
-        ]
+        self._contents = [self._describe(names) for names in self._buckets]
         self.buckets_sent = 0
 
     def open_group(self, engine: str, ranks: int, host: str) -> BroadcastInit:
         """Returns at once. The engine's earlier link is closed."""
         if engine in self._links:
             self._links.pop(engine).close()
-        device, timeout = self._policy.device, timedelta(seconds=self._settings.timeout)
+        device = self._policy.device
+        timeout = timedelta(seconds=self._settings.timeout)
         broadcast_init = BroadcastInit(
             size=1 + ranks,
             backend="nccl" if device.type == "cuda" else "gloo",
@@ -79,7 +79,7 @@ class Sender:
         return replace(broadcast_init, address=(host, store.port))
 
     def send(self, revision: int, engines: Sequence[str]) -> dict[str, str]:
-        """To those of `engines` that this rank has invited. Returns what went wrong, for each that failed."""
+        """To those of `engines` that this rank has a group with. Returns the cause of each failure."""
         failures: dict[str, str] = {}
         for tensor in self._messages(revision):
             if tensor.is_cuda:
@@ -97,17 +97,24 @@ class Sender:
             self.buckets_sent += 1
         return failures
 
-    def _describe(self, name: str) -> list[tuple[str, tuple[int, ...]]]:
-        shape = tuple(self._policy.trainable[name].shape)
-        if self._settings.is_server:
-            return [(part.name, part.shape) for part in stored_tensors(self._policy.model, name, shape)]
-        return [(name, shape)]
+    def _describe(self, names: list[str]) -> list[tuple[str, tuple[int, ...]]]:
+        """The names and shapes of a bucket's tensors. A server knows them as the model's file has them."""
+        tensors: list[tuple[str, tuple[int, ...]]] = []
+        for name in names:
+            shape = tuple(self._policy.trainable[name].shape)
+            if self._settings.is_server:
+                tensors += [
+                    (part.name, part.shape) for part in stored_tensors(self._policy.model, name, shape)
+                ]
+            else:
+                tensors.append((name, shape))
+        return tensors
 
     @torch.no_grad()
     def _messages(self, revision: int) -> Iterator[Tensor]:
         """Every bucket is filled in the same memory."""
         policy = self._policy
-        buckets = [[policy.trainable[name] for name in names] for names in self._buckets]
+        buckets = [_parameters(policy, names) for names in self._buckets]
         for bucket, views, parameters in _in_one_buffer(buckets, self._dtype, policy.device):
             # Each rank puts in its own rows, so the sum is the whole, and needs no further memory.
             bucket.zero_()
@@ -120,14 +127,16 @@ class Sender:
 
 
 class Receiver:
-    """An embedded engine's end."""
+    """An embedded engine's end of the broadcast. It copies each bucket into the engine's parameters."""
 
     def __init__(self, policy: Policy, broadcast_init: BroadcastInit) -> None:
-        self._buckets = [[policy.trainable[name] for name, _ in each] for each in broadcast_init.buckets]
-        self._dtype, self._device = getattr(torch, broadcast_init.dtype), policy.device
-        self._group = TorchGroup(
-            broadcast_init, open_store(broadcast_init.address, hosts=False), 1, COLLECTIVE_TIMEOUT
-        )
+        self._buckets = []
+        for bucket in broadcast_init.buckets:
+            self._buckets.append(_parameters(policy, (name for name, _ in bucket)))
+        self._dtype = getattr(torch, broadcast_init.dtype)
+        self._device = policy.device
+        store = open_store(broadcast_init.address, hosts=False)
+        self._group = TorchGroup(broadcast_init, store, 1, COLLECTIVE_TIMEOUT)
 
     @torch.no_grad()
     def receive(self) -> int:
@@ -136,23 +145,28 @@ class Receiver:
             self._group.broadcast(bucket)
             for view, parameter in zip(views, parameters, strict=True):
                 parameter.copy_(view)
-        self._group.broadcast(stamp := torch.tensor([-1], device=self._device))
+        stamp = torch.tensor([-1], device=self._device)
+        self._group.broadcast(stamp)
         return int(stamp)
 
     def close(self) -> None:
         self._group.abort()
 
 
+def _parameters(policy: Policy, names: Iterable[str]) -> list[Tensor]:
+    return [policy.trainable[name] for name in names]
+
+
 def _in_one_buffer(
     buckets: list[list[Tensor]], dtype: torch.dtype, device: torch.device
 ) -> Iterator[tuple[Tensor, list[Tensor], list[Tensor]]]:
     """Each bucket, its views in the shapes of its parameters, and those parameters."""
-    sizes = [[math.prod(each.shape) for each in parameters] for parameters in buckets]
+    sizes = [list(map(torch.numel, parameters)) for parameters in buckets]
     buffer = torch.empty(max(map(sum, sizes)), dtype=dtype, device=device)
     for counts, parameters in zip(sizes, buckets, strict=True):
         bucket = buffer[: sum(counts)]
-        runs = zip(bucket.split(counts), parameters, strict=True)
-        yield bucket, [run.view(each.shape) for run, each in runs], parameters
+        pairs = zip(bucket.split(counts), parameters, strict=True)
+        yield bucket, [piece.view(parameter.shape) for piece, parameter in pairs], parameters
 
 
 def _use_own_stream(device: torch.device) -> None:

@@ -14,7 +14,8 @@ class FlatFiles:
 
     def __init__(self, policy: Policy, dtype: torch.dtype) -> None:
         self._parameters = [parameter for _, parameter in sorted(policy.trainable.items())]
-        self._ranks, self._dtype = policy.ranks, dtype
+        self._ranks = policy.ranks
+        self._dtype = dtype
         self._views: dict[str, list[Tensor]] = {}
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The whole model that one rank of a sharded trainer generates from while it is lent."""
+"""The whole model that one rank of a sharded trainer generates from under colocation."""
 
 import psutil
 import torch
@@ -14,9 +14,9 @@ from freewheel.model.ranks import local_shard
 def inference_memory_share(
     sharded: Policy,
     dtype: torch.dtype,
-    longest: int,
+    max_episode_tokens: int,
     resting_bytes: int,
-    neighbours: float,
+    neighbours_share: float,
     share: float | None,
 ) -> float:
     """The share of a rank's device that its copy and cache may have. It raises if they can't fit."""
@@ -25,25 +25,27 @@ def inference_memory_share(
     else:
         memory = psutil.virtual_memory().total
     count = sum(map(torch.numel, sharded.model.parameters()))
-    room = min(share or 1, USABLE_SHARE - neighbours - count * resting_bytes / sharded.ranks.count / memory)
-    needed = count * dtype.itemsize + longest * bytes_per_token(sharded, dtype)
+    shard_share = count * resting_bytes / sharded.ranks.count / memory
+    room = min(share or 1, USABLE_SHARE - neighbours_share - shard_share)
+    needed = count * dtype.itemsize + max_episode_tokens * bytes_per_token(sharded, dtype)
     if needed > room * memory:
         raise InputError(
-            f"A lent rank needs {needed / 2**30:.3g} GB for a whole copy of the model and one episode, "
+            f"A colocated rank needs {needed / 2**30:.3g} GB for a whole copy of the model and one episode, "
             f"and has {max(0, room) * memory / 2**30:.3g} GB beside its shard. "
             'Set schedule.mode = "async" with engines of their own, raise trainer.workers, '
-            "or lend to a server with engine.tensor_parallel."
+            "or colocate a server with engine.tensor_parallel."
         )
     return room
 
 
 class InferenceCopy:
-    """It has memory only between `fill` and `empty`."""
+    """The engine can't compute from shards. This copy has memory only between `fill` and `empty`."""
 
     def __init__(self, sharded: Policy, dtype: torch.dtype, lora: LoraSettings | None) -> None:
-        self.policy, self._ranks = Policy(sharded.folder, sharded.device, dtype, lora), sharded.ranks
+        self.policy = Policy(sharded.folder, sharded.device, dtype, lora)
+        self._ranks = sharded.ranks
         sources = dict(sharded.model.named_parameters())
-        self._pairs = [(each, sources[name]) for name, each in self.policy.model.named_parameters()]
+        self._pairs = [(parameter, sources[name]) for name, parameter in self.policy.model.named_parameters()]
         self.empty()
 
     @torch.no_grad()

@@ -13,10 +13,14 @@ from freewheel.model.ranks import COLLECTIVE_TIMEOUT
 from freewheel.records import BroadcastInit
 
 POLL_SECONDS = 0.0005
-NCCL_UINT8, NCCL_FLOAT32, NCCL_SUM = 1, 7, 0
+NCCL_UINT8 = 1
+NCCL_FLOAT32 = 7
+NCCL_SUM = 0
 
 
 class Group(Protocol):
+    """Lets the sender treat torch's groups and bare NCCL communicators alike."""
+
     def broadcast(self, tensor: Tensor) -> None:
         """From rank 0. It returns once the tensor may be used."""
 
@@ -28,7 +32,8 @@ class TorchGroup:
     """Its keys in the store are those of `init_process_group`'s helper, through which SGLang joins."""
 
     def __init__(self, broadcast_init: BroadcastInit, store: Any, rank: int, timeout: timedelta) -> None:
-        name, self._on_gpu = broadcast_init.name, broadcast_init.backend == "nccl"
+        name = broadcast_init.name
+        self._on_gpu = broadcast_init.backend == "nccl"
         dist: Any = torch.distributed
         for prefix in (name, f"{name}/", "cuda/" if self._on_gpu else "cpu/"):
             store = dist.PrefixStore(prefix, store)
@@ -50,6 +55,8 @@ class TorchGroup:
 
 
 class _NcclId(ctypes.Structure):
+    """`ncclUniqueId`, which NCCL takes by value."""
+
     _fields_ = (("content", ctypes.c_ubyte * 128),)
 
 
@@ -59,7 +66,8 @@ class NcclGroup:
     def __init__(self) -> None:
         self._library = ctypes.CDLL("libnccl.so.2")  # torch has loaded it already
         self._library.ncclGetErrorString.restype = ctypes.c_char_p
-        self._id, self._communicator = _NcclId(), ctypes.c_void_p()
+        self._id = _NcclId()
+        self._communicator = ctypes.c_void_p()
         self._call("ncclGetUniqueId", ctypes.byref(self._id))
 
     @property
@@ -68,7 +76,7 @@ class NcclGroup:
 
     def connect(self, size: int) -> "NcclGroup":
         self._call("ncclCommInitRank", ctypes.byref(self._communicator), size, self._id, 0)
-        # vLLM greets every new communicator with this, and would hang without it.
+        # vLLM does this on every new communicator, and would hang without it.
         self._collective("ncclAllReduce", torch.zeros(1, device="cuda"), NCCL_FLOAT32, NCCL_SUM)
         return self
 
@@ -80,13 +88,15 @@ class NcclGroup:
             self._library.ncclCommAbort(self._communicator)
 
     def _collective(self, name: str, tensor: Tensor, kind: int, option: int) -> None:
-        data, count = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.numel())
+        data = ctypes.c_void_p(tensor.data_ptr())
+        count = ctypes.c_size_t(tensor.numel())
         stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
         self._call(name, data, data, count, kind, option, self._communicator, stream)
         _finish_stream()
 
     def _call(self, name: str, *arguments: Any) -> None:
-        if status := getattr(self._library, name)(*arguments):
+        status = getattr(self._library, name)(*arguments)
+        if status:
             raise RuntimeError(f"{name}: {self._library.ncclGetErrorString(status).decode()}")
 
 

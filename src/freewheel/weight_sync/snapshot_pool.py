@@ -11,10 +11,11 @@ from freewheel.records import Snapshot, Transport
 
 
 class SnapshotPool:
-    """Snapshots on disk go under `folder`, which belongs to the pool."""
+    """Counts who holds each snapshot. Those on disk go under `folder`, which belongs to the pool."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._has_swept = folder, False
+        self._folder = folder
+        self._has_cleared_folder = False
         self._holds: Counter[str] = Counter()
         self._in_memory: list[str] = []
         self._files = ExitStack()
@@ -24,10 +25,11 @@ class SnapshotPool:
             return ""
         if transport == "disk":
             # Never the same name twice: servers and network file systems remember what they read under it.
-            if not self._has_swept:
+            if not self._has_cleared_folder:
                 shutil.rmtree(self._folder, ignore_errors=True)  # what a crash left
-                self._has_swept = True
-            (path := self._folder / os.urandom(6).hex()).mkdir(parents=True)
+                self._has_cleared_folder = True
+            path = self._folder / os.urandom(6).hex()
+            path.mkdir(parents=True)
             return str(path)
         if all(self._holds[path] for path in self._in_memory):
             self._in_memory.append(self._new_file())

@@ -1,9 +1,10 @@
-"""Shares devices, cores and memory out among the workers."""
+"""Decides each worker's devices, threads and share of memory, and how weights reach it."""
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.workers import (
@@ -15,10 +16,16 @@ from freewheel.config.sections.workers import (
 )
 from freewheel.errors import InputError
 from freewheel.records import Transport
+from freewheel.workers.devices import DeviceAssignment, Devices, assign_devices, gpu_number
+
+MAX_THREADS_BESIDE_GPU = 8
+"""There, threads only help to copy weights."""
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """What a run may use. The controller has to be told, since it never imports torch."""
+
     cores: int
     gpus: int
     """On a cluster they are numbered as if they were in one machine."""
@@ -26,11 +33,13 @@ class Hardware:
 
 @dataclass(frozen=True)
 class WorkerPlacement:
+    """Where one worker runs, and how much it may use there."""
+
     device: str
     dtype: str
     threads: int
     memory_share: float = 1.0
-    """For an engine or a lent trainer with no `cache_gb`, its share of the device."""
+    """For an engine or a colocated trainer with no `cache_gb`, its share of the device."""
     gpus: tuple[int, ...] = ()
     """All that it uses, from `device` on."""
     neighbours_share: float = 0.0
@@ -41,6 +50,8 @@ class WorkerPlacement:
 
 @dataclass(frozen=True)
 class Placement:
+    """Every worker's place. It is decided once, so that a replacement goes where the lost worker was."""
+
     trainers: list[WorkerPlacement]
     threads_alone: int
     """Each rank's threads for a step during which nothing is sampled."""
@@ -49,7 +60,7 @@ class Placement:
     cores: int
     has_adapters: bool = False
     colocated_servers: list[WorkerPlacement] = field(default_factory=list)
-    """Servers on the trainer's devices, which wake while those are lent."""
+    """Servers on the trainer's devices, which wake while the trainer waits."""
     to_engines: Transport = "memory"
     to_evaluators: Transport = "memory"
 
@@ -61,187 +72,130 @@ class Placement:
     def snapshot_dtype(self) -> str:
         """Adapters are in fp32 in every worker."""
         readers = self.engines + self.evaluators + self.colocated_servers
-        return (
-            "float32" if self.has_adapters or any(each.dtype == "float32" for each in readers) else "bfloat16"
-        )
+        needs_float32 = self.has_adapters or any(reader.dtype == "float32" for reader in readers)
+        return "float32" if needs_float32 else "bfloat16"
 
 
 def place_workers(recipe: Recipe, hardware: Hardware, *, evaluates: bool) -> Placement:
     """The trainer takes the first GPUs and engines the rest. Evaluators share the last engine's."""
-    engine, evaluator, ranks = recipe.engine, recipe.evaluator, recipe.trainer.ranks
-    found = [f"cuda:{index}" for index in range(hardware.gpus)] or ["cpu"]
-    deal = _Dealer(recipe, hardware)
-    trainers = deal("trainer", recipe.trainer, ranks, 1, found[:ranks])
-    _check_ranks(trainers, recipe)
-    taken = {device for (device,) in trainers} - {"cpu"}
-    free = [device for device in found if device not in taken]
-    spare, width = engine.devices or free or found, engine.tensor_parallel
-    has_sleepers = recipe.lends and engine.is_server and not engine.urls
-    # With no device to spare, those that are lent do all the generating.
-    needs_none = not (engine.devices or free) and recipe.lends and (has_sleepers or ranks > 1)
-    count = 0 if needs_none else max(1, len(spare) // width)
-    count = len(engine.urls) or (count if engine.workers is None else engine.workers)
-    if recipe.cluster.address and spare[0] != "cpu" and not (engine.devices or engine.urls):
-        deal.check_room("engine", count * width, len(spare))
-    engines = deal("engine", engine, count, width, spare)
-    if has_sleepers and ranks % width:
-        raise InputError(
-            f"trainer.workers ({ranks}) must be a multiple of engine.tensor_parallel ({width}) "
-            'for its devices to be lent. Change one, or set schedule.mode = "async".'
-        )
-    sleepers = [sum(trainers[first : first + width], ()) for first in range(0, ranks, width)]
-    count = (
-        len(evaluator.urls) or evaluator.workers or len(evaluator.devices) // evaluator.tensor_parallel or 1
+    devices = assign_devices(recipe, hardware.gpus, evaluates=evaluates)
+    cores = hardware.cores
+    ranks = recipe.trainer.ranks
+    has_local_engines = bool(devices.engines) and not recipe.engine.urls
+    trainer_cores = cores // 2 if has_local_engines else cores
+    trainer_threads = recipe.trainer.threads or max(1, trainer_cores // ranks)
+    engine_threads = max(1, (cores - trainer_threads * ranks) // max(1, len(devices.engines)))
+    evaluator_threads = max(1, cores // 4 // max(1, len(devices.evaluators)))
+
+    engines = _place_engines(
+        recipe.engine, devices.engines, engine_threads, lambda device: _memory_shares(device, devices).engines
     )
-    last = [device for each in engines if not engine.urls for device in each] or spare
-    if len(last) < evaluator.tensor_parallel:
-        last = spare if len(spare) >= evaluator.tensor_parallel else found
-    evaluators = deal(
-        "evaluator",
-        evaluator,
-        count * evaluates,
-        evaluator.tensor_parallel,
-        last[-evaluator.tensor_parallel :],
+    evaluators = _place_engines(
+        recipe.evaluator,
+        devices.evaluators,
+        evaluator_threads,
+        lambda device: _memory_shares(device, devices).evaluators,
     )
+    trainers = []
+    for rank_devices in devices.trainers:
+        share = recipe.engine.lent_share or _memory_shares(rank_devices[0], devices).engines
+        place = replace(_place(recipe.trainer, rank_devices, trainer_threads), memory_share=share)
+        trainers.append(_with_neighbours(place, engines + evaluators))
+    colocated_servers = []
+    for server_devices in devices.colocated_servers:
+        share = recipe.engine.lent_share or COLOCATED_SERVER_SHARE
+        place = replace(_place(recipe.engine, server_devices, trainer_threads), memory_share=share)
+        colocated_servers.append(place)
 
-    cores, is_here = hardware.cores, bool(engines) and not engine.urls
-    trainer_threads = recipe.trainer.threads or max(1, (cores // 2 if is_here else cores) // ranks)
-    engine_threads = max(1, (cores - trainer_threads * ranks) // max(1, len(engines)))
-
-    def shares(device: str) -> tuple[float, float]:
-        """What all the engines on a device get, and what all its evaluators get."""
-        if device == "cpu":
-            return 0.5, 0.25
-        if device in taken:
-            return 0.2, 0.12
-        is_split = _users(engines, device) and _users(evaluators, device)
-        return (SHARED_GPU_SHARE, 0.22) if is_split else (DEDICATED_GPU_SHARE, DEDICATED_GPU_SHARE)
-
-    def places(
-        settings: InferenceSettings,
-        groups: list[tuple[str, ...]],
-        threads: int,
-        share: Callable[[str], float],
-    ) -> list[WorkerPlacement]:
-        default = [min(share(device) / _users(groups, device) for device in each) for each in groups]
-        return [
-            replace(_place(settings, each, threads), memory_share=settings.memory_share or own, url=url)
-            for each, own, url in zip(groups, default, settings.urls or [""] * len(groups), strict=False)
-        ]
-
-    def beside(
-        place: WorkerPlacement, others: list[WorkerPlacement], share: float | None = None
-    ) -> WorkerPlacement:
-        held = [sum(each.memory_share for each in others if gpu in each.gpus) for gpu in place.gpus]
-        return replace(
-            place, memory_share=share or place.memory_share, neighbours_share=max(held, default=0.0)
-        )
-
-    dedicated = places(engine, engines, engine_threads, lambda device: shares(device)[0])
-    scorers = places(evaluator, evaluators, max(1, cores // 4 // count), lambda device: shares(device)[1])
-    placement = Placement(
-        trainers=[
-            beside(
-                _place(recipe.trainer, each, trainer_threads),
-                dedicated + scorers,
-                engine.lent_share or shares(each[0])[0],
-            )
-            for each in trainers
-        ],
-        threads_alone=_place(recipe.trainer, trainers[0], max(1, cores // ranks)).threads,
-        engines=dedicated,
-        evaluators=[beside(each, dedicated) for each in scorers],
+    return Placement(
+        trainers=trainers,
+        threads_alone=_place(recipe.trainer, devices.trainers[0], max(1, cores // ranks)).threads,
+        engines=engines,
+        evaluators=[_with_neighbours(place, engines) for place in evaluators],
         cores=cores,
         has_adapters=recipe.lora is not None,
-        colocated_servers=[
-            beside(_place(engine, each, trainer_threads), [], engine.lent_share or COLOCATED_SERVER_SHARE)
-            for each in sleepers
-            if has_sleepers
-        ],
-    )
-    shares_memory = not (recipe.cluster.address or evaluator.is_server)
-    return replace(
-        placement,
-        to_engines=_transport(recipe, placement),
-        to_evaluators="memory" if shares_memory else "disk",
+        colocated_servers=colocated_servers,
+        to_engines=_transport(recipe, trainers, engines),
+        to_evaluators="disk" if recipe.cluster.address or recipe.evaluator.is_server else "memory",
     )
 
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     limit = Path("/sys/fs/cgroup/cpu.max")  # a container often sees more cores than it may use
-    quota, period = limit.read_text().split() if limit.is_file() else ("max", "")
+    if not limit.is_file():
+        return cores
+    quota, period = limit.read_text().split()
     return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
 
 
-class _Dealer:
-    def __init__(self, recipe: Recipe, hardware: Hardware) -> None:
-        self._gpus = hardware.gpus
-        self._there_are = (
-            f"the run has {self._gpus} of the cluster's GPUs (cluster.gpus)"
-            if recipe.cluster.address
-            else f"torch sees {self._gpus} CUDA devices here"
-        )
+class _MemoryShares(NamedTuple):
+    """What all the engines on one device get of its memory, and what all its evaluators get."""
 
-    def __call__(
-        self, section: str, settings: WorkerSettings, count: int, width: int, default: list[str]
-    ) -> list[tuple[str, ...]]:
-        """The devices of each of `count` workers. Attached servers have their own, elsewhere."""
-        if isinstance(settings, InferenceSettings) and settings.urls:
-            return [("cpu",)] * count
-        devices = settings.devices or default
-        for device in devices:
-            if device != "cpu" and int(device.removeprefix("cuda:")) >= self._gpus:
-                raise InputError(
-                    f"{section}.devices names {device}, but {self._there_are}. "
-                    "Leave the key out to have devices found."
-                )
-        if count and "cpu" not in devices:
-            self.check_room(section, count if section == "trainer" else width, len(set(devices)))
-        return [
-            tuple(devices[(index * width + each) % len(devices)] for each in range(width))
-            for index in range(count)
-        ]
-
-    def check_room(self, section: str, needed: int, offered: int) -> None:
-        if needed > offered:
-            keys = (
-                "trainer.workers"
-                if section == "trainer"
-                else f"{section}.workers or {section}.tensor_parallel"
-            )
-            raise InputError(
-                f"The {section} needs {needed} GPUs and can have {offered}: {self._there_are}. Lower {keys}."
-            )
+    engines: float
+    evaluators: float
 
 
-def _check_ranks(trainers: list[tuple[str, ...]], recipe: Recipe) -> None:
-    if len({device == "cpu" for (device,) in trainers}) > 1:
-        raise InputError(f"trainer.devices mixes CPUs and GPUs: {recipe.trainer.devices}. Name one kind.")
+def _memory_shares(device: str, devices: DeviceAssignment) -> _MemoryShares:
+    if device == "cpu":
+        return _MemoryShares(0.5, 0.25)
+    if _count_users(devices.trainers, device):
+        return _MemoryShares(0.2, 0.12)
+    if _count_users(devices.engines, device) and _count_users(devices.evaluators, device):
+        return _MemoryShares(SHARED_GPU_SHARE, 0.22)
+    return _MemoryShares(DEDICATED_GPU_SHARE, DEDICATED_GPU_SHARE)
 
 
-def _users(groups: list[tuple[str, ...]], device: str) -> int:
-    return sum(device in each for each in groups)
+def _count_users(workers: list[Devices], device: str) -> int:
+    return sum(device in devices for devices in workers)
 
 
-def _place(settings: WorkerSettings, devices: tuple[str, ...], threads: int) -> WorkerPlacement:
-    gpus = tuple(int(each.removeprefix("cuda:")) for each in devices if each != "cpu")
+def _place_engines(
+    settings: InferenceSettings, workers: list[Devices], threads: int, total_share: Callable[[str], float]
+) -> list[WorkerPlacement]:
+    """`total_share` is what they get of a device together."""
+    places = []
+    for index, devices in enumerate(workers):
+        default_share = min(total_share(device) / _count_users(workers, device) for device in devices)
+        url = settings.urls[index] if settings.urls else ""
+        place = _place(settings, devices, threads)
+        places.append(replace(place, memory_share=settings.memory_share or default_share, url=url))
+    return places
+
+
+def _with_neighbours(place: WorkerPlacement, others: list[WorkerPlacement]) -> WorkerPlacement:
+    most_held = 0.0
+    for gpu in place.gpus:
+        held = sum(other.memory_share for other in others if gpu in other.gpus)
+        most_held = max(most_held, held)
+    return replace(place, neighbours_share=most_held)
+
+
+def _place(settings: WorkerSettings, devices: Devices, threads: int) -> WorkerPlacement:
+    gpus = tuple(gpu_number(device) for device in devices if device != "cpu")
     is_attached = isinstance(settings, InferenceSettings) and bool(settings.urls)
-    dtype = settings.dtype if settings.dtype != "auto" else "bfloat16" if gpus or is_attached else "float32"
-    # Beside a GPU, threads only help to copy weights.
-    threads = 1 if is_attached else settings.threads or (min(threads, 8) if gpus else threads)
+    dtype = settings.dtype
+    if dtype == "auto":
+        dtype = "bfloat16" if gpus or is_attached else "float32"
+    if is_attached:
+        threads = 1
+    elif settings.threads:
+        threads = settings.threads
+    elif gpus:
+        threads = min(threads, MAX_THREADS_BESIDE_GPU)
     return WorkerPlacement(devices[0], dtype, threads, gpus=gpus)
 
 
-def _transport(recipe: Recipe, placement: Placement) -> Transport:
-    engine, on_gpus = recipe.engine, bool(placement.trainer.gpus)
-    taken = {gpu for place in placement.trainers for gpu in place.gpus}
+def _transport(recipe: Recipe, trainers: list[WorkerPlacement], engines: list[WorkerPlacement]) -> Transport:
+    engine = recipe.engine
+    trainer_gpus = {gpu for place in trainers for gpu in place.gpus}
+    on_gpus = bool(trainer_gpus)
     obstacle = None
     if engine.kind == "vllm" and not on_gpus:
         obstacle = "vLLM takes a broadcast only over NCCL, and the trainer has no GPU"
-    elif any(bool(place.gpus) != on_gpus for place in placement.engines if not place.url):
+    elif any(bool(place.gpus) != on_gpus for place in engines if not place.url):
         obstacle = "the trainer and the engines must all be on GPUs, or all on CPUs"
-    elif any(taken.intersection(place.gpus) for place in placement.engines):
+    elif any(trainer_gpus.intersection(place.gpus) for place in engines):
         obstacle = "NCCL can't send from a GPU to itself"
     if engine.weights == "broadcast" and obstacle:
         raise InputError(f'engine.weights can\'t be "broadcast": {obstacle}. Leave the key out.')
@@ -249,4 +203,6 @@ def _transport(recipe: Recipe, placement: Placement) -> Transport:
         return engine.weights
     if not (engine.is_server or recipe.cluster.address):
         return "memory"
-    return "disk" if obstacle or (engine.is_server and (recipe.lora or not on_gpus)) else "broadcast"
+    if obstacle or (engine.is_server and (recipe.lora or not on_gpus)):
+        return "disk"
+    return "broadcast"

@@ -173,7 +173,7 @@ def test_each_colocated_rank_generates_as_an_engine_with_the_same_weights_does(
 
 def test_colocation_is_refused_when_a_copy_does_not_fit(harness, model):
     with pytest.raises(
-        InputError, match=r'A lent rank needs .* GB for a whole copy.*schedule\.mode = "async"'
+        InputError, match=r'A colocated rank needs .* GB for a whole copy.*schedule\.mode = "async"'
     ):
         harness.start_trainer(model, 2, engine=EngineSpec(EngineSettings(), 100, 0), lent_share=1e-9)
 

@@ -1,13 +1,13 @@
 """What each of a trainer's ranks hosts."""
 
+import errno
 import os
-import re
+import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,6 +20,7 @@ from freewheel.network import address_toward
 from freewheel.records import BroadcastInit, Snapshot, StepRecord, StepResult, Trace
 from freewheel.runtime.memory import release_freed_memory
 from freewheel.runtime.spans import activity
+from freewheel.trainer.saving import SavedState
 from freewheel.trainer.shares import Traces
 from freewheel.trainer.trainer import Trainer
 from freewheel.weight_sync.broadcast import Sender
@@ -111,7 +112,7 @@ class TrainerService(GenerationService, TrainerApi):
     def save_checkpoint(self, folder: Path) -> Future[OSError | None]:
         self._checkpoint_folder = folder
         state = self._trainer.copy_state()
-        return self._checkpoint_writer.submit(self._write_checkpoint, partial(state.write, folder))
+        return self._checkpoint_writer.submit(self._write_checkpoint, state, folder)
 
     async def save_policy(self, folder: Path) -> None:
         self._policy.save(folder)
@@ -128,7 +129,7 @@ class TrainerService(GenerationService, TrainerApi):
             self._policy.save(folder, weights)
             write_stamp(folder, snapshot.revision)
 
-        return _disk_error_of(write)
+        return _disk_error_of(write, folder, weights)
 
     async def open_broadcast(self, engine: str, engine_ranks: int, engine_host: str) -> BroadcastInit:
         assert self._sender is not None
@@ -189,8 +190,8 @@ class TrainerService(GenerationService, TrainerApi):
         self._inference_copy = InferenceCopy(self._policy, dtype, spec.lora)
         return EngineFactory(self._inference_copy.policy, place, spec.engine)
 
-    def _write_checkpoint(self, write: Callable[[], None]) -> OSError | None:
-        error = _disk_error_of(write)
+    def _write_checkpoint(self, state: SavedState, folder: Path) -> OSError | None:
+        error = _disk_error_of(lambda: state.write(folder), folder, state.weights, *state.files.values())
         self._checkpoint_folder = None
         return error
 
@@ -213,17 +214,22 @@ def _load_policy(folder: Path, device: torch.device, dtype: torch.dtype, spec: T
     return ShardedPolicy(folder, device, weight_dtype, spec.lora, ranks, dtype)
 
 
-def _disk_error_of(write: Callable[[], None]) -> OSError | None:
+def _disk_error_of(
+    write: Callable[[], None], folder: Path, *files: Mapping[str, torch.Tensor]
+) -> OSError | None:
     """A full disk is returned, not raised: it must stop the run, where a crash would restart the trainer."""
     try:
         write()
     except OSError as error:
         return error
     except SafetensorError as error:
-        # safetensors has one type for all its errors, and gives the errno only in the text.
-        found = re.search(r"os error (\d+)", str(error))
-        if not found:
-            return OSError(str(error))
-        number = int(found[1])
-        return OSError(number, os.strerror(number))
+        # It has no errno. safetensors may have removed its partial file, so some space can be free again.
+        largest_file = max(map(_size_in_bytes, files))
+        if folder.is_dir() and shutil.disk_usage(folder).free < largest_file:
+            return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return OSError(str(error))
     return None
+
+
+def _size_in_bytes(tensors: Mapping[str, torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
