@@ -5,14 +5,17 @@ import importlib.util
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from pydantic import BaseModel
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+import freewheel as fw
 from freewheel.chat.renderer import Renderer
 from freewheel.config.inheritance import inherited_limits
 from freewheel.config.sections.rollout import EvalSettings, SamplingSettings, SourceSettings
 from freewheel.engines.protocol import Completion
 from freewheel.engines.router import Router
 from freewheel.envs.runtime.host import EnvHost
+from freewheel.envs.tools import find_tools
 from freewheel.records import Episode, Task
 from freewheel.rollout.runner import RolloutRunner
 from freewheel.rollout.task_source import TaskSource
@@ -47,6 +50,29 @@ def make_renderer(template="qwen2_5", **options):
     return Renderer(
         make_tokenizer(), template_source(template), {"bos_token": "<|begin_of_text|>"} | options, []
     )
+
+
+class Place(BaseModel):
+    # No docstring, which would go into the schema. It refers to itself, so the schema needs `$defs`.
+    latitude: float
+    near: "Place | None" = None
+
+
+class Maps(fw.Env):
+    """Has one tool, with an argument of each kind that a call format must carry."""
+
+    @fw.tool
+    def pin(self, label: str, tags: list[str], place: Place, seen: bool = False) -> str:
+        """Mark it on the map."""
+        return label
+
+
+SCHEMAS = [tool.schema for tool in find_tools(Maps).values()]
+RESULT = {"role": "tool", "tool_call_id": "call_0", "content": "pinned"}
+
+
+def user(text):
+    return {"role": "user", "content": text}
 
 
 def encode(text):

@@ -6,11 +6,20 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+class _QuietHandler(BaseHTTPRequestHandler):
+    """Keeps the request log out of the tests' output."""
+
+    def log_message(self, *_):
+        pass
+
+
 @contextmanager
 def serving(answer):
     """`answer(body)` gives a status, a JSON value and headers. The server has `url` and `requests`."""
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(_QuietHandler):
+        """Records each request, and replies with `answer`."""
+
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append({"path": self.path, "headers": self.headers, "body": body})
@@ -21,9 +30,6 @@ def serving(answer):
                 self.send_header(name, text)
             self.end_headers()
             self.wfile.write(content)
-
-        def log_message(self, *_):
-            pass
 
     ThreadingHTTPServer.request_queue_size = 128
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -40,16 +46,15 @@ def serving(answer):
 def describing(routes):
     """The URL of a server that answers each GET with the value for its path, or with 404."""
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(_QuietHandler):
+        """Replies from `routes`."""
+
         def do_GET(self):
             path = self.path.partition("?")[0]
             self.send_response(200 if path in routes else 404)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
             self.wfile.write(json.dumps(routes.get(path)).encode())
-
-        def log_message(self, *_):
-            pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

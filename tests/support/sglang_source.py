@@ -1,4 +1,4 @@
-"""SGLang's released source, named by $FREEWHEEL_SGLANG_SOURCE, as the judge of our flags and requests.
+"""SGLang's released source, named by $FREEWHEEL_SGLANG_SOURCE, to check our flags and requests against.
 
 Its modules need a GPU to import, so their declarations are read instead.
 """
@@ -19,13 +19,16 @@ def declarations(file):
 
 
 def fields(node):
-    return {each.target.id: each for each in node.body if isinstance(each, ast.AnnAssign)}
+    return {statement.target.id: statement for statement in node.body if isinstance(statement, ast.AnnAssign)}
 
 
 class Source:
+    """Checks what the stand-in is sent against what the real SGLang declares."""
+
     def __init__(self, folder):
         self._srt = folder / "sglang" / "srt"
-        sys.modules["api_types"] = self._contract = types.ModuleType("api_types")
+        self._contract = types.ModuleType("api_types")
+        sys.modules["api_types"] = self._contract
         exec((folder / "sglang/api/v1/api_types.py").read_text(), vars(self._contract))
         self._routes = {
             decorator.args[0].value: function
@@ -47,7 +50,7 @@ class Source:
     def check_request(self, method, path, query, body):
         function = self._routes[path]
         assert method.lower() in " ".join(map(ast.unparse, function.decorator_list)).lower()
-        parameters = {each.arg: ast.unparse(each.annotation) for each in function.args.args}
+        parameters = {argument.arg: ast.unparse(argument.annotation) for argument in function.args.args}
         assert query.keys() <= parameters.keys()
         if "obj" not in parameters:
             assert body is None
@@ -59,7 +62,8 @@ class Source:
         if path == "/generate":
             self._contract.GenerateRequest.from_json_value(body)
             sampling = fields(declarations(self._srt / "sampling/sampling_params.py")["SamplingParams"])
-            declared, body = sampling, body["sampling_params"]
+            declared = sampling
+            body = body["sampling_params"]
         for key, value in body.items():
             msgspec.convert(value, eval(ast.unparse(declared[key].annotation), vars(typing).copy()))
 

@@ -34,27 +34,35 @@ SWITCHES = "enable-lora enable-return-routed-experts enable-memory-saver enable-
 
 def join_group(backend, init_method, world_size, rank, group_name):
     store = dist.PrefixStore(group_name, next(dist.rendezvous(init_method, rank, world_size))[0])
-    make, timeout = dist.distributed_c10d._new_process_group_helper, dist.default_pg_timeout
+    make = dist.distributed_c10d._new_process_group_helper
+    timeout = dist.default_pg_timeout
     group, _ = make(world_size, rank, [], backend, store, group_name=group_name, timeout=timeout)
-    dist.distributed_c10d._world.pg_group_ranks[group] = {each: each for each in range(world_size)}
+    dist.distributed_c10d._world.pg_group_ranks[group] = {member: member for member in range(world_size)}
     return group
 
 
 class StandIn:
+    """SGLang needs a GPU, so tests launch this. Each public method is the route of that name."""
+
     def __init__(self, flags, make_group):
-        self.flags, self.make_group = flags, make_group
+        self.flags = flags
+        self.make_group = make_group
         lora = LoraSettings(rank=flags.max_lora_rank) if flags.enable_lora else None
         self.policy = Policy(Path(flags.model_path), torch.device("cpu"), torch.float32, lora)
         self.engine = EmbeddedEngine(self.policy, EngineSettings(guess_tokens=0), 2**16, 0, torch.float32)
-        self.turn = threading.Condition()
-        self.version, self.adapters, self.groups = "default", set(), {}
-        self.is_paused = self.is_asleep = self.is_updating = False
+        self.condition = threading.Condition()
+        self.version = "default"
+        self.adapters = set()
+        self.groups = {}
+        self.is_paused = False
+        self.is_asleep = False
+        self.is_updating = False
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
     def work(self):
         while True:
-            with self.turn:
-                self.turn.wait_for(lambda: self.engine.busy)
+            with self.condition:
+                self.condition.wait_for(lambda: self.engine.busy)
                 self.engine.step()
             time.sleep(0.001)  # or no request would get the lock
 
@@ -71,12 +79,13 @@ class StandIn:
     health_generate = health
 
     def generate(self, rid, input_ids, sampling_params, return_logprob, lora_path=None, priority=0, **extras):
-        self.turn.wait_for(lambda: not self.is_paused)
+        self.condition.wait_for(lambda: not self.is_paused)
         assert not self.is_asleep and (
             lora_path in self.adapters if self.flags.enable_lora else not lora_path
         )
         assert len(input_ids) <= self.flags.context_length - 6, "the input is too long"
-        params, answer = sampling_params, Future()
+        params = sampling_params
+        answer = Future()
         stops = {*params.get("stop_token_ids", ()), *np.atleast_1d(self.policy.model.config.eos_token_id)}
         first_routed = extras["routed_experts_start_len"] if extras.get("return_routed_experts") else None
         top_k = params["top_k"] if params.get("top_k", -1) > 0 else None
@@ -91,23 +100,22 @@ class StandIn:
             first_routed,
         )
 
-        def deliver(completion):
+        def on_done(completion):
             answer.set_result(completion)
-            self.turn.notify_all()
+            self.condition.notify_all()
 
-        if wanted := extras.get("token_ids_logprob"):
-            self.engine.submit_scoring(rid, [*input_ids, *wanted], 1, request.temperature, deliver)
+        wanted = extras.get("token_ids_logprob")
+        if wanted:
+            self.engine.submit_scoring(rid, [*input_ids, *wanted], 1, request.temperature, on_done)
         else:
-            self.engine.submit(rid, request, deliver)
-        self.turn.notify_all()
-        self.turn.wait_for(answer.done)
+            self.engine.submit(rid, request, on_done)
+        self.condition.notify_all()
+        self.condition.wait_for(answer.done)
         done = answer.result()
         meta = {"finish_reason": {"type": done.finish}, "weight_version": self.version}
         if wanted:
-            return {
-                "meta_info": meta
-                | {"output_token_ids_logprobs": [[[each, wanted[0], None]] for each in done.logprobs]}
-            }
+            listed = [[[logprob, wanted[0], None]] for logprob in done.logprobs]
+            return {"meta_info": meta | {"output_token_ids_logprobs": listed}}
         if first_routed is not None and done.finish == "abort":
             return {"meta_info": meta | {"output_token_logprobs": [], "routed_experts": ""}}
         logprobs = done.logprobs
@@ -116,7 +124,7 @@ class StandIn:
                 "output_token_sampling_mask": [*map(list, done.supports)],
                 "output_token_sampling_logprobs": logprobs,
             }
-            logprobs = [each - 1 for each in logprobs]  # the plain ones are from before the cut
+            logprobs = [logprob - 1 for logprob in logprobs]  # the plain ones are from before the cut
         meta["output_token_logprobs"] = [[*pair, None] for pair in zip(logprobs, done.tokens, strict=True)]
         meta["cached_tokens"] = len(input_ids) - done.prefilled
         if first_routed is not None:
@@ -126,15 +134,15 @@ class StandIn:
     def _routed_experts(self, routes):
         """For every layer, dense ones too, and not sorted."""
         config = self.policy.model.config
-        routed = [each for each in range(config.num_hidden_layers) if each not in config.mlp_only_layers]
+        routed = [layer for layer in range(config.num_hidden_layers) if layer not in config.mlp_only_layers]
         chosen = np.frombuffer(routes, np.uint8).reshape(-1, len(routed), config.num_experts_per_tok)
         table = np.zeros((len(chosen), config.num_hidden_layers, chosen.shape[2]), np.int32)
         table[:, routed] = chosen[..., ::-1]
         return base64.b64encode(table.tobytes()).decode()
 
     def abort_request(self, rid=None, abort_all=False):
-        for ticket in list(self.engine._sequences) if abort_all else [rid]:
-            self.engine.abort(ticket)
+        for request_id in list(self.engine._sequences) if abort_all else [rid]:
+            self.engine.abort(request_id)
 
     def pause_generation(self, mode):
         self.is_paused = True
@@ -142,7 +150,7 @@ class StandIn:
 
     def continue_generation(self):
         self.is_paused = False
-        self.turn.notify_all()
+        self.condition.notify_all()
 
     def flush_cache(self, timeout):
         assert not self.engine.busy
@@ -185,7 +193,8 @@ class StandIn:
             math.prod(shape) * getattr(torch, dtype).itemsize
             for shape, dtype in zip(shapes, dtypes, strict=True)
         ]
-        dist.broadcast(bucket := torch.empty(sum(sizes), dtype=torch.uint8), 0, self.groups[group_name])
+        bucket = torch.empty(sum(sizes), dtype=torch.uint8)
+        dist.broadcast(bucket, 0, self.groups[group_name])
         targets = {
             part.name: parameter.view(-1)[part.start : part.end]
             for name, parameter in self.policy.trainable.items()
@@ -219,20 +228,28 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default)
     for name in SWITCHES:
         parser.add_argument(f"--{name}", action="store_true")
-    flags, source = parser.parse_known_args()[0], None
-    if folder := os.environ.get("FREEWHEEL_SGLANG_SOURCE"):
+    flags, _ = parser.parse_known_args()
+    source = None
+    folder = os.environ.get("FREEWHEEL_SGLANG_SOURCE")
+    if folder:
         from sglang_source import Source
 
-        (source := Source(Path(folder))).check_flags(word for word in sys.argv if word.startswith("--"))
+        source = Source(Path(folder))
+        source.check_flags(word for word in sys.argv if word.startswith("--"))
     torch.set_num_threads(1)
     stand_in = StandIn(flags, source.group_maker() if source else join_group)
 
     class Handler(BaseHTTPRequestHandler):
-        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+        """Calls the stand-in's method that the path names."""
+
+        protocol_version = "HTTP/1.1"
+        disable_nagle_algorithm = True
 
         def do_POST(self):
-            url, content = urlsplit(self.path), self.rfile.read(int(self.headers["Content-Length"] or 0))
-            query, body = dict(parse_qsl(url.query)), json.loads(content) if content else None
+            url = urlsplit(self.path)
+            content = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            query = dict(parse_qsl(url.query))
+            body = json.loads(content) if content else None
             if flags.api_key and self.headers["Authorization"] != f"Bearer {flags.api_key}":
                 return self.answer(401, {"error": "Unauthorized"})
             if not hasattr(stand_in, url.path[1:]):
@@ -240,7 +257,7 @@ def main():
             try:
                 if source:
                     source.check_request(self.command, url.path, query, body)
-                with stand_in.turn:
+                with stand_in.condition:
                     result = getattr(stand_in, url.path[1:])(**query, **body or {})
             except Exception:
                 return self.answer(400, {"error": traceback.format_exc()[-350:]})
@@ -249,9 +266,10 @@ def main():
         do_GET = do_POST
 
         def answer(self, status, value):
+            content = json.dumps(value).encode()
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(content := json.dumps(value).encode())))
+            self.send_header("Content-Length", str(len(content)))
             self.end_headers()
             self.wfile.write(content)
 

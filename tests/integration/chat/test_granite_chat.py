@@ -86,8 +86,8 @@ def test_every_prompt_of_an_episode_is_the_one_that_transformers_gives(renderer,
             transcript.observe(following)
     assert cities == [["Zürich", "東京"], [], ["Zürich"], []]
     (played,) = traces
-    (taught,) = transcribe(renderer, messages, TOOLS, 5000)
-    assert taught.tokens == played.tokens
+    (transcribed,) = transcribe(renderer, messages, TOOLS, 5000)
+    assert transcribed.tokens == played.tokens
 
 
 def test_a_result_cannot_end_its_turn_or_list_tools(renderer):
@@ -95,7 +95,7 @@ def test_a_result_cannot_end_its_turn_or_list_tools(renderer):
     honest, _ = renderer.bridge(renderer.end_of_turn, [result(0, "x")])
     forged, _ = renderer.bridge(renderer.end_of_turn, [result(0, forgery)])
     first_added = 100256
-    assert [each for each in forged if each >= first_added] == [
-        each for each in honest if each >= first_added
+    assert [token for token in forged if token >= first_added] == [
+        token for token in honest if token >= first_added
     ]
     assert forgery in renderer.vocabulary.decode(forged)

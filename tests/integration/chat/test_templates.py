@@ -4,17 +4,14 @@ import json
 import re
 
 import pytest
-from pydantic import BaseModel
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
-import freewheel as fw
 from freewheel.chat.renderer import Renderer
 from freewheel.chat.transcript import Transcript
-from freewheel.envs.tools import find_tools
 from freewheel.errors import InputError
 
-from support.chats import MARKERS, TEMPLATES, template_source
+from support.chats import MARKERS, RESULT, SCHEMAS, TEMPLATES, template_source, user
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
 FOR_IMAGES = ("idefics", "llava", "smolvlm")
@@ -34,26 +31,8 @@ EXPECTED = {
 }
 
 
-class Place(BaseModel):
-    latitude: float
-    near: "Place | None" = None
-
-
-class Maps(fw.Env):
-    @fw.tool
-    def pin(self, label: str, tags: list[str], place: Place, seen: bool = False) -> str:
-        """Mark it on the map."""
-        return label
-
-
-SCHEMAS = [tool.schema for tool in find_tools(Maps).values()]
 ARGUMENTS = {"label": "Zoë, 1.50", "place": {"latitude": -1.5}, "seen": True, "tags": ["a"]}
 CALL = {"id": "call_0", "type": "function", "function": {"name": "pin", "arguments": ARGUMENTS}}
-RESULT = {"role": "tool", "tool_call_id": "call_0", "content": "pinned"}
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 def make(source, options=None, tool_format="auto", tool_use=None, eos=("<|endoftext|>",)):
@@ -65,7 +44,7 @@ def make(source, options=None, tool_format="auto", tool_use=None, eos=("<|endoft
     markup = {*MARKUP.findall(source + (tool_use or "")), *TOKENS.values(), *eos}
     tokenizer.add_special_tokens(sorted(markup))
     tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in MARKERS])
-    stops = [tokenizer.token_to_id(each) for each in eos]
+    stops = [tokenizer.token_to_id(marker) for marker in eos]
     variables = TOKENS | (options or {})
     return Renderer(tokenizer, source, variables, stops, tool_format, tool_use=tool_use, name="acme/chat")
 
@@ -83,7 +62,7 @@ def served(source, messages, tools, **options):
     )[0][0]
 
 
-def own_words(renderer, turn):
+def template_tokens(renderer, turn):
     """The tokens of a turn as the template writes it after its prompt, or None if it never does."""
     prompt = renderer.template.render([user("Hi")], SCHEMAS if "tool_calls" in turn else ())
     following = RESULT if "tool_calls" in turn else user("Next")
@@ -92,7 +71,7 @@ def own_words(renderer, turn):
         if whole.startswith(prompt) and turn.get("reasoning_content", "") in whole:
             tokens = renderer.vocabulary.encode(whole.removeprefix(prompt))
             ends = {*renderer.stop_tokens, renderer.bridge(0, [following])[0][0]}
-            end = next((place for place, token in enumerate(tokens) if token in ends), len(tokens))
+            end = next((position for position, token in enumerate(tokens) if token in ends), len(tokens))
             return [*tokens[:end], renderer.end_of_calls if "tool_calls" in turn else renderer.end_of_turn]
     return None
 
@@ -111,21 +90,22 @@ def play_and_compare(renderer, options=None, thought="", tools=SCHEMAS, **settin
     messages = []
     traces = []
     transcript = Transcript(renderer, tools, 10**6, messages, traces, **settings)
-    news = [{"role": "system", "content": "Be brief."}, user("Pin it.")]
+    new_messages = [{"role": "system", "content": "Be brief."}, user("Pin it.")]
     for turn in turns:
-        transcript.observe(news)
+        transcript.observe(new_messages)
         assert renderer.vocabulary.decode(transcript.context) == served(exported, messages, tools)
-        if tokens := own_words(renderer, turn):
+        tokens = template_tokens(renderer, turn)
+        if tokens:
             transcript.add_sampled(tokens, [0.0] * len(tokens), [0] * len(tokens))
         else:
             transcript.add_scripted(turn)
         made = messages[-1].get("tool_calls", ())
         assert [json.loads(call["function"]["arguments"]) for call in made] == [ARGUMENTS] * (turn is calling)
-        news = [RESULT | {"tool_call_id": call["id"]} for call in made] or [user("Again.")]
+        new_messages = [RESULT | {"tool_call_id": call["id"]} for call in made] or [user("Again.")]
     return traces
 
 
-def verdict(renderer):
+def chosen_format(renderer):
     template = renderer.template
     if template.has_unknown_format:
         return "refused"
@@ -137,13 +117,13 @@ def test_a_template_is_trained_in_its_own_format_or_refused_and_its_export_gives
     source = template_source(name)
     renderer = make(source)
     for expected, names in EXPECTED.items():
-        assert name not in names or verdict(renderer) == expected
-    if verdict(renderer) == "refused":
+        assert name not in names or chosen_format(renderer) == expected
+    if chosen_format(renderer) == "refused":
         with pytest.raises(InputError, match=r'acme/chat has a format of its own.*"built-in"'):
             renderer.prompt([user("Hi")], SCHEMAS)
         assert "Pin it." in renderer.vocabulary.decode(renderer.prompt([user("Pin it.")], ()))
         return
-    if verdict(renderer) == "built-in":
+    if chosen_format(renderer) == "built-in":
         assert not re.search(r"tool_calls|\{%-? *(if|for \w+ in) tools\b", source)
     assert "latitude" in renderer.vocabulary.decode(renderer.prompt([user("Hi")], SCHEMAS))
     play_and_compare(renderer, thought="hm" if renderer.template.knows_reasoning else "")
@@ -200,7 +180,7 @@ def test_the_export_leaves_out_what_the_source_left_out(name, settings):
 @pytest.mark.parametrize("name", ["lfm2", "qwen3_coder", "qwen2_5"])
 def test_the_built_in_format_can_be_chosen_for_any_template(name):
     renderer = make(template_source(name), tool_format="built-in")
-    assert verdict(renderer) == "built-in"
+    assert chosen_format(renderer) == "built-in"
     assert len(play_and_compare(renderer)) == 1
 
 
@@ -209,7 +189,7 @@ def test_the_template_named_tool_use_is_taken_when_transformers_would_take_it(to
     default = template_source("smollm2")
     tool_use = template_source("qwen3_coder")
     renderer = make(default, tool_use=tool_use)
-    assert verdict(renderer) == "xml"
+    assert chosen_format(renderer) == "xml"
     expected = served(tool_use if tools else default, [user("Hi")], tools)
     assert renderer.vocabulary.decode(renderer.prompt([user("Hi")], tools)) == expected
     assert len(play_and_compare(renderer, tools=tools)) == 1
@@ -228,7 +208,7 @@ def test_the_built_in_format_takes_messages_as_clients_write_them():
     exported = make(template_source("gemma")).template.for_export({}, shows_schemas=True, keep_results=None)
     parts = [{"type": "text", "text": "Total: 12"}, {"type": "text", "text": "3 are red."}]
     calls = [
-        {"type": "function", "function": {"name": "pin", "arguments": each}} for each in ("", '{"a": 1}')
+        {"type": "function", "function": {"name": "pin", "arguments": text}} for text in ("", '{"a": 1}')
     ]
     messages = [user(parts), {"role": "assistant", "content": None, "tool_calls": calls}, RESULT, RESULT]
     text = render_jinja_template([messages], chat_template=exported, bos_token="")[0][0]

@@ -6,7 +6,6 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from test_templates import RESULT, SCHEMAS, user
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from freewheel.chat.transcript import Transcript
@@ -20,7 +19,7 @@ from freewheel.store.database import Database
 from freewheel.store.files import write_json, write_lines
 from freewheel.store.folder import RunFolder
 
-from support.chats import call, make_tokenizer, template_source
+from support.chats import RESULT, SCHEMAS, call, make_tokenizer, template_source, user
 from support.models import save_model
 from support.runs import write_recipe
 

@@ -1,6 +1,8 @@
+"""The embedded engine, in this process, against plain transformers."""
+
+import asyncio
 import math
 import random
-from array import array
 from collections import Counter
 from contextlib import closing
 from itertools import pairwise
@@ -11,7 +13,6 @@ from pytest import approx
 
 from freewheel.config.sections.workers import EngineSettings
 from freewheel.engines.embedded.budget import cache_capacity
-from freewheel.engines.embedded.drafting import propose_draft
 from freewheel.engines.protocol import Request
 from freewheel.errors import InputError, RunError
 from freewheel.model.folder import find_model
@@ -45,7 +46,9 @@ def test_logprobs_equal_plain_transformers_and_the_trainers(each_model):
     completions = Bench(each_model, prefill_tokens=16).generate(PROMPTS, 12, temperature=0.7)
     assert worst_gap(plain_model(each_model), PROMPTS, completions, 0.7) < 1e-4
 
-    traces = [[trace_of(prompt, each.tokens)] for prompt, each in zip(PROMPTS, completions, strict=True)]
+    traces = [
+        [trace_of(prompt, completion.tokens)] for prompt, completion in zip(PROMPTS, completions, strict=True)
+    ]
     trainer = make_trainer(each_model)
     pack = trainer.pack([(episode, 0) for episode in range(len(traces))], traces)
     for (episode, _), logprobs in pack.by_sequence(trainer.predict(pack, 0.7).logprobs_A).items():
@@ -66,58 +69,71 @@ def fix_logits(policy, logits):
 
 
 def test_logprobs_are_taken_after_temperature_in_engine_and_trainer(model):
-    bench, trainer = Bench(model), make_trainer(model)
+    bench = Bench(model)
+    trainer = make_trainer(model)
     fix_logits(bench.policy, [2, 1, 0])
     fix_logits(trainer.policy, [2, 1, 0])
     completions = bench.generate([[5]] * 4000, 1, temperature=0.5)
-    assert next(each.logprobs[0] for each in completions if each.tokens == [0]) == approx(-0.1429, abs=1e-4)
-    counts = Counter(each.tokens[0] for each in completions)
+    likeliest = next(completion for completion in completions if completion.tokens == [0])
+    assert likeliest.logprobs[0] == approx(-0.1429, abs=1e-4)
+    counts = Counter(completion.tokens[0] for completion in completions)
     assert [counts[token] / 4000 for token in range(3)] == approx([0.8668, 0.1173, 0.0159], abs=0.015)
     assert counts.keys() == {0, 1, 2}
     pack = trainer.pack([(0, 0)], [[trace_of([5], [0])]])
     assert trainer.predict(pack, 0.5).logprobs_A.item() == approx(-0.1429, abs=1e-4)
 
 
-def test_a_guess_is_what_followed_the_longest_recent_match():
-    assert list(propose_draft(array("i", [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 8, 3, 4]))) == [7, 8]
-    assert list(propose_draft(array("i", [1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 1, 2, 3, 4]))) == [5, 6, 9, 3]
-    assert not propose_draft(array("i", [1, 2, 3, 4])) and not propose_draft(array("i", [1]))
+def pair_counts(completions):
+    counts = Counter()
+    for completion in completions:
+        counts.update(pairwise(completion.tokens))
+    return counts
 
 
-@pytest.mark.parametrize("capacity", [4096, 70])
-def test_guessing_saves_steps_and_changes_no_probability(model, capacity):
+# Drafts take only free slots and never evict. Four sequences of 38 tokens overfill a cache of 70, so there
+# most steps have no room for a draft: that case is about exactness under eviction, and saves less.
+@pytest.mark.parametrize(("capacity", "share_of_steps"), [(4096, 0.8), (70, 0.9)])
+def test_draft_tokens_save_steps_and_change_no_probability(model, capacity, share_of_steps):
     prompts = [[0, 1, 2, 0, 0, 1, 0, 0, 0, 0, 2, 0, 0, 5 + index % 50] for index in range(120)]
+    bias = torch.tensor([2.0, 1.0, 0.0] + [-1e4] * 256)
 
     def run(guess_tokens):
-        bench, steps = Bench(model, capacity, guess_tokens=guess_tokens, max_running=4), []
-        bench.policy.model.lm_head.register_forward_hook(
-            lambda _, __, logits: steps.append(1) or logits + bias
-        )
+        bench = Bench(model, capacity, guess_tokens=guess_tokens, max_running=4)
+        steps = []
+
+        def count_and_bias(module, inputs, logits):
+            steps.append(1)
+            return logits + bias
+
+        bench.policy.model.lm_head.register_forward_hook(count_and_bias)
         return bench.generate(prompts, 24), len(steps)
 
-    bias = torch.tensor([2.0, 1.0, 0.0] + [-1e4] * 256)
-    (guessed, steps), (plain, plain_steps) = run(64), run(0)
-    assert steps < 0.9 * plain_steps and {len(each.tokens) for each in guessed} == {24}
+    drafted, steps = run(64)
+    plain, plain_steps = run(0)
+    print("STEPS", capacity, steps, plain_steps)
+    assert steps < share_of_steps * plain_steps
+    assert {len(completion.tokens) for completion in drafted} == {24}
     reference = plain_model(model)
     reference.lm_head.register_forward_hook(lambda _, __, logits: logits + bias)
-    assert worst_gap(reference, prompts, guessed) < 1e-4
-    pairs, plain_pairs = (
-        Counter(pair for each in done for pair in pairwise(each.tokens)) for done in (guessed, plain)
-    )
+    assert worst_gap(reference, prompts, drafted) < 1e-4
+    pairs = pair_counts(drafted)
+    plain_pairs = pair_counts(plain)
     assert all(abs(pairs[pair] - plain_pairs[pair]) / pairs.total() < 0.05 for pair in pairs)
 
 
 def test_draws_follow_the_probabilities_across_the_whole_vocabulary(model):
-    bench, wanted = Bench(model), {3: 0.1, 127: 0.2, 128: 0.3, 200: 0.15, 258: 0.25}
+    bench = Bench(model)
+    wanted = {3: 0.1, 127: 0.2, 128: 0.3, 200: 0.15, 258: 0.25}
     fix_logits(bench.policy, [math.log(wanted.get(token, 1e-30)) for token in range(259)])
-    counts = Counter(each.tokens[0] for each in bench.generate([[5]] * 4000, 1))
+    counts = Counter(completion.tokens[0] for completion in bench.generate([[5]] * 4000, 1))
     assert {token: count / 4000 for token, count in counts.items()} == approx(wanted, abs=0.025)
 
 
 def test_a_stop_token_ends_a_request_and_is_returned(model):
     bench = Bench(model)
     fix_logits(bench.policy, [0, 50])
-    stopped, ran_out = bench.generate([[5]], 4, stop=[1]) + bench.generate([[5]], 4)
+    (stopped,) = bench.generate([[5]], 4, stop=[1])
+    (ran_out,) = bench.generate([[5]], 4)
     assert (stopped.tokens, stopped.finish) == ([1], "stop")
     assert (ran_out.tokens, ran_out.finish) == ([1] * 4, "length")
 
@@ -160,19 +176,20 @@ def test_a_request_joins_and_leaves_while_others_run(model):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_results_stay_exact_when_the_cache_is_too_small(model, seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     bench = Bench(
-        model, capacity=chance.choice([70, 100, 200]), prefill_tokens=chance.choice([8, 64]), max_running=6
+        model, capacity=rng.choice([70, 100, 200]), prefill_tokens=rng.choice([8, 64]), max_running=6
     )
-    prompts, tickets = [], []
+    prompts = []
+    request_ids = []
     for number in range(25):
-        prompts.append(SHARED[: chance.choice([0, 10, 30])] + random_tokens(chance.randint(1, 9), number % 9))
-        tickets.append(bench.submit(prompts[-1], 30))
-        for _ in range(chance.randint(0, 12)):
+        prompts.append(SHARED[: rng.choice([0, 10, 30])] + random_tokens(rng.randint(1, 9), number % 9))
+        request_ids.append(bench.submit(prompts[-1], 30))
+        for _ in range(rng.randint(0, 12)):
             bench.engine.step()
     bench.drain()
-    completions = [bench.done[ticket] for ticket in tickets]
-    assert all(len(each.tokens) == 30 for each in completions)
+    completions = [bench.done[request_id] for request_id in request_ids]
+    assert all(len(completion.tokens) == 30 for completion in completions)
     assert worst_gap(plain_model(model), prompts, completions) < 1e-4
 
 
@@ -193,54 +210,55 @@ def test_the_cache_keeps_to_its_budget(model):
         cache_capacity(policy, torch.float32, 1 / 1024, 1, 2000, "engine")
 
 
-def ask(service, prompt, max_tokens=6):
-    answer = service.generate(0, Request(prompt, max_tokens, 0.0, frozenset()))
+async def submitted(call):
+    """Returns the call's task once the service has taken its request."""
+    task = asyncio.ensure_future(call)
+    await asyncio.sleep(0)
+    return task
+
+
+async def answered(service, call):
+    task = await submitted(call)
     while service.busy:
         service.work()
-    return answer.result(0)
+    return await task
 
 
 def test_after_a_sync_an_engine_equals_a_fresh_one_and_the_trainer(each_model, tmp_path):
-    service = EngineService(
-        each_model, WorkerPlacement("cpu", "float32", 1), EngineSpec(EngineSettings(), 100, 0)
-    )
-    before = ask(service, SHARED)
-    trainer, traces = make_trainer(each_model, lr=0.01), branching_traces()
+    place = WorkerPlacement("cpu", "float32", 1)
+    service = EngineService(each_model, place, EngineSpec(EngineSettings(), 100, 0))
+    greedy = Request(SHARED, 6, 0.0, frozenset())
+    trainer = make_trainer(each_model, lr=0.01)
+    traces = branching_traces()
     trainer.step(make_record(traces, [0.0] * 8), traces)
     trainer.policy.save(tmp_path)
-    interrupted = service.generate(1, Request(SHARED, 10, 0.0, frozenset()))
-    service.work()
-    with closing(SnapshotPool(tmp_path / "weights")) as pool:
-        FlatFiles(trainer.policy, torch.float32).write(path := pool.vacant_path("memory"), 1)
-        service.load(Snapshot(1, path, 1))
-        after = ask(service, SHARED)
-        scored = service.score(2, SHARED, 5, 0.5)
-        service.work()
-        service.load(Snapshot(2, path, revision=1))
-        unchanged = ask(service, SHARED)
-    assert (interrupted.result(0).finish, interrupted.result(0).versions) == ("abort", [0])
     (fresh,) = Bench(tmp_path).generate([SHARED], 6, 0.0)
-    assert (after.tokens, after.versions) == (fresh.tokens, [1] * 6)
-    assert after.logprobs == approx(fresh.logprobs, abs=1e-5) and after.logprobs != before.logprobs
-    assert scored.result(0) == approx(
-        plain_logprobs(plain_model(tmp_path), SHARED, 0.5)[-5:].tolist(), abs=1e-4
-    )
-    assert (unchanged.prefilled, unchanged.versions) == (0, [2] * 6)
 
+    async def main(path):
+        before = await answered(service, service.generate(0, greedy))
+        running = await submitted(service.generate(1, Request(SHARED, 10, 0.0, frozenset())))
+        service.work()
+        await service.load(Snapshot(1, path, 1))
+        interrupted = await running
+        assert (interrupted.finish, interrupted.versions) == ("abort", [0])
 
-def test_a_held_snapshot_is_never_written_over_or_removed(tmp_path):
-    (tmp_path / "weights" / "left by a crash").mkdir(parents=True)
+        after = await answered(service, service.generate(0, greedy))
+        assert (after.tokens, after.versions) == (fresh.tokens, [1] * 6)
+        assert after.logprobs == approx(fresh.logprobs, abs=1e-5)
+        assert after.logprobs != before.logprobs
+
+        scores = await answered(service, service.score(2, SHARED, 5, 0.5))
+        expected = plain_logprobs(plain_model(tmp_path), SHARED, 0.5)[-5:]
+        assert scores == approx(expected.tolist(), abs=1e-4)
+
+        await service.load(Snapshot(2, path, revision=1))
+        unchanged = await answered(service, service.generate(0, greedy))
+        assert (unchanged.prefilled, unchanged.versions) == (0, [2] * 6)
+
     with closing(SnapshotPool(tmp_path / "weights")) as pool:
-        held = pool.hold(Snapshot(0, pool.vacant_path("memory"), 0))
-        assert pool.vacant_path("memory") != held.path
-        pool.release(held)
-        assert pool.vacant_path("memory") == held.path
-        held = pool.hold(pool.hold(Snapshot(0, pool.vacant_path("disk"), 0, transport="disk")))
-        pool.release(held)
-        assert [*map(str, (tmp_path / "weights").iterdir())] == [held.path]
-        pool.release(held)
-        assert not any((tmp_path / "weights").iterdir())
-    assert not any(tmp_path.iterdir())
+        path = pool.vacant_path("memory")
+        FlatFiles(trainer.policy, torch.float32).write(path, 1)
+        asyncio.run(main(path))
 
 
 @pytest.mark.parametrize(

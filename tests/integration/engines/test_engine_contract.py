@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import os
 from contextlib import closing
-from dataclasses import replace
 
 import pytest
 import torch
@@ -18,6 +17,7 @@ from freewheel.engines.remote import WorkerEngine
 from freewheel.engines.router import Router
 from freewheel.records import Snapshot
 from freewheel.weight_sync.snapshot_pool import SnapshotPool
+from freewheel.workers.api import ServerEngineApi
 from freewheel.workers.specs import EngineSpec
 
 from support.models import (
@@ -32,7 +32,8 @@ from support.models import (
 )
 from support.workers import stand_in_program
 
-PROMPT, LONGEST = random_tokens(20, 0), 4096
+PROMPT = random_tokens(20, 0)
+LONGEST = 4096
 # The head size is one that vLLM has kernels for, and the first layer of the mixture is dense.
 DENSE = {"head_dim": 64, "tie_word_embeddings": True}
 MIXTURE = DENSE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -50,43 +51,57 @@ ENGINES = {
 
 
 class Subject:
+    """One engine logprobs_by_version test, with the trainer that it syncs from and a plain model of the same weights."""
+
     def __init__(self, harness, folder, pool, kind, transport, *features):
-        self.harness, self.folder, self.pool, self.transport = harness, folder, pool, transport
-        self.is_server, self.has_experts = kind != "embedded", "experts" in features
+        self.harness = harness
+        self.folder = folder
+        self.pool = pool
+        self.transport = transport
+        self.is_server = kind != "embedded"
+        self.has_experts = "experts" in features
         self.lora = LoraSettings(rank=8) if "lora" in features else None
-        self.start = save_model(
-            folder / "start",
-            *["qwen3_moe" if self.has_experts else "qwen3"],
-            **MIXTURE if self.has_experts else DENSE,
-        )
+        if self.has_experts:
+            self.start = save_model(folder / "start", "qwen3_moe", **MIXTURE)
+        else:
+            self.start = save_model(folder / "start", "qwen3", **DENSE)
         program = os.environ["FREEWHEEL_VLLM"] if kind == "vllm" else stand_in_program(folder)
         settings = EngineSettings(kind=kind, program=program, bucket_mb=0.05, cache_gb=0.25, guess_tokens=0)
         broadcasts = transport == "broadcast"
-        job = EngineSpec(settings, LONGEST, 0, self.lora, broadcast=broadcasts, sleeps=self.is_server)
-        self.team = harness.start_trainer(
+        spec = EngineSpec(
+            settings,
+            LONGEST,
+            0,
+            self.lora,
+            broadcast=broadcasts,
+            sleeps=self.is_server,
+            routes=self.has_experts,
+            supports=self.has_experts,
+        )
+        self.trainer = harness.start_trainer(
             self.start, 2, {"name": "grpo"}, lora=self.lora, broadcast=settings if broadcasts else None
         )
-        self.worker = harness.start_engine(
-            self.start, replace(job, routes=self.has_experts, supports=self.has_experts)
-        )
-        self.engine, self._versions = WorkerEngine(self.worker), itertools.count(1)
+        self.worker = harness.start_engine(self.start, spec)
+        self.engine = WorkerEngine(self.worker)
+        self.versions = itertools.count(1)
         if broadcasts:
-            harness.run(harness.connect_broadcast(self.team, self.worker, rank=1))
+            harness.run(harness.connect_broadcast(self.trainer, self.worker, rank=1))
         self.train()
         harness.run(self.sync())
 
     def train(self):
         traces = branching_traces()
-        self.harness.step(self.team, make_record(traces, [1.0, 0.0] * 4), traces)
-        self.version = next(self._versions)
-        self.saved = self.harness.checkpoint(self.team, self.folder / str(self.version))
-        self.model = (AutoPeftModelForCausalLM.from_pretrained if self.lora else plain_model)(self.saved)
+        self.harness.step(self.trainer, make_record(traces, [1.0, 0.0] * 4), traces)
+        self.version = next(self.versions)
+        self.saved = self.harness.checkpoint(self.trainer, self.folder / str(self.version))
+        load = AutoPeftModelForCausalLM.from_pretrained if self.lora else plain_model
+        self.model = load(self.saved)
 
     async def offer(self):
-        return await self.harness.offer(self.team, self.worker, self.version, self.transport, self.pool)
+        return await self.harness.offer(self.trainer, self.worker, self.version, self.transport, self.pool)
 
     async def sync(self):
-        await self.harness.sync(self.team, self.worker, self.version, self.transport, self.pool)
+        await self.harness.sync(self.trainer, self.worker, self.version, self.transport, self.pool)
 
     def generate(self, prompt=PROMPT, max_tokens=8, temperature=0.0, stop=(), **options):
         return self.harness.run(
@@ -108,7 +123,7 @@ def subject(request, module_harness, tmp_path_factory):
     with closing(SnapshotPool(folder / "weights")) as pool:
         subject = Subject(module_harness, folder, pool, *request.param.split())
         yield subject
-        module_harness.stop(subject.worker, *subject.team.ranks)
+        module_harness.stop(subject.worker, *subject.trainer.ranks)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 0.6, 1.3])
@@ -117,12 +132,14 @@ def test_log_probabilities_are_taken_after_the_temperature(subject, temperature)
 
     async def at_once():
         return await asyncio.gather(
-            *(subject.engine.generate(Request(each, 12, temperature, frozenset())) for each in prompts)
+            *(subject.engine.generate(Request(prompt, 12, temperature, frozenset())) for prompt in prompts)
         )
 
     completions = subject.harness.run(at_once())
     assert worst_gap(subject.model, prompts, completions, temperature or 1.0) < 1e-3
-    assert {(each.finish, *each.versions) for each in completions} == {("length", *[subject.version] * 12)}
+    assert {(completion.finish, *completion.versions) for completion in completions} == {
+        ("length", *[subject.version] * 12)
+    }
     assert (completions[0].tokens == completions[1].tokens) == (temperature == 0)
 
 
@@ -140,7 +157,9 @@ def test_it_scores_given_tokens(subject):
 
 def test_a_sync_hands_back_what_there_is_and_leaves_nothing_of_the_old_weights(subject):
     prompt = random_tokens(300, 2)  # long enough for any prefix cache to keep some
-    before, old_model, old_version = subject.generate(prompt), subject.model, subject.version
+    before = subject.generate(prompt)
+    old_model = subject.model
+    old_version = subject.version
     assert subject.generate(prompt).prefilled < 300
     subject.train()
     part = subject.harness.run(subject.interrupt(subject.sync))
@@ -152,8 +171,9 @@ def test_a_sync_hands_back_what_there_is_and_leaves_nothing_of_the_old_weights(s
 
 
 def test_a_skipped_step_changes_only_the_version(subject):
-    before, revision = subject.generate(), subject.version
-    subject.version = next(subject._versions)
+    before = subject.generate()
+    revision = subject.version
+    subject.version = next(subject.versions)
     subject.harness.run(
         subject.engine.load(Snapshot(subject.version, "", revision, transport=subject.transport))
     )
@@ -164,10 +184,10 @@ def test_a_skipped_step_changes_only_the_version(subject):
 def test_the_router_carries_a_request_across_a_sync(subject):
     async def main(budget, snapshot):
         router = Router([subject.engine])
-        playing = asyncio.ensure_future(router.generate(0, Request(PROMPT, budget, 1.0, frozenset())))
+        generating = asyncio.ensure_future(router.generate(0, Request(PROMPT, budget, 1.0, frozenset())))
         await subject.engine.generate(Request([5], 2, 1.0, frozenset()))
         await router.load(snapshot)
-        return await playing
+        return await generating
 
     for budget in (60, 500, 4000):  # until the sync comes before the end
         models = {subject.version: subject.model}
@@ -180,22 +200,23 @@ def test_the_router_carries_a_request_across_a_sync(subject):
             break
     assert (whole.finish, len(whole.tokens), set(whole.versions)) == ("length", budget, set(models))
     with torch.no_grad():
-        under = {
+        logprobs_by_version = {
             version: plain_logprobs(model, PROMPT + whole.tokens)[19:] for version, model in models.items()
         }
     assert whole.logprobs == approx(
-        [float(under[each][place]) for place, each in enumerate(whole.versions)], abs=1e-3
+        [float(logprobs_by_version[version][position]) for position, version in enumerate(whole.versions)],
+        abs=1e-3,
     )
 
 
 def test_a_cancelled_request_harms_no_other(subject):
     async def main():
-        doomed = asyncio.ensure_future(
+        cancelled = asyncio.ensure_future(
             subject.engine.generate(Request(PROMPT, LONGEST - 20, 1.0, frozenset()))
         )
         other = asyncio.ensure_future(subject.engine.generate(Request(PROMPT, 30, 1.0, frozenset())))
         await subject.engine.generate(Request([5], 2, 1.0, frozenset()))
-        doomed.cancel()
+        cancelled.cancel()
         return await other
 
     assert len(subject.harness.run(main()).tokens) == 30
@@ -203,8 +224,9 @@ def test_a_cancelled_request_harms_no_other(subject):
 
 def test_a_server_hands_its_requests_back_as_it_falls_asleep_and_a_sync_wakes_it(subject):
     if not subject.is_server:
-        pytest.skip("an embedded engine is lent without sleeping")
-    assert subject.harness.run(subject.interrupt(lambda: subject.worker.call("sleep"))).finish == "abort"
+        pytest.skip("an embedded engine is colocated without sleeping")
+    part = subject.harness.run(subject.interrupt(lambda: subject.worker.call(ServerEngineApi.sleep)))
+    assert part.finish == "abort"
     subject.train()
     subject.harness.run(subject.sync())
     assert worst_gap(subject.model, [PROMPT], [subject.generate()]) < 1e-3

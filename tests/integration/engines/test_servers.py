@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -45,15 +46,15 @@ PLAIN_SGLANG = {"tp_size": 1, "dp_size": 1, "max_req_input_len": 58, "enable_pri
 PLAIN_SGLANG |= {"enable_lora": False, "max_lora_rank": None}
 
 
-def attach(harness, model, kind, url, settings=(), **job):
+def attach(harness, model, kind, url, settings=(), **needs):
     settings = EngineSettings(kind=kind, urls=[url], **dict(settings))
     return harness.start_engine(
-        model, EngineSpec(settings, 100, 0, **job), WorkerPlacement("cpu", "float32", 1, url=url)
+        model, EngineSpec(settings, 100, 0, **needs), WorkerPlacement("cpu", "float32", 1, url=url)
     )
 
 
 @pytest.mark.parametrize(
-    ("kind", "routes", "job", "flags"),
+    ("kind", "routes", "needs", "flags"),
     [
         ("vllm", {}, {}, ["VLLM_SERVER_DEV_MODE=1"]),
         (
@@ -83,9 +84,9 @@ def attach(harness, model, kind, url, settings=(), **job):
         ("sglang", PLAIN_VLLM, {}, ["is not a SGLang server"]),
     ],
 )
-def test_a_server_that_lacks_a_flag_is_refused_with_its_name(harness, model, kind, routes, job, flags):
+def test_a_server_that_lacks_a_flag_is_refused_with_its_name(harness, model, kind, routes, needs, flags):
     with describing(routes) as url, pytest.raises(InputError) as refusal:
-        attach(harness, model, kind, url, **job)
+        attach(harness, model, kind, url, **needs)
     assert url in str(refusal.value) and all(flag in str(refusal.value) for flag in flags)
 
 
@@ -94,9 +95,8 @@ def test_a_server_that_is_not_there_or_cannot_start_is_explained(harness, model,
         attach(harness, model, "vllm", f"http://{LOOPBACK}:{free_port(LOOPBACK)}", {"timeout": 0.5})
     with pytest.raises(InputError, match=r"engine\.program: '/no/vllm' can't be run"):
         harness.start_engine(model, EngineSpec(EngineSettings(kind="vllm", program="/no/vllm"), 100, 0))
-    (program := tmp_path / "vllm").write_text(
-        '#!/bin/sh\necho loading\necho "ValueError: GPUs $CUDA_VISIBLE_DEVICES: $*"\n'
-    )
+    program = tmp_path / "vllm"
+    program.write_text('#!/bin/sh\necho loading\necho "ValueError: GPUs $CUDA_VISIBLE_DEVICES: $*"\n')
     program.chmod(0o755)
     settings = EngineSettings(kind="vllm", program=str(program), tensor_parallel=2, flags=["--last"])
     with pytest.raises(
@@ -105,12 +105,13 @@ def test_a_server_that_is_not_there_or_cannot_start_is_explained(harness, model,
         harness.start_engine(
             model, EngineSpec(settings, 100, 0), WorkerPlacement("cuda:2", "bfloat16", 1, gpus=(2, 3))
         )
-    command = Path(str(end.value).partition("log is ")[2].partition(":")[0]).read_text().splitlines()[0]
+    log = Path(str(end.value).partition("log is ")[2].partition(":")[0])
+    command = log.read_text().splitlines()[0]
     assert "--tensor-parallel-size 2" in command and command.endswith("--last")
 
 
 @pytest.mark.long
-def test_launched_servers_are_lent_replaced_and_left_nowhere(tmp_path):
+def test_launched_servers_are_colocated_replaced_and_never_left_running(tmp_path):
     server = {"kind": "sglang", "program": stand_in_program(tmp_path)}
     recipe = write_recipe(
         tmp_path,
@@ -121,7 +122,8 @@ def test_launched_servers_are_lent_replaced_and_left_nowhere(tmp_path):
         eval=[{"max_tasks": 2, "every": 1000}],
         schedule={"mode": "sync"},
     )
-    run, traps = RunFiles(tmp_path / "run"), Traps(tmp_path)
+    run = RunFiles(tmp_path / "run")
+    traps = Traps(tmp_path)
 
     with in_background(recipe, env=traps.environment) as controller:
         after_more_steps(run, controller)
@@ -138,7 +140,8 @@ def test_launched_servers_are_lent_replaced_and_left_nowhere(tmp_path):
 
 @pytest.mark.long
 def test_an_attached_server_serves_one_run_after_another_and_needs_its_key(tmp_path):
-    model, port = curt_model(tmp_path), free_port(LOOPBACK)
+    model = curt_model(tmp_path)
+    port = free_port(LOOPBACK)
     script = SUPPORT / "sglang_stand_in.py"
     command = [
         sys.executable,
@@ -152,10 +155,8 @@ def test_an_attached_server_serves_one_run_after_another_and_needs_its_key(tmp_p
         str(port),
     ]
     attached = {"kind": "sglang", "urls": [f"http://{LOOPBACK}:{port}"], "dtype": "float32"}
-    recipe, run = (
-        write_recipe(tmp_path, model=model, engine=attached, eval=[{"max_tasks": 4}]),
-        RunFiles(tmp_path / "run"),
-    )
+    recipe = write_recipe(tmp_path, model=model, engine=attached, eval=[{"max_tasks": 4}])
+    run = RunFiles(tmp_path / "run")
     with subprocess.Popen([*command, "--api-key", "sesame"]) as server:
         try:
             assert "engine.api_key_env" in freewheel("train", recipe, status=2).stderr
@@ -172,10 +173,8 @@ def test_an_attached_server_serves_one_run_after_another_and_needs_its_key(tmp_p
         finally:
             server.kill()
     run.assert_each_step_was_done_once()
-    assert (
-        f"mean reward {run.evaluations[0]['eval/val/reward']:.3f}" in printed
-        and not (run.path / "weights").exists()
-    )
+    assert f"mean reward {run.evaluations[0]['eval/val/reward']:.3f}" in printed
+    assert not (run.path / "weights").exists()
 
 
 @pytest.mark.vllm
@@ -192,12 +191,10 @@ def test_the_calculator_trains_on_a_real_vllm(tmp_path):
     )
     run = RunFiles(tmp_path)
     run.assert_each_step_was_done_once()
-    pairs = (
-        zip(trace["versions"], trace["versions"][1:], strict=False)
-        for each in run.episodes()
-        for trace in each["traces"]
-    )
-    continued = sum(0 <= before < after for turn in pairs for before, after in turn)
+    continued = 0
+    for episode in run.episodes():
+        for trace in episode["traces"]:
+            continued += sum(0 <= before < after for before, after in pairwise(trace["versions"]))
     mismatches = [row["train/mismatch_kl"] for row in run.steps]
     print(f"{continued} turns were continued across a sync. Mismatch KL: at most {max(mismatches):.2g}.")
     print("Rewards:", [round(row["train/reward"], 2) for row in run.steps])

@@ -113,16 +113,16 @@ def any_value(chance, depth=0):
 def test_calls_written_as_python_or_json_are_read_back_and_damaged_ones_never_raise():
     chance = random.Random(0)
     for _ in range(300):
-        calls = [(name, {key: any_value(chance) for key in ("from", "b-c")}) for name in ("a.b", "c")]
+        calls = [(name, {"from": any_value(chance), "b-c": any_value(chance)}) for name in ("a.b", "c")]
         write = chance.choice([repr, json.dumps])
-        written = [
-            f"{name}({', '.join(f'{key}={write(value)}' for key, value in arguments.items())})"
-            for name, arguments in calls
-        ]
+        written = []
+        for name, arguments in calls:
+            listed = ", ".join(f"{key}={write(value)}" for key, value in arguments.items())
+            written.append(f"{name}({listed})")
         texts = {
             "olmo": "<function_calls>" + "\n".join(written) + "</function_calls>",
             "lfm": f"<|tool_call_start|>[{', '.join(written)}]<|tool_call_end|>",
-            "mistral": "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(each)}" for name, each in calls),
+            "mistral": "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(values)}" for name, values in calls),
         }
         for tool_format, text in texts.items():
             assert read(tool_format, text) == calls
