@@ -53,7 +53,7 @@ def make_renderer(template="qwen2_5", **options):
 
 
 class Place(BaseModel):
-    # No docstring, which would go into the schema. It refers to itself, so the schema needs `$defs`.
+    # It refers to itself, so its schema needs `$defs`. A docstring would become part of that schema.
     latitude: float
     near: "Place | None" = None
 

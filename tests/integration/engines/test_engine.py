@@ -90,10 +90,9 @@ def pair_counts(completions):
     return counts
 
 
-# Drafts take only free slots and never evict. Four sequences of 38 tokens overfill a cache of 70, so there
-# most steps have no room for a draft: that case is about exactness under eviction, and saves less.
-@pytest.mark.parametrize(("capacity", "share_of_steps"), [(4096, 0.8), (70, 0.9)])
-def test_draft_tokens_save_steps_and_change_no_probability(model, capacity, share_of_steps):
+@pytest.mark.parametrize("capacity", [4096, 70])
+def test_draft_tokens_save_steps_and_change_no_probability(model, capacity):
+    """With these seeds they save 31% of the steps, and 21% in the small cache, where few slots are free."""
     prompts = [[0, 1, 2, 0, 0, 1, 0, 0, 0, 0, 2, 0, 0, 5 + index % 50] for index in range(120)]
     bias = torch.tensor([2.0, 1.0, 0.0] + [-1e4] * 256)
 
@@ -110,8 +109,7 @@ def test_draft_tokens_save_steps_and_change_no_probability(model, capacity, shar
 
     drafted, steps = run(64)
     plain, plain_steps = run(0)
-    print("STEPS", capacity, steps, plain_steps)
-    assert steps < share_of_steps * plain_steps
+    assert steps < 0.8 * plain_steps
     assert {len(completion.tokens) for completion in drafted} == {24}
     reference = plain_model(model)
     reference.lm_head.register_forward_hook(lambda _, __, logits: logits + bias)
