@@ -14,6 +14,7 @@ import freewheel as fw
 from freewheel.chat.formats.hermes import format_call
 from freewheel.chat.renderer import Renderer
 from freewheel.config.loading import load_recipe
+from freewheel.controller.group_tasks import GroupTasks
 from freewheel.controller.rollout_loop import RolloutLoop
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.router import Router
@@ -82,17 +83,19 @@ async def seconds_per_turn(in_flight: int, turns: int, scratch: Path) -> float:
             recipe.schedule, RunShape(steps, in_flight // 8, 8, False), {"vault": 1}, time.monotonic
         )
         run_store = RunStore(folder)
+        runners = {"vault": runner}
         rollouts = RolloutLoop(
             scheduler,
-            {"vault": runner},
+            runners,
+            GroupTasks(runners, run_store.database, seed=0),
             Router([engine]),
             run_store.database,
             run_store.journal,
             FailureMonitor(run_store.journal, 1, 0),
-            0,
         )
         running = asyncio.create_task(rollouts.run())
-        started, played = time.perf_counter(), 0
+        started = time.perf_counter()
+        played = 0
         for engine.version in range(steps):
             rollouts.publish(engine.version)
             played += sum(episode.turns for episode in (await rollouts.next_batch()).episodes)

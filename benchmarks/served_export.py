@@ -33,12 +33,12 @@ from freewheel.commands.frozen_model import frozen_model
 from freewheel.config.loading import load_recipe
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.rollout import EvalSettings
-from freewheel.controller.eval_episodes import play_all
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.session import Session
 from freewheel.model.folder import base_of
 from freewheel.monitoring.eval_scores import Z_95
 from freewheel.records import Episode, Message, ToolCall
+from freewheel.rollout.eval_episodes import play_all
 from freewheel.rollout.task_source import TaskSource, TaskSources
 from freewheel.rollout.turns import credit, react, score
 from freewheel.startup.pinned_model import as_trained

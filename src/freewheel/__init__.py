@@ -39,7 +39,7 @@ def train(
         RunError: The run started but failed. Its folder holds the summary.
     """
     # Imported late, so that an environment's `import freewheel` stays quick.
-    from freewheel.commands.train import run_training
+    from freewheel.commands.train.run import run_training
     from freewheel.config.loading import load_recipe
 
     return run_training(load_recipe(recipe, overrides))
@@ -52,6 +52,6 @@ def resume(run: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, 
         run: The run's folder.
         overrides: Changes to the run's recipe, such as `{"run.steps": 300}`.
     """
-    from freewheel.commands.train import resume_training
+    from freewheel.commands.train.run import resume_training
 
     return resume_training(Path(run), overrides)

@@ -38,9 +38,7 @@ async def play_sampled(task_source, turns, *peers):
     """With an engine that says these turns, to whichever episode asks next."""
     renderer = make_renderer()
     episode = fw.Episode(task_source.tasks[0])
-    runner, *others = (
-        RolloutRunner(source, renderer, 10**6, SamplingSettings()) for source in (task_source, *peers)
-    )
-    runner.peers = {peer.task_source.settings.name: peer for peer in others}
+    others = {peer.settings.name: RolloutRunner(peer, renderer, 10**6, SamplingSettings()) for peer in peers}
+    runner = RolloutRunner(task_source, renderer, 10**6, SamplingSettings(), peers=others)
     await runner.play(episode, Router([ScriptedEngine(turns, renderer.end_of_turn)]))
     return episode

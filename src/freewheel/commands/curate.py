@@ -13,7 +13,6 @@ from typing import Any
 from freewheel.commands.frozen_model import FrozenModel, frozen_model
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.rollout import PlaySettings
-from freewheel.controller.eval_episodes import replay_failed
 from freewheel.engines.router import Router
 from freewheel.envs.env import Env
 from freewheel.errors import InputError, RunError, suggest
@@ -21,6 +20,7 @@ from freewheel.model.folder import content_hash, fingerprint
 from freewheel.monitoring.progress import Progress
 from freewheel.records import FINAL_PART, Episode, Task
 from freewheel.rewards.solved import Parts, SolvedRule, SolvedUnclear, parts_of
+from freewheel.rollout.eval_episodes import replay_failed
 from freewheel.rollout.runner import PromptTooLong, RolloutRunner
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.interrupts import run_interruptibly

@@ -5,9 +5,9 @@ from contextlib import AsyncExitStack
 
 from freewheel.commands.frozen_model import frozen_model
 from freewheel.config.recipe import Recipe
-from freewheel.controller.eval_episodes import play_all
 from freewheel.errors import InputError, RunError
 from freewheel.monitoring.eval_scores import score
+from freewheel.rollout.eval_episodes import play_all
 from freewheel.runtime.interrupts import run_interruptibly
 
 

@@ -12,7 +12,7 @@ from freewheel.monitoring.health.checkpoint_choice import choose_step
 from freewheel.monitoring.health.monitor import Alert, Cleared, Collapse, HealthEvent
 from freewheel.monitoring.health.patterns import phrases, tool_patterns, what_grew
 from freewheel.monitoring.stored_health import export_command, read_health
-from freewheel.records import Episode
+from freewheel.records import Episode, StepRecord
 from freewheel.store.journal import Row
 from freewheel.store.run_store import RunStore
 
@@ -93,6 +93,25 @@ class HealthReporter:
                 "likely in trainer.lr. Fix it, and resume with a higher health.max_rollbacks."
             )
         return target
+
+    def report_rollback(self, record: StepRecord) -> None:
+        message = (
+            f"Step {record.step} put back the weights of step {record.restores}, and set aside what was "
+            f"sampled since. The learning rate is now {self.lr_factor:g} times the recipe's."
+        )
+        self._journal.event("rollback", message, restores=record.restores)
+
+    async def raise_if_collapsed(self) -> None:
+        """For the end of a run, when no step is left to roll back in."""
+        if not self.must_act:
+            return
+        target = await self.rollback_target()
+        advice = self.advice()
+        best = advice["step"] if advice else target
+        raise RunError(
+            f"The policy collapsed as the run ended. Export the checkpoint of step {best}, "
+            f"or resume with more run.steps to roll back to step {target}."
+        )
 
     def _last_healthy(self) -> int | None:
         return self.retention.rollback_target(self._run_store.checkpoints.steps())

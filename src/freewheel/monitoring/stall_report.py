@@ -5,23 +5,81 @@ import sys
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from freewheel.envs.runtime.host import EnvHost
+from freewheel.monitoring.run_status import RunStatus
+from freewheel.monitoring.summary import record_failure
 from freewheel.redaction import KNOWN
+from freewheel.store.run_store import RunStore
+from freewheel.workers.manager import WorkerManager
 
 KEPT_REPORTS = 20
 
 
-def write_report(folder: Path, account: str, waits: list[str], stacks: Mapping[str, str]) -> Path:
+class StallReporter:
+    """Collects the stacks of every process while the stalled part is still alive."""
+
+    def __init__(
+        self,
+        status: RunStatus,
+        run_store: RunStore,
+        manager: WorkerManager,
+        hosts: Sequence[EnvHost],
+        stall_seconds: float,
+    ) -> None:
+        self._status = status
+        self._run_store = run_store
+        self._manager = manager
+        self._hosts = hosts
+        self._stall_seconds = stall_seconds
+
+    async def report(self, message: str) -> None:
+        waits = self._waits()
+        stacks = _task_stacks() | _thread_stacks()
+        stacks |= await self._manager.stacks()
+        for host in self._hosts:
+            stacks |= await host.stacks()
+        with suppress(OSError):  # the event still says what each part waits for
+            path = _write_report(self._run_store.folder.stalls, message, waits, stacks)
+            message += f" The stacks are in {path}."
+        self._run_store.journal.event("stall", f"{message} {waits[0]}", waits=waits)
+
+    def report_blocked_loop(self) -> str:
+        """Called from another thread, just before the process is ended. Returns the error to print."""
+        run_store = self._run_store
+        message = (
+            f"The controller was blocked for over {self._stall_seconds:g} s. "
+            "An environment with tools.workers = 0 runs in it, and must never block."
+        )
+        path = _write_report(run_store.folder.stalls, message, self._waits(), _thread_stacks())
+        message += f" The stacks are in {path}."
+        run_store.journal.on_event.clear()  # the listeners belong to the event loop's thread
+        if not run_store.folder.summary.exists():
+            record_failure(run_store, self._status.summary_details(), message)
+        return message
+
+    def _waits(self) -> list[str]:
+        waits = self._status.waits()
+        for worker in self._manager.workers:
+            calls = ", ".join(f"{count} of {method}" for method, count in worker.pending_calls.items())
+            waits.append(
+                f"The {worker.name} was last heard {worker.silence:.0f} s ago. Pending calls: {calls or 'none'}."
+            )
+        return waits
+
+
+def _write_report(folder: Path, message: str, waits: list[str], stacks: Mapping[str, str]) -> Path:
     folder.mkdir(exist_ok=True)
     numbers = sorted(int(path.stem) for path in folder.glob("*.txt") if path.stem.isdecimal())
     for number in numbers[: 1 - KEPT_REPORTS]:
         (folder / f"{number}.txt").unlink()
     path = folder / f"{max(numbers, default=0) + 1}.txt"
     sections = [
-        account,
+        message,
         "\n".join(waits),
         *(f"== {title} ==\n{text.rstrip()}" for title, text in stacks.items()),
     ]
@@ -29,7 +87,7 @@ def write_report(folder: Path, account: str, waits: list[str], stacks: Mapping[s
     return path
 
 
-def task_stacks() -> dict[str, str]:
+def _task_stacks() -> dict[str, str]:
     """Tasks that stand at the same place, as episodes do by the thousand, are listed once."""
     places = Counter(_awaits(task.get_coro()) for task in asyncio.all_tasks())
     return {
@@ -37,7 +95,7 @@ def task_stacks() -> dict[str, str]:
     }
 
 
-def thread_stacks() -> dict[str, str]:
+def _thread_stacks() -> dict[str, str]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     places = Counter(
         (names.get(ident, "").rstrip("0123456789"), "".join(traceback.format_stack(frame)))

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 from jinja2 import TemplateError
@@ -25,6 +26,7 @@ from freewheel.rollout.task_source import TaskSource
 from freewheel.rollout.turns import credit, react, score
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2
+NO_PEERS: Mapping[str, "RolloutRunner"] = MappingProxyType({})
 
 
 class PromptTooLong(Exception):
@@ -42,13 +44,14 @@ class RolloutRunner:
         sampling: SamplingSettings,
         audit_share: float = 0.0,
         records_routes: bool = False,
+        peers: Mapping[str, "RolloutRunner"] = NO_PEERS,
     ) -> None:
+        """`peers` has, by name, the runners of the sources that its episodes may propose tasks to."""
         self.task_source = task_source
         self.token_limit = min(task_source.settings.max_episode_tokens, context)
         self._settings = task_source.settings
         self._solved_rule = SolvedRule(task_source.settings)
-        self.peers: Mapping[str, RolloutRunner] = {}
-        """By name, the runners of the sources that its episodes may propose tasks to."""
+        self._peers = peers
         self._renderer = renderer
         self._sampling = sampling
         self._audit_share = audit_share
@@ -198,7 +201,7 @@ class RolloutRunner:
 
         async def play(attempt: Episode) -> None:
             try:
-                await self.peers[attempt.source].play(attempt, router, is_attempt=True)
+                await self._peers[attempt.source].play(attempt, router, is_attempt=True)
             except PromptTooLong as error:
                 attempt.error = str(error)
 
@@ -208,7 +211,7 @@ class RolloutRunner:
         scored = [attempt for attempt in attempts if not attempt.error]
         if not scored:
             raise EnvFault(f"every attempt failed: {attempts[0].error}")
-        described = [self.peers[attempt.source].describe_attempt(attempt) for attempt in scored]
+        described = [self._peers[attempt.source].describe_attempt(attempt) for attempt in scored]
         await session.set_attempts(described)
 
     def describe_attempt(self, attempt: Episode) -> dict[str, Any]:
@@ -223,11 +226,11 @@ class RolloutRunner:
         }
 
     def _check_proposed_sources(self, episode: Episode) -> None:
-        if episode.proposed_tasks and not self.peers:
+        if episode.proposed_tasks and not self._peers:
             raise EnvFault("it has a task for another source, and only a training run plays those")
         for proposed in episode.proposed_tasks:
-            if proposed.source not in self.peers:
-                advice = suggest(proposed.source, self.peers)
+            if proposed.source not in self._peers:
+                advice = suggest(proposed.source, self._peers)
                 raise EnvFault(f"it has a task for '{proposed.source}', which is no source here. {advice}")
 
 

@@ -130,7 +130,7 @@ class TaskSources:
 
     def __init__(self) -> None:
         self.hosts: dict[str, EnvHost] = {}
-        self.earlier_versions: dict[str, str] = {}
+        self._earlier_versions: dict[str, str] = {}
         self._task_sources: list[TaskSource[PlaySettings]] = []
 
     async def load(self, settings: Loaded, *, with_tasks: bool = True) -> TaskSource[Loaded]:
@@ -144,11 +144,15 @@ class TaskSources:
             host = self.hosts[key]
             limit = settings.max_tasks if isinstance(settings, EvalSettings) else None
             tasks = await load_tasks(settings, env, limit) if with_tasks else []
-            task_source = TaskSource(settings, host, tasks, self.earlier_versions)
+            task_source = TaskSource(settings, host, tasks, self._earlier_versions)
             if with_tasks and isinstance(settings, EvalSettings):
                 check_columns(settings.by, task_source.tasks)
         self._task_sources.append(task_source)
         return task_source
+
+    def add_earlier_versions(self, versions: Mapping[str, str]) -> None:
+        """They also apply to the task sources that are loaded already."""
+        self._earlier_versions.update(versions)
 
     async def start(
         self, cleanup: AsyncExitStack, open_runtime: OpenRuntime = on_this_machine, *, trial: bool

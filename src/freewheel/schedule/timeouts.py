@@ -12,6 +12,8 @@ from itertools import accumulate, chain, islice, pairwise, takewhile
 from statistics import median
 from typing import Literal
 
+from freewheel.records import Episode
+
 NEIGHBOURS = 16
 """How many episodes of other groups are looked at on each side."""
 USUAL_EPISODES = 2048
@@ -41,6 +43,14 @@ class Outcome:
     """Those that it called."""
     is_in_rise: bool = False
     """Whether it started during an abrupt rise in failures. Kept, as a rise can outlast USUAL_EPISODES."""
+
+    def end(self, episode: Episode) -> None:
+        self.tools = tuple({call.name for call in episode.tool_calls if call.valid})
+        if episode.reward is not None:
+            self.state = "scored"
+            self.reward = episode.reward
+        else:
+            self.state = "failed" if episode.has_failed else "neither"
 
 
 class OutcomeHistory:

@@ -6,7 +6,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ class ScoreConditions:
             for source in recipe.source
         }
         self._fingerprints["train"] = _digest(mix)
-        self.training_scopes = [scope for scope in self._fingerprints if not scope.startswith("eval/")]
+        self._training_scopes = [scope for scope in self._fingerprints if not scope.startswith("eval/")]
 
     def changed(self, database: Database) -> list[str]:
         """The scopes that have no row of metrics under their present conditions."""
@@ -71,6 +71,10 @@ class ScoreConditions:
         yield marks
         if stored | current != database.note(NOTE):
             database.set_note(NOTE, stored | current)
+
+    def marking_step(self, database: Database) -> AbstractContextManager[dict[str, float]]:
+        """`marking` for a training step's row."""
+        return self.marking(database, self._training_scopes)
 
     def _stored(self, database: Database) -> dict[str, str]:
         stored = database.note(NOTE)
@@ -95,7 +99,7 @@ class ScoreConditions:
             for task_source in self._task_sources
             if _has_edited_tasks(task_source, database)
         ]
-        if any(scope in self.training_scopes for scope in edited):
+        if any(scope in self._training_scopes for scope in edited):
             edited.append("train")
         return self._fingerprints | dict.fromkeys(edited, "")
 

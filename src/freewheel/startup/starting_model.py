@@ -3,7 +3,7 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ from freewheel.model.folder import (
 from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
 from freewheel.monitoring.progress import Progress
 from freewheel.rollout.demonstrations import Conversation, demonstrate_all, read_conversations
-from freewheel.rollout.runner import RolloutRunner
+from freewheel.rollout.runner import NO_PEERS, RolloutRunner
 from freewheel.rollout.task_source import TaskSource
 from freewheel.startup.warm_start import WarmStartBatches, run_warm_start
 from freewheel.store.checkpoints import STATE_FILE
@@ -68,10 +68,11 @@ class ModelInfo:
         sampling: SamplingSettings,
         audit_share: float = 0.0,
         routes: bool = False,
+        peers: Mapping[str, RolloutRunner] = NO_PEERS,
     ) -> RolloutRunner:
         if task_source.host.tools and self.renderer.template.has_unknown_format:
             raise self.renderer.template.unknown_format_error()
-        return RolloutRunner(task_source, self.renderer, self.context, sampling, audit_share, routes)
+        return RolloutRunner(task_source, self.renderer, self.context, sampling, audit_share, routes, peers)
 
 
 def keep_start(model: ModelInfo, run: RunFolder) -> None:

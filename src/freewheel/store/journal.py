@@ -65,6 +65,11 @@ class Journal:
         for listener in self.on_metrics:
             listener(row)
 
+    def step_done(self, row: Row) -> None:
+        """Count a step that the redo log has committed, and write its metrics."""
+        self.step = row["step"]
+        self.metrics(row)
+
     def event(self, kind: str, message: str, **details: Any) -> None:
         row = self.row(self.step, {"kind": kind} | KNOWN.hide_in({"message": message} | details))
         with suppress(OSError):

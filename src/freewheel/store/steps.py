@@ -27,6 +27,11 @@ class StepLog:
         """The step that was recorded, and that a crash kept from being done."""
         return self.find(self.done + 1)
 
+    @property
+    def recorded(self) -> int:
+        """The number of steps that are done or pending."""
+        return self.done + bool(self.pending)
+
     def has_episodes(self, record: StepRecord) -> bool:
         query = (
             "SELECT count(*) FROM episodes WHERE evaluation = '' AND id IN (SELECT value FROM json_each(?))"

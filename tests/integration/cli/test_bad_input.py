@@ -17,13 +17,13 @@ VALID = HEAD + RESET + REWARD
 
 @pytest.fixture
 def refusal(tmp_path, monkeypatch, capsys):
-    def refuse(*overrides, code=VALID, tasks='{"question": "Hi"}\n', before="hire"):
+    def refuse(*overrides, code=VALID, tasks='{"question": "Hi"}\n', before="open_workers"):
         (tmp_path / "shop.py").write_text(code)
         (tmp_path / "train.jsonl").write_text(tasks)
         recipe = write_recipe(tmp_path, source={"env": "shop.py:Shop", "tasks": "train.jsonl"})
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr(
-            f"freewheel.controller.context.{before}", lambda *_: pytest.fail(f"it got to {before}")
+            f"freewheel.commands.train.prepare.{before}", lambda *_, **__: pytest.fail(f"it got to {before}")
         )
         monkeypatch.setattr(sys, "argv", ["freewheel", "train", str(recipe), *overrides])
         with pytest.raises(SystemExit) as exit:

@@ -17,6 +17,7 @@ import torch
 
 import freewheel as fw
 from freewheel.config.sections.schedule import ScheduleSettings
+from freewheel.controller.group_tasks import GroupTasks
 from freewheel.controller.rollout_loop import RolloutLoop, read_cursor
 from freewheel.monitoring.failures import FailureMonitor
 from freewheel.records import StepRecord, Task, Trace
@@ -80,7 +81,13 @@ class Life:
                 self.settings, self.shape, {"a": 1}, now, version, read_cursor(self.database)
             )
             loop = RolloutLoop(
-                scheduler, {"a": self}, None, self.database, self, FailureMonitor(self, 1, 0), 0, self.revisit
+                scheduler,
+                {"a": self},
+                GroupTasks({"a": self}, self.database, 0, self.revisit),
+                None,
+                self.database,
+                self,
+                FailureMonitor(self, 1, 0),
             )
             work = asyncio.ensure_future(run_concurrently(self.train(loop), beside=[loop.run()]))
             await asyncio.wait([work], timeout=seconds)

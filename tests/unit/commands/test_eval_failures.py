@@ -4,18 +4,17 @@ import asyncio
 import itertools
 from collections import Counter
 from contextlib import AsyncExitStack
-from types import SimpleNamespace
 from typing import ClassVar
 
 import pytest
 
 import freewheel as fw
 from freewheel.config.sections.rollout import SamplingSettings
-from freewheel.controller.eval_episodes import is_down, play_all
-from freewheel.controller.eval_loop import EvalLoop
+from freewheel.controller.eval_runner import EvalRunner
 from freewheel.engines.router import Router
 from freewheel.monitoring.eval_scores import interval, score
 from freewheel.records import Episode, Task
+from freewheel.rollout.eval_episodes import is_down, play_all
 from freewheel.rollout.runner import RolloutRunner
 from freewheel.store.database import Database
 from freewheel.store.ledger import Ledger
@@ -53,13 +52,14 @@ def test_an_evaluation_that_mostly_fails_has_no_score():
 
 
 def test_in_a_run_weights_that_mostly_time_out_get_a_low_score_once_an_episode_has_worked():
-    loop = SimpleNamespace(_ledger=Ledger(Database(":memory:")))
+    ledger = Ledger(Database(":memory:"))
+    runner = EvalRunner({}, ledger, patience=0)
     broken = episodes_with(*[None] * 40)
-    assert "reward" not in EvalLoop._score(loop, eval_settings(), broken).metrics
+    assert "reward" not in runner.score(eval_settings(), broken).metrics
     slow = episodes_with(*[1.0] * 4, *[None] * 36)
-    loop._ledger.add_evaluated(slow, 10, "val")
-    assert EvalLoop._score(loop, eval_settings(), slow).metrics["reward"] == 0.1
-    assert EvalLoop._score(loop, eval_settings(), broken).metrics["reward"] == 0
+    ledger.add_evaluated(slow, 10, "val")
+    assert runner.score(eval_settings(), slow).metrics["reward"] == 0.1
+    assert runner.score(eval_settings(), broken).metrics["reward"] == 0
 
 
 def test_an_agent_that_mostly_runs_out_of_turns_has_a_low_score():
@@ -142,8 +142,7 @@ def test_an_earlier_steps_episodes_show_that_one_tool_is_down(monkeypatch):
             monkeypatch.setattr(Quiz, "is_down", True)
             episodes = await play_all(eval_settings(), runner, router, ids, 1)
             assert [episode.reward for episode in episodes] == [None, 1]
-            recipe = SimpleNamespace(tools=SimpleNamespace(patience=0))
-            loop = SimpleNamespace(_runners={"val": runner}, _recipe=recipe, _ledger=ledger, _jobs=[])
-            return await EvalLoop._wait_out_outage(loop, "val", episodes, router, 1)
+            eval_runner = EvalRunner({"val": runner}, ledger, patience=0)
+            return await eval_runner.wait_out_outage("val", episodes, router, 1)
 
     assert not asyncio.run(main())

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from freewheel.config.sections.schedule import ScheduleSettings
+from freewheel.controller.group_tasks import GroupTasks
 from freewheel.controller.rollout_loop import RolloutLoop
 from freewheel.errors import RunError
 from freewheel.monitoring.failures import FailureMonitor
@@ -63,7 +64,8 @@ class World:
         async def main():
             scheduler = Scheduler(self.settings, self.shape, self.weights, now)
             store, watch = Database(":memory:"), FailureMonitor(self, len(self.sources), self.patience)
-            loop = RolloutLoop(scheduler, dict.fromkeys(self.sources, self), None, store, self, watch, 0)
+            runners = dict.fromkeys(self.sources, self)
+            loop = RolloutLoop(scheduler, runners, GroupTasks(runners, store, 0), None, store, self, watch)
             try:
                 await run_concurrently(self.train(loop), beside=[loop.run()])
             finally:

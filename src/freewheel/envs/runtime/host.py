@@ -41,7 +41,7 @@ class EnvHost:
         """The names of those that an agent has offered the model so far."""
         self.sources = find_sources(env)
         self.pool: WorkerPool | _InProcess
-        self.on_worker_lost: Callable[[str], None] = lambda cause: None
+        self._loss_listeners: list[Callable[[str], None]] = []
         self._throttle = Throttle(settings.tool_concurrency, settings.tool_rate)
 
     @property
@@ -69,13 +69,21 @@ class EnvHost:
                 runtime,
                 self.settings,
                 self.sources,
-                lambda cause: self.on_worker_lost(cause),
+                self._report_lost_worker,
                 awaits_close=awaits_close,
             ) as pool,
         ):
             self.pool = pool
             self.tools |= await pool.mcp_tools()
             yield self
+
+    def add_loss_listener(self, listener: Callable[[str], None]) -> None:
+        """It is given the cause whenever a worker is lost. A host starts before the run has a log."""
+        self._loss_listeners.append(listener)
+
+    def _report_lost_worker(self, cause: str) -> None:
+        for listener in self._loss_listeners:
+            listener(cause)
 
     async def stacks(self) -> dict[str, str]:
         return await self.pool.runtime.stacks() if isinstance(self.pool, WorkerPool) else {}

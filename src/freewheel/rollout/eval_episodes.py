@@ -9,6 +9,7 @@ from freewheel.rollout.runner import PromptTooLong, RolloutRunner
 from freewheel.runtime.concurrency import run_concurrently
 
 CONTROLS = 2
+"""How many episodes that worked are played again, to see whether an environment is down."""
 
 
 async def play_all(
@@ -31,7 +32,7 @@ async def replay_failed(
     async def replay(episode: Episode) -> None:
         by_id[episode.id] = await _replay(episode, runner, router)
 
-    await _for_each([each for each in episodes if each.has_failed], replay, concurrency)
+    await _for_each([episode for episode in episodes if episode.has_failed], replay, concurrency)
     return list(by_id.values())
 
 

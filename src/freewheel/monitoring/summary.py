@@ -1,11 +1,11 @@
-"""A run's last word: summary.json, and the event that goes with it."""
+"""Records how a run ended: summary.json, and the event that goes with it."""
 
 import errno
 import sqlite3
 from contextlib import closing, suppress
 from typing import Any
 
-from freewheel.errors import InputError, RunError
+from freewheel.errors import RunError
 from freewheel.redaction import KNOWN
 from freewheel.store.database import Database
 from freewheel.store.files import write_json
@@ -21,7 +21,8 @@ def write_summary(
     run_store: RunStore, status: str, details: dict[str, Any], error: str | None = None
 ) -> dict[str, Any]:
     """It reads through a connection of its own, so any thread may call it."""
-    folder, journal = run_store.folder, run_store.journal
+    folder = run_store.folder
+    journal = run_store.journal
     folder.release_disk_space()
     with closing(Database(folder.episodes)) as database:
         episodes = Ledger(database).counts()
@@ -35,8 +36,9 @@ def write_summary(
         "best": run_store.checkpoints.best(),
         **details,
         "metrics": journal.latest,
-        **({} if error is None else {"error": KNOWN.hide(error)}),
     }
+    if error is not None:
+        summary["error"] = KNOWN.hide(error)
     write_json(folder.summary, summary)
     return summary
 
@@ -48,18 +50,18 @@ def record_failure(run_store: RunStore, details: dict[str, Any], error: str) -> 
     run_store.journal.event("failed", error)
 
 
-def explain(error: Exception, folder: RunFolder) -> Exception:
-    """The error as the user should get it."""
-    if not isinstance(error, DISK_ERRORS):
-        return error
-    is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "is full" in str(error)
-    if is_full:
+def explain_disk_error(error: OSError | sqlite3.Error, folder: RunFolder) -> RunError:
+    resume = f"`freewheel resume {folder.path}`"
+    if _is_disk_full(error):
         return RunError(
             f"The disk that holds {folder.path} is full. Make room for a few checkpoints, or lower "
-            f"checkpoint.keep, and go on with `freewheel resume {folder.path}`."
+            f"checkpoint.keep, and go on with {resume}."
         )
-    return RunError(f"The run can't go on: {error}. Once that is mended: `freewheel resume {folder.path}`.")
+    return RunError(f"The run can't go on: {error}. Once that is fixed: {resume}.")
 
 
-def describe(error: Exception) -> str:
-    return str(error) if isinstance(error, InputError | RunError) else repr(error)
+def _is_disk_full(error: OSError | sqlite3.Error) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    # An error that Python's own module raises has no code.
+    return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL

@@ -1,0 +1,112 @@
+"""Checks a run's inputs, starts its environments and gets its model, with the cheapest checks first."""
+
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, ExitStack
+from pathlib import Path
+
+from freewheel.commands.check.findings import Finding
+from freewheel.commands.check.run import check_before_training
+from freewheel.config.recipe import Recipe
+from freewheel.config.sections.rollout import PlaySettings
+from freewheel.config.stored import is_from_first_release, moved_paths
+from freewheel.monitoring.progress import Progress
+from freewheel.rollout.runner import RolloutRunner
+from freewheel.rollout.task_source import TaskSource, TaskSources
+from freewheel.startup.best_metric import check_named_metric
+from freewheel.startup.pinned_model import PinnedModel
+from freewheel.startup.run_context import RunContext
+from freewheel.startup.score_conditions import ScoreConditions
+from freewheel.startup.starting_model import ModelInfo, StartingModel, kept_start
+from freewheel.store.checkpoints import keep_checkpoint
+from freewheel.store.run_store import RunStore
+from freewheel.trainer.algorithm_inputs import AlgorithmInputs
+from freewheel.workers.startup import open_workers
+
+VERSIONS_NOTE = "earlier_versions"
+
+
+async def prepare_run(
+    recipe: Recipe, resumed: RunStore | None, progress: Progress, cleanup: AsyncExitStack
+) -> tuple[RunContext, list[Finding]]:
+    """Also returns the check's warnings, which are logged once the run has a folder."""
+    task_sources = TaskSources()
+    sources = [await task_sources.load(settings) for settings in recipe.source]
+    evaluations = [await task_sources.load(settings) for settings in recipe.eval]
+    loaded: list[TaskSource[PlaySettings]] = [*sources, *evaluations]
+    resources = {source.settings.name: source.resources() for source in sources}
+    checkpoint = None
+    stored_model = None
+    if resumed:
+        task_sources.add_earlier_versions(_earlier_versions(resumed, loaded))
+        async with resumed.trace_back(resumed.steps.done) as lineage:
+            checkpoint = lineage.checkpoint
+        stored_model = kept_start(resumed.folder) if recipe.needs_starting_model else checkpoint
+    else:
+        check_named_metric(recipe, loaded)
+    start = ModelInfo.read(stored_model, recipe) if stored_model else StartingModel(recipe, sources)
+    algorithm_inputs = _algorithm_inputs(recipe, resumed, checkpoint)
+
+    # The inputs are sound as far as can be told without running them. Only now does any process start.
+    seed_offset = resumed.ledger.started if resumed else 0
+    manager = await cleanup.enter_async_context(open_workers(recipe, seed_offset=seed_offset))
+    if algorithm_inputs.reference:
+        await manager.check_shared(algorithm_inputs.reference, "algorithm.reference", is_written=False)
+    await task_sources.start(cleanup, manager.open_runtime, trial=recipe.check.enabled)
+    cleanup.enter_context(progress)
+    conditions = ScoreConditions(recipe, loaded)
+    findings = []
+    if not resumed or conditions.changed(resumed.database):
+        findings = await check_before_training(recipe, sources, evaluations, progress)
+
+    model = start if isinstance(start, ModelInfo) else await start.prepare(manager, progress)
+    model_lock = cleanup.enter_context(ExitStack())
+    model_lock.enter_context(keep_checkpoint(model.folder))
+    runners = _training_runners(recipe, model, sources)
+    eval_runners = {
+        evaluation.settings.name: model.runner(evaluation, evaluation.settings, peers=runners)
+        for evaluation in evaluations
+    }
+    context = RunContext(
+        recipe=recipe,
+        manager=manager,
+        model=model,
+        starts_at_zero=model.folder != checkpoint,
+        model_lock=model_lock,
+        algorithm_inputs=algorithm_inputs,
+        hosts=list(task_sources.hosts.values()),
+        runners=runners,
+        eval_runners=eval_runners,
+        resources=resources,
+        conditions=conditions,
+    )
+    return context, findings
+
+
+def _algorithm_inputs(recipe: Recipe, resumed: RunStore | None, checkpoint: Path | None) -> AlgorithmInputs:
+    revision = PinnedModel.read(resumed.folder, recipe).reference_revision if resumed else ""
+    if recipe.algorithm.reference == recipe.model.name:
+        revision = revision or recipe.model.revision
+    return AlgorithmInputs.gather(recipe.algorithm, is_resumed=checkpoint is not None, revision=revision)
+
+
+def _training_runners(
+    recipe: Recipe, model: ModelInfo, sources: Sequence[TaskSource[PlaySettings]]
+) -> dict[str, RolloutRunner]:
+    """Each can propose tasks to all of them, so they share the dict that is being filled."""
+    runners: dict[str, RolloutRunner] = {}
+    for source in sources:
+        runners[source.settings.name] = model.runner(
+            source, recipe.rollout, recipe.health.audit_share, recipe.trainer.routing_replay, peers=runners
+        )
+    return runners
+
+
+def _earlier_versions(resumed: RunStore, task_sources: Sequence[TaskSource[PlaySettings]]) -> dict[str, str]:
+    """So that a run from the first release keeps its finished episodes and its scores, also when moved."""
+    folder = resumed.folder
+    if not is_from_first_release(folder.recipe.read_text(encoding="utf-8")):
+        return dict(resumed.database.note(VERSIONS_NOTE, {}))
+    old_paths = {new: old for old, new in moved_paths(folder.path).items()}
+    versions = {task_source.own_version: task_source.version_at(old_paths) for task_source in task_sources}
+    resumed.database.set_note(VERSIONS_NOTE, versions)
+    return versions

@@ -1,0 +1,42 @@
+"""Gives an episode that exceeded a limit the lowest reward, unless an outage was the cause."""
+
+from collections.abc import Mapping
+from weakref import WeakKeyDictionary
+
+from freewheel.records import Episode
+from freewheel.rollout.runner import RolloutRunner
+from freewheel.schedule.groups import Slot
+from freewheel.schedule.timeouts import Outcome, OutcomeHistory
+
+
+class LimitPenalties:
+    """Dropping such episodes would make a limit a way out of a bad reward. `OutcomeHistory` finds the cause."""
+
+    def __init__(self, runners: Mapping[str, RolloutRunner], group_size: int) -> None:
+        self._runners = runners
+        self._histories = {name: OutcomeHistory(group_size) for name in runners}
+        self._outcomes: WeakKeyDictionary[Slot, Outcome] = WeakKeyDictionary()
+
+    def note_start(self, slot: Slot) -> None:
+        self._outcomes[slot] = self._histories[slot.group.source].start(slot.group.id)
+
+    def note_end(self, slot: Slot, episode: Episode) -> None:
+        self._outcomes[slot].end(episode)
+
+    def can_judge(self, slot: Slot) -> bool:
+        """Whether enough of the episodes that started around it have ended."""
+        return self._histories[slot.group.source].can_judge(self._outcomes[slot])
+
+    def penalize_unless_in_outage(self, slot: Slot, episode: Episode) -> None:
+        history = self._histories[episode.source]
+        outcome = self._outcomes[slot]
+        failed_tool = next((call.name for call in episode.tool_calls if call.fault), None)
+        if history.is_in_outage(outcome, failed_tool):
+            return
+        if episode.exceeded == "time" and not history.recurs(outcome):
+            return
+        task_source = self._runners[episode.source].task_source
+        weights = task_source.settings.reward.weights
+        earned = sum(value * weights.get(part, 1.0) for _, part, value in episode.credits)
+        episode.penalize(min(earned, history.lowest_reward(outcome)))
+        episode.reward_version = task_source.reward_version

@@ -1,0 +1,59 @@
+"""Reads the state of an attempt's loops, for the watchdog, stall reports and the summary."""
+
+from typing import Any
+
+from freewheel.controller.wiring import RunParts
+from freewheel.startup.run_context import RunContext
+from freewheel.store.run_store import RunStore
+
+
+class AttemptStatus:
+    """The `RunStatus` that monitoring reads, so that it needs to know no loop. It changes nothing in them."""
+
+    def __init__(self, context: RunContext, parts: RunParts, run_store: RunStore) -> None:
+        self._recipe = context.recipe
+        self._manager = context.manager
+        self._parts = parts
+        self._run_store = run_store
+
+    def progress(self) -> object:
+        parts = self._parts
+        step = self._run_store.journal.step
+        starts = parts.rollouts.starts_despite_outage
+        if starts is not None:  # the engines are left out, since probes keep them busy
+            return step, starts, parts.workers.trainer.group.ranks[0].progress
+        workers = [(worker.pid, worker.progress) for worker in self._manager.workers]
+        bytes_read = self._run_store.checkpoints.bytes_read
+        return step, parts.rollouts.started, parts.evaluation.steps, bytes_read, workers
+
+    def is_waiting_for_worker(self) -> bool:
+        return self._manager.is_waiting
+
+    def time_for_episodes(self) -> float:
+        if not (self._parts.rollouts.is_playing or self._parts.evaluation.is_busy):
+            return 0.0
+        return max(settings.episode_timeout for settings in (*self._recipe.source, *self._recipe.eval))
+
+    def waits(self) -> list[str]:
+        parts = self._parts
+        waits = [
+            f"The train loop waits for {parts.training.waiting_for}.",
+            f"The rollout loop waits for {parts.rollouts.waiting_for}.",
+            f"The evaluation loop waits for {parts.evaluation.waiting_for}.",
+        ]
+        if parts.checkpointer.writing is not None:
+            waits.append(f"The checkpoint of step {parts.checkpointer.writing} is being written.")
+        return waits
+
+    def summary_details(self) -> dict[str, Any]:
+        parts = self._parts
+        details: dict[str, Any] = {
+            "health": parts.health.summary(),
+            "skipped_tasks": len(parts.failures.skipped_tasks),
+            "costs": {worker.name: worker.costs for worker in parts.workers.current if worker.costs},
+            "export": parts.health.advice(),
+        }
+        placement = self._manager.known_placement
+        if placement.trainer.device == "cpu" and not self._recipe.cluster.address:
+            details["cores"] = placement.cores
+        return details | parts.reporter.times.summary()

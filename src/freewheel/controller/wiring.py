@@ -1,0 +1,94 @@
+"""Builds the loops, and gives each the parts that it needs. Nothing runs here."""
+
+import time
+from dataclasses import dataclass
+
+from freewheel.controller.checkpointer import Checkpointer
+from freewheel.controller.eval_loop import EvalLoop
+from freewheel.controller.group_tasks import GroupTasks
+from freewheel.controller.rollout_loop import RolloutLoop, read_cursor
+from freewheel.controller.step_runner import StepRunner
+from freewheel.controller.train_loop import TrainLoop
+from freewheel.engines.router import Router
+from freewheel.monitoring.failures import FailureMonitor
+from freewheel.monitoring.health_reporter import HealthReporter
+from freewheel.monitoring.step_reporter import StepReporter
+from freewheel.monitoring.usage import UsageCounter
+from freewheel.schedule.scheduler import RunShape, Scheduler
+from freewheel.startup.run_context import RunContext
+from freewheel.store.run_store import RunStore
+from freewheel.weight_sync.snapshot_pool import SnapshotPool
+from freewheel.workers.restarts import RestartPolicy
+from freewheel.workers.supervised import SupervisedWorkers, Workers
+
+
+@dataclass(frozen=True)
+class RunParts:
+    """All that is built anew for each attempt. No part refers back to this."""
+
+    rollouts: RolloutLoop
+    training: TrainLoop
+    evaluation: EvalLoop
+    workers: SupervisedWorkers
+    checkpointer: Checkpointer
+    failures: FailureMonitor
+    health: HealthReporter
+    reporter: StepReporter
+
+
+def wire(context: RunContext, started: Workers, run_store: RunStore, restarts: RestartPolicy) -> RunParts:
+    """The loops meet only at the buffer, the weight version and the store."""
+    recipe = context.recipe
+    pool = SnapshotPool(run_store.folder.path / "weights")
+    evaluation = EvalLoop(context, run_store, pool, restarts)
+    workers = SupervisedWorkers(
+        recipe, context.manager, started, run_store, restarts, pool, evaluation, context.starts_at_zero
+    )
+    skipped_tasks = run_store.ledger.skipped_tasks()
+    failures = FailureMonitor(run_store.journal, len(recipe.source), recipe.tools.patience, skipped_tasks)
+    rollouts = _rollout_loop(context, run_store, workers.router, failures)
+    health = HealthReporter(recipe, run_store)
+    checkpointer = Checkpointer(
+        recipe, workers.trainer, run_store, health.retention, lambda: evaluation.steps
+    )
+    reporter = _step_reporter(context, run_store, workers.router)
+    step_runner = StepRunner(
+        context, workers, run_store.steps, lambda: rollouts.is_playing or evaluation.is_busy
+    )
+    training = TrainLoop(
+        run_store,
+        rollouts,
+        workers.colocation,
+        step_runner,
+        workers.publisher,
+        checkpointer,
+        health,
+        reporter,
+    )
+    return RunParts(rollouts, training, evaluation, workers, checkpointer, failures, health, reporter)
+
+
+def _rollout_loop(
+    context: RunContext, run_store: RunStore, router: Router, failures: FailureMonitor
+) -> RolloutLoop:
+    recipe = context.recipe
+    database = run_store.database
+    shape = RunShape(
+        recipe.run.steps, recipe.groups_per_batch, recipe.rollout.group_size, recipe.algorithm.filter_groups
+    )
+    weights = {source.name: source.weight for source in recipe.source}
+    scheduler = Scheduler(
+        recipe.schedule, shape, weights, time.monotonic, run_store.steps.recorded, read_cursor(database)
+    )
+    revisit = recipe.curriculum.revisit if recipe.curriculum.enabled else 1.0
+    tasks = GroupTasks(context.runners, database, recipe.run.seed, revisit)
+    changed = context.conditions.changed(database)
+    return RolloutLoop(
+        scheduler, context.runners, tasks, router, database, run_store.journal, failures, changed
+    )
+
+
+def _step_reporter(context: RunContext, run_store: RunStore, router: Router) -> StepReporter:
+    tools = {name: runner.task_source.host.tool_names for name, runner in context.runners.items()}
+    usage = UsageCounter(tools, context.resources, run_store.folder.usage, run_store.journal)
+    return StepReporter(context.recipe, run_store, router, usage, context.conditions.marking_step)
