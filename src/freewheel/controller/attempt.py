@@ -16,7 +16,7 @@ from freewheel.store.run_store import RunStore
 
 
 class RunAttempt:
-    """Owns the order in which the parts start and stop. A resume, or a restart after a stall, is a new one."""
+    """Owns the order in which the parts start and stop. A resume or a stall begins a new one."""
 
     def __init__(self, context: RunContext, parts: RunParts, run_store: RunStore, guard: LoopGuard) -> None:
         self.status = AttemptStatus(context, parts, run_store)

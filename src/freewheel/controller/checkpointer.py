@@ -56,7 +56,7 @@ class Checkpointer:
             run_store.database.set_note(FORMER_BESTS, self._former_bests)
 
     async def run(self) -> None:
-        """Blocks until a write has begun, and then until the ranks have finished it. It ends only by raising."""
+        """Blocks until a write has begun, and then until the ranks finish it. It ends only by raising."""
         while True:
             write = await self._writes.get()
             try:

@@ -18,7 +18,7 @@ OUTAGE_WAIT_SECONDS = 2.0
 
 
 class EvalRunner:
-    """Keeps an outage from passing for a bad policy, and a policy that times out from passing for an outage."""
+    """Keeps an outage from lowering a score, while a policy that times out still gets a low one."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class EvalRunner:
     async def wait_out_outage(
         self, name: str, episodes: list[Episode], router: Router, concurrency: int
     ) -> bool:
-        """Replace the episodes that an outage failed. Returns False if it lasts, or a newer snapshot waits."""
+        """Replace the episodes that an outage failed. False if it lasts, or a newer snapshot is queued."""
         runner = self._runners[name]
         clock = asyncio.get_running_loop().time
         deadline = clock() + self._patience

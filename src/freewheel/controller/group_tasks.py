@@ -20,7 +20,7 @@ MAX_PROPOSED = 64
 
 
 class GroupTasks:
-    """Gives a group a task that an episode has proposed, else its source's next. A resume goes on from there."""
+    """Prefers tasks that episodes have proposed to a source's own. Its state is stored for a resume."""
 
     def __init__(
         self, runners: Mapping[str, RolloutRunner], database: Database, seed: int, revisit: float = 1.0

@@ -10,7 +10,7 @@ from freewheel.schedule.timeouts import Outcome, OutcomeHistory
 
 
 class LimitPenalties:
-    """Dropping such episodes would make a limit a way out of a bad reward. `OutcomeHistory` finds the cause."""
+    """If such episodes were dropped, a policy could escape a bad reward by exceeding a limit."""
 
     def __init__(self, runners: Mapping[str, RolloutRunner], group_size: int) -> None:
         self._runners = runners

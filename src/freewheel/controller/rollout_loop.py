@@ -55,7 +55,7 @@ class RolloutLoop:
         failures: FailureMonitor,
         changed: Collection[str] = (),
     ) -> None:
-        """`changed` has `source/<name>` for each source whose tasks may have been edited since the last step."""
+        """`changed` has `source/<name>` for each source whose tasks a resume may have edited."""
         self.started = 0
         """How many episodes it has started, probes included."""
         self._scheduler = scheduler
@@ -241,8 +241,8 @@ class RolloutLoop:
 
     async def _cancel_all(self) -> None:
         """Cancel what is running, let each environment close, and store what there is."""
-        tasks = [running.playing for running in self._running.values()]
-        tasks = [*self._outages.values(), *tasks]
+        episodes = [running.playing for running in self._running.values()]
+        tasks = [*self._outages.values(), *episodes]
         for task in tasks:
             task.cancel()
         try:

@@ -100,6 +100,6 @@ def _choose_probe(
 
 
 def _measurable_version(trace: Trace) -> int:
-    """The newest version in a trace. With recorded routes it is the oldest, as later tokens depend on them."""
+    """A trace's newest version, or with recorded routes its oldest, since later tokens depend on them."""
     position = trace.action_mask.index(1) if trace.routes else trace.turn_ends[-1] - 1
     return trace.versions[position]

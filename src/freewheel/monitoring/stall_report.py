@@ -66,9 +66,8 @@ class StallReporter:
         waits = self._status.waits()
         for worker in self._manager.workers:
             calls = ", ".join(f"{count} of {method}" for method, count in worker.pending_calls.items())
-            waits.append(
-                f"The {worker.name} was last heard {worker.silence:.0f} s ago. Pending calls: {calls or 'none'}."
-            )
+            last_heard = f"The {worker.name} was last heard {worker.silence:.0f} s ago."
+            waits.append(f"{last_heard} Its pending calls: {calls or 'none'}.")
         return waits
 
 
