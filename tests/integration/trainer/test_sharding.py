@@ -175,7 +175,7 @@ def test_colocation_is_refused_when_a_copy_does_not_fit(harness, model):
     with pytest.raises(
         InputError, match=r'A colocated rank needs .* GB for a whole copy.*schedule\.mode = "async"'
     ):
-        harness.start_trainer(model, 2, engine=EngineSpec(EngineSettings(), 100, 0), lent_share=1e-9)
+        harness.start_trainer(model, 2, engine=EngineSpec(EngineSettings(), 100, 0), colocated_share=1e-9)
 
 
 def test_ranks_listen_only_on_loopback_and_die_together(harness, model):
