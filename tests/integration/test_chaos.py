@@ -1,20 +1,20 @@
 from signal import SIGKILL, SIGSTOP
 
-from support.chaos import Blow, Ordeal
+from support.chaos import ChaosRun, Fault
 
 
-def test_a_run_survives_blows_to_every_kind_of_process(tmp_path):
-    blows = [
-        Blow("trainer", SIGKILL, "sync-write"),
-        Blow("engine", SIGSTOP, "sync-read"),
-        Blow("environment", SIGKILL),
-        Blow("evaluator", SIGKILL),
-        Blow("trainer", SIGSTOP, "checkpoint-write"),
-        Blow("engine", SIGKILL),
-        Blow("controller", SIGKILL, "checkpoint-seal"),
-        Blow("trainer", SIGKILL, "step"),
-        Blow("environment", SIGSTOP),
+def test_a_run_survives_faults_in_every_kind_of_process(tmp_path):
+    faults = [
+        Fault("trainer", SIGKILL, "sync-write"),
+        Fault("engine", SIGSTOP, "sync-read"),
+        Fault("environment", SIGKILL),
+        Fault("evaluator", SIGKILL),
+        Fault("trainer", SIGSTOP, "checkpoint-write"),
+        Fault("engine", SIGKILL),
+        Fault("controller", SIGKILL, "checkpoint-seal"),
+        Fault("trainer", SIGKILL, "step"),
+        Fault("environment", SIGSTOP),
     ]
-    run = Ordeal(tmp_path, "hybrid", blows, seed=0).endure().run
+    run = ChaosRun(tmp_path, "hybrid", faults, seed=0).run_and_verify().run
     assert {row["worker"] for row in run.event_rows("restart")} == {"trainer", "engine", "worker of toy"}
     assert run.events("evaluator_failed") and run.events("replayed") and len(run.events("resumed")) == 2

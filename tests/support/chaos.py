@@ -19,6 +19,8 @@ from pathlib import Path
 
 import psutil
 
+from freewheel.envs.runtime.service import ENV_SERVICE
+
 from support.models import curt_model
 from support.runs import COMMAND, RunFiles, Traps, is_gone, write_recipe
 from support.waiting import eventually
@@ -36,35 +38,36 @@ LAYOUTS = {
 
 
 @dataclass(frozen=True)
-class Blow:
+class Fault:
+    """A signal to one kind of process, sent at any time or while the run is held at `moment`."""
+
     target: str
     signal: signal.Signals
     moment: str | None = None
 
 
-def draw_blows(chance, count, layout):
-    targets = [each for each in TARGETS if each != "engine" or layout != "no engine"]
-    weights = [1 if each == "fork server" else 4 for each in targets]
-    return [
-        Blow(
-            target,
-            chance.choice([signal.SIGKILL] if target == "fork server" else [signal.SIGKILL, signal.SIGSTOP]),
-            moment,
-        )
-        for target, moment in zip(
-            chance.choices(targets, weights, k=count),
-            chance.choices(MOMENTS, [3, 1, 1, 1, 1, 1], k=count),
-            strict=True,
-        )
-    ]
+def draw_faults(chance, count, layout):
+    candidates = [target for target in TARGETS if target != "engine" or layout != "no engine"]
+    weights = [1 if target == "fork server" else 4 for target in candidates]
+    targets = chance.choices(candidates, weights, k=count)
+    moments = chance.choices(MOMENTS, [3, 1, 1, 1, 1, 1], k=count)
+    faults = []
+    for target, moment in zip(targets, moments, strict=True):
+        signals = [signal.SIGKILL] if target == "fork server" else [signal.SIGKILL, signal.SIGSTOP]
+        faults.append(Fault(target, chance.choice(signals), moment))
+    return faults
 
 
-class Ordeal:
-    """One run. It has no end in sight until its last resume, so it can't finish before the last blow."""
+class ChaosRun:
+    """One run. Until its last resume it has no end in reach, so it outlasts every fault."""
 
-    def __init__(self, folder, layout, blows, seed):
-        self.folder, self.blows, self.chance = folder, blows, random.Random(seed)
-        self.run, self.traps, self.steps = RunFiles(folder / "run"), Traps(folder), 10**6
+    def __init__(self, folder, layout, faults, seed):
+        self.folder = folder
+        self.faults = faults
+        self.chance = random.Random(seed)
+        self.run = RunFiles(folder / "run")
+        self.traps = Traps(folder)
+        self.steps = 10**6
         self.finished_before_kills = set()
         sections = {
             "run": {"steps": self.steps, "seed": seed},
@@ -81,7 +84,8 @@ class Ordeal:
         for name, section in LAYOUTS[layout].items():
             sections[name] = sections.get(name, {}) | section
         self.drops_nothing = sections["schedule"]["stragglers"] == "wait"
-        self.model, source = curt_model(folder), {"options": {"wait": 0.1}}
+        self.model = curt_model(folder)
+        source = {"options": {"wait": 0.1}}
         evaluation = [{"every": 2, "max_tasks": 3}]
         recipe = write_recipe(folder, "Numbered", source, model=self.model, eval=evaluation, **sections)
         self.start("train", recipe)
@@ -93,12 +97,12 @@ class Ordeal:
                 command, stdout=output, stderr=subprocess.STDOUT, env=self.traps.environment
             )
 
-    def endure(self):
+    def run_and_verify(self):
         try:
             self.await_steps(1)
-            for blow in self.blows:
-                self.strike(blow)
-                # Now and then the next blow lands while the run is still recovering from this one.
+            for fault in self.faults:
+                self.inject(fault)
+                # Now and then the next fault lands while the run is still recovering from this one.
                 self.await_steps(self.chance.choice([0, 1, 1, 2]))
             self.await_steps(3)
             self.kill_controller(steps=len(self.run.steps) + 12)
@@ -126,21 +130,21 @@ class Ordeal:
         goal = len(self.run.steps) + count
         self.wait_for(lambda: len(self.run.steps) >= goal)
 
-    def strike(self, blow):
+    def inject(self, fault):
         while True:
-            if blow.moment:
-                self.traps.arm(blow.moment)
-                self.wait_for(lambda: self.traps.is_sprung(blow.moment))
+            if fault.moment:
+                self.traps.arm(fault.moment)
+                self.wait_for(lambda: self.traps.is_sprung(fault.moment))
             else:
-                time.sleep(self.chance.uniform(0, 0.3))
-            victims = self.victims(blow.target)
-            if blow.target == "controller" and blow.signal == signal.SIGKILL:
+                time.sleep(self.chance.uniform(0, 0.3))  # to land at a random point of a step
+            victims = self.victims(fault.target)
+            if fault.target == "controller" and fault.signal == signal.SIGKILL:
                 self.kill_controller()
             elif victims:
                 victim = self.chance.choice(victims)
-                victim.send_signal(blow.signal)
-                if blow.target == "controller":
-                    time.sleep(TIMEOUT + 1)
+                victim.send_signal(fault.signal)
+                if fault.target == "controller":
+                    time.sleep(TIMEOUT + 1)  # a pause that is longer than any worker's time-out
                     victim.resume()
             self.traps.release()
             if victims:
@@ -164,14 +168,14 @@ class Ordeal:
         with suppress(psutil.NoSuchProcess):
             if target == "controller":
                 return [self.controller]
-            nurseries = sorted(filter(is_up, self.controller.children()), key=lambda each: each.pid)
-            workers = [
-                worker for fork_server in nurseries for worker in fork_server.children() if is_up(worker)
-            ]
+            fork_servers = sorted(filter(is_up, self.controller.children()), key=lambda process: process.pid)
+            workers = []
+            for fork_server in fork_servers:
+                workers += filter(is_up, fork_server.children())
             if target == "fork server":
-                return [fork_server for fork_server in nurseries if fork_server.children()]
+                return [fork_server for fork_server in fork_servers if fork_server.children()]
             if target == "environment":
-                return [worker for worker in workers if "envs.runtime.service" in " ".join(worker.cmdline())]
+                return [worker for worker in workers if ENV_SERVICE.module in " ".join(worker.cmdline())]
             pids = self.run.pids(rf"{target}(?: \d)?")
             return [worker for worker in workers if worker.pid in pids]
         return []
@@ -181,17 +185,16 @@ class Ordeal:
         assert "Traceback" not in (self.folder / "output.txt").read_text()
         run.assert_each_step_was_done_once()
         assert run.evaluations[-1]["step"] == run.summary["steps"]
-        episodes = {each["id"]: each for each in run.episodes()}
-        trained = [each for each in episodes.values() if each["state"] == "trained"]
-        assert (
-            max(Counter(task for task, _ in {(each["task_id"], each["group"]) for each in trained}).values())
-            == 1
-        )
+        episodes = {episode["id"]: episode for episode in run.episodes()}
+        trained = [episode for episode in episodes.values() if episode["state"] == "trained"]
+        groups = {(episode["task_id"], episode["group"]) for episode in trained}
+        groups_by_task = Counter(task for task, _ in groups)
+        assert max(groups_by_task.values()) == 1
         assert max(row["train/staleness_max"] for row in run.steps) <= 2
         # A snapshot that was half written, or of another version, would show here.
         assert max(row.get("train/mismatch_max", 0) for row in run.steps) < 1e-3
-        fates = {episodes[each]["state"] for each in self.finished_before_kills}
-        assert fates <= ({"trained"} if self.drops_nothing else {"trained", "stale"}), fates
+        final_states = {episodes[episode_id]["state"] for episode_id in self.finished_before_kills}
+        assert final_states <= ({"trained"} if self.drops_nothing else {"trained", "stale"}), final_states
         assert not [path.name for path in (run.path / "checkpoints").glob(".*")]
         assert not run.events("checkpoint_damaged")
         run.assert_replay_is_exact(0, Path(self.model["name"]))
@@ -200,29 +203,27 @@ class Ordeal:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--blows", type=int, default=22, help="for each layout")
-    arguments, tally = parser.parse_args(), Counter()
-    print(
-        "| Layout | Blows | Steps | Restarts | Resumes | Episodes trained | Seconds |\n" + "| --- " * 7 + "|"
-    )
+    parser.add_argument("--faults", type=int, default=22, help="for each layout")
+    arguments = parser.parse_args()
+    tally = Counter()
+    print("| Layout | Faults | Steps | Restarts | Resumes | Episodes trained | Seconds |")
+    print("| --- " * 7 + "|")
     for number, layout in enumerate(LAYOUTS):
-        seed, started = arguments.seed * len(LAYOUTS) + number, time.monotonic()
-        blows, folder = (
-            draw_blows(random.Random(seed), arguments.blows, layout),
-            Path(tempfile.mkdtemp("-chaos")),
-        )
+        seed = arguments.seed * len(LAYOUTS) + number
+        started = time.monotonic()
+        faults = draw_faults(random.Random(seed), arguments.faults, layout)
+        folder = Path(tempfile.mkdtemp("-chaos"))
         os.environ["FREEWHEEL_CACHE"] = str(folder / "cache")
         try:
-            run = Ordeal(folder, layout, blows, seed).endure().run
+            run = ChaosRun(folder, layout, faults, seed).run_and_verify().run
         except AssertionError:
             print(f"{layout} failed. Its files are in {folder}")
             raise
-        figures = (len(blows), run.summary["steps"], len(run.events("restart")), len(run.events("resumed")))
+        figures = (len(faults), run.summary["steps"], len(run.events("restart")), len(run.events("resumed")))
         figures += (run.summary["episodes"]["trained"], round(time.monotonic() - started))
         print(f"| {layout} | {' | '.join(map(str, figures))} |", flush=True)
-        tally.update(
-            word for blow in blows for word in (blow.target, blow.signal.name, blow.moment or "any moment")
-        )
+        for fault in faults:
+            tally.update([fault.target, fault.signal.name, fault.moment or "any moment"])
         shutil.rmtree(folder)
     print(", ".join(f"{word}: {count}" for word, count in sorted(tally.items())))
 

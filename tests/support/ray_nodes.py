@@ -20,7 +20,9 @@ class Nodes:
     """No node can see `hidden`, as if it were on the controller's own disk."""
 
     def __init__(self, folder, hidden):
-        self._folder, self._hidden, self._nodes = folder, hidden, {}
+        self._folder = folder
+        self._hidden = hidden
+        self._nodes = {}
         # Unless its home holds this file, a head probes cloud metadata addresses, whatever else is off.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         self.environment = os.environ | {
@@ -60,13 +62,14 @@ class Nodes:
         command += [f"--min-worker-port={first_port}", f"--max-worker-port={first_port + 999}"]
         log = self._folder / f"{host}.log"
         with log.open("w") as output:
-            self._nodes[host] = node = psutil.Popen(
+            node = psutil.Popen(
                 ["bwrap", "--dev-bind", "/", "/", "--tmpfs", self._hidden, *command],
                 env=self.environment | {"PYTHONUNBUFFERED": "1"},
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 cwd=self._folder,
             )
+        self._nodes[host] = node
         eventually(lambda: "--block" in log.read_text() or node.poll() is not None)
         assert node.poll() is None, log.read_text()
 

@@ -5,6 +5,7 @@ import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from freewheel.errors import InputError
 from freewheel.runtime.service import Callback, Service, ServiceType
 from freewheel.runtime.spans import activity
 
@@ -12,6 +13,8 @@ from support.waiting import eventually
 
 
 class ToyService(Service):
+    """Has a call for each way in which a real service can answer, block or fail."""
+
     def __init__(self, on_event: Callback[[str]] | None = None) -> None:
         self._on_event = on_event
         self._received = []
@@ -52,6 +55,9 @@ class ToyService(Service):
 
     async def crash(self):
         raise ValueError("no such luck")
+
+    async def refuse(self):
+        raise InputError("Name a model.")
 
 
 TOY = ServiceType("support.toy_service:ToyService")

@@ -18,6 +18,7 @@ from freewheel.network import free_port
 from freewheel.runtime.cluster import join_cluster
 from freewheel.runtime.protocol import ResourceBundle, Setup
 from freewheel.runtime.ray_runtime import RayRuntime
+from freewheel.runtime.service import ServiceType
 
 from support.ray_nodes import HEAD, Nodes
 from support.runs import RunFiles, after_more_steps, freewheel, in_background, write_recipe
@@ -47,53 +48,47 @@ def on(nodes):
     return f"cluster.address={nodes.address}"
 
 
-def whereabouts(run):
-    return dict(
-        re.findall(
-            r"(\w[\w ]*) \(pid \d+ on ([\d.]+)\)", " ".join(run.events("workers")).replace("Started ", "")
-        )
-    )
+def hosts_by_worker(run):
+    started = " ".join(run.events("workers")).replace("Started ", "")
+    return dict(re.findall(r"(\w[\w ]*) \(pid \d+ on ([\d.]+)\)", started))
 
 
 def workers_left(nodes):
     """Found by their environment, so that orphans count too."""
-    found = (each.info for each in psutil.process_iter(["cmdline", "environ"]))
-    ours = (
-        each for each in found if (each["environ"] or {}).get("RAY_TMPDIR") == nodes.environment["RAY_TMPDIR"]
-    )
-    return [each["cmdline"] for each in ours if "fork_server" in " ".join(each["cmdline"] or ())]
+    commands = []
+    for process in psutil.process_iter(["cmdline", "environ"]):
+        environment = process.info["environ"] or {}
+        command = " ".join(process.info["cmdline"] or ())
+        if environment.get("RAY_TMPDIR") == nodes.environment["RAY_TMPDIR"] and "fork_server" in command:
+            commands.append(command)
+    return commands
 
 
 def test_a_cluster_that_is_too_small_is_refused_with_the_counts(nodes, tmp_path):
     arguments = ("train", write_recipe(tmp_path), on(nodes), *SHARDED)
     refusal = freewheel(*arguments, "engine.workers=3", status=2, env=nodes.environment).stderr
-    assert (
-        "too small. The run needs 5 CPUs and 0 GPUs" in refusal
-        and "has 4 CPUs and 0 GPUs on 2 nodes" in refusal
-    )
-    wanting = ("cluster.gpus=4", "trainer.devices=[]", "engine.devices=[]")
-    assert (
-        "needs 4 CPUs and 4 GPUs" in freewheel(*arguments, *wanting, status=2, env=nodes.environment).stderr
-    )
+    assert "too small. The run needs 5 CPUs and 0 GPUs" in refusal
+    assert "has 4 CPUs and 0 GPUs on 2 nodes" in refusal
+    with_gpus = ("cluster.gpus=4", "trainer.devices=[]", "engine.devices=[]")
+    refusal = freewheel(*arguments, *with_gpus, status=2, env=nodes.environment).stderr
+    assert "needs 4 CPUs and 4 GPUs" in refusal
     assert not (tmp_path / "run").exists()
 
 
-def test_workers_that_start_at_once_are_spread_over_their_seats(nodes, monkeypatch):
+def test_workers_that_start_at_once_are_spread_over_their_bundles(nodes, monkeypatch):
     for name, value in nodes.environment.items():
         monkeypatch.setenv(name, value)
 
     async def main():
+        bundles = [ResourceBundle(str(number)) for number in range(4)]
+        empty_service = ServiceType("freewheel.runtime.service:Service")
         async with (
             join_cluster(ClusterSettings(address=nodes.address)) as cluster,
-            RayRuntime.open(
-                cluster, {}, Setup(), [ResourceBundle(str(number)) for number in range(4)]
-            ) as runtime,
+            RayRuntime.open(cluster, {}, Setup(), bundles) as runtime,
         ):
-            workers = await asyncio.gather(
-                *(runtime.start("worker", "freewheel.runtime.serving:Service") for _ in range(4))
-            )
-            await asyncio.gather(*(each.report() for each in workers))
-            return sorted(each.host for each in workers)
+            workers = await asyncio.gather(*(runtime.start("worker", empty_service()) for _ in range(4)))
+            await asyncio.gather(*(worker.ping() for worker in workers))
+            return sorted(worker.host for worker in workers)
 
     assert asyncio.run(main()) == [HEAD] * 3 + [OTHER]
 
@@ -138,7 +133,8 @@ def test_an_environment_reaches_the_nodes_and_a_run_there_survives_and_resumes(n
         eval=[{"max_tasks": 2, "every": 1000}],
         cluster={"address": nodes.address, "variables": ["WANTED"]},
     )
-    run, environment = RunFiles(tmp_path / "run"), nodes.environment | {"WANTED": "yes", "SECRET": "no"}
+    run = RunFiles(tmp_path / "run")
+    environment = nodes.environment | {"WANTED": "yes", "SECRET": "no"}
 
     with in_background(recipe, *SHARDED, "engine.workers=1", env=environment) as controller:
         after_more_steps(run, controller)
@@ -168,12 +164,13 @@ def test_an_environment_reaches_the_nodes_and_a_run_there_survives_and_resumes(n
 def test_the_vault_is_learned_although_a_node_with_an_engine_is_lost(nodes, tmp_path):
     shared = ["vault-grpo", "run.steps=40"]
     freewheel("train", *shared, f"run.dir={tmp_path / 'here'}")
-    here, run = RunFiles(tmp_path / "here"), RunFiles(tmp_path / "run")
+    here = RunFiles(tmp_path / "here")
+    run = RunFiles(tmp_path / "run")
     with in_background(
         *shared, f"run.dir={run.path}", on(nodes), *SHARDED, env=nodes.environment
     ) as controller:
         eventually(lambda: len(run.steps) >= 5 or controller.poll() is not None)
-        (lost,) = (name for name, host in whereabouts(run).items() if host == OTHER)
+        (lost,) = (name for name, host in hosts_by_worker(run).items() if host == OTHER)
         nodes.kill(OTHER)
         eventually(lambda: len(run.steps) >= 10)
         assert [row["worker"] for row in run.event_rows("restart")] == [lost] and len(run.pids(lost)) == 1
@@ -182,8 +179,11 @@ def test_the_vault_is_learned_although_a_node_with_an_engine_is_lost(nodes, tmp_
     run.assert_each_step_was_done_once()
     assert lost.startswith("engine") and len(run.pids(lost)) == 2 and lost in run.summary["costs"]
     assert run.worst_mismatch < 1e-6
-    curves = [[row["eval/val/reward"] for row in each.evaluations] for each in (here, run)]
-    rewards = [fmean(row["train/reward"] for row in each.steps) for each in (here, run)]
+    curves = []
+    rewards = []
+    for files in (here, run):
+        curves.append([row["eval/val/reward"] for row in files.evaluations])
+        rewards.append(fmean(row["train/reward"] for row in files.steps))
     print(f"Validation here {curves[0]} and on the cluster {curves[1]}. Mean training reward: {rewards}.")
     assert curves[0][0] == curves[1][0] < 0.7 and min(curves[0][-1], curves[1][-1]) >= 0.95
     assert rewards[1] == pytest.approx(rewards[0], abs=0.08)

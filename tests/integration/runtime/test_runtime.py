@@ -1,9 +1,12 @@
 import asyncio
+import os
 
 import psutil
 import pytest
 
+from freewheel.errors import InputError
 from freewheel.runtime.local import LocalRuntime
+from freewheel.runtime.server import READ_BYTES
 from freewheel.runtime.service import Callback
 from freewheel.runtime.worker import WorkerDied
 
@@ -99,6 +102,24 @@ def test_a_crash_fails_every_call_with_its_cause():
         assert [str(error) for error in errors] == ["The toy failed. ValueError: no such luck"] * 2
         with pytest.raises(WorkerDied):
             await worker.call(ToyService.wait_for_release)
+
+    with_worker(test)
+
+
+def test_an_error_in_the_input_keeps_its_type():
+    """So that no supervisor takes it for a crash, and restarts the worker."""
+
+    async def test(worker):
+        with pytest.raises(InputError, match=r"^Name a model\.$"):
+            await worker.call(ToyService.refuse)
+
+    with_worker(test)
+
+
+def test_a_message_may_be_larger_than_one_read():
+    async def test(worker):
+        item = os.urandom(5 * READ_BYTES)
+        assert await worker.call(ToyService.append, item) == [item]
 
     with_worker(test)
 

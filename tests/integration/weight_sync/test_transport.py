@@ -2,8 +2,8 @@
 
 import json
 import os
-import signal
 from contextlib import closing
+from signal import SIGKILL, SIGSTOP
 
 import psutil
 import pytest
@@ -17,54 +17,61 @@ from freewheel.records import Snapshot
 from freewheel.runtime.worker import WorkerDied
 from freewheel.weight_sync.broadcast import Sender
 from freewheel.weight_sync.snapshot_pool import SnapshotPool
+from freewheel.workers.api import EngineApi, TrainerApi
 from freewheel.workers.specs import EngineSpec
 
 from support.models import CPU, curt_model, save_model
 from support.runs import RunFiles, Traps, after_more_steps, freewheel, in_background, write_recipe
 from support.waiting import eventually
 
-JOB = EngineSpec(EngineSettings(bucket_mb=0.1), 100, 0)
+SPEC = EngineSpec(EngineSettings(bucket_mb=0.1), 100, 0)
 
 
 @pytest.mark.parametrize("transport", ["memory", "disk", "broadcast"])
-def test_an_engine_that_gets_other_weights_than_it_was_told_says_so(shop, model, tmp_path, transport):
-    team, engine = shop.team(model, 1, broadcast=JOB.settings), shop.engine(model, JOB)
-    shop.run(shop.link(team, engine))
+def test_an_engine_that_gets_other_weights_than_it_was_told_says_so(harness, model, tmp_path, transport):
+    trainer = harness.start_trainer(model, 1, broadcast=SPEC.settings)
+    engine = harness.start_engine(model, SPEC)
+    harness.run(harness.connect_broadcast(trainer, engine))
     with closing(SnapshotPool(tmp_path / "weights")) as pool:
-        snapshot, _ = shop.run(shop.offer(team, engine, 3, transport, pool))
+        snapshot, _ = harness.run(harness.offer(trainer, engine, 3, transport, pool))
         with pytest.raises(WorkerDied, match="held the weights of step 3, not those of step 4"):
-            shop.call(engine, "load", Snapshot(4, snapshot.path, 4, transport=transport))
+            harness.call(engine, EngineApi.load, Snapshot(4, snapshot.path, 4, transport=transport))
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
-def test_an_engine_that_takes_nothing_holds_up_no_other_and_its_successor_joins(shop, model, tmp_path, blow):
-    settings = JOB.settings.model_copy(update={"timeout": 60.0 if blow == signal.SIGKILL else 4.0})
-    team = shop.team(model, 2, broadcast=settings)
-    sound, struck = (shop.engine(model, JOB, name=name) for name in ("sound", "struck"))
-    for engine in (sound, struck):
-        shop.run(shop.link(team, engine))
-    os.kill(struck.pid, blow)
-    loading = shop.run(_begin(sound, Snapshot(1, "", 1, transport="broadcast")))[0]
-    failures, none = shop.call(team, "broadcast", 1, ["sound", "struck"])
-    assert (list(failures), none) == (["struck"], {}) and shop.run(lambda: loading) is None
-    shop.stop(struck)
-    shop.run(shop.link(team, successor := shop.engine(model, JOB, name="struck")))
-    shop.run(shop.sync(team, successor, 1, "broadcast", SnapshotPool(tmp_path)))
+@pytest.mark.parametrize(
+    ("signal_number", "timeout"), [(SIGKILL, 60.0), (SIGSTOP, 4.0)], ids=["dead", "frozen"]
+)
+def test_an_engine_that_takes_nothing_holds_up_no_other_and_its_replacement_joins(
+    harness, model, tmp_path, signal_number, timeout
+):
+    trainer = harness.start_trainer(model, 2, broadcast=SPEC.settings.model_copy(update={"timeout": timeout}))
+    healthy = harness.start_engine(model, SPEC, name="healthy")
+    faulty = harness.start_engine(model, SPEC, name="faulty")
+    for engine in (healthy, faulty):
+        harness.run(harness.connect_broadcast(trainer, engine))
+    os.kill(faulty.pid, signal_number)
 
+    async def broadcast():
+        loading = healthy.call(EngineApi.load, Snapshot(1, "", 1, transport="broadcast"))
+        failures_by_rank = await trainer.call(TrainerApi.broadcast, 1, ["healthy", "faulty"])
+        assert list(map(list, failures_by_rank)) == [["faulty"], []]
+        await loading
 
-async def _begin(engine, snapshot):
-    return [engine.call("load", snapshot)]
+    harness.run(broadcast())
+    harness.stop(faulty)
+    replacement = harness.start_engine(model, SPEC, name="faulty")
+    harness.run(harness.connect_broadcast(trainer, replacement))
+    harness.run(harness.sync(trainer, replacement, 1, "broadcast", SnapshotPool(tmp_path)))
 
 
 def test_every_bucket_lies_in_one_buffer_of_the_set_size(model):
     policy = Policy(model, CPU, torch.float32)
-    messages = [
-        (each.data_ptr(), each.clone()) for each in Sender(policy, torch.bfloat16, JOB.settings)._messages(7)
-    ]
+    sender = Sender(policy, torch.bfloat16, SPEC.settings)
+    messages = [(tensor.data_ptr(), tensor.clone()) for tensor in sender._messages(7)]
     *buckets, (_, stamp) = messages
     assert len(buckets) > 1 and len({address for address, _ in buckets}) == 1 and stamp.tolist() == [7]
     assert max(bucket.nbytes for _, bucket in buckets) <= 0.1 * 2**20
-    whole = torch.cat([each.detach().flatten() for each in policy.trainable.values()])
+    whole = torch.cat([parameter.detach().flatten() for parameter in policy.trainable.values()])
     assert torch.equal(torch.cat([bucket for _, bucket in buckets]), whole.bfloat16())
 
 
@@ -95,7 +102,8 @@ def test_a_sharded_run_survives_deaths_in_the_middle_of_a_broadcast_and_resumes_
         tools={"workers": 0},
         check={"enabled": False},
     )
-    run, traps = RunFiles(tmp_path / "run"), Traps(tmp_path)
+    run = RunFiles(tmp_path / "run")
+    traps = Traps(tmp_path)
 
     with in_background(recipe, env=traps.environment) as controller:
         for point, victim in (("broadcast-receive", "engine"), ("broadcast-send", "trainer 1")):
@@ -115,4 +123,4 @@ def test_a_sharded_run_survives_deaths_in_the_middle_of_a_broadcast_and_resumes_
     assert run.worst_mismatch < 1e-6 and not (run.path / "weights").exists()
     plan = json.loads(freewheel("plan", run.path, "--devices", 2, "--steps", 10, "--json").stdout)
     assert plan["simulated"] and plan["costs"]["train_seconds"] > 0
-    assert len(plan["splits"]) == 5 and all(each["steps_per_hour"] > 0 for each in plan["splits"])
+    assert len(plan["splits"]) == 5 and all(split["steps_per_hour"] > 0 for split in plan["splits"])

@@ -34,16 +34,16 @@ def learns(folder, *overrides, **sections):
 
 
 def step_as_the_only_rank(_, folder):
-    device = torch.device(
-        "cuda", torch.cuda.device_count() - 1
-    )  # where there are several, not the rank's own
-    (ranks := Ranks()).connect((LOOPBACK, free_port(LOOPBACK)), device)
+    # Where there are several, this is not the one that has the rank's number.
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    ranks = Ranks()
+    ranks.connect((LOOPBACK, free_port(LOOPBACK)), device)
     assert torch.distributed.group.WORLD.bound_device_id == device
     traces = branching_traces()
     record = make_record(traces, [0.0] * 8, budget=30)
     policy = ShardedPolicy(folder, device, torch.float32, None, ranks, torch.bfloat16)
     sharded = Trainer(policy, TrainerSettings(micro_batch_tokens=30, compile=True), None, torch.bfloat16)
-    norms = [each.step(record, traces).metrics["grad_norm"] for each in (sharded, make_trainer(folder))]
+    norms = [trainer.step(record, traces).metrics["grad_norm"] for trainer in (sharded, make_trainer(folder))]
     assert norms[0] == approx(norms[1], rel=0.05)
     total = torch.ones(1, device=device)
     torch.distributed.all_reduce(total)
@@ -58,13 +58,14 @@ def test_fsdp_and_both_kinds_of_nccl_group_work_with_one_rank(model):
 
 @needs(2)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1)])
-def test_two_ranks_give_one_gpus_gradient(shop, model, dtype, tolerance):
-    traces, norms = branching_traces(), []
+def test_two_ranks_give_one_gpus_gradient(harness, model, dtype, tolerance):
+    traces = branching_traces()
+    norms = []
     record = make_record(traces, [1.0, 0.0] * 4, budget=40)
     for ranks in (1, 2):
         places = [WorkerPlacement(f"cuda:{rank}", dtype, 1, gpus=(rank,)) for rank in range(ranks)]
-        team = shop.team(model, ranks, {"name": "ppo-ewma", "advantage": "gae"}, places=places)
-        norms.append(shop.step(team, record, traces).metrics["grad_norm"])
+        trainer = harness.start_trainer(model, ranks, {"name": "ppo-ewma", "advantage": "gae"}, places=places)
+        norms.append(harness.step(trainer, record, traces).metrics["grad_norm"])
     assert norms[1] == approx(norms[0], rel=tolerance)
 
 
@@ -98,7 +99,8 @@ def test_a_run_learns(tmp_path, overrides):
 )
 def test_a_run_learns_on_a_server(tmp_path, kind, overrides):
     variable = f"FREEWHEEL_{kind.upper()}"
-    if not os.path.isfile(program := os.environ.get(variable, "")):
+    program = os.environ.get(variable, "")
+    if not os.path.isfile(program):
         pytest.skip(f"${variable} names no program")
     shape = {"tiny": {"width": 128, "mlp_width": 256}}  # heads of 64, which servers have kernels for
     learns(tmp_path, f"engine.kind={kind}", f"engine.program={program}", *overrides, model=shape)

@@ -2,66 +2,15 @@
 
 import asyncio
 import random
-import selectors
 from collections import Counter
 
 import pytest
 
-from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.router import Router
 from freewheel.records import Snapshot
 
-
-class VirtualTimeLoop(asyncio.SelectorEventLoop):
-    """Jumps to the next timer instead of sleeping."""
-
-    def __init__(self):
-        self.now = 0.0
-        selector = selectors.SelectSelector()
-        selector.select = self._jump
-        super().__init__(selector)
-
-    def _jump(self, timeout):
-        assert timeout is not None, "deadlock"
-        self.now += timeout
-        return []
-
-    def time(self):
-        return self.now
-
-
-def run(main):
-    with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
-        return runner.run(main)
-
-
-class CountingEngine:
-    """Each second it samples the length of the context, so a lost or repeated token shows."""
-
-    def __init__(self, load_seconds=0.0):
-        self.version, self.epoch, self.requests, self.load_seconds = 0, 0, [], load_seconds
-
-    async def generate(self, request):
-        self.requests.append(request)
-        epoch, completion = self.epoch, Completion()
-        while len(completion.tokens) < request.max_tokens:
-            await asyncio.sleep(1)
-            if self.epoch != epoch:
-                return completion
-            completion.tokens.append(len(request.prompt) + len(completion.tokens))
-            completion.logprobs.append(-1.0)
-            completion.versions.append(self.version)
-        completion.finish = "length"
-        return completion
-
-    async def load(self, snapshot):
-        self.epoch += 1
-        await asyncio.sleep(self.load_seconds)
-        self.version = snapshot.version
-
-
-def request(length, budget):
-    return Request(list(range(length)), budget, 1.0, frozenset())
+from support.engines import CountingEngine, request
+from support.virtual_time import run_virtually
 
 
 def test_a_continuation_asks_for_what_is_left_of_the_budget():
@@ -73,7 +22,7 @@ def test_a_continuation_asks_for_what_is_left_of_the_budget():
         return await generating
 
     engine = CountingEngine()
-    completion = run(main())
+    completion = run_virtually(main())
     assert [(len(each.prompt), each.max_tokens) for each in engine.requests] == [(3, 10), (9, 4)]
     assert (completion.tokens, completion.versions) == (list(range(3, 13)), [0] * 6 + [1] * 4)
 
@@ -90,7 +39,7 @@ def test_groups_are_spread_and_each_stays_near_its_cache():
         await asyncio.gather(*(episode(router, group) for group in range(6) for _ in range(4)))
 
     chance, engines = random.Random(0), [CountingEngine() for _ in range(3)]
-    run(main())
+    run_virtually(main())
     for engine in engines:
         assert list(Counter(len(each.prompt) for each in engine.requests).values()) == [12, 12]
 
@@ -118,4 +67,4 @@ def test_syncs_lose_and_repeat_no_token_and_start_none_under_old_weights(seed):
         router = Router([CountingEngine(chance.uniform(0, 3)) for _ in range(chance.randint(1, 4))])
         return await asyncio.gather(syncs(router), *(episode(router, number // 3) for number in range(30)))
 
-    assert max(run(main())[1:]) > 1
+    assert max(run_virtually(main())[1:]) > 1

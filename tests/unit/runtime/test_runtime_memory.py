@@ -5,6 +5,8 @@ from freewheel.runtime.memory import GarbageCollector
 
 
 class Cycle:
+    """Only the collector can free one."""
+
     def __init__(self):
         self.itself = self
 

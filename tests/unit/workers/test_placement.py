@@ -4,11 +4,12 @@ from freewheel.config.loading import load_recipe
 from freewheel.errors import InputError
 from freewheel.runtime.protocol import ResourceBundle
 from freewheel.workers.placement import Hardware, place_workers
-from freewheel.workers.resources import seat_workers
+from freewheel.workers.resources import assign_bundles
 
 from support.runs import write_recipe
 
-VLLM, CLUSTER = "engine.kind=vllm", "cluster.address=auto"
+VLLM = "engine.kind=vllm"
+CLUSTER = "cluster.address=auto"
 
 
 @pytest.fixture
@@ -24,29 +25,29 @@ def everyone(placement):
 
 
 def test_devices_are_found_and_shared_out(place):
-    assert [(each.device, each.dtype) for each in everyone(place(3))] == [
+    assert [(worker.device, worker.dtype) for worker in everyone(place(3))] == [
         (f"cuda:{n}", "bfloat16") for n in (0, 1, 2, 2)
     ]
-    assert sum(each.memory_share for each in everyone(place(1))[1:]) < 0.5
-    assert [(each.device, each.threads) for each in everyone(place(0, "engine.workers=2"))] == [
+    assert sum(worker.memory_share for worker in everyone(place(1))[1:]) < 0.5
+    assert [(worker.device, worker.threads) for worker in everyone(place(0, "engine.workers=2"))] == [
         ("cpu", n) for n in (4, 2, 2, 2)
     ]
-    assert [each.threads for each in everyone(place(0, "engine.workers=0"))] == [8, 2]
-    assert [each.threads for each in everyone(place(0, "trainer.workers=2"))] == [2, 2, 4, 2]
+    assert [worker.threads for worker in everyone(place(0, "engine.workers=0"))] == [8, 2]
+    assert [worker.threads for worker in everyone(place(0, "trainer.workers=2"))] == [2, 2, 4, 2]
 
 
 def test_servers_take_several_gpus_and_sleep_on_the_trainers(place):
     placement = place(8, "trainer.workers=4", VLLM, "engine.tensor_parallel=2", "schedule.mode=hybrid")
-    assert [each.gpus for each in everyone(placement)] == [(0,), (1,), (2,), (3,), (4, 5), (6, 7), (7,)]
-    assert [each.memory_share for each in placement.engines] == [0.8, 0.6]
-    assert [each.gpus for each in placement.sleepers] == [(0, 1), (2, 3)]
+    assert [worker.gpus for worker in everyone(placement)] == [(0,), (1,), (2,), (3,), (4, 5), (6, 7), (7,)]
+    assert [worker.memory_share for worker in placement.engines] == [0.8, 0.6]
+    assert [worker.gpus for worker in placement.colocated_servers] == [(0, 1), (2, 3)]
     assert placement.evaluators[0].neighbours_share == 0.6
     crowded = place(4, "trainer.workers=4", "schedule.mode=hybrid")
-    assert not crowded.engines and [each.neighbours_share for each in crowded.trainers] == [0, 0, 0, 0.12]
+    assert not crowded.engines and [worker.neighbours_share for worker in crowded.trainers] == [0, 0, 0, 0.12]
     wide = place(4, "evaluator.kind=vllm", "evaluator.tensor_parallel=4", "engine.workers=0")
     assert wide.evaluators[0].gpus == (0, 1, 2, 3)
     alone = place(1, VLLM, "schedule.mode=sync")
-    assert (len(alone.engines), len(alone.sleepers)) == (0, 1)
+    assert (len(alone.engines), len(alone.colocated_servers)) == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -85,20 +86,22 @@ def test_a_placement_that_cannot_work_is_refused(place, gpus, overrides, message
         place(gpus, *overrides)
 
 
-def test_on_a_cluster_workers_that_share_a_gpu_share_a_seat(place):
+def test_on_a_cluster_workers_that_share_a_gpu_share_a_bundle(place):
     overrides = (CLUSTER, "trainer.workers=4", VLLM, "engine.tensor_parallel=2", "schedule.mode=hybrid")
-    placement, bundles = seat_workers(place(8, *overrides))
+    placement, bundles = assign_bundles(place(8, *overrides))
     assert bundles == [
         ResourceBundle("trainer", 2, 2, True),
         ResourceBundle("trainer 2", 2, 2, True),
         ResourceBundle("engine 0", 2, 2),
         ResourceBundle("engine 1", 2, 2),
     ]
-    assert [(each.bundle, each.device) for each in placement.trainers[2:]] == [
+    assert [(worker.bundle, worker.device) for worker in placement.trainers[2:]] == [
         ("trainer 2", "cuda:0"),
         ("trainer 2", "cuda:1"),
     ]
-    assert [(each.bundle, each.gpus) for each in (placement.sleepers[1], *placement.evaluators)] == [
+    assert [
+        (worker.bundle, worker.gpus) for worker in (placement.colocated_servers[1], *placement.evaluators)
+    ] == [
         ("trainer 2", (0, 1)),
         ("engine 1", (1,)),
     ]
@@ -107,11 +110,9 @@ def test_on_a_cluster_workers_that_share_a_gpu_share_a_seat(place):
 @pytest.mark.parametrize("name", ["cluster-dense", "cluster-moe"])
 def test_the_cluster_recipes_fill_their_gpus(name):
     recipe = load_recipe(name)
-    placement, bundles = seat_workers(
+    placement, bundles = assign_bundles(
         place_workers(recipe, Hardware(32, recipe.cluster.gpus), evaluates=True)
     )
-    assert (
-        sorted(bundle.gpus for bundle in bundles) == [1] * 16 + [4] * 4
-        and placement.to_engines == "broadcast"
-    )
+    assert sorted(bundle.gpus for bundle in bundles) == [1] * 16 + [4] * 4
+    assert placement.to_engines == "broadcast"
     assert placement.engines[-1].memory_share + placement.evaluators[0].memory_share < 0.9

@@ -1,0 +1,25 @@
+import pytest
+
+from freewheel.config.loading import load_recipe
+from freewheel.monitoring.step_times import ACTIVITIES, find_bottleneck
+
+
+@pytest.mark.parametrize(
+    ("training", "generating", "controller", "mode", "name", "setting"),
+    [
+        (0.95, 0.4, 0.1, "async", "training", "trainer.threads"),
+        (0.3, 0.95, 0.1, "async", "generation", "hybrid"),
+        (0.1, 0.2, 0.1, "async", "environment", "max_staleness"),
+        (0.1, 0.2, 0.1, "sync", "environment", "schedule.mode"),
+        (0.2, 0.5, 0.95, "async", "controller", "Environments"),
+        (0.45, 0.5, 0.1, "sync", "taking turns", "schedule.mode"),
+    ],
+)
+def test_the_bottleneck_is_named_with_a_setting(training, generating, controller, mode, name, setting):
+    nothing = dict.fromkeys(ACTIVITIES, 0.0)
+    workers = {
+        "trainer": nothing | {"busy": training, "training": training},
+        "engine": nothing | {"busy": generating, "generating": generating},
+    }
+    found, advice = find_bottleneck(workers, controller, load_recipe("vault-ppo", [f"schedule.mode={mode}"]))
+    assert found == name and setting in advice
