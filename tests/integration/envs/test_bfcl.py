@@ -21,7 +21,7 @@ from freewheel.records import Task, ToolCall
 from support.chats import call, decode, play
 from support.paths import ROOT
 
-ROOMY = {"max_turns": 60, "max_turn_tokens": 5000, "max_episode_tokens": 10**6}
+HIGH_LIMITS = {"max_turns": 60, "max_turn_tokens": 5000, "max_episode_tokens": 10**6}
 REJECTED = {
     "live_simple_106-63-0",
     "live_simple_112-68-0",
@@ -39,7 +39,7 @@ def rows():
 
 
 def played(id, *turns, **settings):
-    return play(Bfcl, turns, task=rows()[id], **ROOMY | settings)
+    return play(Bfcl, turns, task=rows()[id], **HIGH_LIMITS | settings)
 
 
 def own_turns(id):
@@ -104,7 +104,8 @@ def test_the_checker_accepts_its_own_single_turn_answers_but_four():
     for row in rows().values():
         if row["category"] in SINGLE_TURN:
             calls = [ToolCall(**tool_call) for tool_call in single_turn.own_answer(Task(row))]
-            rejected |= {row["id"]} if single_turn.find_mistake(Task(row), calls) else set()
+            if single_turn.find_mistake(Task(row), calls):
+                rejected.add(row["id"])
     assert rejected == REJECTED
 
 

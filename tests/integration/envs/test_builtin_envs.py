@@ -79,7 +79,7 @@ def test_verifiers(verifier, answer, truth, score):
     [pytest.param("python", "python", marks=needs_sandbox), ("search", "search"), ("data", "list_files")],
 )
 @pytest.mark.long
-def test_an_agents_recipe_trains_end_to_end(tmp_path, recipe, tool):
+def test_a_built_in_recipe_trains_end_to_end(tmp_path, recipe, tool):
     warm_start = f'warm_start={{source = "{recipe}", episodes = 6, steps = 50, lr = 1e-2, batch_size = 3}}'
     small = [
         "model.name=tiny",

@@ -11,7 +11,7 @@ from support.runs import write_recipe
 from support.task_sources import play_sampled, play_turns, with_sources
 
 
-def test_a_gem_game_pays_for_each_turn_and_its_episodes_do_not_share_their_luck(tmp_path):
+def test_a_gem_game_pays_for_each_turn_and_its_episodes_do_not_share_random_state(tmp_path):
     import gem
 
     game = gem.make("game:GuessTheNumber-v0-hard")
@@ -22,11 +22,9 @@ def test_a_gem_game_pays_for_each_turn_and_its_episodes_do_not_share_their_luck(
 
     async def work(task_source):
         episodes = await asyncio.gather(*(play_turns(task_source, turns, task) for task in [3, 4, 5] * 6))
-        return (
-            episodes[::3],
-            await play_sampled(task_source, ["I think " * 20]),
-            await play_turns(task_source, [format_call("price", {"item": "tea"})]),
-        )
+        cut = await play_sampled(task_source, ["I think " * 20])
+        dodged = await play_turns(task_source, [format_call("price", {"item": "tea"})])
+        return episodes[::3], cut, dodged
 
     episodes, cut, dodged = with_sources(
         write_recipe(tmp_path, source={"env": "gem:game:GuessTheNumber-v0-hard"}),
@@ -34,9 +32,9 @@ def test_a_gem_game_pays_for_each_turn_and_its_episodes_do_not_share_their_luck(
         "rollout.max_episode_tokens=2000",
     )
     assert expected == [0, 0, 1]
-    assert {
-        (tuple(episode.turn_rewards), episode.ending, episode.messages[0]["content"]) for episode in episodes
-    } == {(tuple(expected), "finished", episodes[0].messages[0]["content"])}
+    for episode in episodes:
+        assert (episode.turn_rewards, episode.ending) == (expected, "finished")
+        assert episode.messages[0]["content"] == episodes[0].messages[0]["content"]
     assert cut.ending == "max_tokens" and cut.reward == dodged.reward < 0
 
 
@@ -54,9 +52,8 @@ def test_reasoning_gym_scores_the_last_answer_with_its_own_verifier(tmp_path):
 
     source = {"env": "reasoning-gym:leg_counting", "options": {"max_animals": 3}}
     episodes = with_sources(write_recipe(tmp_path, source=source), work)
-    assert [episode.reward for episode in episodes] == [1, 0, 0] and episodes[0].messages[1][
-        "content"
-    ] == entry["question"]
+    assert [episode.reward for episode in episodes] == [1, 0, 0]
+    assert episodes[0].messages[1]["content"] == entry["question"]
 
 
 @pytest.mark.parametrize("name", HARMLESS)

@@ -253,11 +253,6 @@ def test_gems_code_runs_in_the_sandbox(with_sources, gem_rows, tmp_path):
         f"open({str(tmp_path / 'escaped')!r}, 'w'); print(2 * int(input()))",
     ]
     answers = [(0, f"```python\n{program}\n```") for program in programs]
-    assert with_sources(rewards_of(*answers, (0, "No.")), env="gem:eval:CodeContest", options=options) == [
-        1,
-        1,
-        0,
-        0,
-        -0.1,
-    ]
+    rewards = with_sources(rewards_of(*answers, (0, "No.")), env="gem:eval:CodeContest", options=options)
+    assert rewards == [1, 1, 0, 0, -0.1]
     assert not (tmp_path / "escaped").exists()

@@ -16,19 +16,15 @@ from support.gateway_agents import ADD, HELLO, TOOLS, actions, play, play_all
 from support.waiting import until
 
 
-def test_a_request_that_goes_on_reuses_the_sampled_tokens_although_the_client_rewrote_the_call():
+def test_a_request_that_continues_reuses_the_sampled_tokens_although_the_client_rewrote_the_call():
     async def agent(chat):
         response = await chat.create(tools=TOOLS, temperature=0, top_p=0.1, max_tokens=10_000)
         (choice,) = response.choices
         usage = response.usage
-        assert (choice.finish_reason, json.loads(choice.message.tool_calls[0].function.arguments)) == (
-            "tool_calls",
-            {"a": 1, "b": 2},
-        )
-        assert (usage.prompt_tokens, usage.completion_tokens) == (
-            len(chat.engine.prompts[0]),
-            len(sampled) + 1,
-        )
+        assert choice.finish_reason == "tool_calls"
+        assert json.loads(choice.message.tool_calls[0].function.arguments) == {"a": 1, "b": 2}
+        assert usage.prompt_tokens == len(chat.engine.prompts[0])
+        assert usage.completion_tokens == len(sampled) + 1
         rewritten = {
             "id": "mine",
             "type": "function",
@@ -36,28 +32,21 @@ def test_a_request_that_goes_on_reuses_the_sampled_tokens_although_the_client_re
         }
         history = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
         history += [{"role": "assistant", "content": "ab\n", "tool_calls": [rewritten], "refusal": None}]
-        assert (
-            await chat.say([*history, {"role": "tool", "tool_call_id": "mine", "content": "3"}], tools=TOOLS)
-        ).content == "Three"
+        history += [{"role": "tool", "tool_call_id": "mine", "content": "3"}]
+        assert (await chat.say(history, tools=TOOLS)).content == "Three"
         return {"right": 1.0, "style": 0.5}
 
     sampled = encode("a") + encode("b") + encode(ADD)  # as no tokenizer would cut it
     episode = play(agent, [sampled, "Three"])
     (trace,) = episode.traces
     first, second = episode.engine.prompts
-    assert (
-        second[: len(first) + len(sampled)] == first + sampled == list(trace.tokens[: trace.turn_ends[0] - 1])
-    )
+    assert second[: len(first) + len(sampled)] == first + sampled
+    assert list(trace.tokens[: trace.turn_ends[0] - 1]) == first + sampled
     assert actions(trace) == f"ab{ADD}<|im_end|>Three<|im_end|>" and "Adds." in decode(first)
-    assert {
-        (request.temperature, request.top_p, request.max_tokens) for request in episode.engine.requests
-    } == {(0.8, 1.0, 200)}
-    assert (episode.reward, episode.turn_rewards, episode.ending, episode.final_text) == (
-        1.5,
-        [0, 1.5],
-        "answered",
-        "Three",
-    )
+    for request in episode.engine.requests:
+        assert (request.temperature, request.top_p, request.max_tokens) == (0.8, 1.0, 200)
+    assert (episode.reward, episode.turn_rewards) == (1.5, [0, 1.5])
+    assert (episode.ending, episode.final_text) == ("answered", "Three")
     assert [message["role"] for message in episode.messages] == ["user", "assistant", "tool", "assistant"]
     (made,) = episode.tool_calls
     assert (made.name, made.result, made.valid) == ("add", "3", True) and made.seconds > 0
@@ -73,15 +62,11 @@ def test_a_sub_agent_a_rewritten_history_and_a_branch_each_start_a_trace_and_no_
             [*HELLO, {"role": "assistant", "content": "A summary"}, {"role": "user", "content": "More"}]
         )
 
-    episode = play(agent, ["One", "Helper", "Two", "Branch", "After"])
-    assert [actions(trace).replace("<|im_end|>", ".") for trace in episode.traces] == [
-        "One.Two.",
-        "Helper.",
-        "Branch.",
-        "After.",
-    ]
-    contexts = [list(trace.tokens[: end - 1]) for trace in episode.traces for end in trace.turn_ends]
     said = ["One", "Helper", "Two", "Branch", "After"]
+    episode = play(agent, said)
+    trained = [actions(trace).replace("<|im_end|>", ".") for trace in episode.traces]
+    assert trained == ["One.Two.", "Helper.", "Branch.", "After."]
+    contexts = [list(trace.tokens[: end - 1]) for trace in episode.traces for end in trace.turn_ends]
     assert sorted(contexts) == sorted(
         prompt + encode(text) for prompt, text in zip(episode.engine.prompts, said, strict=True)
     )
@@ -102,10 +87,10 @@ def test_the_reward_goes_to_the_last_answer_and_not_to_a_sub_agents():
     assert episode.oldest_version == 2
 
 
-def test_of_two_samples_that_differ_only_in_their_reasoning_the_one_that_came_back_goes_on():
+def test_of_two_samples_that_differ_only_in_their_reasoning_the_one_that_came_back_is_continued():
     async def agent(chat):
         first = await chat.say(tools=TOOLS)
-        _ = await chat.say(tools=TOOLS)
+        await chat.say(tools=TOOLS)
         result = {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "3"}
         await chat.say([*HELLO, first, result], tools=TOOLS)
 
@@ -122,9 +107,8 @@ def test_a_result_is_noted_although_the_history_was_rewritten():
         result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Error: no"}
         await chat.say([{"role": "system", "content": "Step 2"}, *HELLO, message, result], tools=TOOLS)
 
-    assert [(tool_call.result, tool_call.error) for tool_call in play(agent, [ADD, "Oh"]).tool_calls] == [
-        ("Error: no", True)
-    ]
+    (tool_call,) = play(agent, [ADD, "Oh"]).tool_calls
+    assert (tool_call.result, tool_call.error) == ("Error: no", True)
 
 
 def test_calls_at_once_are_sampled_side_by_side():
@@ -183,12 +167,12 @@ def test_a_first_prompt_that_does_not_fit_skips_the_task_without_being_encoded_w
         play(agent, [])
 
 
-@pytest.mark.parametrize(("goes_on_from", "trained"), [(None, ["B"]), (0, ["AC"]), (1, ["BC"])])
-def test_of_a_request_that_is_sent_again_only_the_answer_that_was_used_is_trained_on(goes_on_from, trained):
+@pytest.mark.parametrize(("continued", "trained"), [(None, ["B"]), (0, ["AC"]), (1, ["BC"])])
+def test_of_a_request_that_is_sent_again_only_the_answer_that_was_used_is_trained_on(continued, trained):
     async def agent(chat):
         answers = [await chat.say(), await chat.say()]
-        if goes_on_from is not None:
-            await chat.say([*HELLO, answers[goes_on_from], *HELLO])
+        if continued is not None:
+            await chat.say([*HELLO, answers[continued], *HELLO])
 
     assert [actions(trace).replace("<|im_end|>", "") for trace in play(agent, "ABC").traces] == trained
 
@@ -208,11 +192,8 @@ def test_blank_arguments_in_a_history_are_no_arguments(arguments):
 def test_with_tool_choice_none_a_call_is_only_text():
     async def agent(chat):
         (choice,) = (await chat.create(tools=TOOLS, tool_choice="none")).choices
-        assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (
-            ADD,
-            None,
-            "stop",
-        )
+        assert (choice.message.content, choice.message.tool_calls) == (ADD, None)
+        assert choice.finish_reason == "stop"
 
     assert play(agent, [ADD]).tool_calls == []
 

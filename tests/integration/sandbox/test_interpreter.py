@@ -19,9 +19,8 @@ def run_code(*snippets, **options):
 
 @needs_sandbox
 def test_code_keeps_its_variables_and_its_errors_go_to_the_model():
-    assert run_code(
-        "x = 6", "x * 7", "y = 1\n1 / 0", "input()", "exit()", "open('f', 'w').write('hi'); x + y"
-    ) == [
+    snippets = ["x = 6", "x * 7", "y = 1\n1 / 0", "input()", "exit()", "open('f', 'w').write('hi'); x + y"]
+    assert run_code(*snippets) == [
         "(nothing was printed)",
         "42",
         "Line 2: ZeroDivisionError: division by zero",

@@ -19,9 +19,8 @@ def files(tmp_path):
 
 def test_sql_reads_a_users_files(files):
     table = "t2024_it_s__new_"
-    assert tool_results(Data, "describe", "table", [table], files=files)[0].endswith(
-        "code | size\n007 | 2\n010 | 3"
-    )
+    (description,) = tool_results(Data, "describe", "table", [table], files=files)
+    assert description.endswith("code | size\n007 | 2\n010 | 3")
     queries = [
         f"SELECT code, code, NULL AS n FROM {table} ORDER BY size DESC;",
         "SELECT nope",

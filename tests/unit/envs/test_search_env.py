@@ -24,13 +24,8 @@ def test_a_users_corpus_is_searched_and_citations_must_hold_the_answer(tmp_path)
     episodes = play_scripts(
         Search, [*(saying([*read, answer]) for answer in answers), saying(["42 [007]"])], **options
     )
-    assert [tuple(episode.reward_parts.values()) for episode in episodes] == [
-        (1, 1),
-        (1, 0),
-        (0, 0),
-        (1, 0),
-        (1, 0),
-    ]
+    parts = [tuple(episode.reward_parts.values()) for episode in episodes]
+    assert parts == [(1, 1), (1, 0), (0, 0), (1, 0), (1, 0)]
     assert episodes[0].touched == Search.resources(options) == ["007", "b"]
 
 
