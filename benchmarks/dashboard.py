@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 from measure import Measured, print_header, print_row, train
@@ -22,8 +23,12 @@ from playwright.sync_api import Browser, sync_playwright
 
 from freewheel.store.files import read_lines, write_lines
 
-STEPS, EPISODES, TASKS, SAMPLE_STEPS = 10_000, 1_000_000, 8192, 20
-BLOCK_STEPS, BLOCKS = 8, 20
+STEPS = 10_000
+EPISODES = 1_000_000
+TASKS = 8192
+SAMPLE_STEPS = 20
+BLOCK_STEPS = 8
+BLOCKS = 20
 VIEWS = {
     "Overview": "overview",
     "Episodes": "episodes",
@@ -40,19 +45,22 @@ VIEWS = {
 }
 
 
+def repeated(rows: list[dict[str, Any]], shifts: dict[str, float]) -> Iterator[dict[str, Any]]:
+    """Copies of the rows that fill `STEPS`. In each copy the keys of `shifts` move on by their value."""
+    for copy in range(STEPS // SAMPLE_STEPS):
+        for row in rows:
+            yield row | {key: row[key] + copy * shift for key, shift in shifts.items()}
+
+
 def enlarge(real: Measured, big: Path) -> None:
     """Repeat a short real run, with new ids, steps, times and tasks, until it is as large as wanted."""
     shutil.copytree(real.folder, big)
     period = max(row["time"] for row in real.rows())
-    repeats = range(STEPS // SAMPLE_STEPS)
     for name, times in (("metrics", ["time"]), ("events", ["time"]), ("spans", ["start", "end"])):
         rows = [row for row in read_lines(big / f"{name}.jsonl") if row.get("step") != 0]
         rows = [row for row in rows if row.get("end", 0) <= period]
         shifts = dict.fromkeys(times, period) | ({} if name == "spans" else {"step": SAMPLE_STEPS})
-        copies = (
-            row | {key: row[key] + n * by for key, by in shifts.items()} for n in repeats for row in rows
-        )
-        write_lines(big / f"{name}.jsonl", copies)
+        write_lines(big / f"{name}.jsonl", repeated(rows, shifts))
     recipe = big / "recipe.toml"
     recipe.write_text(recipe.read_text().replace(f"steps = {SAMPLE_STEPS}\n", f"steps = {STEPS}\n", 1))
     with closing(sqlite3.connect(big / "episodes.db", isolation_level=None)) as db:
@@ -93,14 +101,14 @@ def cpu_of_children() -> Counter[int]:
     return seconds
 
 
-def forget(path: Path) -> None:
+def drop_from_page_cache(path: Path) -> None:
     """Drop a file from the system's cache, so that it is read from the disk."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def opening(browser: Browser, address: str) -> tuple[float, float]:
+def time_opening(browser: Browser, address: str) -> tuple[float, float]:
     """Seconds, and CPU seconds, from asking for the page in a new tab until the view is painted."""
     with closing(browser.new_page(viewport={"width": 1440, "height": 900})) as page:
         page.evaluate("() => new Promise(requestAnimationFrame)")  # the tab itself is ready
@@ -108,7 +116,8 @@ def opening(browser: Browser, address: str) -> tuple[float, float]:
         page.goto(address, wait_until="commit")
         painted_at = page.wait_for_function("() => document.body?.dataset.shown && performance.now()")
         cpu = (cpu_of_children() - before).total()
-        if faults := page.locator("#view > .notice.bad, .pane > .notice").all_inner_texts():
+        faults = page.locator("#view > .notice.bad, .pane > .notice").all_inner_texts()
+        if faults:
             raise SystemExit(f"{address}: {faults}")
         page.wait_for_load_state("networkidle")
         return painted_at.json_value() / 1000, cpu
@@ -118,19 +127,21 @@ def scale(browser: Browser, big: Path) -> None:
     if not big.exists():
         with train("vault-ppo", [f"run.steps={SAMPLE_STEPS}"]) as real:
             enlarge(real, big)
-    database, started = big / "episodes.db", time.monotonic()
+    database = big / "episodes.db"
+    started = time.monotonic()
     print(f"{STEPS:,} steps and {EPISODES:,} episodes, in {database.stat().st_size / 1e9:.1f} GB")
-    forget(database)
+    drop_from_page_cache(database)
     with serving(big) as (server, address):
         seconds = time.monotonic() - started
         print(f"The server starts in {seconds:.1f} s, with {cpu_seconds(server):.1f} s of CPU.\n")
         print_header("View", "Opens in", "Slowest of 3", "CPU, with the browser's", "From the disk")
         for name, view in VIEWS.items():
-            forget(database)
-            (cold, _), *warm = (opening(browser, f"{address}#/{view}") for _ in range(4))
+            drop_from_page_cache(database)
+            cold, _ = time_opening(browser, f"{address}#/{view}")
+            warm = [time_opening(browser, f"{address}#/{view}") for _ in range(3)]
             walls, cpus = zip(*warm, strict=True)
             times = (statistics.median(walls), max(walls), statistics.median(cpus), cold)
-            print_row(name, *(f"{each:.2f} s" for each in times))
+            print_row(name, *(f"{value:.2f} s" for value in times))
         with closing(browser.new_page()) as page:
             started = time.monotonic()
             page.goto(f"{address}#/episodes?text=nowhere+to+be+found")
@@ -144,7 +155,8 @@ def scale(browser: Browser, big: Path) -> None:
 
 def watching(browser: Browser, folder: Path) -> None:
     """One run, watched and unwatched by turns, so that the machine's drift falls on both alike."""
-    run, overrides = Measured(folder), [f"run.steps={BLOCK_STEPS * (BLOCKS + 2)}", "eval.val.every=1000"]
+    run = Measured(folder)
+    overrides = [f"run.steps={BLOCK_STEPS * (BLOCKS + 2)}", "eval.val.every=1000"]
     command = [sys.executable, "-m", "freewheel", "train", "vault-ppo", *overrides, f"run.dir={folder}"]
 
     def await_block(block: int) -> None:
@@ -159,9 +171,11 @@ def watching(browser: Browser, folder: Path) -> None:
     ):
         await_block(1)
         with serving(folder) as (server, address):
-            before, watched_seconds = cpu_seconds(server), 0.0
+            before = cpu_seconds(server)
+            watched_seconds = 0.0
             for block in range(1, BLOCKS + 1):
-                started, is_watched = time.monotonic(), block % 4 in (1, 2)
+                started = time.monotonic()
+                is_watched = block % 4 in (1, 2)
                 page.goto(f"{address}#/overview" if is_watched else "about:blank")
                 await_block(block + 1)
                 watched_seconds += is_watched * (time.monotonic() - started)

@@ -52,10 +52,10 @@ class Doors(fw.Env):
         return float(self.info.get("door") == "left")
 
     def demonstrate(self, task: fw.Task) -> Iterator[str]:
-        chance = random.Random(task.id)
-        yield chance.choice(DOORS)
+        rng = random.Random(task.id)
+        yield rng.choice(DOORS)
         for _ in range(LATER_TURNS):
-            yield f"0123456789{chance.choice('abcd')}"
+            yield f"0123456789{rng.choice('abcd')}"
 
 
 def measure(recipe: Path, overrides: list[str], seed: int) -> dict[str, float]:
@@ -80,7 +80,10 @@ def main() -> None:
             runs = [measure(recipe, overrides, seed) for seed in seeds]
             if index == 0:
                 print_header("Algorithm", *runs[0])
-            print_row(name, *(", ".join(f"{run[key]:.3g}" for run in runs) for key in runs[0]))
+            cells = []
+            for key in runs[0]:
+                cells.append(", ".join(f"{run[key]:.3g}" for run in runs))
+            print_row(name, *cells)
 
 
 if __name__ == "__main__":

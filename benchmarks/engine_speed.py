@@ -8,6 +8,7 @@ import random
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
@@ -31,16 +32,16 @@ QWEN3_06B = {
 
 
 def random_prompts(count: int, length: int, seed: int) -> list[list[int]]:
-    chance = random.Random(seed)
-    return [chance.choices(range(100, 40_000), k=length) for _ in range(count)]
+    rng = random.Random(seed)
+    return [rng.choices(range(100, 40_000), k=length) for _ in range(count)]
 
 
 def tokens_per_second(engine: EmbeddedEngine, prompts: list[list[int]], new_tokens: int) -> float:
     """Prefilling is part of the time."""
     engine.drop_cache()
     started = time.perf_counter()
-    for ticket, prompt in enumerate(prompts):
-        engine.submit(ticket, Request(prompt, new_tokens, 1.0, frozenset()), lambda _: None)
+    for request_id, prompt in enumerate(prompts):
+        engine.submit(request_id, Request(prompt, new_tokens, 1.0, frozenset()), lambda _: None)
     while engine.busy:
         engine.step()
     return len(prompts) * new_tokens / (time.perf_counter() - started)
@@ -55,22 +56,23 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     on_gpu = torch.cuda.is_available()
-    device, dtype = torch.device("cuda:0" if on_gpu else "cpu"), torch.bfloat16 if on_gpu else torch.float32
+    device = torch.device("cuda:0" if on_gpu else "cpu")
+    dtype = torch.bfloat16 if on_gpu else torch.float32
     with tempfile.TemporaryDirectory() as scratch:
         if not arguments.model:
             with device:
                 Qwen3ForCausalLM(Qwen3Config(**QWEN3_06B)).to(dtype).save_pretrained(scratch)
         policy = Policy(find_model(arguments.model) if arguments.model else Path(scratch), device, dtype)
     for count in arguments.requests:
-        for graphs in (False, True)[: 1 + on_gpu]:
+        for graphs in (False, True) if on_gpu else (False,):
             capacity = count * (arguments.prompt_tokens + arguments.new_tokens + 16)
             engine = EmbeddedEngine(policy, InferenceSettings(cuda_graphs=graphs), capacity, 0, dtype)
-            prompts = (random_prompts(count, arguments.prompt_tokens, seed) for seed in range(4))
-            # The first round compiles and captures.
-            speeds = sorted([tokens_per_second(engine, each, arguments.new_tokens) for each in prompts][1:])
-            print(
-                f"{count} requests, cuda_graphs={graphs}: median {speeds[1]:,.0f} tokens a second", flush=True
-            )
+            speeds = []
+            for seed in range(4):
+                prompts = random_prompts(count, arguments.prompt_tokens, seed)
+                speeds.append(tokens_per_second(engine, prompts, arguments.new_tokens))
+            speed = median(speeds[1:])  # the first round compiles and captures
+            print(f"{count} requests, cuda_graphs={graphs}: median {speed:,.0f} tokens a second", flush=True)
 
 
 if __name__ == "__main__":

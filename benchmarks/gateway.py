@@ -55,7 +55,8 @@ def compare(recipe: str, shared: list[str], gateway: list[str]) -> None:
 
 def vault(folder: Path) -> None:
     options = load_recipe("vault-grpo").source[0].options
-    tasks, val = (write(folder / f"{each}.jsonl", Vault.tasks(each, options)) for each in ("train", "val"))
+    tasks = write(folder / "train.jsonl", Vault.tasks("train", options))
+    val = write(folder / "val.jsonl", Vault.tasks("val", options))
     with train("vault-grpo", ["run.steps=1", "eval=[]"]) as first:
         start = [f"model.name={first.folder / 'checkpoints' / 'step_0'}", "warm_start=false"]
         agent = as_agent("vault", folder / "vault_agent.py", tasks)

@@ -52,7 +52,8 @@ def run_part(part: str, scratch: Path, is_small: bool) -> tuple[bool, list[list[
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"-n{workers}", *TESTS[part]]
     else:
         command = [sys.executable, __file__, part, f"--scratch={scratch}", "--here", *["--small"] * is_small]
-    log, saved = scratch / f"{part}.log", scratch / f"{part}.rows"
+    log = scratch / f"{part}.log"
+    saved = scratch / f"{part}.rows"
     saved.write_text("")
     started = time.monotonic()
     status = run_logged(command, log)
@@ -60,7 +61,7 @@ def run_part(part: str, scratch: Path, is_small: bool) -> tuple[bool, list[list[
     rows = [json.loads(line) for line in saved.read_text().splitlines()]
     if part in TESTS and lines:
         rows.append([", ".join(TESTS[part]), lines[-1]])
-    outcome = "passed" if status == 0 else "FAILED" if status is not None else "FAILED to end in time"
+    outcome = {0: "passed", None: "FAILED to end in time"}.get(status, "FAILED")
     if status != 0:
         print(f"The end of {log}:", *lines[-40:], sep="\n", file=sys.stderr)
     return status == 0, [*rows, ["The whole part", f"{outcome}, {time.monotonic() - started:.0f} s"]]

@@ -16,6 +16,8 @@ import psutil
 
 @dataclass
 class Measured:
+    """Reads a run's folder for a benchmark, while the run goes on or after it."""
+
     folder: Path
     wall_seconds: float = 0.0
     peak_gb: float = 0.0
@@ -44,22 +46,23 @@ def train(
     overrides: Sequence[str],
     until: Callable[[Measured], object] = lambda run: False,
     *,
-    weighed: bool = False,
+    measure_memory: bool = False,
 ) -> Iterator[Measured]:
     """The run is stopped early once `until` holds. Its folder is deleted when the block ends.
 
-    Only a run that is `weighed` gets a `peak_gb`, since that takes a tenth of a core.
+    Only with `measure_memory` does it get a `peak_gb`, since that takes a tenth of a core.
     """
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "freewheel", "train", recipe, *overrides, f"run.dir={scratch}"]
-        run, started = Measured(Path(scratch)), time.monotonic()
-        run.peak_gb = run_watching_memory(command, lambda: until(run), weighed=weighed)
+        run = Measured(Path(scratch))
+        started = time.monotonic()
+        run.peak_gb = run_watching_memory(command, lambda: until(run), measure_memory=measure_memory)
         run.wall_seconds = time.monotonic() - started
         yield run
 
 
 def run_watching_memory(
-    command: Sequence[str], until: Callable[[], object] = lambda: False, *, weighed: bool = True
+    command: Sequence[str], until: Callable[[], object] = lambda: False, *, measure_memory: bool = True
 ) -> float:
     peak = 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
@@ -68,8 +71,8 @@ def run_watching_memory(
                 process.terminate()
                 return peak / 1e9
             with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)] if weighed else []
-                peak = max(peak, sum(member.memory_full_info().pss for member in family))
+                processes = [process, *process.children(recursive=True)] if measure_memory else []
+                peak = max(peak, sum(running.memory_full_info().pss for running in processes))
                 process.wait(timeout=2)
     if process.returncode:
         raise SystemExit(f"{' '.join(command)} failed")

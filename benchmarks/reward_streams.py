@@ -25,12 +25,14 @@ SLIDE_STEPS = 60
 # The other alarms read metrics that these streams lack.
 RECIPE = load_recipe("vault-grpo", {"health.ignore": sorted(ALARMS.keys() - {"reward_falling"})})
 
-Course = Literal["steady", "rise", "fall", "slide"]
+Trend = Literal["steady", "rise", "fall", "slide"]
 
 
 @dataclass(frozen=True)
 class Stream:
-    course: Course
+    """A synthetic run whose true pass rate is known, so that an alarm on it is plainly right or wrong."""
+
+    trend: Trend
     pass_rate: float
     batch: int
     tasks: str = "alike"
@@ -39,7 +41,7 @@ class Stream:
     """Rewards of 20 or 100, either way: none, a lone one in a twentieth of the steps, or 1 in 200."""
     scale: float = 1.0
     offset: float = 0.0
-    left: float = 0.0
+    remaining: float = 0.0
     """The share of the pass rate that a fall or a slide leaves."""
     start: int = 60
     """The first step of a fall or a slide."""
@@ -48,32 +50,32 @@ class Stream:
     @property
     def deadline(self) -> int:
         """The step by which it should be a collapse."""
-        return self.start + (PROMPT_STEPS if self.course == "fall" else SLIDE_STEPS) - 1
+        return self.start + (PROMPT_STEPS if self.trend == "fall" else SLIDE_STEPS) - 1
 
     def pass_rates(self) -> np.ndarray:
         steps = np.arange(1, STEPS + 1)
-        if self.course == "rise":
+        if self.trend == "rise":
             return np.interp(steps, [1, self.start], [self.pass_rate / 4, self.pass_rate])
-        end = {"steady": STEPS + 2, "fall": self.start, "slide": self.deadline}[self.course]
-        first = STEPS + 1 if self.course == "steady" else self.start - 1
-        return np.interp(steps, [first, end], [self.pass_rate, self.left * self.pass_rate])
+        end = {"steady": STEPS + 2, "fall": self.start, "slide": self.deadline}[self.trend]
+        first = STEPS + 1 if self.trend == "steady" else self.start - 1
+        return np.interp(steps, [first, end], [self.pass_rate, self.remaining * self.pass_rate])
 
     def rewards(self) -> np.ndarray:
         """By step, group and episode."""
-        chance = np.random.default_rng(self.seed)
+        rng = np.random.default_rng(self.seed)
         groups = (STEPS, self.batch // GROUP, 1)
         rates = np.broadcast_to(self.pass_rates()[:, None, None], groups)
         if self.tasks == "all-or-none":
-            rates = chance.random(groups) < rates
+            rates = rng.random(groups) < rates
         elif self.tasks == "varied":
-            rates = chance.beta(2 * rates + 1e-9, 2 * (1 - rates) + 1e-9)
-        rewards = (chance.random((*groups[:2], GROUP)) < rates).astype(float)
-        struck = np.zeros(rewards.shape, dtype=bool)
+            rates = rng.beta(2 * rates + 1e-9, 2 * (1 - rates) + 1e-9)
+        rewards = (rng.random((*groups[:2], GROUP)) < rates).astype(float)
+        is_outlier = np.zeros(rewards.shape, dtype=bool)
         if self.outliers == "lone":
-            struck[:, 0, 0] = chance.random(STEPS) < 0.05
+            is_outlier[:, 0, 0] = rng.random(STEPS) < 0.05
         elif self.outliers == "frequent":
-            struck = chance.random(rewards.shape) < 0.005
-        rewards[struck] = chance.choice([-100, -20, 20, 100], struck.sum())
+            is_outlier = rng.random(rewards.shape) < 0.005
+        rewards[is_outlier] = rng.choice([-100, -20, 20, 100], is_outlier.sum())
         return self.scale * (rewards + self.offset)
 
     def rows(self) -> Iterator[dict[str, float]]:
@@ -81,12 +83,12 @@ class Stream:
         ordered = np.sort(rewards.reshape(STEPS, -1))[:, :, None, None]
         tail = math.ceil(CLIPPED_SHARE * self.batch)
         clipped = rewards.clip(ordered[:, tail], ordered[:, -1 - tail])
-        for step, (plain, calmer) in enumerate(
+        for step, (plain, clipped_metrics) in enumerate(
             zip(_measure(rewards), _measure(clipped), strict=True), start=1
         ):
             metrics = {f"reward{end}": value for end, value in plain.items()}
-            if calmer["_std"] < plain["_std"] / 1.5:
-                metrics |= {f"reward_clipped{end}": value for end, value in calmer.items()}
+            if clipped_metrics["_std"] < plain["_std"] / 1.5:
+                metrics |= {f"reward_clipped{end}": value for end, value in clipped_metrics.items()}
             row = {"step": step, "train/episodes": self.batch, "source/vault/scored": self.batch}
             yield row | {f"source/vault/{name}": value for name, value in metrics.items()}
 
@@ -99,32 +101,32 @@ class Stream:
         return None
 
     @property
-    def can_show_it(self) -> bool:
+    def is_detectable(self) -> bool:
         """Whether a test that knew both pass rates could tell them apart by the deadline.
 
         A fall gets its five steps. A slide gets its last 15, against their mean rate.
         """
-        window = PROMPT_STEPS if self.course == "fall" else SLIDE_STEPS // 4
+        window = PROMPT_STEPS if self.trend == "fall" else SLIDE_STEPS // 4
         # So many of a group's episodes tell as much as one independent episode.
         alike = {"alike": 1, "varied": 1 + (GROUP - 1) / 3, "all-or-none": GROUP}[self.tasks]
         later = self.pass_rates()[self.deadline - window : self.deadline].mean()
-        return _is_told_apart(int(window * self.batch / alike), self.pass_rate, float(later))
+        return _are_distinguishable(int(window * self.batch / alike), self.pass_rate, float(later))
 
 
-def streams(course: Course, count: int, seed: int = 0) -> Iterator[Stream]:
+def streams(trend: Trend, count: int, seed: int = 0) -> Iterator[Stream]:
     """They go through every pass rate, batch, kind of task and kind of outlier in turn."""
-    chance = np.random.default_rng([seed, *course.encode()])
+    rng = np.random.default_rng([seed, *trend.encode()])
     cells = list(itertools.product(PASS_RATES, BATCHES, TASKS, OUTLIERS))
-    order = itertools.cycle(chance.permutation(len(cells)))
+    order = itertools.cycle(rng.permutation(len(cells)))
     for index in itertools.islice(order, count):
         yield Stream(
-            course,
+            trend,
             *cells[index],
-            scale=float(10 ** chance.uniform(-2, 3)),
-            offset=float(chance.choice([0, 0, -0.5, -3, 50])),
-            left=float(chance.choice([0, 0.1, 0.19])),
-            start=int(chance.integers(30, 130)),
-            seed=int(chance.integers(2**32)),
+            scale=float(10 ** rng.uniform(-2, 3)),
+            offset=float(rng.choice([0, 0, -0.5, -3, 50])),
+            remaining=float(rng.choice([0, 0.1, 0.19])),
+            start=int(rng.integers(30, 130)),
+            seed=int(rng.integers(2**32)),
         )
 
 
@@ -137,7 +139,7 @@ def _measure(rewards: np.ndarray) -> list[dict[str, float]]:
 
 
 @cache
-def _is_told_apart(count: int, rate: float, later: float) -> bool:
+def _are_distinguishable(count: int, rate: float, later: float) -> bool:
     """By an exact binomial test that misses 1 in 1,000, and errs in 1 of 500 streams of 200 looks."""
     false_alarms = found = 0.0
     for passes in range(count):

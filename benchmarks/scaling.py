@@ -43,11 +43,12 @@ def pause(names: list[str]) -> None:
         overrides = ["run.steps=5", "eval=[]", "schedule.mode=async", f"engine.weights={transport}"]
         with train("calculator", [*overrides, "checkpoint.every=1000"]) as run:
             spans = [*map(json.loads, (run.folder / "spans.jsonl").read_text().splitlines())]
-        engine, trainer = (
-            [each["busy"] for each in spans if (each["worker"], each["activity"]) == (worker, "syncing")]
-            for worker in ("engine", "trainer")
+        syncs = [span for span in spans if span["activity"] == "syncing"]
+        engine = [span["busy"] for span in syncs if span["worker"] == "engine"]
+        trainer = [span["busy"] for span in syncs if span["worker"] == "trainer"]
+        print_row(
+            transport, *(f"{seconds:.3f}" for seconds in (median(engine), max(engine), median(trainer)))
         )
-        print_row(transport, *(f"{each:.3f}" for each in (median(engine), max(engine), median(trainer))))
 
 
 def accuracy(names: list[str]) -> None:
@@ -58,7 +59,8 @@ def accuracy(names: list[str]) -> None:
         for name in names:
             recipe, *overrides = WORKLOADS[name]
             overrides += warm if recipe == "vault-grpo" else []
-            measured, simulated = defaultdict(list), defaultdict(list)
+            measured = defaultdict(list)
+            simulated = defaultdict(list)
             for _, mode in product(range(1 if name == "calculator" else REPEATS), MODES):
                 with train(recipe, [*STEADY, *overrides, f"schedule.mode={mode}"]) as run:
                     measured[mode].append(3600 / fmean(row["time/step"] for row in run.rows()))
@@ -67,7 +69,8 @@ def accuracy(names: list[str]) -> None:
                         for split in plan(run.folder, "--devices", 2, "--trainers", 1, "--steps", steps):
                             simulated[str(split["mode"])].append(split["steps_per_hour"])
             for mode in MODES:
-                real, predicted = median(measured[mode]), median(simulated[mode])
+                real = median(measured[mode])
+                predicted = median(simulated[mode])
                 spread = f"{min(measured[mode]):,.0f} to {max(measured[mode]):,.0f}"
                 print_row(
                     name, mode, f"{real:,.0f}", spread, f"{predicted:,.0f}", f"{predicted / real - 1:+.0%}"

@@ -7,28 +7,30 @@ from contextlib import suppress
 
 import psutil
 from measure import Measured, print_header, print_row, train
-from reward_streams import Course, streams
+from reward_streams import Trend, streams
 
 # Every run starts from one warm start, and its seed decides the order of tasks and the sampling.
 WARM = "warm_start.seed=0"
-BURST_STEP, STEPS = 26, 90
-SOAK_STEPS, WARM_UP_STEPS = 2000, 200
-HEALTHY_STREAMS: dict[Course, int] = {"steady": 1575, "rise": 315}
-FALLING_STREAMS: dict[Course, int] = {"fall": 945, "slide": 315}
+BURST_STEP = 26
+STEPS = 90
+SOAK_STEPS = 2000
+WARM_UP_STEPS = 200
+HEALTHY_STREAMS: dict[Trend, int] = {"steady": 1575, "rise": 315}
+FALLING_STREAMS: dict[Trend, int] = {"fall": 945, "slide": 315}
 
 
 def alarms() -> None:
     print_header("Healthy streams", "Count", "With a collapse")
-    for course, count in HEALTHY_STREAMS.items():
-        print_row(
-            course, count, sum(stream.first_collapse() is not None for stream in streams(course, count))
-        )
+    for trend, count in HEALTHY_STREAMS.items():
+        print_row(trend, count, sum(stream.first_collapse() is not None for stream in streams(trend, count)))
     print()
     outcomes = ("in time", "later", "never", "before it began")
-    print_header("Streams", "The batch can show it", "Count", *(f"Collapse {each}" for each in outcomes))
-    for course, count in FALLING_STREAMS.items():
+    print_header(
+        "Streams", "The batch can show it", "Count", *(f"Collapse {outcome}" for outcome in outcomes)
+    )
+    for trend, count in FALLING_STREAMS.items():
         found: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
-        for stream in streams(course, count):
+        for stream in streams(trend, count):
             step = stream.first_collapse()
             if step is None:
                 outcome = "never"
@@ -36,11 +38,19 @@ def alarms() -> None:
                 outcome = "before it began"
             else:
                 outcome = "in time" if step <= stream.deadline else "later"
-            found[stream.can_show_it][outcome] += 1
-        for can_show_it, counts in found.items():
+            found[stream.is_detectable][outcome] += 1
+        for is_detectable, counts in found.items():
             print_row(
-                course, "yes" if can_show_it else "no", counts.total(), *(counts[each] for each in outcomes)
+                trend,
+                "yes" if is_detectable else "no",
+                counts.total(),
+                *(counts[outcome] for outcome in outcomes),
             )
+
+
+def first_step_with(run: Measured, event: str) -> int | str:
+    rows = run.events(event)
+    return rows[0]["step"] if rows else "none"
 
 
 def collapse() -> None:
@@ -51,9 +61,7 @@ def collapse() -> None:
             "vault-ppo",
             [WARM, f"run.seed={seed}", f"run.steps={STEPS}", burst],
         ) as run:
-            steps = [
-                next((row["step"] for row in run.events(kind)), "none") for kind in ("alert", "collapse")
-            ]
+            steps = [first_step_with(run, "alert"), first_step_with(run, "collapse")]
             targets = ", ".join(str(row["restores"]) for row in run.events("rollback"))
             print_row(
                 seed,
@@ -69,13 +77,11 @@ def soak() -> None:
     disk: list[Counter[str]] = []
 
     def sample(run: Measured) -> None:
-        if (
-            not WARM_UP_STEPS
-            <= max(map(int, (path.name[5:] for path in run.folder.glob("checkpoints/step_*"))), default=0)
-            < SOAK_STEPS - 10
-        ):
+        saved = [int(path.name.removeprefix("step_")) for path in run.folder.glob("checkpoints/step_*")]
+        if not WARM_UP_STEPS <= max(saved, default=0) < SOAK_STEPS - 10:
             return
-        disk.append(sizes := Counter())
+        sizes: Counter[str] = Counter()
+        disk.append(sizes)
         with suppress(OSError, psutil.Error):
             for process in psutil.Process().children(recursive=True):
                 memory.setdefault(process.pid, []).append(process.memory_info().rss)
@@ -104,8 +110,9 @@ def soak() -> None:
         print()
         print_header("In the folder", "Most MB, first half", "Most MB, second half")
         for name in ("checkpoints", "episodes.db", "metrics.jsonl", "spans.jsonl"):
-            halves = (disk[: len(disk) // 2], disk[len(disk) // 2 :])
-            print_row(f"`{name}`", *(f"{max(each[name] for each in half) / 1e6:.1f}" for half in halves))
+            megabytes = [folder[name] / 1e6 for folder in disk]
+            middle = len(megabytes) // 2
+            print_row(f"`{name}`", f"{max(megabytes[:middle]):.1f}", f"{max(megabytes[middle:]):.1f}")
         alerts = Counter(row["alarm"] for row in run.events("alert"))
         print(f"\nAlerts: {dict(alerts)}, collapses: {len(run.events('collapse'))}")
 
@@ -114,7 +121,8 @@ def main() -> None:
     parts = {part.__name__: part for part in (alarms, collapse, soak)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts)
-    for name in [part] if (part := parser.parse_args().part) else parts:
+    chosen = parser.parse_args().part
+    for name in [chosen] if chosen else parts:
         parts[name]()
         print()
 

@@ -6,6 +6,7 @@ Finished runs are kept in the results folder, so it goes on where it was stopped
 import argparse
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -32,13 +33,14 @@ def by_step(result: Result, key: str = "eval/val/reward") -> Curve:
 
 def against(result: Result, key: str) -> Curve:
     """Validation reward against the running total of a metric of the steps."""
-    totals, (steps, rewards) = np.cumsum([0, *(row[key] for row in result["steps"])]), by_step(result)
+    totals = np.cumsum([0, *(row[key] for row in result["steps"])])
+    steps, rewards = by_step(result)
     return [totals[int(step)] for step in steps], rewards
 
 
-def in_time(result: Result) -> Curve:
+def by_time(result: Result) -> Curve:
     seconds, rewards = against(result, "time/step")
-    kept = [each for each in seconds if each < EQUAL_SECONDS] + [EQUAL_SECONDS]
+    kept = [elapsed for elapsed in seconds if elapsed < EQUAL_SECONDS] + [EQUAL_SECONDS]
     return kept, np.interp(kept, seconds, rewards).tolist()
 
 
@@ -49,6 +51,19 @@ def area(curve: Curve) -> float:
 
 def mean_of(result: Result, key: str, first: int = 0) -> float:
     return fmean(row[key] for row in result["steps"][first:] if key in row)
+
+
+def final_reward(result: Result) -> float:
+    _, rewards = by_step(result)
+    return rewards[-1]
+
+
+def area_by_step(result: Result) -> float:
+    return area(by_step(result))
+
+
+def collapses(seeds: Sequence[Result]) -> int:
+    return sum(result["collapses"] for result in seeds)
 
 
 def spread(seeds: Sequence[Result], figure: Callable[[Result], float], form: str = ".2f") -> str:
@@ -83,99 +98,76 @@ def plot(name: str, xlabel: str, panels: dict[str, dict[str, list[Curve]]]) -> s
 
 
 def arms(part: Part) -> list[str]:
-    def if_cut(seeds: list[Result], key: str) -> str:
-        return (
-            spread(seeds, lambda each: mean_of(each, key))
-            if any(key in row for row in seeds[0]["steps"])
-            else ""
-        )
+    def mean_if_logged(seeds: list[Result], key: str) -> str:
+        is_logged = any(key in row for row in seeds[0]["steps"])
+        return spread(seeds, partial(mean_of, key=key)) if is_logged else ""
 
-    def unseen(seeds: list[Result], index: int) -> list[str]:
-        keys = (f"eval/depth{depth}/pass@4" for depth in (8, 12))
-        return [spread(seeds, lambda each, key=key: by_step(each, key)[1][index]) for key in keys]
+    def held_out(seeds: list[Result], depth: int, index: int) -> str:
+        return spread(seeds, lambda result: by_step(result, f"eval/depth{depth}/pass@4")[1][index])
 
-    learning = (
-        (
-            name,
-            spread(seeds, lambda each: max(by_step(each)[1]), ".3f"),
-            PUBLISHED[name],
-            spread(seeds, lambda each: by_step(each)[1][-1], ".3f"),
-            spread(seeds, lambda each: area(by_step(each))),
-            sum(each["collapses"] for each in seeds),
+    every_run = [result for seeds in part.values() for result in seeds]
+    learning = []
+    details = [("Before training", "", "", "", held_out(every_run, 8, 0), held_out(every_run, 12, 0), "")]
+    curves = {}
+    for name, seeds in part.items():
+        learning.append(
+            (
+                name,
+                spread(seeds, lambda result: max(by_step(result)[1]), ".3f"),
+                PUBLISHED[name],
+                spread(seeds, final_reward, ".3f"),
+                spread(seeds, area_by_step),
+                collapses(seeds),
+            )
         )
-        for name, seeds in part.items()
-    )
-    details = (
-        (
-            name,
-            spread(seeds, lambda each: mean_of(each, "train/staleness_mean"), ".1f"),
-            *(if_cut(seeds, f"train/{key}") for key in ("segments", "baseline_residual")),
-            *unseen(seeds, -1),
-            PUBLISHED_HARD.get(name, ""),
+        details.append(
+            (
+                name,
+                spread(seeds, partial(mean_of, key="train/staleness_mean"), ".1f"),
+                mean_if_logged(seeds, "train/segments"),
+                mean_if_logged(seeds, "train/baseline_residual"),
+                held_out(seeds, 8, -1),
+                held_out(seeds, 12, -1),
+                PUBLISHED_HARD.get(name, ""),
+            )
         )
-        for name, seeds in part.items()
-    )
-    start = (
-        "Before training",
-        "",
-        "",
-        "",
-        *unseen([each for seeds in part.values() for each in seeds], 0),
-        "",
-    )
+        curves[name] = [by_step(result) for result in seeds]
+    learning_header = ["Arm", "Best validation", "Published", "Last validation", "Area", "Collapse alarms"]
+    details_header = ["Arm", "Staleness", "Segments", "Residual"]
+    details_header += ["pass@4, depth 8", "pass@4, depth 12", "Published, hard tasks"]
     return [
-        plot("arms", "Step", {"": {name: [*map(by_step, seeds)] for name, seeds in part.items()}}),
-        table(
-            ["Arm", "Best validation", "Published", "Last validation", "Area", "Collapse alarms"], learning
-        ),
-        table(
-            [
-                "Arm",
-                "Staleness",
-                "Segments",
-                "Residual",
-                "pass@4, depth 8",
-                "pass@4, depth 12",
-                "Published, hard tasks",
-            ],
-            [start, *details],
-        ),
+        plot("arms", "Step", {"": curves}),
+        table(learning_header, learning),
+        table(details_header, details),
     ]
 
 
 def staleness(part: Part) -> list[str]:
-    rows = (
-        (
-            lag,
-            f"`{method}`",
-            spread(
-                seeds := part[f"{method} {lag}"],
-                lambda each, lag=lag: mean_of(each, "train/staleness_mean", lag),
-                ".1f",
-            ),
-            spread(seeds, lambda each: by_step(each)[1][-1]),
-            spread(seeds, lambda each: area(by_step(each))),
-            sum(each["collapses"] for each in seeds),
-        )
-        for lag in LAGS
-        for method in METHODS
-    )
-    panels = {
-        f"Staleness {lag}": {method: [*map(by_step, part[f"{method} {lag}"])] for method in METHODS}
-        for lag in LAGS
-    }
+    rows = []
+    panels = {}
+    for lag in LAGS:
+        curves = {}
+        for method in METHODS:
+            seeds = part[f"{method} {lag}"]
+            measured = spread(seeds, partial(mean_of, key="train/staleness_mean", first=lag), ".1f")
+            final = spread(seeds, final_reward)
+            rows.append((lag, f"`{method}`", measured, final, spread(seeds, area_by_step), collapses(seeds)))
+            curves[method] = [by_step(result) for result in seeds]
+        panels[f"Staleness {lag}"] = curves
     header = ["Forced", "Method", "Measured, after the ramp", "Final reward", "Area", "Collapse alarms"]
     return [plot("staleness", "Step", panels), table(header, rows)]
 
 
 def batches(part: Part) -> list[str]:
-    curves = {name: [against(each, "train/episodes") for each in seeds] for name, seeds in part.items()}
+    curves = {}
+    for name, seeds in part.items():
+        curves[name] = [against(result, "train/episodes") for result in seeds]
     rows = (
         (
             name.removeprefix("batch "),
             len(seeds[0]["steps"]),
-            spread(seeds, lambda each: by_step(each)[1][-1]),
-            spread(seeds, lambda each: area(against(each, "train/episodes"))),
+            spread(seeds, final_reward),
+            spread(seeds, lambda result: area(against(result, "train/episodes"))),
         )
         for name, seeds in part.items()
     )
@@ -196,13 +188,13 @@ def time(part: Part) -> list[str]:
         (
             "`{}` | {} | {}".format(*name.split()),
             spread(seeds, episodes, ",.0f"),
-            spread(seeds, lambda each: in_time(each)[1][-1]),
-            spread(seeds, lambda each: area(in_time(each))),
+            spread(seeds, lambda result: by_time(result)[1][-1]),
+            spread(seeds, lambda result: area(by_time(result))),
         )
         for name, seeds in part.items()
     )
     curves = {
-        "{}, batch {}, groups of {}".format(*name.split()): [*map(in_time, seeds)]
+        "{}, batch {}, groups of {}".format(*name.split()): [*map(by_time, seeds)]
         for name, seeds in part.items()
     }
     header = ["Method", "Batch", "Group", "Episodes", f"Reward at {EQUAL_SECONDS:g} s", "Area"]
@@ -210,20 +202,20 @@ def time(part: Part) -> list[str]:
 
 
 def routing(part: Part) -> list[str]:
-    rows = (
-        (
-            "with" if replay == "true" else "without",
-            spread(seeds, lambda each: mean_of(each, "train/mismatch_kl"), ".1e"),
-            spread(seeds, lambda each: max(row["train/mismatch_max"] for row in each["steps"])),
-            spread(seeds, lambda each: mean_of(each, "train/route_disagreement"), ".2%")
-            if replay == "true"
-            else "",
-        )
-        for replay, seeds in part.items()
-    )
-    return [
-        table(["Routing replay", "Mismatch KL", "Largest gap in log-probability", "Routes that differ"], rows)
-    ]
+    def largest_gap(result: Result) -> float:
+        return max(row["train/mismatch_max"] for row in result["steps"])
+
+    rows = []
+    for replay, seeds in part.items():
+        mismatch = spread(seeds, partial(mean_of, key="train/mismatch_kl"), ".1e")
+        gap = spread(seeds, largest_gap)
+        if replay == "true":
+            differing = spread(seeds, partial(mean_of, key="train/route_disagreement"), ".2%")
+            rows.append(("with", mismatch, gap, differing))
+        else:
+            rows.append(("without", mismatch, gap, ""))
+    header = ["Routing replay", "Mismatch KL", "Largest gap in log-probability", "Routes that differ"]
+    return [table(header, rows)]
 
 
 def main() -> None:
@@ -231,7 +223,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=Path("runs/study"))
     parser.add_argument("--parts", nargs="+", choices=reports, default=list(reports))
-    arguments, page = parser.parse_args(), DOCS / "study.md"
+    arguments = parser.parse_args()
+    page = DOCS / "study.md"
     for name in arguments.parts:
         body = "\n\n".join(reports[name](results(arguments.results.absolute(), name)))
         before, after = re.split(

@@ -27,9 +27,14 @@ ARMS = {
     ),
     "Vanilla PPO": ("algorithm.name=ppo", "algorithm.gae_lambda=0.95", "trainer.value_lr=3e-3"),
 }
-METHODS, LAGS = ("grpo", "decoupled-ppo", "ppo-ewma", "m2po"), (0, 8, 32)
-BATCH, STEPS, LR, AGE = 16, 108, 1.4e-4, 16
-"""The setting outside the published protocol. `AGE` is the moving average's, in steps."""
+METHODS = ("grpo", "decoupled-ppo", "ppo-ewma", "m2po")
+LAGS = (0, 8, 32)
+# The setting outside the published protocol.
+BATCH = 16
+STEPS = 108
+LR = 1.4e-4
+AGE = 16
+"""The moving average's, in steps."""
 AT_EQUAL_TIME = (("grpo", 16, 8), ("grpo", 64, 16), ("ppo-ewma", 64, 16), ("ppo-ewma", 128, 32))
 """Methods, batches and groups."""
 EQUAL_SECONDS = 20.0
@@ -47,6 +52,8 @@ ONE_CORE = ("engine.workers=0", *ONE_THREAD)
 
 @dataclass(frozen=True)
 class Run:
+    """One training run of the study. Its result is kept in a file, so that it is made only once."""
+
     part: str
     name: str
     seed: int
@@ -139,10 +146,11 @@ def curate(folder: Path) -> None:
         )
 
 
-def carry_out(run: Run, folder: Path) -> None:
+def train_and_save(run: Run, folder: Path) -> None:
     def is_time_up(measured: Measured) -> bool:
         # The last evaluation has to be of weights from past the limit.
-        steps, scored = measured.rows(), measured.rows("eval/val/reward")
+        steps = measured.rows()
+        scored = measured.rows("eval/val/reward")
         return (
             run.part == "time"
             and bool(scored)
@@ -150,9 +158,9 @@ def carry_out(run: Run, folder: Path) -> None:
         )
 
     with train("vault-grpo", [*COMMON, *run.overrides, f"run.seed={run.seed}"], is_time_up) as measured:
-        steps = [
-            {key: row[key] for key in row if key.count("/") == 1 and key[0] == "t"} for row in measured.rows()
-        ]
+        steps = []
+        for row in measured.rows():
+            steps.append({key: row[key] for key in row if key.count("/") == 1 and key[0] == "t"})
         evaluations = [row for row in measured.rows("step") if "time/step" not in row]
         result = {"steps": steps, "evaluations": evaluations, "collapses": len(measured.events("collapse"))}
     run.file(folder).write_text(json.dumps(result))
@@ -165,12 +173,9 @@ def results(folder: Path, part: str) -> dict[str, list[dict[str, Any]]]:
     curate(folder)
     # The smaller of the two batches is one of the staleness runs.
     runs = [run for run in plan(folder) if run.part == part or (part, run.name) == ("batches", "ppo-ewma 0")]
+    missing = [run for run in runs if not run.file(folder).exists()]
     with ThreadPoolExecutor(1 if part == "time" else 2) as pool:
-        list(
-            pool.map(
-                lambda run: carry_out(run, folder), [run for run in runs if not run.file(folder).exists()]
-            )
-        )
+        list(pool.map(lambda run: train_and_save(run, folder), missing))
     found: dict[str, list[dict[str, Any]]] = {}
     for run in runs:
         name = run.name if run.part == part else f"batch {BATCH}"

@@ -35,10 +35,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_files(Path(scratch))
         for file in sorted(Path(scratch).iterdir()):
-            source, started = (
-                load_recipe("vault-ppo", {"source.0.tasks": file}).source[0],
-                time.perf_counter(),
-            )
+            source = load_recipe("vault-ppo", {"source.0.tasks": file}).source[0]
+            started = time.perf_counter()
             assert len(run_interruptibly(load_tasks(source, Env))) == TASKS
             print_row(file.name, f"{time.perf_counter() - started:.1f}")
 

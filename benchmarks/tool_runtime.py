@@ -20,11 +20,15 @@ from freewheel.rollout.scripted import play_script, saying
 from freewheel.rollout.task_source import TaskSources
 from freewheel.runtime.interrupts import run_interruptibly
 
-CONCURRENCY, CALLS_AN_EPISODE, TIMEOUT = 256, 10, 2.0
+CONCURRENCY = 256
+CALLS_AN_EPISODE = 10
+TIMEOUT = 2.0
 FAULTS = {"raise": 0.01, "hang": 0.00005, "kill": 0.00005}
 
 
 class Trivial(fw.Env):
+    """Its tool does no work, so only the runtime is measured. On request it raises, hangs or dies."""
+
     @classmethod
     def tasks(cls, split: str, options: dict[str, Any]) -> list[dict[str, Any]]:
         return [{}]
@@ -62,29 +66,27 @@ async def drive(calls: int, faults: dict[str, float]) -> tuple[Counter[str], flo
         "tool_workers": 2,
         "tool_timeout": TIMEOUT,
     }
-    task_sources, chance, counts, memory = TaskSources(), random.Random(0), Counter[str](), list[float]()
+    task_sources = TaskSources()
+    rng = random.Random(0)
+    counts = Counter[str]()
+    memory = list[float]()
     task_source = await task_sources.load(load_recipe("vault-grpo", {"source": [source]}).source[0])
 
     async def play() -> None:
         while counts["calls"] < calls:
-            plan = chance.choices(
+            plan = rng.choices(
                 [*faults, "work"], [*faults.values(), 1 - sum(faults.values())], k=CALLS_AN_EPISODE
             )
-            episode, planted = (
-                Episode(task_source.tasks[0]),
-                next((how for how in plan if how != "work"), "sound"),
-            )
+            episode = Episode(task_source.tasks[0])
+            planted = next((how for how in plan if how != "work"), "sound")
             counts["started"] += 1
             await play_script(
                 task_source, episode, saying(format_call("act", {"how": how}) for how in plan), scored=True
             )
             assert (episode.reward is None) != (episode.error is None)
-            counts.update(
-                {
-                    f"{planted}, {'failed' if episode.error else 'finished'}": 1,
-                    "calls": len(episode.tool_calls),
-                }
-            )
+            outcome = "failed" if episode.error else "finished"
+            counts[f"{planted}, {outcome}"] += 1
+            counts["calls"] += len(episode.tool_calls)
             counts["restarts"] += episode.restarts
             if counts["calls"] >= (len(memory) + 1) * calls / 10:
                 memory.append(megabytes())
@@ -97,17 +99,17 @@ async def drive(calls: int, faults: dict[str, float]) -> tuple[Counter[str], flo
 
 
 def main() -> None:
-    speeds = [
-        counts["calls"] / seconds
-        for counts, seconds, _ in (run_interruptibly(drive(30_000, {})) for _ in range(3))
-    ]
+    speeds = []
+    for _ in range(3):
+        counts, seconds, _ = run_interruptibly(drive(30_000, {}))
+        speeds.append(counts["calls"] / seconds)
     print(f"With no faults: {median(speeds):,.0f} calls a second ({min(speeds):,.0f} to {max(speeds):,.0f})")
     counts, seconds, memory = run_interruptibly(drive(100_000, FAULTS))
     print(f"With faults, in {seconds:.0f} s: {dict(sorted(counts.items()))}")
     assert counts["started"] == sum(count for name, count in counts.items() if "," in name)
     sound = counts["sound, finished"] / (counts["sound, finished"] + counts["sound, failed"])
     print(f"Episodes with no planted fault that finished: {sound:.2%}")
-    print(f"Megabytes in all processes, after each tenth: {' '.join(f'{each:.0f}' for each in memory)}")
+    print(f"Megabytes in all processes, after each tenth: {' '.join(f'{size:.0f}' for size in memory)}")
     print(f"Processes left: {len(psutil.Process().children(recursive=True))}")
 
 

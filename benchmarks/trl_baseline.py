@@ -62,6 +62,8 @@ class Workload:
 
 
 class CalculatorAdapter:
+    """The calculator environment, in the form that TRL's `environment_factory` takes."""
+
     def reset(self, **row: Any) -> None:
         self._task = Task(row)
 
@@ -92,6 +94,8 @@ def calculator_workload(model: str, options: dict[str, Any]) -> Workload:
 
 
 class VaultAdapter:
+    """The vault environment, in the form that TRL's `environment_factory` takes."""
+
     def reset(self, **row: Any) -> None:
         self._world = World(
             *(row[key] for key in ("seed", "depth", "distractors", "recovery_cost", "verbosity"))
@@ -168,7 +172,8 @@ class Recorder(TrainerCallback):
     """Times the steps, and sees each step's episodes by being TRL's reward function."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.end_of_turn, self.padding = tokenizer.eos_token_id, tokenizer.pad_token_id
+        self.end_of_turn = tokenizer.eos_token_id
+        self.padding = tokenizer.pad_token_id
         self.step_boundaries: list[float] = []
         self.rewards: list[float] = []
         self.called_a_tool: list[bool] = []
@@ -200,7 +205,8 @@ class Recorder(TrainerCallback):
         ]
         self.first_prompt = self.first_prompt or prompts[0]
         self.rewards.append(fmean(rewards))
-        self.called_a_tool += [any(message["role"] == "tool" for message in turns) for turns in completions]
+        for turns in completions:
+            self.called_a_tool.append(any(message["role"] == "tool" for message in turns))
         return rewards
 
     def results(self) -> dict[str, Any]:

@@ -13,16 +13,14 @@ TOOLS = {
     "query": ("query", ()),
     "submit": ("opens_vault", ("vault_id", "code")),
 }
-SCHEMAS = [
-    {
-        "type": "function",
-        "function": {
-            "name": name,
-            "parameters": {"type": "object", "properties": {key: {"type": "string"} for key in keys}},
-        },
-    }
-    for name, (_, keys) in TOOLS.items()
-]
+
+
+def schema(name, keys):
+    parameters = {"type": "object", "properties": {key: {"type": "string"} for key in keys}}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+SCHEMAS = [schema(name, keys) for name, (_, keys) in TOOLS.items()]
 CLIENT = openai.AsyncOpenAI(api_key="unset")
 
 

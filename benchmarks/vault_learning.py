@@ -23,7 +23,8 @@ def main() -> None:
                     train(recipe, [f"run.seed={seed}"]) as run,
                     train(recipe, [f"run.seed={seed}", "algorithm.shuffle_rewards=true"]) as control,
                 ):
-                    true, shuffled = run.rows("eval/val/reward"), control.rows("eval/val/reward")
+                    true = run.rows("eval/val/reward")
+                    shuffled = control.rows("eval/val/reward")
                 rewards = (f"{row['eval/val/reward']:.3f}" for row in (true[0], true[-1], shuffled[-1]))
                 print_row(f"`{recipe}`", seed, *rewards, f"{run.wall_seconds:.0f}")
 

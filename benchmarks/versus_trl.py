@@ -23,7 +23,8 @@ WORKLOADS = {"calculator": (6, 4), "vault-grpo": (10, 16), "vault-ppo": (10, 16)
 
 def starting_weights(recipe: str, scratch: Path) -> Path:
     """The published model, or the tiny one after its warm start."""
-    if (name := load_recipe(recipe).model.name) != "tiny":
+    name = load_recipe(recipe).model.name
+    if name != "tiny":
         return find_model(name)
     with train(recipe, ["run.steps=1", "eval=[]"]) as run:
         return (run.folder / "checkpoints" / "step_0").rename(scratch / "start")
@@ -32,7 +33,8 @@ def starting_weights(recipe: str, scratch: Path) -> Path:
 def flops_per_token(model: Path) -> float:
     """Of the matrix products in one forward pass, the output head included."""
     config = read_config(model)
-    width, heads = config["hidden_size"], config["num_attention_heads"]
+    width = config["hidden_size"]
+    heads = config["num_attention_heads"]
     attention = 2 * (heads + config["num_key_value_heads"]) * config.get("head_dim", width // heads)
     layer = width * (attention + 3 * config["intermediate_size"])
     return 2.0 * (config["num_hidden_layers"] * layer + width * config["vocab_size"])
@@ -44,19 +46,24 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--gflops", type=float, default=130, help="what all the cores multiply matrices at")
     arguments = parser.parse_args()
-    recipe, (steps, micro_batch) = arguments.recipe, WORKLOADS[arguments.recipe]
+    recipe = arguments.recipe
+    steps, micro_batch = WORKLOADS[recipe]
     episodes = steps * load_recipe(recipe).trainer.batch_size
     print_header(
         *("Seed", "Freewheel", "FLOP ceiling", "TRL", "Ratio", "Ratio, all episodes"),
         *("With a backward pass", "Peak GB", "TRL's GB"),
     )
-    ratios, whole_ratios = [], []
+    ratios = []
+    whole_ratios = []
     with tempfile.TemporaryDirectory() as scratch:
-        model, report = starting_weights(recipe, Path(scratch)), Path(scratch) / "trl.json"
+        model = starting_weights(recipe, Path(scratch))
+        report = Path(scratch) / "trl.json"
         for seed in range(arguments.pairs):
             same_start = ["warm_start.seed=0"] if load_recipe(recipe).warm_start else []
             with train(
-                recipe, [f"run.steps={steps}", f"run.seed={seed}", "eval=[]", *same_start], weighed=True
+                recipe,
+                [f"run.steps={steps}", f"run.seed={seed}", "eval=[]", *same_start],
+                measure_memory=True,
             ) as run:
                 backward = run.total("train/backward_episodes")
                 ours = backward / run.summary["training_seconds"]

@@ -20,7 +20,10 @@ from freewheel.model.folder import find_model
 from freewheel.model.policy import Policy
 from freewheel.runtime.memory import KEEP_FREED_MEMORY
 
-MODEL, REQUESTS, PROMPT_TOKENS, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 32, 64
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REQUESTS = 32
+PROMPT_TOKENS = 32
+NEW_TOKENS = 64
 FLAGS = "--dtype float32 --max-model-len 1024 --enforce-eager --generation-config vllm".split()
 
 
@@ -57,10 +60,8 @@ def main() -> None:
         print_header("Seed", "Embedded", "vLLM", "Ratio")
         for seed in range(arguments.pairs):
             prompts = random_prompts(REQUESTS, PROMPT_TOKENS, seed)
-            ours, theirs = (
-                tokens_per_second(engine, prompts, NEW_TOKENS),
-                vllm_speed(port, prompts, NEW_TOKENS),
-            )
+            ours = tokens_per_second(engine, prompts, NEW_TOKENS)
+            theirs = vllm_speed(port, prompts, NEW_TOKENS)
             ratios.append(ours / theirs)
             print_row(seed, f"{ours:.1f}", f"{theirs:.1f}", f"{ratios[-1]:.2f}")
     print(f"Median ratio: {median(ratios):.2f}")

@@ -18,29 +18,30 @@ from gpu.setup import Setup
 
 WORKLOADS = [(8, 8192), (32, 1024), (64, 2048), (128, 2048)]
 """Sequences, and the tokens of each one's prompt."""
-WARM_STEPS, TIMED_STEPS = 4, 32
+WARM_STEPS = 4
+TIMED_STEPS = 32
 
 
 def start_decoding(setup: Setup, policy: Policy, count: int, length: int) -> tuple[EmbeddedEngine, float]:
     """An engine whose sequences have their first token, and how long that took."""
     gc.collect()
     steps = WARM_STEPS + TIMED_STEPS
-    # Guesses would make a step's work depend on what a random model samples.
+    # Draft tokens would make a step's work depend on what a random model samples.
     settings = InferenceSettings(guess_tokens=0, compile=not setup.is_small)
     capacity = count * (length + steps + 32)
     engine = EmbeddedEngine(policy, settings, capacity, 0, setup.dtype)
-    chance = random.Random(0)
-    prompts = [[index + 3, *chance.choices(range(3, 500), k=length - 1)] for index in range(count)]
+    rng = random.Random(0)
+    prompts = [[index + 3, *rng.choices(range(3, 500), k=length - 1)] for index in range(count)]
 
     def prefill() -> None:
-        for ticket, prompt in enumerate(prompts):
-            engine.submit(ticket, Request(prompt, 1, 1.0, frozenset()), lambda _: None)
+        for request_id, prompt in enumerate(prompts):
+            engine.submit(request_id, Request(prompt, 1, 1.0, frozenset()), lambda _: None)
         while engine.busy:
             engine.step()
 
     seconds = setup.seconds(prefill)
-    for ticket, prompt in enumerate(prompts):
-        engine.submit(ticket, Request(prompt, steps + 1, 1.0, frozenset()), lambda _: None)
+    for request_id, prompt in enumerate(prompts):
+        engine.submit(request_id, Request(prompt, steps + 1, 1.0, frozenset()), lambda _: None)
     for _ in range(WARM_STEPS):
         engine.step()
     return engine, seconds
@@ -48,24 +49,25 @@ def start_decoding(setup: Setup, policy: Policy, count: int, length: int) -> tup
 
 def measure_shape(setup: Setup, shape: str, workloads: list[tuple[int, int]]) -> Iterator[tuple[str, str]]:
     policy = Policy(setup.model(shape), setup.device, setup.dtype)
-    weight_bytes = sum(each.nbytes for each in policy.model.parameters())
+    weight_bytes = sum(parameter.nbytes for parameter in policy.model.parameters())
     token_bytes = setup.dtype.itemsize * sum(
         key.numel() + value.numel() for key, value in policy.kv_shapes.values()
     )
     state_bytes = 2 * bytes_per_state(policy)
     bandwidth = setup.bandwidth
     start_decoding(setup, policy, 2, setup.scaled(2048))  # compiles
-    for count, length in workloads:
-        count, length = setup.scaled(count), setup.scaled(length)
+    for full_count, full_length in workloads:
+        count = setup.scaled(full_count)
+        length = setup.scaled(full_length)
         engine, prefill_seconds = start_decoding(setup, policy, count, length)
         seconds = median(setup.seconds(engine.step) for _ in range(TIMED_STEPS))
         del engine
-        least = (
+        least_seconds = (
             weight_bytes + state_bytes * count + token_bytes * count * (length + WARM_STEPS + TIMED_STEPS / 2)
         ) / bandwidth
         yield (
             f"Decoding, {shape}, {count} sequences of {length:,} tokens",
-            f"{least / seconds:.1%} of {bandwidth / 1e12:.2f} TB/s; {count / seconds:,.0f} tokens a second; "
+            f"{least_seconds / seconds:.1%} of {bandwidth / 1e12:.2f} TB/s; {count / seconds:,.0f} tokens a second; "
             f"prefill {count * length / prefill_seconds:,.0f}",
         )
 

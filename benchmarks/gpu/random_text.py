@@ -10,8 +10,8 @@ import freewheel as fw
 
 
 def questions(length: int) -> list[str]:
-    chance = random.Random(0)
-    return ["".join(chance.choices(string.ascii_lowercase, k=length)) for _ in range(512)]
+    rng = random.Random(0)
+    return ["".join(rng.choices(string.ascii_lowercase, k=length)) for _ in range(512)]
 
 
 def score(text: str) -> float:
@@ -19,6 +19,8 @@ def score(text: str) -> float:
 
 
 class RandomText(fw.Env):
+    """Gives every episode the same length and a different reward, so that each step has the same work."""
+
     @classmethod
     def tasks(cls, split: str, options: Mapping[str, Any]) -> list[dict[str, Any]]:
         return [{"question": question} for question in questions(options["length"])]

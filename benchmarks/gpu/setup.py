@@ -67,6 +67,8 @@ DATASHEET_TFLOPS = {"NVIDIA H100 80GB HBM3": 989.4, "NVIDIA H200": 989.4, "NVIDI
 
 @dataclass
 class Setup:
+    """Lets each measurement run at full size on a GPU, or in a small form on a CPU."""
+
     scratch: Path
     is_small: bool
     """Tiny models and workloads on the CPU, which show only that the report runs."""

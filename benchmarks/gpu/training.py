@@ -23,20 +23,21 @@ FULL_4B_GB = 130
 
 def make_traces(setup: Setup, prompts: list[list[int]], turns: int, seed: int) -> list[list[Trace]]:
     """Each turn samples 128 tokens, and a tool's result of 128 follows it."""
-    chance, length = random.Random(seed), setup.scaled(128)
+    rng = random.Random(seed)
+    length = setup.scaled(128)
     traces = []
     for prompt in prompts:
         trace = Trace()
         trace.add_context(prompt)
         for _ in range(turns):
-            trace.add_turn(random_tokens(chance, length), [-12.0] * length, [0] * length)
-            trace.add_context(random_tokens(chance, length))
+            trace.add_turn(random_tokens(rng, length), [-12.0] * length, [0] * length)
+            trace.add_context(random_tokens(rng, length))
         traces.append([trace])
     return traces
 
 
-def random_tokens(chance: random.Random, count: int) -> list[int]:
-    return chance.choices(range(3, 500), k=count)
+def random_tokens(rng: random.Random, count: int) -> list[int]:
+    return rng.choices(range(3, 500), k=count)
 
 
 def take_step(setup: Setup, trainer: Trainer, traces: list[list[Trace]]) -> tuple[float, StepResult]:
@@ -45,7 +46,9 @@ def take_step(setup: Setup, trainer: Trainer, traces: list[list[Trace]]) -> tupl
         step=1,
         episodes=episodes,
         groups=[episode // GROUP for episode in episodes],
-        rewards=[[0.0] * (len(each[0].turn_ends) - 1) + [index % 2] for index, each in enumerate(traces)],
+        rewards=[
+            [0.0] * (len(episode[0].turn_ends) - 1) + [index % 2] for index, episode in enumerate(traces)
+        ],
         updates=[cut_micro_batches(traces, episodes, trainer.optimizer.settings.micro_batch_tokens)],
         minibatches=[episodes],
         lr_scale=1.0,
@@ -64,15 +67,17 @@ def take_step(setup: Setup, trainer: Trainer, traces: list[list[Trace]]) -> tupl
 def needed_work(policy: Policy, traces: list[list[Trace]]) -> tuple[int, float]:
     """The distinct tokens, and the FLOPs that they need. Recomputing counts for nothing, nor do scans."""
     config = policy.model.config
-    tokens = pairs = 0
-    for _, sequence, shared in in_prefix_order({(index, 0): each[0] for index, each in enumerate(traces)}):
+    sequences = {(index, 0): episode[0] for index, episode in enumerate(traces)}
+    tokens = 0
+    pairs = 0
+    for _, sequence, shared in in_prefix_order(sequences):
         tokens += len(sequence) - shared
         pairs += (len(sequence) * (len(sequence) + 1) - shared * (shared + 1)) // 2
     weights = 0.0
     for name, parameter in policy.model.get_decoder().layers.named_parameters():
         used = config.num_experts_per_tok / config.num_experts if ".experts." in name else 1
         weights += parameter.numel() * used
-    head = policy.head.weight.numel() * sum(each[0].action_tokens for each in traces)
+    head = policy.head.weight.numel() * sum(episode[0].action_tokens for episode in traces)
     attention = 2 * len(policy.kv_shapes) * config.num_attention_heads * config.head_dim * pairs
     return tokens, 6 * (weights * tokens + head + attention)
 
@@ -91,8 +96,8 @@ def open_trainer(setup: Setup, shape: str) -> Trainer:
 
 def measure_shape(setup: Setup, shape: str) -> Iterator[tuple[str, str]]:
     trainer = open_trainer(setup, shape)
-    chance = random.Random(0)
-    prompts = [random_tokens(chance, setup.scaled(1024)) for _ in range(setup.scaled(8))]
+    rng = random.Random(0)
+    prompts = [random_tokens(rng, setup.scaled(1024)) for _ in range(setup.scaled(8))]
     traces = make_traces(setup, [prompt for prompt in prompts for _ in range(GROUP)], turns=4, seed=1)
     first, _ = take_step(setup, trainer, traces)
     tokens, flops = needed_work(trainer.policy, traces)

@@ -15,9 +15,16 @@ from measure import train
 from gpu import random_text
 from gpu.setup import Setup
 
-GROUP, BATCH, PROMPT, REPLY = 8, 64, 512, 128
-WARM_STEPS, TIMED_STEPS, LAST_STEPS = 6, 10, 4
-TRL_WARM_STEPS, TRL_TIMED_STEPS, TRL_MICRO_BATCH = 1, 3, 32
+GROUP = 8
+BATCH = 64
+PROMPT = 512
+REPLY = 128
+WARM_STEPS = 6
+TIMED_STEPS = 10
+LAST_STEPS = 4
+TRL_WARM_STEPS = 1
+TRL_TIMED_STEPS = 3
+TRL_MICRO_BATCH = 32
 MAX_MISMATCH = 5e-3
 
 
@@ -66,6 +73,8 @@ def run_trl(setup: Setup, model: Path) -> float:
     step_ends = []
 
     class Timer(TrainerCallback):
+        """Notes when each of TRL's steps ends."""
+
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             step_ends.append(time.perf_counter())
 
@@ -91,7 +100,9 @@ def run_trl(setup: Setup, model: Path) -> float:
         report_to="none",
     )
     questions = random_text.questions(setup.scaled(PROMPT))
-    dataset = Dataset.from_list([{"prompt": [{"role": "user", "content": each}]} for each in questions])
+    dataset = Dataset.from_list(
+        [{"prompt": [{"role": "user", "content": question}]} for question in questions]
+    )
     GRPOTrainer(str(model), reward, config, dataset, callbacks=[Timer()]).train()
     return BATCH * TRL_TIMED_STEPS / (step_ends[-1] - step_ends[TRL_WARM_STEPS - 1])
 

@@ -51,7 +51,7 @@ ENGINES = {
 
 
 class Subject:
-    """One engine logprobs_by_version test, with the trainer that it syncs from and a plain model of the same weights."""
+    """One engine under test, the trainer that it syncs from, and a plain model of the same weights."""
 
     def __init__(self, harness, folder, pool, kind, transport, *features):
         self.harness = harness

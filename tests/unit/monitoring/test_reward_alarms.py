@@ -114,7 +114,7 @@ def test_the_sweeps_rows_are_those_of_a_real_run():
 
 @pytest.mark.parametrize("course", ["fall", "slide"])
 def test_a_fall_is_a_collapse_within_five_steps_and_a_slide_by_its_end(course):
-    shown = [stream for stream in streams(course, 16) if stream.can_show_it]
+    shown = [stream for stream in streams(course, 16) if stream.is_detectable]
     assert len(shown) >= 8
     for stream in shown:
         assert stream.start <= (stream.first_collapse() or 0) <= stream.deadline, stream
