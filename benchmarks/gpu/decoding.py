@@ -62,12 +62,12 @@ def measure_shape(setup: Setup, shape: str, workloads: list[tuple[int, int]]) ->
         engine, prefill_seconds = start_decoding(setup, policy, count, length)
         seconds = median(setup.seconds(engine.step) for _ in range(TIMED_STEPS))
         del engine
-        least_seconds = (
-            weight_bytes + state_bytes * count + token_bytes * count * (length + WARM_STEPS + TIMED_STEPS / 2)
-        ) / bandwidth
+        mean_length = length + WARM_STEPS + TIMED_STEPS / 2
+        step_bytes = weight_bytes + state_bytes * count + token_bytes * count * mean_length
+        utilization = step_bytes / bandwidth / seconds
         yield (
             f"Decoding, {shape}, {count} sequences of {length:,} tokens",
-            f"{least_seconds / seconds:.1%} of {bandwidth / 1e12:.2f} TB/s; {count / seconds:,.0f} tokens a second; "
+            f"{utilization:.1%} of {bandwidth / 1e12:.2f} TB/s; {count / seconds:,.0f} tokens a second; "
             f"prefill {count * length / prefill_seconds:,.0f}",
         )
 
