@@ -1,13 +1,14 @@
 """The `freewheel` command: its flags, and how it prints results. The work itself is in `commands`.
 
-Start at `commands.py`, which declares each command. `main` here turns errors into exit codes.
+Start at `app.py`, which lists the commands. `subcommands/` declares their flags, and the other modules format
+their results. `main` here turns errors into exit codes.
 """
 
 import os
 import signal
 import sys
 
-from freewheel.cli.commands import app
+from freewheel.cli.app import app
 from freewheel.errors import InputError, RunError
 from freewheel.output import unfailing_output
 from freewheel.terminal import printable

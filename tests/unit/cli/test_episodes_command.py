@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from typer.testing import CliRunner
 
-from freewheel.cli.commands import app
+from freewheel.cli.app import app
 from freewheel.records import Episode, Task
 from freewheel.redaction import Secrets
 from freewheel.store.folder import RunFolder

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from freewheel.cli import commands
+from freewheel import terminal
 from freewheel.config.loading import load_recipe
 from freewheel.config.sharing import has_private_settings, secrets_of, shareable_settings
 from freewheel.redaction import Secrets, secrets_in, secrets_in_environment
@@ -120,6 +120,6 @@ def test_a_variable_can_hold_its_secret_in_any_usual_form(monkeypatch, name, tex
 
 
 def test_a_password_of_digits_leaves_the_numbers_of_json_output_whole(monkeypatch):
-    monkeypatch.setattr(commands, "KNOWN", Secrets(["123456"]))
-    printed = commands._as_json({"mean": 0.1234567, "unscored": {"123456 was refused": 1}})
+    monkeypatch.setattr(terminal, "KNOWN", Secrets(["123456"]))
+    printed = terminal.printable_json({"mean": 0.1234567, "unscored": {"123456 was refused": 1}})
     assert json.loads(printed) == {"mean": 0.1234567, "unscored": {"(hidden) was refused": 1}}

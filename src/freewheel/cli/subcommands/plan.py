@@ -1,29 +1,16 @@
-"""`freewheel plan`: its flags, and its table."""
+"""`freewheel plan`: its flags, and how they combine with the costs that a run measured."""
 
 import json
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from freewheel.errors import InputError
 
-if TYPE_CHECKING:
-    from freewheel.commands.plan.splits import Option
-
 NEEDED_COSTS = ("decode_seconds", "token_seconds", "prefill_seconds", "train_seconds")
-HEADER = (
-    "mode",
-    "trainers",
-    "engines",
-    "steps/hour",
-    "trainer busy",
-    "engine busy",
-    "staleness",
-    "discarded",
-)
 
 
 def _cost(meaning: str) -> Any:
@@ -70,6 +57,7 @@ def plan(
     ] = False,
 ) -> None:
     """Simulate each way to split devices between trainers and engines, and estimate what fits in memory."""
+    from freewheel.cli.plan_table import format_options, option_as_json
     from freewheel.commands.plan.costs import Costs, measure
     from freewheel.commands.plan.splits import compare_splits
     from freewheel.commands.plan.workload import Workload
@@ -114,50 +102,8 @@ def plan(
         steps=steps,
     )
     if as_json:
-        rows = [_as_json(option) for option in options]
+        rows = [option_as_json(option) for option in options]
         print(json.dumps({"simulated": True, "costs": asdict(Costs(**costs)), "splits": rows}, indent=2))
     else:
         print(f"Simulated, not measured: {steps} steps on {devices} devices of {device_gb:g} GB.\n")
-        print(_table(options))
-
-
-def _as_json(option: "Option") -> dict[str, Any]:
-    memory = {
-        "trainer_gb": option.memory.trainer,
-        "engine_gb": option.memory.engine,
-        "lent_gb": option.memory.colocated,
-    }
-    return asdict(option.split) | asdict(option.forecast) | memory | {"fits": option.too_large is None}
-
-
-def _table(options: list["Option"]) -> str:
-    rows = [(*HEADER, "trainer GB", "memory")]
-    for option in options:
-        split = option.split
-        forecast = option.forecast
-        rows.append(
-            (
-                split.mode,
-                str(split.trainers),
-                str(split.engines),
-                f"{forecast.steps_per_hour:,.1f}",
-                f"{forecast.trainer_busy:.0%}",
-                "" if forecast.engine_busy is None else f"{forecast.engine_busy:.0%}",
-                f"{forecast.staleness_mean:.1f}",
-                f"{forecast.discarded:.0%}",
-                f"{option.memory.trainer:.0f}",
-                f"no room for the {option.too_large}" if option.too_large else "fits",
-            )
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), row[-1]]) for row in rows
-    ]
-    fitting = [option for option in options if not option.too_large]
-    if not fitting:
-        advice = "None fits. Try trainer.activation_checkpointing, [lora] or a lower max_episode_tokens."
-    else:
-        best = max(fitting, key=lambda option: option.forecast.steps_per_hour).split
-        advice = f"The fastest that fits: schedule.mode={best.mode} "
-        advice += f"trainer.workers={best.trainers} engine.workers={best.engines}"
-    return "\n".join([*lines, "", advice])
+        print(format_options(options))

@@ -1,0 +1,20 @@
+"""The arguments and flags that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+RecipeArgument = Annotated[
+    str,
+    typer.Argument(
+        help="A recipe file, or a built-in such as vault-ppo, calculator, python, search or data."
+    ),
+]
+OverridesArgument = Annotated[
+    list[str] | None, typer.Argument(help="Settings to change, such as trainer.lr=3e-6.", show_default=False)
+]
+RunArgument = Annotated[Path, typer.Argument(help="A run folder.")]
+StepOption = Annotated[
+    int | None, typer.Option(help="Use the checkpoint of this step. Default: the best healthy one.")
+]

@@ -1,0 +1,37 @@
+"""The commands that write a run's results for other programs: `export` and `trace`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from freewheel.cli.subcommands.arguments import RunArgument, StepOption
+
+
+def export(
+    run: RunArgument,
+    out: Annotated[Path, typer.Argument(help="A new folder.")],
+    step: StepOption = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="Use the highest-scoring step, even if its lead is noise.")
+    ] = False,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Merge LoRA adapters into their base model.")
+    ] = False,
+) -> None:
+    """Write a run's policy as a folder that transformers and vLLM load."""
+    from freewheel.commands.export.run import export_policy
+    from freewheel.store.folder import RunFolder
+
+    choice = export_policy(run, out, step, best=best, merge=merge)
+    print(f"Exported {RunFolder(run).checkpoints.path(choice.step)} to {out}")
+    if choice.reason:
+        print(choice.reason)
+
+
+def trace(run: RunArgument, out: Annotated[Path, typer.Argument(help="A new JSON file.")]) -> None:
+    """Write a timeline of each worker's activity, as a trace that Perfetto opens."""
+    from freewheel.commands.export.run import export_trace
+
+    export_trace(run, out)
+    print(f"Wrote {out}. Open it at https://ui.perfetto.dev")
