@@ -8,9 +8,11 @@ import random
 import re
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from itertools import combinations
 from typing import Any
 
 import httpx2
@@ -23,6 +25,7 @@ TOO_SLOW = "did not answer in time"
 TOP_SCORE = 10
 CACHED_VERDICTS = 10_000
 MAX_WAIT_SECONDS = 120.0
+BAD_REQUEST_STATUSES = (400, 422)
 RETRYABLE_STATUSES = (408, 409, 425, 429)
 END_OF_REASONING = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]")
 INSTRUCTIONS = f"""\
@@ -80,8 +83,8 @@ class Judge:
         self._verdicts: OrderedDict[str, Verdict] = OrderedDict()
         """Never kept for a later run, in which the same name may stand for other weights."""
         self._pending: dict[str, asyncio.Task[Verdict]] = {}
-        self._optional_fields: dict[str, Any] = {"response_format": VERDICT_FORMAT, "temperature": 0}
-        """Each is dropped if the server refuses it."""
+        self._optional_fields: dict[str, Any] = {"temperature": 0, "response_format": VERDICT_FORMAT}
+        """Each is dropped if the server answers only without it."""
         self._paused_until = 0.0
 
     async def close(self) -> None:
@@ -120,13 +123,8 @@ class Judge:
 
     async def _request(self, messages: list[dict[str, str]]) -> Verdict | str:
         """A verdict, or what went wrong if it is worth another try."""
-        optional_fields = self._optional_fields
-        body = {"model": self._settings.model, "messages": messages, **optional_fields}
         try:
-            async with self._request_slots:
-                while time.monotonic() < self._paused_until:
-                    await asyncio.sleep(self._paused_until - time.monotonic())
-                response = await self._client.post(self._url, json=body)
+            response = await self._post(messages)
         except httpx2.ReadTimeout:
             return TOO_SLOW
         except httpx2.HTTPError as error:
@@ -134,14 +132,6 @@ class Judge:
         status = response.status_code
         if status == 200:
             return _read_verdict(response.text) or f"gave no verdict ({response.text[-200:]!r})"
-        if status in (400, 422):
-            # Servers share no error format, but they name the field that they don't support.
-            refused = {key for key in optional_fields if key in response.text}
-            if refused:
-                self._optional_fields = {
-                    key: optional_fields[key] for key in optional_fields if key not in refused
-                }
-                return await self._request(messages)
         if status < 500 and status not in RETRYABLE_STATUSES:
             raise Unscored(f"the judge refused with HTTP {status} ({response.text[:200]!r})")
         # One request's Retry-After holds for them all.
@@ -150,6 +140,26 @@ class Judge:
             raise Unscored(f"the judge answered HTTP {status} and asks for a wait of {wait_seconds:.0f} s")
         self._paused_until = max(self._paused_until, time.monotonic() + wait_seconds)
         return f"answered HTTP {status}"
+
+    async def _post(self, messages: list[dict[str, str]]) -> httpx2.Response:
+        """Servers share no way to say which field they don't support, so a refusal is tried with fewer."""
+        for optional_fields in _subsets(self._optional_fields):
+            body = {"model": self._settings.model, "messages": messages, **optional_fields}
+            async with self._request_slots:
+                while time.monotonic() < self._paused_until:
+                    await asyncio.sleep(self._paused_until - time.monotonic())
+                response = await self._client.post(self._url, json=body)
+            if response.status_code == 200:
+                self._optional_fields = optional_fields
+            if response.status_code not in BAD_REQUEST_STATUSES:
+                break
+        return response
+
+
+def _subsets(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """From all of them down to none."""
+    for size in range(len(fields), -1, -1):
+        yield from map(dict, combinations(fields.items(), size))
 
 
 def _judge_prompt(rubric: str, episode: Episode, reference: object) -> list[dict[str, str]]:

@@ -14,6 +14,8 @@ from freewheel.rewards.judge import Judge, _retry_after_seconds
 from support.chats import play
 from support.servers import says, serving, verdict
 
+OPTIONAL_FIELDS = {"temperature", "response_format"}
+
 
 class Essay(fw.Env):
     def reset(self, task):
@@ -97,6 +99,27 @@ def test_a_server_without_structured_output_is_asked_without_it():
     with in_turn((400, {"error": "unknown field response_format"}, {}), verdict(5)) as server:
         assert judged(server, retries=0).reward == 0.5
     assert "response_format" not in server.requests[1]["body"]
+
+
+@pytest.mark.parametrize("unsupported", [set(), {"temperature"}, {"response_format"}, OPTIONAL_FIELDS])
+def test_only_the_fields_that_the_server_cannot_take_are_dropped(unsupported):
+    def answer(body):
+        is_refused = unsupported & body.keys() or "Too long" in str(body)
+        return (400, {"error": "bad request"}, {}) if is_refused else verdict(5)
+
+    async def assess(server):
+        judge = Judge(JudgeSettings(url=server.url, model="m", rubric="Be fair.", retries=0))
+        with pytest.raises(fw.Unscored, match="HTTP 400"):
+            await judge.assess(fw.Episode(fw.Task({}), final_text="Too long"), None)
+        await judge.assess(fw.Episode(fw.Task({}), final_text="One"), None)
+        server.requests.clear()
+        await judge.assess(fw.Episode(fw.Task({}), final_text="Two"), None)
+        await judge.close()
+
+    with serving(answer) as server:
+        asyncio.run(assess(server))
+    (request,) = server.requests
+    assert OPTIONAL_FIELDS - request["body"].keys() == unsupported
 
 
 @pytest.mark.parametrize(
