@@ -10,6 +10,7 @@ from typing import Any
 import tomli_w
 
 from freewheel.config.inheritance import entries
+from freewheel.config.option_paths import follow_options
 from freewheel.config.paths import follow, rewrite_paths
 from freewheel.config.recipe import Recipe
 from freewheel.config.variables import as_written
@@ -50,7 +51,7 @@ def follow_project(table: dict[str, Any], run: Path) -> dict[str, str]:
     if not (isinstance(section, dict) and isinstance(section.get("dir"), str) and _is_run(run)):
         return {}
     old_run = Path(section.pop("dir"))
-    moves = {}
+    moves: dict[str, str] = {}
 
     def relocate(path: str) -> str:
         found = follow(path, old_run, run.resolve())
@@ -60,6 +61,7 @@ def follow_project(table: dict[str, Any], run: Path) -> dict[str, str]:
 
     if old_run.is_absolute() and old_run.resolve() != run.resolve():
         rewrite_paths(table, relocate)
+        moves |= follow_options(table, old_run, run.resolve(), moves)
     section["dir"] = os.path.abspath(run)
     return moves
 

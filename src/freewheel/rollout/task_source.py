@@ -61,14 +61,21 @@ class TaskSource(Generic[Settings]):
     @cached_property
     def own_version(self) -> str:
         """It is the same wherever the project's files are, and whichever keys are used."""
+        return self.version_before_move({})
+
+    def version_before_move(self, old_paths: Mapping[str, str]) -> str:
+        """What `own_version` was, since it hashes a path in a user's own options as text."""
         path_options = PATH_OPTIONS.get(self.settings.env, ())
 
         def portable(location: Location, value: Any) -> Any:
             if not isinstance(value, str):
                 return value
             if location[0] == "options":
-                return _by_content(value) if location[1] in path_options else value
-            return value if os.path.isdir(value) else _by_content(value)
+                is_by_content = location[1] in path_options
+            else:
+                is_by_content = not os.path.isdir(value)
+            hashed = _by_content(value) if is_by_content else value
+            return old_paths.get(value, value) if hashed == value else hashed
 
         return self._hash(
             self.code.hashes(), lambda settings: without_credentials(map_values(settings, portable))
@@ -80,6 +87,8 @@ class TaskSource(Generic[Settings]):
         def as_it_was(_: Location, value: Any) -> Any:
             if not isinstance(value, str):
                 return value
+            if value in old_paths:
+                return old_paths[value]
             file = _file_of(value)
             return old_paths.get(file, file) + value.removeprefix(file)
 

@@ -104,9 +104,16 @@ def _training_runners(
 def _earlier_versions(resumed: RunStore, task_sources: Sequence[TaskSource[PlaySettings]]) -> dict[str, str]:
     """So that a run from the first release keeps its finished episodes and its scores, also when moved."""
     folder = resumed.folder
-    if not is_from_first_release(folder.recipe.read_text(encoding="utf-8")):
-        return dict(resumed.database.note(VERSIONS_NOTE, {}))
     old_paths = {new: old for old, new in moved_paths(folder.path).items()}
-    versions = {task_source.own_version: task_source.version_at(old_paths) for task_source in task_sources}
+    is_first_release = is_from_first_release(folder.recipe.read_text(encoding="utf-8"))
+    versions = dict(resumed.database.note(VERSIONS_NOTE, {}))
+    if not (is_first_release or old_paths):
+        return versions
+    for task_source in task_sources:
+        if is_first_release:
+            versions[task_source.own_version] = task_source.version_at(old_paths)
+        else:
+            before = task_source.version_before_move(old_paths)
+            versions[task_source.own_version] = versions.get(before, before)
     resumed.database.set_note(VERSIONS_NOTE, versions)
     return versions
