@@ -2,21 +2,18 @@
 
 import hashlib
 import itertools
-import json
 import math
 from collections import Counter
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from freewheel.commands.frozen_model import FrozenModel, frozen_model
+from freewheel.commands.frozen_model import frozen_model
+from freewheel.commands.sweep_header import HEADER_FILE, check_header
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.engines.router import Router
-from freewheel.envs.env import Env
 from freewheel.errors import InputError, RunError, suggest
-from freewheel.model.folder import content_hash, fingerprint
 from freewheel.monitoring.progress import Progress
 from freewheel.records import FINAL_PART, Episode, Task
 from freewheel.rewards.solved import Parts, SolvedRule, SolvedUnclear, parts_of
@@ -30,17 +27,11 @@ from freewheel.store.files import (
     drop_torn_line,
     locked,
     read_lines,
-    write_json,
     write_lines,
 )
-from freewheel.store.format import FORMAT, check_format
 
-BY_CONTENT = "by_content"
-"""Marks a header whose model and reward are hashed by their content, and not by their paths."""
 GIVE_UP_AFTER = 32
 """Tasks in a row that can't be scored."""
-SAMPLING_KEYS = {"temperature", "top_p", "top_k"}
-LIMIT_KEYS = {"max_turns", "max_turn_tokens", "max_episode_tokens", "keep_tool_results", "tool_schemas"}
 
 
 @dataclass(frozen=True)
@@ -85,7 +76,7 @@ def curate(recipe: Recipe, out: Path, source: str | None, selection: Selection) 
         raise InputError("--min must be at most --max, and --max at most --samples.")
     sweep = _Sweep(out, selection)
     is_empty = not out.exists() or (out.is_dir() and {*out.iterdir()} <= {out / LOCK_FILE})
-    if not (is_empty or sweep.header.exists()):
+    if not (is_empty or (out / HEADER_FILE).exists()):
         raise InputError(f"{out} is already in use and won't be overwritten. Choose another folder.")
     try:
         return run_interruptibly(sweep.run(recipe, names.index(source) if source else 0))
@@ -101,12 +92,12 @@ class _Sweep:
     def __init__(self, out: Path, selection: Selection) -> None:
         self._out = out
         self._selection = selection
-        self.header = out / "sweep.json"
         self._results = out / "sweep.jsonl"
         self._passes: dict[str, int] = {}
         self._parts: dict[str, list[Parts]] = {}
         self._rule: SolvedRule
-        self._kept = self._unscored_in_a_row = 0
+        self._kept = 0
+        self._unscored_in_a_row = 0
         self._unscored: Counter[str] = Counter()
 
     async def run(self, recipe: Recipe, source: int) -> CurationResult:
@@ -114,14 +105,8 @@ class _Sweep:
             frozen = await frozen_model(recipe, [(recipe.source[source], recipe.rollout)], cleanup)
             (runner,) = frozen.runners
             cleanup.enter_context(locked(self._out))
-            conditions = {
-                "model": content_hash(frozen.model.folder),
-                "reward": runner.task_source.reward_version,
-                **recipe.rollout.model_dump(include=SAMPLING_KEYS),
-                **runner.task_source.settings.model_dump(include=LIMIT_KEYS),
-                "samples": self._selection.samples,
-            }
-            self._check_header(conditions, frozen)
+            check_header(self._out, recipe, frozen, self._selection.samples)
+            drop_torn_line(self._results)
             self._read_results(runner.task_source.settings)
             tasks = list({task.id: task for task in runner.task_source.tasks}.values())
             self._kept = sum(
@@ -142,52 +127,9 @@ class _Sweep:
                     self._show_progress(frozen.progress, len(tasks))
 
             await frozen.serve(run_concurrently(*(sweep_tasks() for _ in range(parallel_tasks))))
-            self._rule.check_name()
+            self._rule.check_verdicts()
             self._count_passes()
             return self._write(tasks, frozen.model.folder)
-
-    def _check_header(self, conditions: dict[str, Any], frozen: FrozenModel) -> None:
-        if not self.header.exists():
-            write_json(self.header, {"format": FORMAT, BY_CONTENT: True} | conditions)
-        earlier = self._read_header()
-        if BY_CONTENT not in earlier:
-            earlier = self._upgrade_header(earlier, conditions, frozen)
-        changed = [key for key, value in conditions.items() if earlier.get(key) != value]
-        if changed:
-            raise InputError(f"{self._out} holds a sweep with another {changed[0]}. Choose another folder.")
-        write_json(self.header, earlier)
-        drop_torn_line(self._results)
-
-    def _read_header(self) -> dict[str, Any]:
-        try:
-            header = dict(json.loads(self.header.read_bytes()))
-            check_format(header["format"], self.header)
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{self.header} is damaged. Choose another folder.") from None
-        return header
-
-    def _upgrade_header(
-        self, header: dict[str, Any], current: dict[str, Any], frozen: FrozenModel
-    ) -> dict[str, Any]:
-        """The first release hashed paths, times and its own code, which a move or an upgrade alters."""
-        task_source = frozen.runners[0].task_source
-        old_style = {"model": fingerprint(frozen.model.folder), "reward": task_source.version_at({})}
-        is_built_in = any(
-            base.__module__.startswith("freewheel.")
-            for base in task_source.host.env.__mro__
-            if base is not Env
-        )
-        may_differ = {"model": True, "reward": is_built_in or old_style["reward"] != current["reward"]}
-        upgraded = header | {BY_CONTENT: True}
-        for key, value in old_style.items():
-            if header.get(key) != value and may_differ[key]:
-                frozen.progress.say(
-                    f"An earlier release began {self._out}, and its {key} can't be compared with today's. "
-                    "It is taken to be the same. If it isn't, choose another folder."
-                )
-            if header.get(key) == value or may_differ[key]:
-                upgraded[key] = current[key]
-        return upgraded
 
     def _read_results(self, settings: PlaySettings) -> None:
         rows = {row["task_id"]: row for row in read_lines(self._results)}
@@ -260,6 +202,7 @@ def _passes_by_totals(totals: dict[str, list[float]], settings: PlaySettings) ->
     try:
         for task, rewards in totals.items():
             passes[task] = sum(rule.judge({FINAL_PART: reward} for reward in rewards))
+        rule.check_verdicts()
     except SolvedUnclear:
         return {}
     return passes

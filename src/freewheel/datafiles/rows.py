@@ -21,12 +21,14 @@ READERS = {
 def read_rows(reference: str, split: str = "train") -> Rows:
     """Only a data set, which is a folder or `hf:` and a hub name, has splits."""
     path = Path(reference)
-    if path.is_dir() and (tables := sorted(path.glob("*.[ct]sv"))):
+    tables = sorted(path.glob("*.[ct]sv")) if path.is_dir() else []
+    if tables:
         # `datasets` would read them, and turn 007 into 7.
         raise InputError(f"{path} is a folder. Name one file, such as {tables[0]}.")
     if reference.startswith(HUB_PREFIX) or path.is_dir():
         return read_dataset(reference.removeprefix(HUB_PREFIX), split)
-    if reader := READERS.get(path.suffix.lower()):
+    reader = READERS.get(path.suffix.lower())
+    if reader:
         return reader(path)
     problem = "is of no known format" if path.exists() else "does not exist"
     raise InputError(

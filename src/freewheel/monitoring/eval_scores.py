@@ -37,7 +37,8 @@ def score(
     `lowest` is that of earlier evaluations, in which answers that now fail may have been scored.
     `is_up` says that the environment was seen to work, so there is a score however many episodes failed.
     """
-    lowest = min(0.0, lowest, *(episode.reward for episode in episodes if episode.reward is not None))
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    lowest = min(0.0, lowest, *rewards)
     scores = Scores(count(episodes))
     errors = [episode.error for episode in episodes if episode.error]
     if not is_up and scores.metrics["failed"] > MAX_FAILED_SHARE * len(episodes):
@@ -49,10 +50,18 @@ def score(
     if errors:
         scores.failures = (
             f"{len(errors)} of {len(episodes)} episodes of {settings.name} got no reward, "
-            f"and count as {lowest:g}. The first: {errors[0]}"
+            f"and count as {lowest:g}. "
         )
+        if lowest == 0 and 0 not in rewards:
+            scores.failures += (
+                "No scored episode got so little, so if a wrong answer gets less than 0, the mean reward "
+                "is too high. "
+            )
+        scores.failures += f"The first: {errors[0]}"
+    # A part that is missing counts as 0, which would raise the mean of one that is negative when wrong.
+    worst_parts = next((episode.reward_parts for episode in episodes if episode.reward == lowest < 0), {})
     counted = [
-        replace(episode, reward=lowest, reward_parts={}) if episode.reward is None else episode
+        replace(episode, reward=lowest, reward_parts=worst_parts) if episode.reward is None else episode
         for episode in episodes
     ]
     scores.metrics |= episode_metrics(counted) | _mean_reward(counted)
@@ -81,7 +90,7 @@ def _mean_reward(episodes: Sequence[Episode]) -> dict[str, float]:
 def _pass_rates(episodes: Sequence[Episode], settings: EvalSettings) -> dict[str, float]:
     rule = SolvedRule(settings)
     verdicts = rule.judge(map(parts_of, episodes))
-    rule.check_name()
+    rule.check_verdicts()
     by_task = defaultdict(list)
     for episode, is_solved in zip(episodes, verdicts, strict=True):
         by_task[episode.group].append(is_solved)

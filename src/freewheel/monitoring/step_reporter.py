@@ -128,7 +128,7 @@ class StepReporter:
                 for episode, is_solved in zip(own, verdicts, strict=True):
                     solved[episode.id] = is_solved
                 if step == WARN_AFTER_STEPS:
-                    rule.check_name()
+                    rule.check_verdicts()
             except SolvedUnclear as question:
                 self._report_unclear(source, question)
         return solved

@@ -16,6 +16,7 @@ OUTCOME_NAMES = ("solved", "correct", "correctness", "success", "passed", "accur
 SMALL_BONUS = 0.2
 CLEARLY_UNSOLVED = 0.5
 NEARLY_FULL = 0.9
+WRONG_ANSWER_REWARDS = frozenset({-1.0, 0.0})
 
 Parts: TypeAlias = Mapping[str, float]
 
@@ -39,6 +40,7 @@ class SolvedRule:
         self._reward = settings.reward
         # Reasoning Gym gives exactly 1 for a right answer, and partial credit for others.
         self._passes_at_one = bool(self._reward.solved) or settings.env.startswith("reasoning-gym:")
+        self._is_built_in = bool(settings.env) and ":" not in settings.env
         self._values: dict[str, set[float]] = {}
         """For each part, only the values that `_extremes` keeps."""
 
@@ -56,12 +58,27 @@ class SolvedRule:
         threshold = self._threshold(part)
         return [part in parts and parts[part] >= threshold for parts in rewards]
 
-    def check_name(self) -> None:
-        """Separate from `judge`, since a part may be given only to episodes that solve their task."""
+    def check_verdicts(self) -> None:
+        """Raises SolvedUnclear if the rewards so far don't show that "none is solved" is true.
+
+        It is separate from `judge`, since the next episode may be the first to get the part, or full marks.
+        """
         name = self._reward.solved
         if name and self._values and name not in self._values:
             raise SolvedUnclear(
                 f"{self._key}.solved is '{name}', which no episode has had. {suggest(name, self._values)}"
+            )
+        if self._reward.solved_at is not None or self._passes_at_one or self._is_built_in:
+            return
+        if all(values <= WRONG_ANSWER_REWARDS for values in self._values.values()):
+            return
+        part = self._deciding_part()
+        values = self._values[part]
+        if max(values) < PASSING_REWARD and not values <= WRONG_ANSWER_REWARDS:
+            raise SolvedUnclear(
+                f"The reward's part '{part}' has been at most {max(values):g}, and it isn't clear whether "
+                f"that solves a task. Set {self._key}.solved_at to the least value that does, which is 1 "
+                "if only full marks count."
             )
 
     def _deciding_part(self) -> str:
@@ -82,7 +99,7 @@ class SolvedRule:
     def _is_shaping(self, name: str) -> bool:
         values = self._values[name]
         # An outcome of 1 or -1 is never positive either, while nothing is solved.
-        is_penalty = name != FINAL_PART and max(values) <= 0 and not values <= {-1.0, 0.0}
+        is_penalty = name != FINAL_PART and max(values) <= 0 and not values <= WRONG_ANSWER_REWARDS
         return is_penalty or self._reward.weights.get(name, 1.0) <= 0
 
     def _threshold(self, part: str) -> float:

@@ -26,6 +26,8 @@ _FREE_TEXT = "task messages final_text tool_calls added_tools info touched error
 SECRETS = "secrets"
 """The key that lists the secrets which an episode quotes, since a reader may not have the run's variables."""
 ROWS_AT_ONCE = 64
+LOWEST_REWARD = "SELECT coalesce(min(reward), 0.0) FROM episodes WHERE evaluation = ?"
+"""The lowest reward that an evaluation has given, or 0 if it has given none."""
 _COLUMNS = ("id", "source", "group", "ending", "reward", "audit")
 
 
@@ -127,6 +129,9 @@ class EpisodeReader:
         """In the order in which they were first solved."""
         query = "SELECT * FROM tasks WHERE source = coalesce(?, source) ORDER BY first_solved NULLS LAST"
         return map(dict, self._query(query, (source,)))
+
+    def lowest_reward(self, evaluation: str) -> float:
+        return float(self._query(LOWEST_REWARD, (evaluation,))[0][0])
 
     def names(self, column: Literal["evaluation", "source"]) -> list[str]:
         return [name for (name,) in self._query(f"SELECT DISTINCT {column} FROM episodes") if name]

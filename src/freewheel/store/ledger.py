@@ -9,7 +9,7 @@ from typing import get_args
 
 from freewheel.records import Episode, FinalState, Task
 from freewheel.store.database import Database
-from freewheel.store.episodes import EVALUATED, SECRETS, WAITING, episode_columns, read_episode
+from freewheel.store.episodes import EVALUATED, LOWEST_REWARD, SECRETS, WAITING, episode_columns, read_episode
 
 _TRAINING = "evaluation = ''"
 
@@ -120,9 +120,7 @@ class Ledger:
         return json.loads(row[0])["reward_version"] if row else None
 
     def lowest_reward(self, evaluation: str) -> float:
-        """The lowest reward that an evaluation has given, or 0 if it has given none."""
-        query = "SELECT coalesce(min(reward), 0.0) FROM episodes WHERE evaluation = ?"
-        return float(self._db.execute(query, (evaluation,)).fetchone()[0])
+        return float(self._db.execute(LOWEST_REWARD, (evaluation,)).fetchone()[0])
 
     def last_scored(self, evaluation: str, count: int) -> list[Episode]:
         query = "SELECT * FROM episodes WHERE evaluation = ? AND reward NOT NULL ORDER BY id DESC LIMIT ?"

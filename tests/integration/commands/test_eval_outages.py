@@ -1,5 +1,6 @@
 """Failed and timed-out episodes in real runs and evaluations."""
 
+import json
 import time
 
 import pytest
@@ -26,6 +27,15 @@ class Base(fw.Env):
 class MostlyFails(Base):
     def reward(self, episode):
         return 1 / (episode.task["number"] < 4)
+
+
+class FailsWhenWrong(Base):
+    def reward(self, episode):
+        if episode.task["number"] % 4:
+            return 1.0
+        if self.options.get("broken"):
+            raise ValueError("the answer can't be parsed")
+        return -1.0
 
 
 class Hangs(Base):
@@ -56,6 +66,14 @@ def recipe_with(folder, env, source=None, **sections):
 def test_eval_exits_1_when_most_episodes_fail(tmp_path):
     done = freewheel("eval", recipe_with(tmp_path, "MostlyFails", eval=[{}]), status=1)
     assert "36 of 40 episodes of val failed" in done.stderr and "mean reward" not in done.stdout
+
+
+def test_eval_of_a_run_counts_a_failure_as_the_lowest_reward_that_the_run_has_seen(tmp_path):
+    freewheel("train", recipe_with(tmp_path, "FailsWhenWrong", eval=[{"max_tasks": 8}], run={"steps": 1}))
+    done = freewheel("eval", tmp_path / "run", "source.toy.options.broken=true", "--json")
+    scores = json.loads(done.stdout)["val"]
+    assert (scores["failed"], scores["reward"]) == (2, 0.5)
+    assert "count as -1" in done.stderr
 
 
 @pytest.mark.long

@@ -46,6 +46,20 @@ def test_a_failure_counts_as_the_worst_answer_where_rewards_are_negative():
     assert score(episodes_with(1.0, 1.0, 1.0, None), eval_settings(), lowest=-1.0).metrics["reward"] == 0.5
 
 
+def test_a_failure_raises_no_part_of_the_reward():
+    episodes = episodes_with(1.0, -1.0, None, None)
+    for episode in episodes[:2]:
+        episode.reward_parts = {"correct": episode.reward}
+    metrics = score(episodes, eval_settings()).metrics
+    assert metrics["reward"] == metrics["reward_parts/correct"] == -0.5
+
+
+def test_the_user_is_told_when_no_episode_shows_what_a_wrong_answer_gets():
+    assert "too high" in score(episodes_with(1.0, 1.0, None), eval_settings()).failures
+    for wrong in (0.0, -1.0):
+        assert "too high" not in score(episodes_with(1.0, wrong, None), eval_settings()).failures
+
+
 def test_an_evaluation_that_mostly_fails_has_no_score():
     scores = score(episodes_with(*[1.0] * 4, *[None] * 36), eval_settings())
     assert scores.metrics == {"episodes": 4, "failed": 36} and "36 of 40" in scores.failures

@@ -86,6 +86,35 @@ def test_an_evaluation_keeps_its_reward_when_it_can_give_no_pass_rate(reward, wo
     assert scores.metrics["reward"] == 1 and "pass@1" not in scores.metrics and words in scores.question
 
 
+def evaluated_alone(rewards, env="own.py:Env", **reward):
+    episodes = [Episode(Task({}), group, group=group, reward=value) for group, value in enumerate(rewards)]
+    return score(episodes, eval_settings(env=env, reward=reward))
+
+
+@pytest.mark.parametrize("rewards", [(0.8, 0.3), (0.5, 0), (0.1, 0), (-3, -30), (0, -0.4)])
+def test_a_reward_that_never_reaches_1_has_no_pass_rate_until_the_recipe_says_what_solves(rewards):
+    scores = evaluated_alone(rewards)
+    assert "pass@1" not in scores.metrics
+    assert "eval.val.reward.solved_at" in scores.question
+    assert evaluated_alone(rewards, solved_at=rewards[0]).metrics["pass@1"] == 0.5
+    assert evaluated_alone(rewards, solved_at=1).metrics["pass@1"] == 0
+    assert _passes_by_totals({"a": list(rewards)}, eval_settings(env="own.py:Env")) == {}
+
+
+@pytest.mark.parametrize(
+    ("rewards", "env", "pass_rate"),
+    [
+        ((0, 0), "own.py:Env", 0),
+        ((-1, -1), "own.py:Env", 0),
+        ((1, 0.8, 0.3, 0), "own.py:Env", 0.25),
+        ((0.8, 0.3), "search", 0),
+        ((0.8, 0.3), "reasoning-gym:maze", 0),
+    ],
+)
+def test_a_pass_rate_that_the_rewards_or_the_environment_make_clear_is_reported(rewards, env, pass_rate):
+    assert evaluated_alone(rewards, env).metrics["pass@1"] == pass_rate
+
+
 def test_a_sweep_with_totals_alone_is_kept_where_they_are_clear():
     assert _passes_by_totals({"a": [1, 0, 1], "b": [0, 0.1, 0]}, eval_settings()) == {"a": 2, "b": 0}
     assert _passes_by_totals({"a": [1, 0, 1], "b": [2, 0, 0]}, eval_settings()) == {}

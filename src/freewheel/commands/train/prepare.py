@@ -102,7 +102,7 @@ def _training_runners(
 
 
 def _earlier_versions(resumed: RunStore, task_sources: Sequence[TaskSource[PlaySettings]]) -> dict[str, str]:
-    """So that a run from the first release keeps its finished episodes and its scores, also when moved."""
+    """So that a run keeps its finished episodes and its scores when moved, or if from the first release."""
     folder = resumed.folder
     old_paths = {new: old for old, new in moved_paths(folder.path).items()}
     is_first_release = is_from_first_release(folder.recipe.read_text(encoding="utf-8"))
