@@ -23,7 +23,7 @@ def test_a_continuation_asks_for_what_is_left_of_the_budget():
 
     engine = CountingEngine()
     completion = run_virtually(main())
-    assert [(len(each.prompt), each.max_tokens) for each in engine.requests] == [(3, 10), (9, 4)]
+    assert [(len(sent.prompt), sent.max_tokens) for sent in engine.requests] == [(3, 10), (9, 4)]
     assert (completion.tokens, completion.versions) == (list(range(3, 13)), [0] * 6 + [1] * 4)
 
 
@@ -32,26 +32,30 @@ def test_groups_are_spread_and_each_stays_near_its_cache():
         with router.episode(group):
             for _ in range(3):
                 await router.generate(group, request(group + 1, 2))
-                await asyncio.sleep(chance.random())
+                await asyncio.sleep(rng.random())
 
     async def main():
         router = Router(engines)
         await asyncio.gather(*(episode(router, group) for group in range(6) for _ in range(4)))
 
-    chance, engines = random.Random(0), [CountingEngine() for _ in range(3)]
+    rng = random.Random(0)
+    engines = [CountingEngine() for _ in range(3)]
     run_virtually(main())
     for engine in engines:
-        assert list(Counter(len(each.prompt) for each in engine.requests).values()) == [12, 12]
+        assert list(Counter(len(sent.prompt) for sent in engine.requests).values()) == [12, 12]
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_syncs_lose_and_repeat_no_token_and_start_none_under_old_weights(seed):
-    chance, published = random.Random(seed), [0]
+    rng = random.Random(seed)
+    published = [0]
 
     async def episode(router, group):
-        await asyncio.sleep(chance.uniform(0, 40))
+        await asyncio.sleep(rng.uniform(0, 40))
         with router.episode(group):
-            length, budget, version = chance.randint(1, 5), chance.randint(1, 20), published[0]
+            length = rng.randint(1, 5)
+            budget = rng.randint(1, 20)
+            version = published[0]
             completion = await router.generate(group, request(length, budget))
         assert completion.tokens == list(range(length, length + budget))
         assert completion.versions == sorted(completion.versions) and completion.versions[0] >= version
@@ -59,12 +63,12 @@ def test_syncs_lose_and_repeat_no_token_and_start_none_under_old_weights(seed):
 
     async def syncs(router):
         for version in range(1, 15):
-            await asyncio.sleep(chance.uniform(0, 6))
+            await asyncio.sleep(rng.uniform(0, 6))
             published[0] = version
             await router.load(Snapshot(version, "", version))
 
     async def main():
-        router = Router([CountingEngine(chance.uniform(0, 3)) for _ in range(chance.randint(1, 4))])
+        router = Router([CountingEngine(rng.uniform(0, 3)) for _ in range(rng.randint(1, 4))])
         return await asyncio.gather(syncs(router), *(episode(router, number // 3) for number in range(30)))
 
     assert max(run_virtually(main())[1:]) > 1
