@@ -65,7 +65,8 @@ def _tokenizer(run: RunReader) -> Tokenizer:
 def _pieces(tokenizer: Tokenizer, tokens: list[int]) -> list[str]:
     """A token's text depends on the one before it, and a character that spans tokens goes to the last."""
     pieces: list[str] = []
-    context = start = 0
+    context = 0
+    start = 0
     for end in range(1, len(tokens) + 1):
         text = tokenizer.decode(tokens[context:end], skip_special_tokens=False)
         if text.endswith("\ufffd") and end - start < LONGEST_CHARACTER and end < len(tokens):

@@ -93,7 +93,8 @@ def assert_equal_prompts(run, out):
 
 
 BOTH = {"default": "smollm2", "tool_use": "qwen2_5"}
-OWN_FORMAT, BUILT_IN = "<tools>", "You can call these tools"
+OWN_FORMAT = "<tools>"
+BUILT_IN = "You can call these tools"
 
 
 @pytest.mark.parametrize(

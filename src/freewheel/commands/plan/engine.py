@@ -74,7 +74,8 @@ class SimulatedEngine:
         self._pause_left = 0.0
         self._timer = 0
         """Counts the timers set. Only the newest one is still valid."""
-        self.version = self.episodes = 0
+        self.version = 0
+        self.episodes = 0
         self.busy_seconds = 0.0
 
     def submit(self, rollout: SimulatedRollout) -> None:

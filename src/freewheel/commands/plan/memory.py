@@ -47,7 +47,8 @@ class ModelSize:
         head = config.get("head_dim") or width // heads
         queries = heads * head
         keys = 2 * (config.get("num_key_value_heads") or heads) * head
-        total_mlp = active_mlp = mlp
+        total_mlp = mlp
+        active_mlp = mlp
         experts = (
             config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts")
         )

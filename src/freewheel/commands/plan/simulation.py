@@ -74,10 +74,13 @@ class Simulation:
         self._engine_of_group: dict[int, SimulatedEngine] = {}
         self._rollouts: dict[Slot, SimulatedRollout] = {}
         self._unassigned: list[SimulatedRollout] = []
-        self._version = self._started = self._stale = 0
+        self._version = 0
+        self._started = 0
+        self._stale = 0
         self._is_waiting = False
         self._staleness: list[int] = []
-        self._training_seconds = self._step_ends_at = 0.0
+        self._training_seconds = 0.0
+        self._step_ends_at = 0.0
         self._round: list[tuple[float, Callable[[SimulatedRollout], None], SimulatedRollout]] = []
         self._round_seconds = 0.0
         self._controller_is_busy = False
@@ -274,7 +277,8 @@ class Simulation:
             rollout = self._rollouts.pop(slot)
             groups.setdefault(slot.group.id, []).append(rollout)
             self._staleness.append(self._version - (rollout.version or 0))
-        tokens = longest = 0.0
+        tokens = 0.0
+        longest = 0.0
         for members in groups.values():
             if self._trains_on_ties or len({member.episode.reward for member in members}) > 1:
                 group_shape = members[0].group_shape
