@@ -16,6 +16,8 @@ MAX_ROWS = 64
 MIN_WEIGHTS = 100_000
 # fp16 holds any weight that was published in bf16, but for the last bits of those next to zero.
 MAX_ROUNDING = 2**-25
+# Workers keep the memory that they free, so comparing a whole output head at once would cost them a gigabyte.
+COMPARED_ROWS = 1024
 
 
 def speed_up_decoding(model: nn.Module) -> None:
@@ -52,7 +54,12 @@ class _FastLinear:
         weight = self._layer.weight
         if weight.requires_grad or "fbgemm" not in torch.backends.quantized.supported_engines:
             return None
-        if (weight.half() - weight).abs().max() > MAX_ROUNDING:
+        if not all(_fits_fp16(rows) for rows in weight.split(COMPARED_ROWS)):
             return None
         packed: object = torch.ops.quantized.linear_prepack_fp16(weight, self._layer.bias)
         return packed
+
+
+def _fits_fp16(weights: Tensor) -> bool:
+    rounding = weights.half() - weights
+    return bool(rounding.abs().max() <= MAX_ROUNDING)
