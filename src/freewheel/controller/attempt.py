@@ -70,7 +70,7 @@ class RunAttempt:
         await parts.workers.trainer.ready()  # before the lock, or a stop would wait for a whole replay
         async with publisher.stepping:
             await publisher.publish(version, changed=True)
-        await publisher.synced()
+        await publisher.wait_until_synced()
         await check_engines(self._context, parts.workers, version)
         last_step = self._context.recipe.run.steps
         await run_concurrently(parts.training.run(last_step), beside=[parts.rollouts.run()])

@@ -60,7 +60,7 @@ class WeightPublisher:
         """Whether the engines' caches hold keys and values from earlier weights."""
         return self._current is not None and self._current.keeps_cache
 
-    async def synced(self) -> None:
+    async def wait_until_synced(self) -> None:
         if self._sync is not None:
             await self._sync
 
@@ -109,7 +109,7 @@ class WeightPublisher:
         self._pool.close()
 
     async def _publish_to_engines(self, transport: Transport, *, changed: bool, is_rollback: bool) -> None:
-        await self.synced()
+        await self.wait_until_synced()
         if changed:
             keeps_cache = self._sync_count % self._syncs_per_cache_drop > 0 and not is_rollback
         else:
