@@ -54,6 +54,8 @@ class Counting(fw.Env):
 
 
 class InstantEngine:
+    """Gives every request the same tokens, so that only the controller takes time."""
+
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
         self.version = 0

@@ -14,15 +14,20 @@ from freewheel.config.loading import BUILT_IN
 
 UNTIMED_STEPS = 20
 # Reached when the mean training reward of so many steps passes it. No task is played twice in a run.
-TARGET_REWARD, TARGET_STEPS = 0.9, 10
+TARGET_REWARD = 0.9
+TARGET_STEPS = 10
 # The rate is lowered so that `sync` takes about 100 steps to the target.
 SLOW_LEARNER = ["trainer.lr=2.5e-4", "run.steps=400", "checkpoint.every=400"]
-HYBRID, ASYNC, SYNC = (["eval=[]", f"schedule.mode={mode}"] for mode in ("hybrid", "async", "sync"))
+HYBRID = ["eval=[]", "schedule.mode=hybrid"]
+ASYNC = ["eval=[]", "schedule.mode=async"]
+SYNC = ["eval=[]", "schedule.mode=sync"]
 LATENCY = [f"source.vault.options.{option}" for option in ("latency_median=0.1", "latency_sigma=1.5")]
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """Runs that differ only in the overrides of each side."""
+
     shared: list[str]
     sides: dict[str, list[str]]
     """The first is the baseline."""
@@ -49,9 +54,12 @@ def measure(recipe: str, overrides: list[str], seed: int) -> dict[str, float]:
     to_target = not any(override.startswith("run.steps=") for override in overrides)
     overrides = [*SLOW_LEARNER, *overrides, f"run.seed={seed}"]
     with train(recipe, overrides, lambda run: to_target and steps_to_target(run)) as run:
-        rows, summary, reached = run.rows(), run.summary, steps_to_target(run)
+        rows = run.rows()
+        summary = run.summary
+        reached = steps_to_target(run)
     workers = [summary["workers"][name] for name in ("trainer", "engine")]
-    generating, training = (sum(shares[name] for shares in workers) for name in ("generating", "training"))
+    generating = sum(shares["generating"] for shares in workers)
+    training = sum(shares["training"] for shares in workers)
     figures = {
         "steps/s": 1 / fmean(row["time/step"] for row in rows[UNTIMED_STEPS:]),
         "least busy": min(shares["busy"] for shares in workers),
@@ -84,8 +92,12 @@ def compare(recipe: str, comparison: Comparison, seeds: range) -> None:
     print_header("Side", "speed ratio", *results[baseline][0])
     for side, runs in results.items():
         ratios = [own["steps/s"] / base["steps/s"] for own, base in zip(runs, results[baseline], strict=True)]
-        columns = [ratios, *([run[name] for run in runs] for name in runs[0])]
-        print_row(side, *(f"{median(each):.3g} ({min(each):.3g} to {max(each):.3g})" for each in columns))
+        columns = [ratios]
+        for name in runs[0]:
+            columns.append([run[name] for run in runs])
+        print_row(
+            side, *(f"{median(column):.3g} ({min(column):.3g} to {max(column):.3g})" for column in columns)
+        )
 
 
 def main() -> None:
@@ -93,14 +105,16 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(COMPARISONS)}; default: all")
     parser.add_argument("--pairs", type=int, default=3)
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(COMPARISONS):
+    unknown = set(arguments.names) - set(COMPARISONS)
+    if unknown:
         parser.error(f"there is no comparison named {unknown.pop()}")
     with train("vault-ppo", ["run.steps=1", "eval=[]"]) as first:
         # Every run starts from this one warm start, whatever its seed and its environment's options.
         table = tomllib.loads((BUILT_IN / "vault-ppo.toml").read_text())
         del table["warm_start"]
         table["model"] = {"name": str(first.folder / "checkpoints" / "step_0")}
-        (recipe := first.folder / "warm.toml").write_text(tomli_w.dumps(table))
+        recipe = first.folder / "warm.toml"
+        recipe.write_text(tomli_w.dumps(table))
         for name in arguments.names or COMPARISONS:
             print(f"\n{name}: medians, with ranges\n", flush=True)
             compare(str(recipe), COMPARISONS[name], range(arguments.pairs))

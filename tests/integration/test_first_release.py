@@ -81,9 +81,12 @@ def test_a_run_opens_exports_and_resumes(released, tmp_path, is_moved):
     assert (run.path / "recipe.toml").stat().st_mode & 0o777 == 0o600
 
 
-def test_a_run_of_a_built_in_environment_resumes_to_the_same_weights(released, tmp_path):
+@pytest.fixture(scope="module")
+def vault_run(released, tmp_path_factory):
+    """Three steps of PPO by that release, with checkpoints of steps 0, 2 and 3."""
+    folder = tmp_path_factory.mktemp("vault")
     recipe = write_recipe(
-        tmp_path,
+        folder,
         source={"env": "vault"},
         run={"steps": 3},
         rollout={"max_episode_tokens": 2048},
@@ -91,23 +94,36 @@ def test_a_run_of_a_built_in_environment_resumes_to_the_same_weights(released, t
         algorithm={"name": "ppo", "entropy_bonus": 0.1},
         trainer={"threads": 1},
         eval=[{"max_tasks": 2}],
+        checkpoint={"every": 2},
         check={"enabled": False},
         tools={"workers": 0},
     )
     freewheel("train", recipe, **released)
-    run = RunFiles(tmp_path / "run")
+    run = RunFiles(folder / "run")
     assert "$NAME" not in (run.path / "recipe.toml").read_text()  # so it was that release that ran
-    start = run.weights(0)
-    trained = {name: weight.clone() for name, weight in run.weights(3).items()}
-    shutil.rmtree(run.checkpoints.path(3))
+    assert run.checkpoints.steps() == [0, 2, 3]
+    return run
+
+
+@pytest.mark.parametrize("start", [0, 2], ids=["from the first weights", "from a stored optimiser state"])
+def test_a_run_of_a_built_in_environment_resumes_to_the_same_weights(vault_run, tmp_path, start):
+    run = RunFiles(shutil.copytree(vault_run.path, tmp_path / "run"))
+    for step in run.checkpoints.steps():
+        if step > start:
+            shutil.rmtree(run.checkpoints.path(step))
 
     fw.resume(run.path, {"run.steps": 5, "checkpoint.every": 1, "checkpoint.keep": 9})
     run.assert_each_step_was_done_once()
-    assert run.events("replayed")
-    for name, weight in run.weights(3).items():
-        # Shared prefixes are now summed in another order, so the last bits may differ.
-        assert (weight - trained[name]).norm() < 1e-3 * (trained[name] - start[name]).norm(), name
-    # The environment's files have moved and been reworded since, which is no change of the reward.
+    assert run.events("replayed") == [f"The trainer has redone steps {start + 1} to 3 from the log."]
+    before = vault_run.weights(start)
+    expected = vault_run.weights(3)
+    replayed = run.weights(3)
+    assert replayed.keys() == expected.keys()
+    print("ERR", max(float((replayed[n] - w).norm() / (w - before[n]).norm()) for n, w in expected.items()))
+    for name, weight in expected.items():
+        # That release sums shared prefixes in another order, so the last bits may differ.
+        assert (replayed[name] - weight).norm() < 1e-3 * (weight - before[name]).norm(), name
+    # That release has the environment in other files and other words, which is no change of the reward.
     assert not any("health/conditions_changed" in row for row in [*run.steps, *run.evaluations])
     assert len({episode["reward_version"] for episode in run.episodes(state="trained")}) == 1
 

@@ -116,8 +116,11 @@ class Traps:
 
 
 class RunFiles:
+    """Reads a run's folder afresh at each use, so it also follows a run that is going on."""
+
     def __init__(self, path):
-        self.path, self.checkpoints = path, RunFolder(path).checkpoints
+        self.path = path
+        self.checkpoints = RunFolder(path).checkpoints
 
     def _lines(self, name):
         path = self.path / name
@@ -149,7 +152,8 @@ class RunFiles:
     def records(self):
         with closing(Database(self.path / "episodes.db")) as database:
             log = StepLog(database)
-            return [record for step in range(log.done + 2) if (record := log.find(step))]
+            records = [log.find(step) for step in range(log.done + 2)]
+        return [record for record in records if record]
 
     def replay(self, start, model=None):
         """A trainer that has redone, in this process, every step since a checkpoint or the first `model`."""
@@ -161,7 +165,9 @@ class RunFiles:
         with closing(Database(self.path / "episodes.db")) as database:
             for record in self.records():
                 if record.step > start:
-                    trainer.step(record, [each.traces for each in Ledger(database).episodes(record.episodes)])
+                    trainer.step(
+                        record, [episode.traces for episode in Ledger(database).episodes(record.episodes)]
+                    )
         torch.set_num_threads(1)
         return trainer
 
@@ -169,10 +175,12 @@ class RunFiles:
         return load_file(self.checkpoints.find(step) / "model.safetensors")
 
     def assert_replay_is_exact(self, start, model=None):
-        trainer, last = self.replay(start, model), self.summary["steps"]
+        trainer = self.replay(start, model)
+        last = self.summary["steps"]
         rebuilt = trainer.policy.model.state_dict()
         earlier, final = (
-            plain_model(each).state_dict() for each in (trainer.policy.folder, self.checkpoints.find(last))
+            plain_model(folder).state_dict()
+            for folder in (trainer.policy.folder, self.checkpoints.find(last))
         )
         assert all(torch.equal(rebuilt[name], weight) for name, weight in final.items())
         assert not any(torch.equal(earlier[name], weight) for name, weight in final.items())
@@ -188,10 +196,12 @@ class RunFiles:
         assert [row["step"] for row in self.steps] == list(range(1, self.summary["steps"] + 1))
         assert [row["time"] for row in self.steps] == sorted(row["time"] for row in self.steps)
         assert len({row["step"] for row in self.evaluations}) == len(self.evaluations)
-        in_steps = sorted((each, record.step) for record in self.records() for each in record.episodes)
+        in_steps = sorted(
+            (episode_id, record.step) for record in self.records() for episode_id in record.episodes
+        )
         episodes = self.episodes()
         assert in_steps == [
-            (each["id"], each["trained_step"]) for each in episodes if each["state"] == "trained"
+            (episode["id"], episode["trained_step"]) for episode in episodes if episode["state"] == "trained"
         ]
         assert len(episodes) == self.summary["episodes"]["started"]
 

@@ -4,7 +4,9 @@ import asyncio
 import selectors
 
 
-class _Skipping(selectors.DefaultSelector):
+class _SkippingSelector(selectors.DefaultSelector):
+    """Adds to the clock the time that it was asked to wait."""
+
     now = 0.0
 
     def select(self, timeout=None):
@@ -14,7 +16,7 @@ class _Skipping(selectors.DefaultSelector):
 
 
 def run_virtually(main):
-    selector = _Skipping()
+    selector = _SkippingSelector()
     loop = asyncio.SelectorEventLoop(selector)
     loop.time = lambda: selector.now
     with asyncio.Runner(loop_factory=lambda: loop) as runner:

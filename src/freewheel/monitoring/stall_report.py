@@ -106,7 +106,8 @@ def _thread_stacks() -> dict[str, str]:
 
 def _awaits(coroutine: Any) -> str:
     lines = []
-    while frame := getattr(coroutine, "cr_frame", None):
+    while getattr(coroutine, "cr_frame", None):
+        frame = coroutine.cr_frame
         lines.append(
             f'  File "{frame.f_code.co_filename}", line {frame.f_lineno}, in {frame.f_code.co_qualname}\n'
         )

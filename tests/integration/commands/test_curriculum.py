@@ -4,14 +4,15 @@ import random
 from collections import Counter
 
 import pytest
-from test_resume import Life, episodes_of
 
 from freewheel.config.sections.schedule import ScheduleSettings
 from freewheel.schedule.scheduler import RunShape
 from freewheel.store.database import Database
 
+from support.simulated.resumes import SimulatedAttempt, episodes_of
 
-class Sorted(Life):
+
+class Sorted(SimulatedAttempt):
     """A third of the tasks are always passed, a third never, and a third half the time."""
 
     async def play(self, episode, router, on_restart):
@@ -23,7 +24,7 @@ class Sorted(Life):
 def test_the_curriculum_favours_mixed_tasks_and_revisits_the_rest_across_resumes(revisit, share):
     database, chance = Database(":memory:"), random.Random(0)
     for seconds in (100, 10_000):
-        life = Sorted(
+        attempt = Sorted(
             database,
             ScheduleSettings(stragglers="wait"),
             RunShape(300, 4, 2, False),
@@ -31,7 +32,7 @@ def test_the_curriculum_favours_mixed_tasks_and_revisits_the_rest_across_resumes
             tasks=30,
             revisit=revisit,
         )
-        database = life.live(seconds, crashes=True)
+        database = attempt.run_for(seconds, crashes=True)
     later = Counter(
         int(each["task_id"]) for each in episodes_of(database) if (each["trained_step"] or 0) > 20
     )

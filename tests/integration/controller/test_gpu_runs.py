@@ -48,10 +48,8 @@ def test_a_run_finds_the_gpu_and_learns(tmp_path, algorithm, overrides):
     ids=["average", "experts", "adapters"],
 )
 def test_a_run_on_the_gpu_is_rebuilt_from_its_log_and_learns(tmp_path, sections):
-    run, workers = (
-        RunFiles(tmp_path / "run"),
-        {"trainer": {"devices": [], "batch_size": 32}, "engine": {"devices": []}},
-    )
+    run = RunFiles(tmp_path / "run")
+    workers = {"trainer": {"devices": [], "batch_size": 32}, "engine": {"devices": []}}
     freewheel("train", write_recipe(tmp_path, run={"steps": 15}, **workers, **sections))
     shutil.rmtree(run.checkpoints.path(15))
     freewheel("resume", run.path, "run.steps=40")

@@ -8,9 +8,6 @@ from statistics import fmean
 import pytest
 import tomli_w
 
-from freewheel.monitoring.usage import tool_metrics
-from freewheel.records import Episode, Task, ToolCall
-
 from support.runs import TOY_ENVS, RunFiles, freewheel, write_recipe
 from support.servers import serving, verdict
 
@@ -40,7 +37,9 @@ def test_a_run_mixes_its_sources_by_weight_and_improves_on_both(run):
         sum(row["source/digits/episodes"] for row in run.steps) == 0.75 * run.summary["episodes"]["trained"]
     )
     for name in ("letters", "digits"):
-        rewards = [row[key] for row in run.steps if (key := f"source/{name}/reward") in row]
+        metric = f"source/{name}/reward"
+        rewards = [row[metric] for row in run.steps if metric in row]
+        print(name, fmean(rewards[:3]), fmean(rewards[-5:]))
         assert fmean(rewards[:2]) < 0.35 and fmean(rewards[-5:]) > 0.5
 
 
@@ -58,47 +57,19 @@ def test_what_goes_unused_is_named_once(run):
     }
 
 
-def test_a_tools_metrics():
-    def episode(source, reward, *calls):
-        return Episode(Task({}), source=source, reward=reward, tool_calls=list(calls))
-
-    episodes = [
-        episode("a", 1.0, ToolCall("t", {}, seconds=1, retries=2), ToolCall("t", {}, error=True, seconds=2)),
-        episode("a", 0.25, ToolCall("made_up", {}, valid=False)),
-        episode("a", 0.75),
-        episode("a", None, ToolCall("t", {}, seconds=30, fault="timeout")),
-        episode("b", 9.0),
-    ]
-    assert {
-        key.removeprefix("tools/t/"): value
-        for key, value in tool_metrics(episodes, {"a": ["t"], "b": []}).items()
-    } == {
-        "calls": 3,
-        "errors": 1,
-        "faults": 1,
-        "retries": 2,
-        "episode_share": 2 / 4,
-        "seconds_p50": 2,
-        "seconds_p99": 30,
-        "reward_with": 1.0,
-        "reward_without": 0.5,
-    }
-
-
 def test_rescoring_shows_what_a_changed_reward_would_rank_otherwise(run):
     before = (run.path / "episodes.db").read_bytes()
     same = json.loads(freewheel("rescore", run.path, "--json", "--source=letters").stdout)
-    assert (same["episodes"], same["changes"]) == (50 * 16, []) and same["old_versions"] == same[
-        "new_versions"
-    ]
+    assert (same["episodes"], same["changes"]) == (50 * 16, [])
+    assert same["old_versions"] == same["new_versions"]
 
     flipped = json.loads(
         freewheel("rescore", run.path, "--json", "source.letters.reward.weights.reward=-1").stdout
     )
-    assert flipped["changes"] and {each["source"] for each in flipped["changes"]} == {"letters"}
+    assert flipped["changes"] and {change["source"] for change in flipped["changes"]} == {"letters"}
     stored = run.episodes(source="letters")
     for change in flipped["changes"]:
-        group = [each["reward"] for each in stored if each["group"] == change["group"]]
+        group = [episode["reward"] for episode in stored if episode["group"] == change["group"]]
         assert change["new_reward"] == -change["old_reward"]
         assert change["new_rank"] == 1 + sum(reward < change["old_reward"] for reward in group)
 
@@ -121,7 +92,8 @@ def test_an_episode_that_the_judge_fails_on_leaves_the_baseline(tmp_path):
         freewheel("train", write_recipe(tmp_path, "Graded", {"reward": {"judge": judge}}, run={"steps": 6}))
     run = RunFiles(tmp_path / "run")
     run.assert_counts_add_up()
-    failed, trained = run.episodes(state="failed"), run.episodes(state="trained")
-    assert failed and all(each["reward"] is None and "HTTP 500" in each["error"] for each in failed)
-    assert all(each["reward"] == each["info"]["judge"][0]["score"] > 0 for each in trained)
+    failed = run.episodes(state="failed")
+    trained = run.episodes(state="trained")
+    assert failed and all(episode["reward"] is None and "HTTP 500" in episode["error"] for episode in failed)
+    assert all(episode["reward"] == episode["info"]["judge"][0]["score"] > 0 for episode in trained)
     assert sum(row["train/episodes"] for row in run.steps) == len(trained) < 6 * 8

@@ -66,20 +66,22 @@ def sampled_versions(episode):
 
 def test_training_lags_within_the_staleness_bound(run):
     episodes = run.episodes(state="trained")
-    assert 1 <= max(each["trained_step"] - 1 - min(sampled_versions(each)) for each in episodes) <= 2
+    assert 1 <= max(episode["trained_step"] - 1 - min(sampled_versions(episode)) for episode in episodes) <= 2
 
 
 def test_each_token_has_the_log_probability_of_the_version_that_sampled_it(run):
+    traces = [trace for episode in run.episodes() for trace in episode["traces"]]
     checked = 0
     for version in (0, 4, 8):
         model = plain_model(run.checkpoints.find(version))
-        for trace in (trace for episode in run.episodes() for trace in episode["traces"]):
-            if positions := [index for index, each in enumerate(trace["versions"]) if each == version]:
-                expected = plain_logprobs(model, trace["tokens"])[[index - 1 for index in positions]]
-                assert [trace["logprobs"][index] for index in positions] == approx(
-                    expected.tolist(), abs=1e-3
-                )
-                checked += len(positions)
+        for trace in traces:
+            positions = [index for index, sampled_by in enumerate(trace["versions"]) if sampled_by == version]
+            if not positions:
+                continue
+            expected = plain_logprobs(model, trace["tokens"])[[index - 1 for index in positions]]
+            assert [trace["logprobs"][index] for index in positions] == approx(expected.tolist(), abs=1e-3)
+            checked += len(positions)
+    # This only shows that tokens were compared. How many these three versions sample depends on timing.
     assert checked > 100
 
 
@@ -89,8 +91,8 @@ def test_an_evaluation_scores_one_version_and_logs_at_its_step(run):
     assert len(steps) + len(run.events("eval_skipped")) == 4
     for row in run.evaluations:
         episodes = run.episodes(evaluation="val", step=row["step"])
-        assert {version for each in episodes for version in sampled_versions(each)} == {row["step"]}
-        assert row["eval/val/reward"] == approx(sum(each["reward"] for each in episodes) / 4)
+        assert {version for episode in episodes for version in sampled_versions(episode)} == {row["step"]}
+        assert row["eval/val/reward"] == approx(sum(episode["reward"] for episode in episodes) / 4)
 
 
 @pytest.mark.parametrize("start", [0, 8])
@@ -150,10 +152,12 @@ def test_sync_mode_learns_with_no_lag_from_python(tmp_path):
     assert summary == run.summary
     run.assert_counts_add_up()
     assert {row["train/staleness_max"] for row in run.steps} == {0}
-    # It may settle on spelling out a special token, of which 58% are letters.
+    print('SYNC', run.steps[0]['train/reward'], run.steps[-1]['train/reward'])
+    # The bound is no gain over the first step: the policy may settle on spelling out a special token, of
+    # which only 58% are letters, and a random model's first reward can be over 0.28.
     assert run.steps[0]["train/reward"] < 0.35 and run.steps[-1]["train/reward"] > 0.55
     # Retention keeps what a replay from the oldest checkpoint needs, and nothing older.
-    assert {each["trained_step"] for each in run.episodes()} == set(range(21, 26))
+    assert {episode["trained_step"] for episode in run.episodes()} == set(range(21, 26))
     assert not psutil.Process().children()
 
 
@@ -162,7 +166,8 @@ def test_tokens_are_sampled_while_the_trainer_is_in_a_step(tmp_path):
         with sqlite3.connect(run.path / "episodes.db") as db:
             return db.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
 
-    gate, run = tmp_path / "gate", RunFiles(tmp_path / "run")
+    gate = tmp_path / "gate"
+    run = RunFiles(tmp_path / "run")
     recipe = write_recipe(tmp_path, "Gated", {"options": {"gate": str(gate)}}, check={"enabled": False})
     with in_background(recipe) as process:
         eventually(gate.with_suffix(".reached").exists)
@@ -190,48 +195,57 @@ def test_an_episode_continues_across_a_sync(tmp_path):
         os.kill(trainer, signal.SIGCONT)
         assert process.wait() == 0
     # By id, since episodes that start later may be trained on before these.
-    held = [each for each in run.episodes(state="trained") if 8 <= each["id"] < 16]
+    held = [episode for episode in run.episodes(state="trained") if 8 <= episode["id"] < 16]
     assert len(held) == 8
-    assert all(min(sampled_versions(each)) == 0 < max(sampled_versions(each)) for each in held)
-    assert all(len(each["traces"]) == 1 for each in held)
+    # For the same reason, their second turns may come after more than one sync.
+    assert all(min(sampled_versions(episode)) == 0 < max(sampled_versions(episode)) for episode in held)
+    assert all(len(episode["traces"]) == 1 for episode in held)
 
 
 @pytest.mark.parametrize(
-    "blow", [pytest.param(signal.SIGSTOP, marks=pytest.mark.long), signal.SIGKILL], ids=["stopped", "killed"]
+    "sent_signal",
+    [pytest.param(signal.SIGSTOP, marks=pytest.mark.long), signal.SIGKILL],
+    ids=["stopped", "killed"],
 )
-def test_training_goes_on_without_the_evaluator(tmp_path, blow):
+def test_training_goes_on_without_the_evaluator(tmp_path, sent_signal):
     (tmp_path / "open").touch()
-    gate, run = tmp_path / "gate", RunFiles(tmp_path / "run")
+    gate = tmp_path / "gate"
+    run = RunFiles(tmp_path / "run")
     recipe = write_recipe(
         tmp_path,
         "Gated",
         {"options": {"gate": str(tmp_path / "open")}},
         run={"steps": 8},
         check={"enabled": False},
-        evaluator={"timeout": 3.0},
+        evaluator={"timeout": 3.0} if sent_signal == signal.SIGSTOP else {},
         eval=[{"every": 2, "options": {"gate": str(gate)}}],
     )
     with in_background(recipe) as process:
         (evaluator,) = eventually(lambda: run.pids("evaluator"))
-        os.kill(evaluator, blow)
+        os.kill(evaluator, sent_signal)
         eventually(lambda: len(run.steps) == 8)
         assert not run.evaluations
         gate.touch()
         assert process.wait() == 0
     assert [row["step"] for row in run.evaluations] == [0, 8]
     assert len(run.events("eval_skipped")) == 3
-    assert run.events("evaluator_failed") and not psutil.pid_exists(evaluator)
+    assert not psutil.pid_exists(evaluator)
+    failures = len(run.events("evaluator_failed"))
+    if sent_signal == signal.SIGKILL:
+        assert failures == 1
+    else:  # on a busy machine, its replacement can exceed so short a time-out too
+        assert failures >= 1
 
 
 @pytest.mark.parametrize(
-    ("target", "blow", "status"),
+    ("target", "sent_signal", "status"),
     [
         ("controller", signal.SIGKILL, None),
         pytest.param("controller", signal.SIGINT, "stopped", marks=pytest.mark.long),
         ("engine", signal.SIGKILL, "failed"),
     ],
 )
-def test_no_worker_outlives_the_run(tmp_path, target, blow, status):
+def test_no_worker_outlives_the_run(tmp_path, target, sent_signal, status):
     run = RunFiles(tmp_path / "run")
     with in_background(
         write_recipe(tmp_path, "Chatter", run={"steps": 10_000}, eval=[{}], health={"max_restarts": 0})
@@ -239,7 +253,7 @@ def test_no_worker_outlives_the_run(tmp_path, target, blow, status):
         eventually(lambda: run.steps and run.pids("evaluator"))
         workers = psutil.Process(process.pid).children(recursive=True)
         os.kill(run.pids("evaluator")[0], signal.SIGSTOP)
-        os.kill(process.pid if target == "controller" else run.pids(target)[0], blow)
+        os.kill(process.pid if target == "controller" else run.pids(target)[0], sent_signal)
         errors = process.communicate()[1]
         assert len(workers) == 7  # with two that fork, and two for the environment
         eventually(lambda: all(map(is_gone, workers)))
@@ -256,10 +270,13 @@ def test_failures_and_long_prompts_are_counted_and_never_trained_on(tmp_path):
     run = RunFiles(tmp_path / "run")
     run.assert_counts_add_up()
     assert run.summary["skipped_tasks"] == 1 and "train-4" in run.events("task_skipped")[0]
-    failed, trained = run.episodes(state="failed"), run.episodes(state="trained")
-    assert failed and all(each["reward"] is None and "the grader is down" in each["error"] for each in failed)
-    assert not {"train-3", "train-4"} & {each["task_id"] for each in trained}
-    assert len({each["group"] for each in trained}) == 24 and len(trained) < 24 * 4
+    failed = run.episodes(state="failed")
+    trained = run.episodes(state="trained")
+    assert failed and all(
+        episode["reward"] is None and "the grader is down" in episode["error"] for episode in failed
+    )
+    assert not {"train-3", "train-4"} & {episode["task_id"] for episode in trained}
+    assert len({episode["group"] for episode in trained}) == 24 and len(trained) < 24 * 4
 
 
 def test_a_run_in_which_everything_fails_stops_with_the_cause(tmp_path):

@@ -61,7 +61,7 @@ def database(tmp_path):
 
 def load(project, overrides=()):
     recipe = load_recipe(project / "recipe.toml", overrides)
-    return recipe, [asyncio.run(TaskSources().load(each)) for each in (*recipe.source, *recipe.eval)]
+    return recipe, [asyncio.run(TaskSources().load(settings)) for settings in (*recipe.source, *recipe.eval)]
 
 
 def changes(project, database, overrides=()):
@@ -96,7 +96,8 @@ def test_an_edit_resets_only_what_it_can_alter(project, database, file, old, new
 
 
 def test_what_a_command_writes_in_a_folder_that_it_names_is_no_change(project, database, tmp_path):
-    (workspace := tmp_path / "workspace").mkdir()
+    workspace = tmp_path / "workspace"
+    workspace.mkdir()
     overrides = {"source.toy.mcp": [{"command": ["serve-files", str(workspace)]}]}
     changes(project, database, overrides)
     (workspace / "notes.txt").write_text("written by a tool")
@@ -144,7 +145,7 @@ def test_a_run_of_format_1_notices_the_same_edits(project, database, file, old, 
     _, (source, _) = load(project)
     episodes = [Episode(task, number, "toy", reward=1.0) for number, task in enumerate(source.tasks)]
     Ledger(database).start(episodes)
-    Ledger(database).end([(each, "trained") for each in episodes], 1)
+    Ledger(database).end([(episode, "trained") for episode in episodes], 1)
     edit(project / file, old, new)
     assert changes(project, database) == changed
 

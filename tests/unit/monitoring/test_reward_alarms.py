@@ -1,98 +1,20 @@
 """The alarms on rewards of any scale, level and noise. `benchmarks/stability.py alarms` is the full sweep."""
 
 import math
-import random
 import sys
 from dataclasses import replace
 
 import pytest
 
-from freewheel.config.loading import load_recipe
-from freewheel.monitoring.batch_metrics import episode_metrics
 from freewheel.monitoring.health.history import CHANGED, CONDITIONS_CHANGED, CURRICULUM
-from freewheel.monitoring.health.monitor import ROLLED_BACK, Alert, Cleared, Collapse, HealthMonitor
-from freewheel.monitoring.health.retention import Retention
+from freewheel.monitoring.health.monitor import Cleared
 from freewheel.monitoring.health.reward_drops import Rewards, find_fall
-from freewheel.records import Episode, Task
 
 from support.paths import ROOT
+from support.simulated.rewards import SOURCE_CHANGED, ScriptedRun, measure
 
 sys.path.append(str(ROOT / "benchmarks"))
 from reward_streams import Stream, streams
-
-SOURCE_CHANGED = {CONDITIONS_CHANGED: 1, f"{CHANGED}source/vault": 1, f"{CHANGED}train": 1}
-
-
-def measure(rewards):
-    task = Task({})
-    return episode_metrics(
-        [Episode(task, group=number // 8, reward=each) for number, each in enumerate(rewards)]
-    )
-
-
-class Run:
-    """Rows from the code that a real run computes them with. A reward is a pass rate, or a function."""
-
-    def __init__(self, overrides=(), recipe="vault-grpo", seed=0, batch=32):
-        self.recipe = load_recipe(recipe, overrides)
-        self.monitor = HealthMonitor(self.recipe)
-        self.retention = Retention(self.monitor, self.recipe)
-        self.chance = random.Random(seed)
-        self.batch = batch
-        self.step = 0
-        self.rows = []
-        self.news = []
-        self.kept = {0}
-
-    def train(self, steps, *rewards, outlier=None, extra=None):
-        for _ in range(steps):
-            self.step += 1
-            row = {"train/episodes": self.batch, "schedule/stale": 0}
-            everything = []
-            for source, reward in zip(self.recipe.source, rewards, strict=True):
-                scores = [self.draw(reward) for _ in range(self.batch)]
-                scores[0] = scores[0] if outlier is None else outlier
-                everything += scores
-                measured = measure(scores) | {"scored": self.batch}
-                row |= {f"source/{source.name}/{key}": value for key, value in measured.items()}
-            overall = measure(everything) if len(rewards) > 1 else measured
-            row |= {f"train/{key}": value for key, value in overall.items()}
-            self.observe(row | (extra or {}))
-            if self.step % self.recipe.checkpoint.every == 0 or self.retention.is_scored(self.step):
-                self.kept = self.retention.wanted(self.kept | {self.step}, is_over=False) | {self.step}
-        return self
-
-    def draw(self, reward):
-        return reward(self.chance) if callable(reward) else float(self.chance.random() < reward)
-
-    def evaluate(self, reward, step=None, tasks=72, extra=None):
-        error = math.sqrt(reward * (1 - reward) / tasks)
-        reach = max(2 * error, 0.04)
-        scores = {"reward": reward, "reward_std": error * math.sqrt(tasks), "reward_error": error}
-        scores |= {"reward_low": reward - reach, "reward_high": reward + reach, "episodes": tasks}
-        row = {f"eval/val/{key}": value for key, value in scores.items()}
-        self.observe(row | {"step": self.step if step is None else step} | (extra or {}))
-        return self
-
-    def roll_back(self, extra=None):
-        target = self.retention.rollback_target(self.kept)
-        self.step += 1
-        self.observe({ROLLED_BACK: target, "train/episodes": 0} | (extra or {}))
-        self.kept.add(self.step)
-        return target
-
-    def observe(self, row):
-        self.rows.append(row := {"step": self.step} | row)
-        self.retention.observe(row)
-        self.news += self.monitor.observe(row)
-
-    @property
-    def alarms(self):
-        return [each.name for each in self.news if isinstance(each, Alert)]
-
-    @property
-    def collapses(self):
-        return [each for each in self.news if isinstance(each, Collapse)]
 
 
 def shaped(rate, noise=0.02, fail=0.0):
@@ -114,15 +36,15 @@ def test_the_sweeps_rows_are_those_of_a_real_run():
 
 @pytest.mark.parametrize("course", ["fall", "slide"])
 def test_a_fall_is_a_collapse_within_five_steps_and_a_slide_by_its_end(course):
-    shown = [stream for stream in streams(course, 16) if stream.is_detectable]
-    assert len(shown) >= 8
+    shown = [stream for stream in streams(course, 30) if stream.is_detectable]
+    assert len(shown) > 15
     for stream in shown:
         assert stream.start <= (stream.first_collapse() or 0) <= stream.deadline, stream
 
 
 @pytest.mark.parametrize("course", ["steady", "rise"])
 def test_a_healthy_stream_has_no_collapse(course):
-    assert [stream for stream in streams(course, 8) if stream.first_collapse()] == []
+    assert [stream for stream in streams(course, 15) if stream.first_collapse()] == []
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -152,7 +74,7 @@ def test_the_floor_and_the_evidence_of_a_fall_match_values_worked_by_hand():
 
 
 def test_lone_outliers_are_no_fall_and_hide_none():
-    run = Run().train(10, 0.85)
+    run = ScriptedRun().train(10, 0.85)
     for outlier in (-20, -20, -20, -100, 100):
         run.train(1, 0.85, outlier=outlier).train(3, 0.85)
     assert not run.alarms
@@ -176,83 +98,93 @@ def test_lone_outliers_are_no_fall_and_hide_none():
     ],
 )
 def test_shaped_and_noisy_rewards_collapse_only_when_most_is_lost(before, after, is_collapse):
-    assert bool(Run().train(25, before).train(5 if is_collapse else 30, after).collapses) == is_collapse
+    assert (
+        bool(ScriptedRun().train(25, before).train(5 if is_collapse else 30, after).collapses) == is_collapse
+    )
 
 
 def test_a_level_that_was_reached_after_a_long_wait_is_known_at_once():
-    assert Run().train(60, shaped(0)).train(12, shaped(0.6)).train(5, shaped(0)).collapses
+    assert ScriptedRun().train(60, shaped(0)).train(12, shaped(0.6)).train(5, shaped(0)).collapses
 
 
 def test_a_collapse_in_the_first_steps_is_seen_and_so_is_the_next():
-    run = Run().train(3, 0.8).train(5, 0)
+    run = ScriptedRun().train(3, 0.8).train(5, 0)
     assert run.roll_back() == 0 and len(run.train(5, 0).collapses) == 2
 
 
 def test_weights_from_before_the_peak_are_not_held_to_it_after_a_rollback():
-    run = Run({"eval": [], "checkpoint.every": 25}).train(25, 0.2).train(20, 0.95).train(5, 0)
+    run = ScriptedRun({"eval": [], "checkpoint.every": 25}).train(25, 0.2).train(20, 0.95).train(5, 0)
     assert run.roll_back() == 25 and len(run.train(20, 0.2).collapses) == 1
 
 
 def test_a_curriculum_may_lower_the_reward_but_not_to_nothing():
-    run = Run({"curriculum.enabled": True}).train(20, 0.9).train(45, 0.2)
+    run = ScriptedRun({"curriculum.enabled": True}).train(20, 0.9).train(45, 0.2)
     assert not run.collapses and not run.monitor.alerts and run.train(8, 0).collapses
     # The rows tell it too, for a resume that has turned it off.
-    assert not Run().train(20, 0.9, extra={CURRICULUM: 1}).train(20, 0.2, extra={CURRICULUM: 1}).collapses
+    assert (
+        not ScriptedRun()
+        .train(20, 0.9, extra={CURRICULUM: 1})
+        .train(20, 0.2, extra={CURRICULUM: 1})
+        .collapses
+    )
 
 
 def test_in_self_play_only_a_loss_on_every_side_is_a_collapse():
     sides = {"source/propose/self_play": 1, "source/solve/self_play": 1}
-    run = Run(recipe="search-self-play").train(15, 0.8, 0.3, extra=sides)
+    run = ScriptedRun(recipe="search-self-play").train(15, 0.8, 0.3, extra=sides)
     assert not run.train(20, 0, 1, extra=sides).collapses
     assert (
-        Run(recipe="search-self-play").train(15, 0.8, 0.5, extra=sides).train(5, 0, 0, extra=sides).collapses
+        ScriptedRun(recipe="search-self-play")
+        .train(15, 0.8, 0.5, extra=sides)
+        .train(5, 0, 0, extra=sides)
+        .collapses
     )
 
 
 def test_each_source_is_watched_and_reset_by_itself():
-    run = Run(recipe="search-self-play", batch=64).train(20, 0.9, 0.5)
+    run = ScriptedRun(recipe="search-self-play", batch=64).train(20, 0.9, 0.5)
     assert not run.train(1, 0.1, 0.5, extra={CONDITIONS_CHANGED: 1, f"{CHANGED}source/propose": 1}).alarms
     (collapse,) = run.train(5, 0.1, 0).collapses
     assert [loss.scope for loss in collapse.losses] == ["source/solve"]
-    assert Run(recipe="search-self-play", batch=64).train(20, 0.9, 0.5).train(5, 0.53, 0).collapses
+    assert ScriptedRun(recipe="search-self-play", batch=64).train(20, 0.9, 0.5).train(5, 0.53, 0).collapses
 
 
 def test_a_greedy_score_that_goes_from_low_to_nothing_is_a_collapse():
-    assert Run().evaluate(0.4).train(10, 0.4).evaluate(0.42).train(10, 0.4).evaluate(0).collapses
+    assert ScriptedRun().evaluate(0.4).train(10, 0.4).evaluate(0.42).train(10, 0.4).evaluate(0).collapses
     changed = {CONDITIONS_CHANGED: 1, f"{CHANGED}eval/val": 1}
-    assert not Run().evaluate(0.4).train(10, 0.4).evaluate(0, extra=changed).alarms
+    assert not ScriptedRun().evaluate(0.4).train(10, 0.4).evaluate(0, extra=changed).alarms
 
 
 @pytest.mark.parametrize("marks", [SOURCE_CHANGED, {CONDITIONS_CHANGED: 1}])
 @pytest.mark.parametrize("after", [0, normal(1, 0.01), normal(2, 10)])
 def test_no_change_of_the_reward_ends_a_collapse(marks, after):
-    run = Run({"eval": [], "health.on_collapse": "warn"}).train(29, 0.85).train(20, 0)
+    run = ScriptedRun({"eval": [], "health.on_collapse": "warn"}).train(29, 0.85).train(20, 0)
     run.train(1, after, extra=marks).train(40, after)
-    assert run.monitor.collapse and Cleared(None) not in run.news
+    assert run.monitor.collapse and Cleared(None) not in run.events
     assert run.retention.best(run.kept) in (10, 20)
 
 
 def test_a_policy_that_learns_again_recovers_with_or_without_a_change():
     for marks in ({}, SOURCE_CHANGED):
-        run = Run().train(29, 0.85).train(10, 0).train(1, 0, extra=marks).train(15, 0).train(15, 0.4)
+        run = ScriptedRun().train(29, 0.85).train(10, 0).train(1, 0, extra=marks).train(15, 0).train(15, 0.4)
         assert run.monitor.collapse and not run.train(10, 0.85).monitor.collapse
 
 
 def test_a_change_during_a_fall_or_on_a_rollbacks_step_is_not_lost():
-    assert Run().train(20, 0.85).train(3, 0).train(1, 0, extra=SOURCE_CHANGED).collapses
-    run = Run().train(20, 0.85).train(5, 0)
+    assert ScriptedRun().train(20, 0.85).train(3, 0).train(1, 0, extra=SOURCE_CHANGED).collapses
+    run = ScriptedRun().train(20, 0.85).train(5, 0)
     run.roll_back(SOURCE_CHANGED)
     assert len(run.train(20, 0.1).collapses) == 1
 
 
 def test_what_was_buffered_before_a_change_is_not_the_new_level():
-    run = Run().train(20, 0.95).train(1, 0.95, extra=SOURCE_CHANGED).train(2, 0.95).train(20, 0.1)
+    run = ScriptedRun().train(20, 0.95).train(1, 0.95, extra=SOURCE_CHANGED).train(2, 0.95).train(20, 0.1)
     assert not run.alarms
 
 
 def test_a_collapse_right_after_a_change_is_told_by_the_policys_leap():
     calm = {"train/drift_kl": 1e-4}
     for drift in (1e-4, 0.2):
-        run = Run().train(20, 0.85, extra=calm).train(1, 0.85, extra=calm | SOURCE_CHANGED)
+        run = ScriptedRun().train(20, 0.85, extra=calm).train(1, 0.85, extra=calm | SOURCE_CHANGED)
         run.train(1, 0.85, extra={"train/drift_kl": drift}).train(5, 0, extra=calm)
         assert bool(run.collapses) == (drift > 0.1)

@@ -1,6 +1,5 @@
 """The real scheduler, with episodes and a trainer that are simulated on a virtual clock."""
 
-import heapq
 import itertools
 import random
 from collections import Counter, defaultdict
@@ -11,81 +10,7 @@ import pytest
 from freewheel.config.sections.schedule import ScheduleSettings
 from freewheel.schedule.scheduler import RunShape, Scheduler
 
-
-class Simulation:
-    """`play(slot, chance)` gives an attempt's duration and its reward, or None for a failure."""
-
-    def __init__(self, settings, shape, play, step_seconds=lambda chance: 1.0, weights=None, seed=0):
-        self.settings, self.shape = ScheduleSettings(**settings), shape
-        self.play, self.step_seconds, self.chance = play, step_seconds, random.Random(seed)
-        self.now, self.version, self.training = 0.0, 0, False
-        self.scheduler = Scheduler(self.settings, shape, weights or {"a": 1}, lambda: self.now)
-        self.events, self.order = [], itertools.count()
-        self.started, self.states, self.oldest, self.batches = [], {}, {}, []
-
-    def run(self):
-        self.scheduler.publish(0)
-        while self.version < self.shape.steps:
-            self.obey()
-            if not self.training and (batch := self.scheduler.take_batch()):
-                self.train(batch)
-                self.obey()
-            ceiling = (self.settings.staleness_bound + 1) * self.shape.batch_groups
-            assert self.scheduler.groups_under_way <= ceiling
-            assert self.events, "deadlock: the trainer waits and nothing is running"
-            assert len(self.started) < 200_000, "livelock"
-            self.now, _, action = heapq.heappop(self.events)
-            action()
-        return self
-
-    def after(self, seconds, action):
-        heapq.heappush(self.events, (self.now + seconds, next(self.order), action))
-
-    def settle(self, slot, state):
-        assert slot not in self.states, "an episode ended in two states"
-        self.states[slot] = state
-
-    def obey(self):
-        while self.scheduler.to_start:
-            self.start(self.scheduler.to_start.popleft())
-        while self.scheduler.to_drop:
-            slot = self.scheduler.to_drop.popleft()
-            self.settle(slot, slot.final_state)
-
-    def start(self, slot):
-        self.started.append(slot)
-        seconds, reward = self.play(slot, self.chance)
-        # A slow reset delays the first token, so siblings can differ in their oldest version.
-        self.after(
-            seconds * self.chance.choice([0, 0, 0, 0.8]), lambda: self.oldest.update({slot: self.version})
-        )
-
-        def end():
-            if slot in self.states:
-                return
-            if reward is None:
-                self.settle(slot, "failed")
-                self.scheduler.fail(slot)
-            else:
-                self.scheduler.finish(slot, self.oldest[slot], reward)
-
-        self.after(seconds, end)
-
-    def train(self, batch):
-        self.batches.append(batch)
-        self.training = True
-        for slot in batch.slots:
-            self.settle(slot, "trained")
-            slot.staleness = self.version - self.oldest[slot]
-
-        def publish():
-            self.version, self.training = self.version + 1, False
-            self.scheduler.publish(self.version)
-
-        self.after(self.step_seconds(self.chance), publish)
-
-    def slots(self, state):
-        return [slot for slot in self.started if self.states[slot] == state]
+from support.simulated.scheduler import Simulation
 
 
 @pytest.mark.parametrize("mode", ["async", "sync", "hybrid"])
@@ -100,22 +25,19 @@ def test_no_deadlock_no_stale_episode_and_counts_that_add_up(mode, stragglers, s
         settings = {"mode": mode, "stragglers": stragglers, "max_staleness": setup.choice([0, 1, 2, 5])}
         settings["max_filtered_groups"] = setup.choice([1, 5, 30])
         settings["force_staleness"] = mode != "sync" and seed % 10 == 0
-        spread, failing, solved = (
-            setup.choice([0, 1, 2.5]),
-            setup.choice([0, 0.1, 0.6]),
-            setup.choice([0, 0.5, 0.95]),
-        )
+        spread = setup.choice([0, 1, 2.5])
+        failing = setup.choice([0, 0.1, 0.6])
+        solved = setup.choice([0, 0.5, 0.95])
 
         def play(slot, chance, spread=spread, failing=failing, solved=solved):
             slow = 30 if slot.group.id % 7 == 3 else 1
             broken = failing and (slot.group.id % 11 == 5 or chance.random() < failing)
-            return slow * chance.lognormvariate(0, spread), None if broken else float(
-                chance.random() < solved
-            )
+            seconds = slow * chance.lognormvariate(0, spread)
+            return seconds, None if broken else float(chance.random() < solved)
 
         scale = setup.choice([0.01, 1, 20])
         run = Simulation(
-            settings, shape, play, lambda c, scale=scale: scale * c.random(), {"a": 2, "b": 1}, seed
+            settings, shape, play, lambda chance, scale=scale: scale * chance.random(), {"a": 2, "b": 1}, seed
         ).run()
 
         assert run.states.keys() == set(run.started), seed
@@ -153,6 +75,9 @@ def test_slow_tasks_are_all_trained_on_within_the_bound(stragglers):
 
 def test_a_fast_engine_is_held_about_one_batch_ahead():
     run = Simulation({"max_staleness": 8}, RunShape(40, 4, 2, False), lambda *_: (0.5, 1.0)).run()
+    # The window starts at two batches, and shrinks only while half a batch is spare. So it settles at five
+    # groups, and one group of each batch's four lags by 2.
+    assert max(slot.staleness for slot in run.slots("trained")) == 2
     assert fmean(slot.staleness for batch in run.batches[8:] for slot in batch.slots) <= 1.25
     assert sum(batch.waited for batch in run.batches[1:]) == 0
 
@@ -161,10 +86,9 @@ def test_slow_episodes_are_admitted_further_ahead_until_the_trainer_is_fed():
     def play(slot, chance):
         return chance.uniform(2, 5), 1.0
 
-    ahead, lockstep = (
-        Simulation({"mode": mode, "max_staleness": 8}, RunShape(100, 8, 4, False), play).run()
-        for mode in ("async", "sync")
-    )
+    shape = RunShape(100, 8, 4, False)
+    ahead = Simulation({"mode": "async", "max_staleness": 8}, shape, play).run()
+    lockstep = Simulation({"mode": "sync", "max_staleness": 8}, shape, play).run()
     assert sum(batch.waited for batch in ahead.batches[30:]) < 0.05 * 70
     assert ahead.now < lockstep.now / 4
 
@@ -174,9 +98,9 @@ def test_a_forced_lag_is_the_bound_itself_once_the_buffer_is_full():
     run = Simulation(
         settings, RunShape(20, 2, 2, False), lambda slot, chance: (chance.uniform(0.1, 1), 1.0), lambda _: 1.0
     ).run()
-    assert [{slot.staleness for slot in batch.slots} for batch in run.batches] == [
-        {min(step, 5)} for step in range(20)
-    ]
+    assert len(run.batches) == 20
+    for step, batch in enumerate(run.batches):
+        assert {slot.staleness for slot in batch.slots} == {min(step, 5)}
 
 
 def test_a_solved_task_does_not_stall_a_run_that_filters():
@@ -190,13 +114,13 @@ def test_a_replacement_keeps_its_source():
         return 1.0, None if slot.group.source == "flaky" and slot.group.id % 3 else 1.0
 
     run = Simulation(
-        {"mode": "sync"}, RunShape(30, 4, 1, False), play, weights={"flaky": 1, "sound": 3}
+        {"mode": "sync"}, RunShape(30, 4, 1, False), play, weights={"flaky": 1, "healthy": 3}
     ).run()
     assert run.slots("failed")
-    assert Counter(slot.group.source for slot in run.slots("trained")) == {"flaky": 30, "sound": 90}
+    assert Counter(slot.group.source for slot in run.slots("trained")) == {"flaky": 30, "healthy": 90}
 
 
-def two_batches_under_way(stragglers):
+def two_batches_in_flight(stragglers):
     """Groups 0 and 1 of three slots each, started at version 0 and due by version 1."""
     settings = ScheduleSettings(max_staleness=1, stragglers=stragglers)
     scheduler = Scheduler(settings, RunShape(9, 1, 3, False), {"a": 1}, itertools.count().__next__)
@@ -214,7 +138,7 @@ def two_batches_under_way(stragglers):
 
 
 def test_only_the_late_slots_are_sampled_again_and_their_group_trains_first():
-    scheduler, slots = two_batches_under_way("retry")
+    scheduler, slots = two_batches_in_flight("retry")
     scheduler.finish(slots[3], 0, 1.0)
     scheduler.finish(slots[4], 1, 1.0)  # its first token came after the sync
     assert scheduler.take_batch().slots == [slots[6], slots[7], slots[8]]
@@ -230,7 +154,7 @@ def test_only_the_late_slots_are_sampled_again_and_their_group_trains_first():
 
 
 def test_trim_trains_a_group_without_its_late_slot():
-    scheduler, slots = two_batches_under_way("trim")
+    scheduler, slots = two_batches_in_flight("trim")
     scheduler.finish(slots[3], 0, 1.0)
     scheduler.finish(slots[4], 0, 0.0)
     assert scheduler.take_batch().slots == [slots[3], slots[4]]
@@ -238,7 +162,7 @@ def test_trim_trains_a_group_without_its_late_slot():
 
 
 def test_a_group_with_a_failed_slot_trains_short():
-    scheduler, slots = two_batches_under_way("wait")
+    scheduler, slots = two_batches_in_flight("wait")
     scheduler.fail(slots[4])
     scheduler.finish(slots[3], 0, 1.0)
     assert scheduler.take_batch() is None
@@ -247,7 +171,7 @@ def test_a_group_with_a_failed_slot_trains_short():
 
 
 def test_a_restart_does_not_use_up_the_retry():
-    scheduler, slots = two_batches_under_way("retry")
+    scheduler, slots = two_batches_in_flight("retry")
     scheduler.restart(slots[4])
     scheduler.take_batch()
     assert list(scheduler.to_drop) == [slots[3], slots[5]] and not slots[4].protected

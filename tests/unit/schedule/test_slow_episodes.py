@@ -3,9 +3,10 @@
 from statistics import fmean
 
 import pytest
-from test_scheduler import Simulation
 
 from freewheel.schedule.scheduler import RunShape
+
+from support.simulated.scheduler import Simulation
 
 
 def test_slow_episodes_are_trained_on_at_their_true_share():
@@ -22,8 +23,8 @@ def test_waiting_for_long_tailed_tools_is_still_several_times_faster_than_sync()
     def play(slot, chance):
         return sum(min(20, 0.1 * chance.lognormvariate(0, 1.5)) for _ in range(10)), 1.0
 
-    ahead, lockstep = (
-        Simulation({"mode": mode, "max_staleness": 8}, RunShape(100, 8, 8, False), play, lambda _: 0.2).run()
-        for mode in ("async", "sync")
-    )
-    assert lockstep.now / ahead.now > 5.5
+    def seconds(mode):
+        settings = {"mode": mode, "max_staleness": 8}
+        return Simulation(settings, RunShape(100, 8, 8, False), play, lambda _: 0.2).run().now
+
+    assert seconds("sync") / seconds("async") > 5.5

@@ -3,10 +3,10 @@
 import random
 
 import pytest
-from test_timeouts import Timed
 
 from freewheel.schedule.timeouts import OutcomeHistory
 
+from support.simulated.rollouts import RunWithLimits
 from support.virtual_time import now
 
 
@@ -15,22 +15,22 @@ def test_a_long_partial_outage_penalizes_nothing(mode, seed):
     def outcome(chance, _):
         return "time" if 20 <= now() < 200 and chance.random() < 0.5 else 1.0
 
-    world = Timed(outcome, steps=60, seed=seed, mode=mode, patience=1000.0).run()
-    assert sum(each.error is not None for each in world.played) > 300
-    assert not world.penalized
+    run = RunWithLimits(outcome, steps=60, seed=seed, mode=mode, patience=1000.0).run()
+    assert sum(episode.error is not None for episode in run.played) > 300
+    assert not run.penalized
 
 
 def taken_for_outage(shares, seed):
     """For each time-out, in a stream in which each episode has its own chance of one."""
     chance = random.Random(seed)
     history = OutcomeHistory(group_size=1)
-    attempts = []
+    outcomes = []
     verdicts = []
     for group, share in enumerate(shares):
-        attempts.append(history.start(group))
-        attempts[-1].state = "failed" if chance.random() < share else "scored"
-        if group >= 32 and group % 8 == 0 and attempts[-32].state == "failed":
-            verdicts.append(history.is_in_outage(attempts[-32], None))
+        outcomes.append(history.start(group))
+        outcomes[-1].state = "failed" if chance.random() < share else "scored"
+        if group >= 32 and group % 8 == 0 and outcomes[-32].state == "failed":
+            verdicts.append(history.is_in_outage(outcomes[-32], None))
     return verdicts
 
 

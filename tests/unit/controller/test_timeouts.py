@@ -1,53 +1,19 @@
 """A limit that the policy exceeds is no way out of a bad reward, and an outage penalises nothing."""
 
-import asyncio
 import subprocess
 from collections import Counter
 from statistics import fmean
 
 import pytest
-from test_outages import World
 
 from freewheel.config.sections.rollout import ToolSettings
 from freewheel.envs.runtime.faults import as_fault
 from freewheel.errors import RunError, Unscored
-from freewheel.records import ToolCall, Trace
+from freewheel.records import ToolCall
 
 from support.chats import eval_settings
+from support.simulated.rollouts import RunWithLimits
 from support.virtual_time import now
-
-TIMEOUT = 5.0
-
-
-class Timed(World):
-    """`outcome` gives an episode's reward, or the limit that it exceeds. It may add tool calls."""
-
-    def __init__(self, outcome, steps=30, seed=0, group_size=8, **schedule):
-        super().__init__({"only": outcome}, steps, seed=seed, group_size=group_size, **schedule)
-        self.played = []
-
-    async def play(self, episode, router, on_restart):
-        self.played.append(episode)
-        episode.traces.append(trace := Trace())
-        trace.add_turn([1], [0.0], [self.step])
-        episode.turn_rewards.append(0.0)
-        await asyncio.sleep(self.chance.uniform(0.2, 2))
-        outcome = self.sources["only"](self.chance, episode)
-        if isinstance(outcome, float):
-            episode.reward = outcome
-            return
-        if outcome == "time":
-            await asyncio.sleep(TIMEOUT)
-        episode.error = "it took too long"
-        episode.exceeded = None if outcome == "fault" else outcome
-
-    @property
-    def penalized(self):
-        return [each for each in self.episodes if each.error]
-
-    @property
-    def penalized_share(self):
-        return len(self.penalized) / sum(each.error is not None for each in self.played)
 
 
 def calling(tool, episode, outcome):
@@ -58,30 +24,32 @@ def calling(tool, episode, outcome):
 @pytest.mark.parametrize("mode", ["async", "sync"])
 @pytest.mark.parametrize("share", [0.04, 1 / 6, 0.5])
 def test_scattered_time_outs_are_trained_on_as_if_they_scored_0(share, mode):
-    world = Timed(lambda chance, _: "time" if chance.random() < share else 1.0, mode=mode).run()
-    assert world.penalized_share > 0.7
-    assert {(each.reward, each.ending, *each.turn_rewards) for each in world.penalized} == {(0, "timeout", 0)}
-    assert world.times("episode_penalized") and not world.times("source_paused")
+    run = RunWithLimits(lambda chance, _: "time" if chance.random() < share else 1.0, mode=mode).run()
+    assert run.penalized_share > 0.7
+    assert {(episode.reward, episode.ending, *episode.turn_rewards) for episode in run.penalized} == {
+        (0, "timeout", 0)
+    }
+    assert run.times("episode_penalized") and not run.times("source_paused")
 
 
 def test_time_outs_are_penalized_from_the_first_steps_on():
-    worlds = [
-        Timed(lambda chance, _: "time" if chance.random() < 1 / 6 else 1.0, steps=6, seed=seed).run()
+    runs = [
+        RunWithLimits(lambda chance, _: "time" if chance.random() < 1 / 6 else 1.0, steps=6, seed=seed).run()
         for seed in range(5)
     ]
-    assert fmean(world.penalized_share for world in worlds) > 0.8
+    assert fmean(run.penalized_share for run in runs) > 0.8
 
 
 @pytest.mark.parametrize("limit", ["max_turns", "max_tokens"])
 def test_an_agent_that_raises_at_a_limit_is_trained_on_however_often_it_does(limit):
-    world = Timed(lambda chance, _: limit if chance.random() < 0.9 else 1.0).run()
-    assert world.penalized_share > 0.98
-    assert {each.ending for each in world.penalized} == {limit}
+    run = RunWithLimits(lambda chance, _: limit if chance.random() < 0.9 else 1.0).run()
+    assert run.penalized_share > 0.98
+    assert {episode.ending for episode in run.penalized} == {limit}
 
 
 def test_a_time_out_scores_no_better_than_the_worst_answer():
-    world = Timed(lambda chance, _: chance.choice(["time", -3.0, -3.0, -2.0, -2.0, -1.0])).run()
-    assert {each.reward for each in world.penalized} == {-3.0}
+    run = RunWithLimits(lambda chance, _: chance.choice(["time", -3.0, -3.0, -2.0, -2.0, -1.0])).run()
+    assert {episode.reward for episode in run.penalized} == {-3.0}
 
 
 def test_a_time_out_erases_no_penalty_that_a_turn_had_earned():
@@ -91,28 +59,28 @@ def test_a_time_out_erases_no_penalty_that_a_turn_had_earned():
         episode.credits.append((0, "damage", -2.0))
         return "time"
 
-    world = Timed(outcome, steps=8)
-    world.task_source.settings = eval_settings(reward={"weights": {"damage": 2.5}})
-    assert {each.reward for each in world.run().penalized} == {-5.0}
+    run = RunWithLimits(outcome, steps=8)
+    run.task_source.settings = eval_settings(reward={"weights": {"damage": 2.5}})
+    assert {episode.reward for episode in run.run().penalized} == {-5.0}
 
 
 def test_time_outs_that_gather_on_hard_tasks_are_penalized():
     def outcome(chance, episode):
         return "time" if episode.group % 10 == 0 and chance.random() < 0.6 else 1.0
 
-    assert Timed(outcome).run().penalized_share > 0.8
+    assert RunWithLimits(outcome).run().penalized_share > 0.8
 
 
 def test_a_tool_that_always_takes_too_long_is_the_policys_choice():
     def outcome(chance, episode):
         return calling("ponder", episode, "time") if chance.random() < 1 / 6 else 1.0
 
-    assert Timed(outcome).run().penalized_share > 0.8
+    assert RunWithLimits(outcome).run().penalized_share > 0.8
 
 
 def test_other_faults_are_never_scored():
-    world = Timed(lambda chance, _: "fault" if chance.random() < 1 / 6 else 1.0).run()
-    assert world.times("episode_failed") and not world.penalized
+    run = RunWithLimits(lambda chance, _: "fault" if chance.random() < 1 / 6 else 1.0).run()
+    assert run.times("episode_failed") and not run.penalized
 
 
 @pytest.mark.parametrize("seed", [0, 3])
@@ -127,10 +95,10 @@ def test_an_outage_penalizes_nothing(kind, mode, seed):
             return chance.choice(["fault", "fault", "max_tokens"])
         return "time" if is_down and (kind == "all" or (kind == "half" and chance.random() < 0.5)) else 1.0
 
-    world = Timed(outcome, seed=seed, mode=mode, patience=1000.0).run()
-    assert sum(each.error is not None for each in world.played) > 10
+    run = RunWithLimits(outcome, seed=seed, mode=mode, patience=1000.0).run()
+    assert sum(episode.error is not None for episode in run.played) > 10
     # The first agent to raise at a limit can't be told from one that does so on a good day.
-    assert len(world.penalized) <= (2 if kind == "at a limit" else 0)
+    assert len(run.penalized) <= (2 if kind == "at a limit" else 0)
 
 
 @pytest.mark.parametrize("seed", range(18))
@@ -138,7 +106,7 @@ def test_time_outs_never_deadlock_a_run_or_lose_an_episode(seed):
     def outcome(chance, episode):
         return "time" if 10 < now() < 10 + seed else chance.choice(["time", "fault", 1.0, 0.0, 1.0, 0.0])
 
-    world = Timed(
+    run = RunWithLimits(
         outcome,
         steps=15,
         seed=seed,
@@ -147,15 +115,15 @@ def test_time_outs_never_deadlock_a_run_or_lose_an_episode(seed):
         max_staleness=seed % 4,
         patience=1e6,
     ).run()
-    assert world.step == 15
-    assert max(Counter(each.id for each in world.episodes).values()) == 1
+    assert run.step == 15
+    assert max(Counter(episode.id for episode in run.episodes).values()) == 1
 
 
 def test_an_outage_of_minutes_does_not_end_a_run_that_was_working():
     patience = ToolSettings().patience
-    world = Timed(lambda *_: "fault" if 10 < now() < 10 + 15 * 60 else 1.0, patience=patience).run()
-    assert world.step == 30
-    assert len(world.times("source_paused")) == len(world.times("source_resumed")) == 1
+    run = RunWithLimits(lambda *_: "fault" if 10 < now() < 10 + 15 * 60 else 1.0, patience=patience).run()
+    assert run.step == 30
+    assert len(run.times("source_paused")) == len(run.times("source_resumed")) == 1
 
 
 def test_an_outage_ends_for_an_agent_that_mostly_raises_at_a_limit():
@@ -164,7 +132,7 @@ def test_an_outage_ends_for_an_agent_that_mostly_raises_at_a_limit():
             return "fault"
         return "max_turns" if chance.random() < 0.9 else 1.0
 
-    (resumed,) = Timed(outcome, patience=ToolSettings().patience).run().times("source_resumed")
+    (resumed,) = RunWithLimits(outcome, patience=ToolSettings().patience).run().times("source_resumed")
     assert 75 < resumed < 400
 
 
@@ -174,18 +142,18 @@ def test_an_environment_that_has_hardly_worked_still_stops_at_once(working, fail
     def outcome(chance, episode):
         return 1.0 if episode.id < working and failure != "max_turns" else failure
 
-    world = Timed(outcome, patience=ToolSettings().patience)
+    run = RunWithLimits(outcome, patience=ToolSettings().patience)
     with pytest.raises(RunError, match="it took too long"):
-        world.run()
-    assert world.seconds < 40
+        run.run()
+    assert run.seconds < 40
 
 
 class ConnectTimeout(TimeoutError):
-    pass
+    """As HTTP libraries name it."""
 
 
 class MaxTurnsExceeded(Exception):
-    pass
+    """As OpenAI's Agents SDK names it."""
 
 
 @pytest.mark.parametrize(
