@@ -23,6 +23,7 @@ from freewheel.rollout.task_source import TaskSources
 from support.models import plain_model
 from support.paths import ROOT
 from support.runs import TOY_ENVS, RunFiles, after_more_steps, freewheel, in_background, write_recipe
+from support.waiting import eventually
 
 RELEASE = "65d1a06"
 
@@ -57,9 +58,13 @@ def assert_it_shows(run, steps, report):
 @pytest.mark.parametrize("is_moved", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_a_run_opens_exports_and_resumes(released, tmp_path, is_moved):
     project = tmp_path / "project"
-    recipe = write_project(project, run={"steps": 10_000}, eval=[{"max_tasks": 2}], checkpoint={"every": 2})
+    recipe = write_project(
+        project, run={"steps": 10_000}, eval=[{"max_tasks": 2}], checkpoint={"every": 2, "keep": 99}
+    )
     with in_background(recipe, **released) as process:
-        after_more_steps(RunFiles(project / "run"), process, 3)
+        running = RunFiles(project / "run")
+        after_more_steps(running, process, 3)
+        eventually(lambda: 2 in running.checkpoints.steps())  # it is written in the background
         process.send_signal(signal.SIGKILL)
     if is_moved:
         project = shutil.move(project, tmp_path / "elsewhere" / "moved")
@@ -87,7 +92,7 @@ def vault_run(released, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vault")
     recipe = write_recipe(
         folder,
-        source={"env": "vault"},
+        source={"env": "vault", "tool_schemas": False},
         run={"steps": 3},
         rollout={"max_episode_tokens": 2048},
         # A random model earns nothing here, and the bonus gives it a gradient all the same.
@@ -119,7 +124,6 @@ def test_a_run_of_a_built_in_environment_resumes_to_the_same_weights(vault_run, 
     expected = vault_run.weights(3)
     replayed = run.weights(3)
     assert replayed.keys() == expected.keys()
-    print("ERR", max(float((replayed[n] - w).norm() / (w - before[n]).norm()) for n, w in expected.items()))
     for name, weight in expected.items():
         # That release sums shared prefixes in another order, so the last bits may differ.
         assert (replayed[name] - weight).norm() < 1e-3 * (weight - before[name]).norm(), name

@@ -39,7 +39,7 @@ def test_a_run_mixes_its_sources_by_weight_and_improves_on_both(run):
     for name in ("letters", "digits"):
         metric = f"source/{name}/reward"
         rewards = [row[metric] for row in run.steps if metric in row]
-        print(name, fmean(rewards[:3]), fmean(rewards[-5:]))
+        assert fmean(rewards[-5:]) > fmean(rewards[:3]) + 0.3
         assert fmean(rewards[:2]) < 0.35 and fmean(rewards[-5:]) > 0.5
 
 

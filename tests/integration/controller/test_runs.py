@@ -152,7 +152,6 @@ def test_sync_mode_learns_with_no_lag_from_python(tmp_path):
     assert summary == run.summary
     run.assert_counts_add_up()
     assert {row["train/staleness_max"] for row in run.steps} == {0}
-    print('SYNC', run.steps[0]['train/reward'], run.steps[-1]['train/reward'])
     # The bound is no gain over the first step: the policy may settle on spelling out a special token, of
     # which only 58% are letters, and a random model's first reward can be over 0.28.
     assert run.steps[0]["train/reward"] < 0.35 and run.steps[-1]["train/reward"] > 0.55
