@@ -51,7 +51,9 @@ def test_pages_that_the_source_mentions_exist():
 
 def test_files_of_the_checkout_that_pages_mention_exist():
     for page in manual.PAGES:
-        for path in re.findall(r"(?<![\w/])(?:src|tests|benchmarks|tools|examples)/[\w./-]+", manual.read(page)):
+        for path in re.findall(
+            r"(?<![\w/])(?:src|tests|benchmarks|tools|examples)/[\w./-]+", manual.read(page)
+        ):
             assert_resolves(ROOT / path.rstrip("."), None, page.name)
 
 

@@ -42,7 +42,7 @@ COMMAND_RECIPE = MINIMAL_RECIPE | {
     "source": [{"agent": ["node"], "name": "agent", "tasks": "train.jsonl"}, SHOP, SHOP | {"name": "essay"}],
     "eval": [{"source": "shop"}],
 }
-PLACEHOLDERS = {"[KEY=VALUE...]": "", "$head": "head:6379"}
+PLACEHOLDERS = {"[KEY=VALUE...]": "", "$head": "head:6379", "$run": "runs/first"}
 SCHEMA = {"name": "note", "parameters": {"type": "object", "properties": {"text": {"type": "string"}}}}
 TASK = {"question": "How much is tea?", "answer": "3.5", "item": "tea", "order": 7, "tools": [SCHEMA]}
 JSON_HEADERS = {"Content-Type": "application/json"}
@@ -71,7 +71,8 @@ def recipe_with(**source):
 
 def call(name, **arguments):
     function = {"name": name, "arguments": json.dumps(arguments)}
-    return {"role": "assistant", "tool_calls": [{"id": "a", "type": "function", "function": function}]}
+    tool_call = {"id": "a", "type": "function", "function": function}
+    return {"role": "assistant", "content": "", "tool_calls": [tool_call]}
 
 
 def play(recipe, *turns):
@@ -150,7 +151,9 @@ def run_plugins(block, monkeypatch):
     """Loading one calls it, and checks its result."""
     algorithm = {"advantage": "mine.py:rank", "objective": "mine.py:reinforce"}
     settings = load_recipe(write_recipe(MINIMAL_RECIPE | {"algorithm": algorithm})).algorithm
-    inputs = AlgorithmInputs(plugins=dict.fromkeys([settings.advantage, settings.objective], block.text.encode()))
+    inputs = AlgorithmInputs(
+        plugins=dict.fromkeys([settings.advantage, settings.objective], block.text.encode())
+    )
     assert load_advantage(settings, inputs)(torch.tensor([0.0, 1.0]), settings).tolist() == [-0.5, 0.5]
     assert load_objective(settings, inputs)
 
@@ -163,9 +166,9 @@ def run_experiment(block, monkeypatch):
         recipes.append(recipe)
         return {"status": "finished", "steps": recipe.run.steps}
 
-    monkeypatch.setattr("freewheel.commands.train.run_training", train)
+    monkeypatch.setattr("freewheel.commands.train.run.run_training", train)
     monkeypatch.setattr(
-        "freewheel.commands.train.resume_training",
+        "freewheel.commands.train.run.resume_training",
         lambda run, overrides: train(load_recipe("recipe.toml", overrides)),
     )
     write_recipe(MINIMAL_RECIPE)
@@ -286,7 +289,9 @@ def assert_is_valid(name, *arguments):
         load_recipe(built_in if built_in.is_file() else stand_in, overrides)
 
 
-@pytest.mark.parametrize(("block", "words"), commands_in(manual.blocks("sh") + manual.blocks("yaml")), ids=str)
+@pytest.mark.parametrize(
+    ("block", "words"), commands_in(manual.blocks("sh") + manual.blocks("yaml")), ids=str
+)
 def test_command_in_a_block_parses_and_has_valid_overrides(block, words, monkeypatch):
     if block.page.name == "CONTRIBUTING.md":  # its command follows the registration of a new objective
         monkeypatch.setitem(OBJECTIVES, "reinforce", registered_objective())
