@@ -68,9 +68,9 @@ def stopped(tmp_path_factory):
         traps.arm("step")
         eventually(lambda: traps.is_sprung("step"))
         run.current_step = len(run.steps) + 1
-        for process in traps.processes():
+        for member in traps.processes():
             with suppress(psutil.Error):
-                process.send_signal(signal.SIGTERM)
+                member.send_signal(signal.SIGTERM)
         traps.release()
         run.errors = process.communicate()[1]
     return run

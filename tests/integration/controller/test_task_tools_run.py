@@ -63,7 +63,7 @@ def test_the_dashboard_shows_the_tools_and_the_breakdown(run):
         assert "Other added tools" in tab.open(server.address, "tools")
         assert "val\twing\ta/b\t3\t2\t2" in tab.open(server.address, "rewards")
         tab.page.goto("about:blank")
-        assert tab.complaints == []
+        assert tab.problems == []
 
 
 def test_each_value_of_each_column_has_a_line():
