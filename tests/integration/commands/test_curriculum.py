@@ -1,4 +1,4 @@
-"""Choosing tasks: `curate` before a run, and the curriculum during one."""
+"""Which tasks the curriculum chooses during a run."""
 
 import random
 from collections import Counter
@@ -22,19 +22,20 @@ class Sorted(SimulatedAttempt):
 
 @pytest.mark.parametrize(("revisit", "share"), [(1.0, 1 / 3), (0.1, 1 / 1.2)])
 def test_the_curriculum_favours_mixed_tasks_and_revisits_the_rest_across_resumes(revisit, share):
-    database, chance = Database(":memory:"), random.Random(0)
+    database = Database(":memory:")
+    rng = random.Random(0)
     for seconds in (100, 10_000):
         attempt = Sorted(
             database,
             ScheduleSettings(stragglers="wait"),
             RunShape(300, 4, 2, False),
-            chance,
+            rng,
             tasks=30,
             revisit=revisit,
         )
         database = attempt.run_for(seconds, crashes=True)
     later = Counter(
-        int(each["task_id"]) for each in episodes_of(database) if (each["trained_step"] or 0) > 20
+        int(episode["task_id"]) for episode in episodes_of(database) if (episode["trained_step"] or 0) > 20
     )
     assert sum(count for task, count in later.items() if task % 3 == 2) / later.total() == pytest.approx(
         share, abs=0.04
