@@ -152,8 +152,8 @@ def test_sync_mode_learns_with_no_lag_from_python(tmp_path):
     assert summary == run.summary
     run.assert_counts_add_up()
     assert {row["train/staleness_max"] for row in run.steps} == {0}
-    # The bound is no gain over the first step: the policy may settle on spelling out a special token, of
-    # which only 58% are letters, and a random model's first reward can be over 0.28.
+    # The bounds are absolute, since the policy may settle on spelling out a special token, of which only
+    # 58% are letters. That is barely 0.3 over a first step's usual 0.25.
     assert run.steps[0]["train/reward"] < 0.35 and run.steps[-1]["train/reward"] > 0.55
     # Retention keeps what a replay from the oldest checkpoint needs, and nothing older.
     assert {episode["trained_step"] for episode in run.episodes()} == set(range(21, 26))
