@@ -179,7 +179,7 @@ def run_experiment(block, monkeypatch):
 def run_tutorial_shop(block, monkeypatch):
     Path(block.file_name).unlink()
     write_starter(Path("shop"))
-    Path(block.file_name).write_text(block.text)
+    assert block.text == f"# {block.file_name}\n{Path(block.file_name).read_text()}"
     assert demonstrate("shop/recipe.toml").reward_parts == {"correct": 1, "looked_up": 1}
 
 

@@ -351,3 +351,11 @@ def test_what_init_writes_trains(tmp_path):
     (folder,) = (tmp_path / "runs").iterdir()
     assert RunFiles(folder).summary["episodes"]["trained"] == 16
     assert "train/reward_parts/looked_up" in RunFiles(folder).steps[0]
+
+
+@pytest.mark.long
+def test_what_init_writes_learns_with_its_own_model(tmp_path):
+    freewheel("init", tmp_path / "shop")
+    freewheel("train", "shop/recipe.toml", "run.dir=run", "run.steps=10", cwd=tmp_path)
+    first, last = RunFiles(tmp_path / "run").evaluations
+    assert last["eval/val/reward"] >= first["eval/val/reward"] + 0.5
