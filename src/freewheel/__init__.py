@@ -1,4 +1,8 @@
-"""Freewheel trains tool-using language models with asynchronous reinforcement learning."""
+"""Freewheel trains tool-using language models with asynchronous reinforcement learning.
+
+This module is the public API. To write an environment, start at `envs/env.py`. To follow a run, start at
+`commands/train/run.py`, and then `controller/train_loop.py`.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -46,7 +50,7 @@ def train(
 
 
 def resume(run: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, Any] = ()) -> dict[str, Any]:
-    """Go on with a run as `freewheel resume` does. It returns and raises as `train` does.
+    """Continue a run as `freewheel resume` does. It returns and raises as `train` does.
 
     Args:
         run: The run's folder.

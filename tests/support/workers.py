@@ -84,7 +84,7 @@ class WorkerHarness:
 
     async def offer(self, trainer, engine, version, transport, pool):
         """A snapshot for the engine to load, and the trainer's call, which ends once a broadcast is taken."""
-        snapshot = pool.hold(Snapshot(version, pool.vacant_path(transport), version, transport=transport))
+        snapshot = pool.hold(Snapshot(version, pool.unused_path(transport), version, transport=transport))
         if transport == "broadcast":
             return snapshot, trainer.call(TrainerApi.broadcast, version, [engine.name])
         writing = trainer.call(TrainerApi.write_snapshot, snapshot)

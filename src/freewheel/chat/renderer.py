@@ -130,11 +130,11 @@ class Renderer:
         results = [message["content"] for message in messages if _is_plain_result(message)]
         if len(results) < len(messages) or not all(results):
             return self._render_bridge(messages)
-        surroundings = self._text_around_results(len(results))
-        if not surroundings:
+        template_parts = self._text_around_results(len(results))
+        if not template_parts:
             return self._render_bridge(messages)
-        text = surroundings[0]
-        for result, following in zip(results, surroundings[1:], strict=True):
+        text = template_parts[0]
+        for result, following in zip(results, template_parts[1:], strict=True):
             text += self.vocabulary.escape(result) + following
         return text
 

@@ -27,9 +27,9 @@ BUILT_IN = Path(__file__).parent.parent / "recipes"
 
 
 def load_recipe(
-    reference: str | os.PathLike[str], overrides: Overrides = (), *, plays: bool = True
+    reference: str | os.PathLike[str], overrides: Overrides = (), *, runs_episodes: bool = True
 ) -> Recipe:
-    """For a command that runs no episode, pass `plays=False`: only the variables of `[model]` must be set."""
+    """With `runs_episodes=False`, only the variables of `[model]` must be set."""
     path = _locate(os.fspath(reference))
     text = read_text(path)
     try:
@@ -39,7 +39,7 @@ def load_recipe(
         apply_overrides(table, overrides)
         table = variables.expand(table)
         _forget_revision(model, table.get("model"))
-        variables.require(table, None if plays else ("model",))
+        variables.require(table, None if runs_episodes else ("model",))
         name_entries(table)
         # What is still relative came from an override, and so from the user's shell.
         anchor_paths(table, Path.cwd())

@@ -115,7 +115,7 @@ class Recipe(Section):
         return self
 
     @property
-    def lends(self) -> bool:
+    def colocates(self) -> bool:
         """Whether the trainer's device generates while it waits. With no engine, it has to."""
         return self.schedule.mode != "async" or self.engine.workers == 0
 

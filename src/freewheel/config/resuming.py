@@ -18,7 +18,7 @@ from freewheel.redaction import HIDDEN
 
 
 def load_resumed(path: Path, overrides: Overrides) -> Recipe:
-    stored = load_recipe(path, plays=False)
+    stored = load_recipe(path, runs_episodes=False)
     changed = load_recipe(path, overrides)
     for (key, old), (_, new) in zip(_fixed_settings(stored), _fixed_settings(changed), strict=True):
         if not _is_unchanged(old, new):

@@ -24,7 +24,7 @@ from freewheel.workers.supervised import SupervisedWorkers, Workers
 
 @dataclass(frozen=True)
 class RunParts:
-    """All that is built anew for each attempt. No part refers back to this."""
+    """Everything that each attempt builds for itself. No part refers back to this."""
 
     rollouts: RolloutLoop
     training: TrainLoop

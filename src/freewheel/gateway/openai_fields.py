@@ -1,9 +1,9 @@
-"""Each field of OpenAI's request is obeyed, set by the recipe, of no bearing on the answer, or refused."""
+"""Each field of OpenAI's request is supported, set by the recipe, irrelevant to the reply, or refused."""
 
 import json
 from typing import Any
 
-OBEYED = {"messages", "tools", "max_tokens", "max_completion_tokens", "stop", "seed", "stream_options"}
+SUPPORTED = {"messages", "tools", "max_tokens", "max_completion_tokens", "stop", "seed", "stream_options"}
 SET_BY_RECIPE = {"model", "temperature", "top_p", "top_k"}
 """Training needs every episode of a source to be sampled alike."""
 BOOKKEEPING = {
@@ -41,7 +41,7 @@ _ADVICE = {
     "reasoning_effort": "Set model.template_options in the recipe.",
     "functions": "Send them as tools.",
 }
-_ANY_VALUE = OBEYED | SET_BY_RECIPE | BOOKKEEPING
+_ANY_VALUE = SUPPORTED | SET_BY_RECIPE | BOOKKEEPING
 
 
 def why_refused(name: str, value: Any) -> str | None:

@@ -177,7 +177,7 @@ class HealthReporter:
         )
 
     def _episodes_for(self, detection: Detection) -> list[Episode]:
-        """An evaluation's episodes, or the last batch and what else has ended lately."""
+        """An evaluation's episodes, or the last batch and what else has ended recently."""
         if detection.evaluation and detection.step is not None:
             return self._sample(detection.step, detection.step, None, detection.evaluation)
         step = self._journal.step

@@ -95,6 +95,6 @@ def find_bottleneck(
             "training",
             "Give the trainer more (trainer.threads, trainer.devices), or lower trainer.epochs.",
         )
-    if recipe.lends:
+    if recipe.colocates:
         return "generation", "Raise engine.workers, or lower rollout.max_turn_tokens."
     return "generation", 'Set schedule.mode = "hybrid", or raise engine.workers.'

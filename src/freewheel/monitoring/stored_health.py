@@ -29,7 +29,7 @@ def choose_checkpoint(folder: RunFolder, step: int | None = None, *, best: bool 
     steps = folder.checkpoints.steps()
     if not steps:
         raise InputError(f"{folder.path} has no checkpoint yet.")
-    monitor, retention = read_health(folder, load_recipe(folder.recipe, plays=False))
+    monitor, retention = read_health(folder, load_recipe(folder.recipe, runs_episodes=False))
     monitor.conclude()
     if step is not None:
         flaw = describe_flaw(monitor, step)

@@ -74,7 +74,7 @@ class UsageCounter:
         self._journal = journal
         self._calls = {source: Counter(dict.fromkeys(names, 0)) for source, names in tools.items()}
         self._touches = {source: Counter(dict.fromkeys(names, 0)) for source, names in resources.items()}
-        self._called_lately: dict[str, set[str]] = defaultdict(set)
+        self._recently_called: dict[str, set[str]] = defaultdict(set)
         self._reported: dict[tuple[str, str], list[str]] = {}
         self._added: dict[str, dict[str, None]] = defaultdict(dict)
         with suppress(FileNotFoundError, ValueError):  # a resumed run counts on
@@ -91,20 +91,20 @@ class UsageCounter:
             self._added[episode.source] |= dict.fromkeys(labels.values())
             names = [labels.get(call.name, call.name) for call in episode.tool_calls if call.valid]
             self._calls[episode.source].update(names)
-            self._called_lately[episode.source].update(names)
+            self._recently_called[episode.source].update(names)
             touches = self._touches[episode.source]
             touches.update(name for name in episode.touched if name in touches or len(touches) < MAX_NAMES)
 
     def report_unused(self) -> None:
         """Tools that fell out of use since the last report, and resources that have never been touched."""
-        for source, called in self._called_lately.items():
+        for source, called in self._recently_called.items():
             idle = [name for name in self.tools[source] if name not in called]
             untouched = [name for name, count in self._touches[source].items() if not count]
             self._report("unused_tools", source, idle, "has lately not called these tools")
             self._report(
                 "unused_resources", source, untouched, f"has never touched {len(untouched)} of its resources"
             )
-        self._called_lately.clear()
+        self._recently_called.clear()
 
     def save(self) -> None:
         counts: dict[str, dict[str, object]] = {

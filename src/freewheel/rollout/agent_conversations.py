@@ -184,7 +184,7 @@ class AgentConversations:
         return all(message["role"] in ("user", "tool") for message in new_messages)
 
     def _is_far_too_long(self, request: ChatRequest) -> bool:
-        """Told from its beginning, since encoding megabytes would hold up every other episode."""
+        """Encodes only its beginning, since encoding megabytes would hold up every other episode."""
         size = CHARACTERS_PER_TOKEN * self._token_limit
         if sum(len(message["content"]) for message in request.messages) <= size:
             return False

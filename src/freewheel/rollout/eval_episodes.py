@@ -40,13 +40,17 @@ async def is_down(
     failed: Sequence[Episode], scored: Sequence[Episode], runner: RolloutRunner, router: Sampler
 ) -> bool:
     """Whether episodes that worked now fail too, with the same replies. The policy is then not the cause."""
-    tools = {call.name for episode in failed for call in episode.tool_calls if call.fault}
-    callers = [episode for episode in scored if any(call.name in tools for call in episode.tool_calls)]
+    failed_tools = {call.name for episode in failed for call in episode.tool_calls if call.fault}
+    callers = [episode for episode in scored if _calls_any(episode, failed_tools)]
     controls = (callers or scored)[:CONTROLS]
     for control in controls:
         if not (await _replay(control, runner, router)).has_failed:
             return False
     return bool(controls)
+
+
+def _calls_any(episode: Episode, tools: set[str]) -> bool:
+    return any(call.name in tools for call in episode.tool_calls)
 
 
 async def _replay(first: Episode, runner: RolloutRunner, router: Sampler) -> Episode:

@@ -111,7 +111,7 @@ class OutcomeHistory:
         return any(_fail_unusually(nearest, usual) for nearest in (*sides, both))
 
     def recurs(self, outcome: Outcome) -> bool:
-        """Note an isolated time-out, and say whether there have lately been others.
+        """Note an isolated time-out, and say whether there have recently been others.
 
         An outage can have an isolated failure at either end, so a few such time-outs prove nothing.
         """

@@ -42,7 +42,7 @@ async def check_engines(context: RunContext, workers: SupervisedWorkers, version
         for supervisor, place in zip(workers.engines, placement.engines, strict=True)
     ]
     await run_concurrently(*checks)
-    several_ranks_generate = recipe.lends and len(placement.trainers) > 1
+    several_ranks_generate = recipe.colocates and len(placement.trainers) > 1
     if not workers.engines or placement.colocated_servers or several_ranks_generate:
         places = placement.colocated_servers or placement.trainers
         await check("lent engine", places[-1], last_colocated_engine)

@@ -43,7 +43,7 @@ class RunContext:
         manager = self.manager
         folder = self.model.folder
         placement = await manager.placement()
-        ranks_generate = recipe.lends and not placement.colocated_servers
+        ranks_generate = recipe.colocates and not placement.colocated_servers
         trainer = await manager.start_trainer(
             folder,
             recipe.trainer,

@@ -39,11 +39,11 @@ def _supports(traces: list[Trace], device: torch.device) -> Supports | None:
 class PassInput:
     """The tokens of one forward pass. In the key table they follow the prefixes that are cached."""
 
-    def __init__(self, stretches: Sequence[tuple[Trace, Segment]], device: torch.device) -> None:
+    def __init__(self, traced_segments: Sequence[tuple[Trace, Segment]], device: torch.device) -> None:
         tokens = []
         positions = []
         routes = []
-        for trace, segment in stretches:
+        for trace, segment in traced_segments:
             end = len(segment.path)
             start = end - segment.queries
             tokens.append(model_input(trace)[start:end])
@@ -53,12 +53,12 @@ class PassInput:
         self.tokens_T = _tensor(tokens, device)
         self.positions_T = _tensor(positions, device)
         self.routes_TB = torch.from_numpy(np.concatenate(routes)).to(device) if routes else None
-        self.segments = [segment for _, segment in stretches]
+        self.segments = [segment for _, segment in traced_segments]
         self.layout = Layout(self.segments)
 
 
 def prefix_input(trace: Trace, start: int, end: int, device: torch.device) -> PassInput:
-    """A stretch of one sequence, whose earlier tokens are the first rows of the key table."""
+    """A slice of one sequence, whose earlier tokens are the first rows of the key table."""
     return PassInput([(trace, Segment(end - start, np.arange(end)))], device)
 
 
@@ -78,7 +78,7 @@ class Pack(PassInput):
         """`cached_paths` says which of the chunks' `cached_rows` hold each sequence's first tokens."""
         self.sequence_ids: list[SequenceId] = []
         self.action_counts: list[int] = []
-        stretches = []
+        traced_segments = []
         predictors = []
         actions = []
         path = np.empty(0, dtype=np.int64)
@@ -91,13 +91,13 @@ class Pack(PassInput):
             path = np.concatenate([path, np.arange(next_row, next_row + added)])
             next_row += added
             if added:
-                stretches.append((traces[sequence_id], Segment(added, path)))
+                traced_segments.append((traces[sequence_id], Segment(added, path)))
             positions = action_positions(traces[sequence_id])
             predictors.append(path[positions - 1])
             actions.append(np.frombuffer(traces[sequence_id].tokens, dtype=np.int32)[positions])
             self.sequence_ids.append(sequence_id)
             self.action_counts.append(len(positions))
-        super().__init__(stretches, device)
+        super().__init__(traced_segments, device)
         predictors_R, rows_A = np.unique(np.concatenate(predictors), return_inverse=True)
         self.predictors_R = _tensor([predictors_R], device)
         self.rows_A = _tensor([rows_A], device)

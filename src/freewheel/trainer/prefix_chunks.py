@@ -68,7 +68,7 @@ class PassContext:
 
 
 class PrefixChunk:
-    """Lets many micro-batches share one forward and one backward pass over a stretch of their prefix.
+    """Lets many micro-batches share one forward and one backward pass over a chunk of their prefix.
 
     They read its outputs as leaves, whose summed gradients `backward` later sends through its graph.
     """

@@ -15,7 +15,7 @@ def inference_memory_share(
     sharded: Policy,
     dtype: torch.dtype,
     max_episode_tokens: int,
-    resting_bytes: int,
+    persistent_bytes: int,
     neighbours_share: float,
     share: float | None,
 ) -> float:
@@ -25,7 +25,7 @@ def inference_memory_share(
     else:
         memory = psutil.virtual_memory().total
     count = sum(map(torch.numel, sharded.model.parameters()))
-    shard_share = count * resting_bytes / sharded.ranks.count / memory
+    shard_share = count * persistent_bytes / sharded.ranks.count / memory
     room = min(share or 1, USABLE_SHARE - neighbours_share - shard_share)
     needed = count * dtype.itemsize + max_episode_tokens * bytes_per_token(sharded, dtype)
     if needed > room * memory:

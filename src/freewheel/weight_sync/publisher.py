@@ -96,7 +96,7 @@ class WeightPublisher:
         """Of the published version. It is written when it is first wanted, and lasts until the next is."""
         write = self._writes.get(transport)
         if write is None or write.snapshot.revision != self._revision:
-            path = self._pool.vacant_path(transport)
+            path = self._pool.unused_path(transport)
             snapshot = self._pool.hold(Snapshot(self._version, path, self._revision, transport=transport))
             write = _Write(snapshot, asyncio.create_task(self._write(snapshot, previous=write)))
             self._writes[transport] = write

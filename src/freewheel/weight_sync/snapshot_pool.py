@@ -20,7 +20,7 @@ class SnapshotPool:
         self._in_memory: list[str] = []
         self._files = ExitStack()
 
-    def vacant_path(self, transport: Transport) -> str:
+    def unused_path(self, transport: Transport) -> str:
         if transport == "broadcast":
             return ""
         if transport == "disk":

@@ -25,7 +25,7 @@ class TrainerApi(GenerationApi, WeightSenderApi, Protocol):
     async def restore(self, checkpoint: Path) -> None: ...
 
     def save_checkpoint(self, folder: Path) -> Future[OSError | None]:
-        """Only the copying holds up the next call. The result is what kept it from being written."""
+        """Only the copying delays the next call. The result is the error, if writing failed."""
 
     async def save_policy(self, folder: Path) -> None: ...
 

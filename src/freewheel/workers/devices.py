@@ -45,7 +45,7 @@ class _Assigner:
         self.found = [f"cuda:{index}" for index in range(gpus)] or ["cpu"]
         self._recipe = recipe
         self._gpus = gpus
-        self._colocates_servers = recipe.lends and recipe.engine.is_server and not recipe.engine.urls
+        self._colocates_servers = recipe.colocates and recipe.engine.is_server and not recipe.engine.urls
         if recipe.cluster.address:
             self._available = f"the run has {gpus} of the cluster's GPUs (cluster.gpus)"
         else:
@@ -66,7 +66,7 @@ class _Assigner:
             count = len(settings.urls)
         elif settings.workers is not None:
             count = settings.workers
-        elif not has_spare and recipe.lends and (self._colocates_servers or recipe.trainer.ranks > 1):
+        elif not has_spare and recipe.colocates and (self._colocates_servers or recipe.trainer.ranks > 1):
             count = 0  # the trainer's devices do all the generating
         else:
             count = max(1, len(offered) // width)

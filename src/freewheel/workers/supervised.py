@@ -80,7 +80,7 @@ class SupervisedWorkers:
         self.colocation = Colocation(
             self._colocated_engines(restarts),
             self.router,
-            enabled=recipe.lends,
+            enabled=recipe.colocates,
             is_only_engine=not self.engines,
         )
 

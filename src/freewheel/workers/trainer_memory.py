@@ -8,7 +8,7 @@ MOVING_AVERAGE_BYTES = 4
 FROZEN_BYTES = 2
 
 
-def resting_bytes(algorithm: AlgorithmSettings | None, lora: LoraSettings | None) -> int:
+def persistent_bytes(algorithm: AlgorithmSettings | None, lora: LoraSettings | None) -> int:
     """For each parameter. Adapters are too small to count."""
     if algorithm is None:
         return WEIGHTS_AND_ADAM_BYTES

@@ -254,7 +254,7 @@ def test_after_a_sync_an_engine_equals_a_fresh_one_and_the_trainer(each_model, t
         assert (unchanged.prefilled, unchanged.versions) == (0, [2] * 6)
 
     with closing(SnapshotPool(tmp_path / "weights")) as pool:
-        path = pool.vacant_path("memory")
+        path = pool.unused_path("memory")
         FlatFiles(trainer.policy, torch.float32).write(path, 1)
         asyncio.run(main(path))
 

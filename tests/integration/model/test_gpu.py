@@ -131,7 +131,7 @@ def test_each_router_is_replayed_from_a_bf16_engine(tmp_path, kind):
     assert replayed["route_disagreement"] < 0.1
 
 
-def test_guesses_save_steps_and_change_no_probability(model):
+def test_draft_tokens_save_steps_and_change_no_probability(model):
     prompts = [[5, 6, 7] * 4]
     plain = plain_model(model, CUDA)
     steps = []

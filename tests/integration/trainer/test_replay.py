@@ -109,7 +109,7 @@ def test_4_prompt_tokens_3_sampled_an_abort_and_2_more_give_8_aligned_rows_of_ro
     assert list(completion.routes) == plain_routes(plain_model(mixture), [*prompt, *completion.tokens[:-1]])
 
 
-def test_routes_hold_through_a_cache_too_small_for_its_requests_and_through_guesses(mixture):
+def test_routes_hold_through_a_cache_too_small_for_its_requests_and_through_draft_tokens(mixture):
     prompts = [[5, 6, 7] * 4] * 2 + [random_tokens(14, seed) for seed in range(4)]
     plain = plain_model(mixture)
     for (trace,) in sampled_traces(Bench(mixture, capacity=40), prompts, routes_from=0):

@@ -54,7 +54,7 @@ def test_an_unset_variable_is_named_unless_it_is_not_needed(recipe, tmp_path, mo
     monkeypatch.delenv("HOOK")
     with pytest.raises(fw.InputError, match=r"health\.webhook: the variable HOOK"):
         load_resumed(stored, ())
-    assert load_recipe(stored, plays=False).model.name == "tiny"
+    assert load_recipe(stored, runs_episodes=False).model.name == "tiny"
     assert load_resumed(stored, ["health.webhook=http://other"]).health.webhook == "http://other"
 
 

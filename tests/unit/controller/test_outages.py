@@ -51,7 +51,7 @@ def test_patience_sits_out_an_outage_of_the_only_source():
     assert SimulatedRun({"only": down_between(5, 100)}, 20, patience=200.0).run().step == 20
 
 
-def test_bad_tasks_that_fail_long_before_sound_ones_end_trip_nothing():
+def test_bad_tasks_that_fail_long_before_good_ones_end_trip_nothing():
     def source(chance, episode):
         return (0.01, False) if episode.group % 3 == 0 else (100, True)
 

@@ -64,7 +64,7 @@ def plan(
     from freewheel.config.loading import load_recipe
     from freewheel.store.folder import RunFolder
 
-    loaded = load_recipe(recipe, overrides or (), plays=False)
+    loaded = load_recipe(recipe, overrides or (), runs_episodes=False)
     run = run or (Path(recipe) if RunFolder(Path(recipe)).is_run else None)
     costs, workload = measure(RunFolder.existing(run)) if run else ({}, None)
     flags = {

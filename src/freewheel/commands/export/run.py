@@ -44,7 +44,7 @@ def export_policy(
         raise InputError(f"{run} trained all its weights, so there is nothing to merge. Leave out --merge.")
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{destination} is already in use and won't be overwritten. Choose another folder.")
-    recipe = load_recipe(folder.recipe, plays=False)
+    recipe = load_recipe(folder.recipe, runs_episodes=False)
     dtype = PinnedModel.read(folder, recipe).dtype
     try:
         with keep_checkpoint(checkpoint), atomic_folder(destination.resolve()) as partial:

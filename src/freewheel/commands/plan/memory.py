@@ -5,7 +5,7 @@ from typing import Any
 
 from freewheel.config.recipe import Recipe
 from freewheel.errors import InputError
-from freewheel.workers.trainer_memory import resting_bytes
+from freewheel.workers.trainer_memory import persistent_bytes
 
 GB = 2**30
 HEAD_BYTES = 3 * 4 * 2**28
@@ -81,7 +81,7 @@ class Memory:
 def estimate(recipe: Recipe, size: ModelSize, ranks: int) -> Memory:
     settings = recipe.trainer
     longest = min(size.context, max(source.max_episode_tokens for source in recipe.source))
-    resting = resting_bytes(recipe.algorithm, recipe.lora)
+    persistent = persistent_bytes(recipe.algorithm, recipe.lora)
     gradients = 0 if recipe.lora else 4
     # Two gathered layers, the tables, and the whole gradient of the larger of the two.
     gathered = 2 * (2 * size.layer + size.tables) + 6 * max(size.layer, size.tables) if ranks > 1 else 0
@@ -97,7 +97,7 @@ def estimate(recipe: Recipe, size: ModelSize, ranks: int) -> Memory:
     shard = size.parameters / ranks
     shares_weights = ranks == 1 and not recipe.engine.is_server
     return Memory(
-        trainer=(shard * (resting + gradients) + working) / GB,
+        trainer=(shard * (persistent + gradients) + working) / GB,
         engine=engine / GB,
-        colocated=(shard * resting + (cache if shares_weights else engine)) / GB,
+        colocated=(shard * persistent + (cache if shares_weights else engine)) / GB,
     )

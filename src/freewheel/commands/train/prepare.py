@@ -46,7 +46,7 @@ async def prepare_run(
     start = ModelInfo.read(stored_model, recipe) if stored_model else StartingModel(recipe, sources)
     algorithm_inputs = _algorithm_inputs(recipe, resumed, checkpoint)
 
-    # The inputs are sound as far as can be told without running them. Only now does any process start.
+    # The inputs are valid as far as can be told without running them. Only now does any process start.
     seed_offset = resumed.ledger.started if resumed else 0
     manager = await cleanup.enter_async_context(open_workers(recipe, seed_offset=seed_offset))
     if algorithm_inputs.reference:

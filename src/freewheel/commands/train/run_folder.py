@@ -32,7 +32,7 @@ def create_run(folder: RunFolder, recipe: Recipe, recipe_text: str, until_exit: 
 
 def reopen_run(run_store: RunStore, recipe: Recipe, recipe_text: str) -> None:
     folder = run_store.folder
-    stored = load_recipe(folder.recipe, plays=False)
+    stored = load_recipe(folder.recipe, runs_episodes=False)
     changes = describe_changes(stored, recipe)
     moved = moved_paths(folder.path)
     if moved:

@@ -9,7 +9,7 @@ import numpy as np
 Path: TypeAlias = "array[int]"
 """The slots of a sequence's first tokens, in order."""
 
-_VACANT = -1
+_UNUSED_SLOT = -1
 
 
 class PrefixTree:
@@ -78,19 +78,19 @@ class PrefixTree:
         """Evict the least recently used tokens until `slots` are free, or return False and evict none."""
         if self.free >= slots:
             return True
-        evictable = self._edges[: self._high_water_mark] != _VACANT
+        evictable = self._edges[: self._high_water_mark] != _UNUSED_SLOT
         evictable[np.frombuffer(b"".join(in_use), dtype=np.int32)] = False
         candidates = np.flatnonzero(evictable)
         if self.free + len(candidates) < slots:
             return False
-        # A parent was used at least as lately as its children, so leaves go first.
+        # A parent was used at least as recently as its children, so leaves go first.
         order = np.lexsort((-self._depths[candidates], self._last_used[candidates]))
         # Take more than is needed, so that this search is rare.
         count = max(slots - self.free, self.capacity // 16)
         evicted = candidates[order[:count]]
         for edge in self._edges[evicted].tolist():
             del self._children[edge]
-        self._edges[evicted] = _VACANT
+        self._edges[evicted] = _UNUSED_SLOT
         self._freed += evicted.tolist()
         self._on_eviction(evicted.tolist())
         return True

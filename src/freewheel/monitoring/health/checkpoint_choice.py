@@ -58,7 +58,7 @@ def choose_step(
 
 
 def describe_flaw(monitor: HealthMonitor, step: int) -> str | None:
-    """The rest of a sentence about a checkpoint, or None if nothing speaks against it."""
+    """The rest of a sentence about a checkpoint, or None if it is healthy."""
     if not monitor.is_healthy(step):
         return "is from a collapse of the policy"
     if monitor.is_suspect(step):

@@ -212,7 +212,7 @@ def _has_recent_kl_spike(history: History) -> bool:
 
 
 def _is_stuck(history: History) -> bool:
-    """Whether the reward has lately gained nothing, though it could have: it fell, or episodes differ."""
+    """Whether the reward has recently gained nothing, though it could have: it fell, or episodes differ."""
     reward = history.shift("train/reward", 5)
     if reward is None:
         return False

@@ -124,8 +124,8 @@ class Retention:
         collapse = self._monitor.collapse
         assert collapse is not None
         earlier = [step for step in steps if step <= max(collapse.last_good, collapse.first_bad - 1)]
-        in_doubt = min((step for step in earlier if step > collapse.last_good), default=None)
-        return max(filter(self._monitor.is_healthy, earlier), default=in_doubt)
+        doubtful = min((step for step in earlier if step > collapse.last_good), default=None)
+        return max(filter(self._monitor.is_healthy, earlier), default=doubtful)
 
     def is_scored(self, step: int) -> bool:
         """Whether it is the turn of the evaluation that ranks the checkpoints."""

@@ -158,8 +158,8 @@ def _between(before: Rewards, after: Rewards) -> Fall | None:
 
 def _typical(parts: Sequence[Rewards]) -> Rewards:
     """Of those with the least outlying variances, the one with the middle mean."""
-    calm = sorted(parts, key=lambda part: part.variance)[: max(1, 2 * len(parts) // 3)]
-    return sorted(calm, key=lambda part: part.mean)[len(calm) // 2]
+    low_variance = sorted(parts, key=lambda part: part.variance)[: max(1, 2 * len(parts) // 3)]
+    return sorted(low_variance, key=lambda part: part.mean)[len(low_variance) // 2]
 
 
 def design_effect(steps: Sequence[Rewards], group_size: int) -> float:

@@ -133,10 +133,12 @@ class RewardHistory:
             if len({rewards.mean for rewards in earlier}) < 2:  # they say nothing of the noise
                 earlier = [*before, *after]
             correlation = design_effect(earlier, self._group_size)
-            # The level is the best of several windows, so it was lucky by about so much.
-            luck = math.log(max(1, max(SETTLED_STEPS, len(steps) - window) / len(before)))
+            # The level is the best of several windows, which inflates the evidence by about this much.
+            selection_bias = math.log(max(1, max(SETTLED_STEPS, len(steps) - window) / len(before)))
             evidence = (
-                fall.evidence(correlation) - luck - (SLOW_FALL_EVIDENCE if window > COLLAPSE_STEPS else 0)
+                fall.evidence(correlation)
+                - selection_bias
+                - (SLOW_FALL_EVIDENCE if window > COLLAPSE_STEPS else 0)
             )
             if evidence >= ALERT_EVIDENCE:
                 is_large = (
@@ -157,12 +159,12 @@ class RewardHistory:
         def gap(window: int) -> float:
             return level - min(fmean(means[-window:]), median(means[-window:]))
 
-        lately = gap(COLLAPSE_STEPS)
+        recent_gap = gap(COLLAPSE_STEPS)
         for window in FALL_WINDOWS:
-            if len(steps) < window + FEWEST_STEPS or (window > COLLAPSE_STEPS and lately <= 0):
+            if len(steps) < window + FEWEST_STEPS or (window > COLLAPSE_STEPS and recent_gap <= 0):
                 return
             size = gap(window)
-            is_over = window > COLLAPSE_STEPS and lately < size / 2
+            is_over = window > COLLAPSE_STEPS and recent_gap < size / 2
             if not is_over and size > 3 * self._noise * math.sqrt(1 / len(peak) + 1 / window):
                 yield window
 
@@ -184,7 +186,7 @@ def _usual_variance(steps: Iterable[Rewards]) -> float:
 
 
 def _variance_limits(before: list[Rewards], after: list[Rewards]) -> set[float]:
-    """Two readings of which steps hold outliers. They differ only if most steps' rewards are all equal."""
+    """Two estimates of which steps hold outliers. They differ only if most steps' rewards are all equal."""
     limits = set()
     later = median(rewards.variance for rewards in after)
     for earlier in (median(rewards.variance for rewards in before), _usual_variance(before)):

@@ -31,7 +31,7 @@ from freewheel.workers.api import TRAINER, TrainerApi
 from freewheel.workers.placement import WorkerPlacement
 from freewheel.workers.services.generation import EngineFactory, GenerationService
 from freewheel.workers.specs import TrainerSpec
-from freewheel.workers.trainer_memory import resting_bytes
+from freewheel.workers.trainer_memory import persistent_bytes
 
 PEER_LOSS_SECONDS = 5.0
 FORWARD_PASSES_PER_STEP = 3
@@ -181,7 +181,7 @@ class TrainerService(GenerationService, TrainerApi):
             self._policy,
             dtype,
             spec.engine.max_episode_tokens,
-            resting_bytes(spec.algorithm, spec.lora),
+            persistent_bytes(spec.algorithm, spec.lora),
             place.neighbours_share,
             spec.colocated_share,
         )
