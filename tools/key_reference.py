@@ -57,7 +57,7 @@ def _render_table(
             continue
         if issubclass(model, PlaySettings) and key in INHERITED:
             origin = "the matching keys of `[tools]`" if key.startswith("tool_") else "`[rollout]`"
-            only_named.setdefault(f"These override {origin}", []).append(f"`{key}`")
+            only_named.setdefault(f"It also takes these keys, which override {origin}", []).append(f"`{key}`")
             continue
         takes = _values(field.annotation, field.metadata)
         row = f"| `{key}` | {takes} | {_default(field)} | {meaning(model, key)} |"
@@ -65,7 +65,7 @@ def _render_table(
         if first == title:
             rows.append(row)
         else:
-            only_named.setdefault(f"The same as in `{first}`", []).append(f"`{key}`")
+            only_named.setdefault(f"It also takes these keys of `{first}`", []).append(f"`{key}`")
     lines = [f"## `{title}`\n", " ".join(model.__doc__.split()) + "\n"]
     if rows:
         lines += ["| Key | Takes | Default | Meaning |", "| --- | --- | --- | --- |", *rows, ""]

@@ -44,11 +44,12 @@ class AlgorithmSettings(Section):
     """How rewards become a loss: a preset, and changes to its components. See [Algorithms](algorithms.md)."""
 
     name: str = DEFAULT_PRESET
-    """A [preset](algorithms.md#presets). Its values replace the defaults in this table, and any key that you
-    set replaces the preset's value. If you set `advantage` but no name, the preset is `"ppo"`."""
+    """A [preset](algorithms.md#presets). A key that you set takes precedence over the preset, and the preset
+    over the defaults in this table. If you set `advantage` but no name, the preset is `"ppo"`."""
 
     advantage: str = "gae"
-    """The name of an [advantage](algorithms.md#advantages), or your own as `file.py:function`."""
+    """The name of an [advantage](algorithms.md#advantages), or your own as `file.py:function`. The default
+    preset, `"grpo"`, sets this to `"group"`."""
     divide_by_std: bool = False
     """Divide a group's advantages by the sample standard deviation of its rewards."""
     gamma: Share = 1.0
@@ -110,7 +111,8 @@ class AlgorithmSettings(Section):
     It is loaded on the trainer's devices. The default is the starting model."""
 
     segment_tokens: Positive | None = None
-    """Cut each episode into [segments](algorithms.md#compaction) of at most this many new tokens."""
+    """Cut each episode into [segments](algorithms.md#compaction) of up to this many new tokens. Cuts fall
+    between turns, so a longer turn is a segment of its own."""
     divide_by_segments: bool = False
     """Divide the advantage by the episode's number of segments."""
 
@@ -118,7 +120,8 @@ class AlgorithmSettings(Section):
     """DAPO's soft length penalty. It grows linearly to this value as an episode approaches `max_turn_tokens`
     or `max_episode_tokens`, whichever is nearer. Group filtering and metrics use the reward without it."""
     overlong_share: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """The penalty applies within this final share of the token limit."""
+    """The share of the token limit over which `overlong_penalty` grows. At 0.2, the penalty starts at 80% of
+    the limit."""
     filter_groups: bool = False
     """Dynamic sampling: [drop and replace](scheduling.md#filtered-groups) groups whose rewards are all
     equal."""

@@ -56,7 +56,7 @@ class CurriculumSettings(Section):
     enabled: bool = False
     """Turns the curriculum on."""
     revisit: Annotated[float, Field(ge=0.01, le=1)] = 0.1
-    """The lowest probability of sampling a task when it is next in line."""
+    """The lowest probability of sampling a task each time a pass over the tasks reaches it."""
 
 
 class ToolSettings(Section):
@@ -241,15 +241,15 @@ class EvalSettings(PlaySettings, SamplingSettings):
     trained on."""
 
     source: str | None = None
-    """The source from which all keys except `name`, `tasks` and `split` are inherited. If there is only one
-    source and `env` isn't set, the default is that source. If `env` differs from the source's, `options` and
-    `reward` are not inherited."""
+    """The source that this evaluation is based on. It inherits that source's keys, except `name`, `tasks` and
+    `split`. If it sets a different `env`, it doesn't inherit `options` or `reward` either. The default is the
+    recipe's only source, if there is just one and `env` isn't set."""
     split: str = "val"
     every: Positive = 10
     """The number of steps between evaluations. Step 0 and the last step are always evaluated."""
     samples: Positive = 1
     """The number of episodes for each task."""
     max_tasks: Positive | None = None
-    """Evaluate only the first this many tasks."""
+    """The most tasks to evaluate. They are taken from the start of the list."""
     by: list[str] = Field(default_factory=list)
     """Task columns to break the score down by. Each value of such a column gets its own metrics."""

@@ -34,16 +34,16 @@ class RunSettings(Section):
     """Seeds the order of tasks, the sampling and the tiny model's weights. Two runs with the same seed can
     still differ, because of timing."""
     patience: Positive = 50
-    """The run fails at this step if the compared episodes have all had equal rewards so far, since there is
-    nothing to learn from. It warns of that at step 3."""
+    """The run fails at this step if there has been nothing to learn from: rewards have never differed within
+    a group or, with a critic, between any two episodes. It warns of that at step 3."""
 
 
 class CheckSettings(Section):
     """The [check](checking.md#before-training) that tests the environments before training starts."""
 
     enabled: bool = True
-    """Whether to run the check before any model is loaded. It also requires that `reset` succeeds on one of
-    the first three tasks."""
+    """Whether to run the check before any model is loaded. If it is on, the run also stops when `reset` fails
+    on each of the first three tasks."""
     seconds: PositiveAmount = 3.0
     """The check before training is cancelled after this many seconds."""
     allow: list[FindingKind] = Field(default_factory=list)
@@ -69,5 +69,5 @@ class StoreSettings(Section):
 
     keep_steps: Count | None = None
     """Delete episodes, step records and timeline spans that are more than this many steps old. Metrics and
-    events are kept, and so is whatever a replay from the newest `checkpoint.keep` checkpoints needs. By
-    default nothing is deleted."""
+    events are never deleted. Nor is the data needed to resume from any of the newest `checkpoint.keep`
+    checkpoints. By default nothing is deleted."""

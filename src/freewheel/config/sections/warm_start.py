@@ -25,8 +25,9 @@ class WarmStartSettings(OptimizerSettings):
     batch_size: Positive = 8
     """The number of conversations per step."""
     excerpt_steps: Count = 0
-    """The number of steps on short excerpts of the conversations, which come first. A model that is trained
-    from scratch learns to copy from its context much sooner on these."""
+    """The number of extra steps on short excerpts of the conversations, before the steps on whole
+    conversations. A model that is trained from scratch learns to copy from its context much sooner on
+    excerpts."""
     excerpt_batch_size: Positive = 32
     """The number of excerpts per step."""
     excerpt_turns: Positive = 2

@@ -37,8 +37,8 @@ class WorkerSettings(Section):
     """Fuse each layer's small operations with `torch.compile`, which delays the first step. This is meant for
     GPUs, and was on for [the measured GPU speeds](performance.md#what-has-run-on-a-gpu)."""
     threads: Positive | None = None
-    """The number of CPU threads. By default the cores are divided among the workers, and a CPU trainer uses
-    all of them for a step during which nothing is generated."""
+    """The number of CPU threads. By default the cores are divided among the workers. When no engine is
+    generating during a step, a CPU trainer then uses all the cores."""
     timeout: PositiveAmount = 60.0
     """A worker that sends no heartbeat for this many seconds is [replaced](stability.md#supervision)."""
 
@@ -88,7 +88,8 @@ class TrainerSettings(WorkerSettings, OptimizerSettings):
     """The number of times that each batch is trained on."""
     micro_batch_tokens: Positive = 4096
     """The most tokens in one forward pass, with shared prefixes counted once. A longer sequence gets a pass
-    of its own. A prefix that several passes share counts for at most half of this limit."""
+    of its own. If several passes share a long prefix, it takes up no more than half of this limit in each,
+    however long it is."""
     activation_checkpointing: bool = False
     """Save memory by recomputing activations in the backward pass."""
     offload_optimizer: bool = False
@@ -130,7 +131,8 @@ class InferenceSettings(WorkerSettings):
     """The most seconds that a launched server may take to start."""
     memory_share: Annotated[float, Field(gt=0, le=1)] | None = None
     """The share of a GPU's memory for the weights and the KV cache. The default is 0.8. If an engine and an
-    evaluator share a GPU, their defaults are 0.6 and 0.22, or 0.2 and 0.12 if it is the trainer's GPU."""
+    evaluator share a GPU, it is 0.6 for the engine and 0.22 for the evaluator. On the trainer's GPU, it is
+    0.2 for the engine and 0.12 for the evaluator."""
     cache_gb: PositiveAmount | None = None
     """The size of the KV cache in GB, instead of what `memory_share` leaves for it. On a CPU the default is 1
     for the engines and 0.5 for the evaluator, or enough for one episode if that is more."""
@@ -139,8 +141,9 @@ class InferenceSettings(WorkerSettings):
     prefill_tokens: Positive = 2048
     """The most prompt tokens that are prefilled in one engine step."""
     guess_tokens: Count = 64
-    """For [speculative decoding](architecture.md#speculative-decoding) in the embedded engine. If a decoding
-    step has fewer than half this many tokens, draft tokens fill it up to this size. 0 turns that off."""
+    """For [speculative decoding](architecture.md#speculative-decoding) in the embedded engine. When a
+    decoding step has fewer than half this many tokens, the engine adds draft tokens, up to this total. 0
+    turns speculative decoding off."""
     cuda_graphs: bool = True
     """Decode with CUDA graphs, in bf16 on a GPU. This needs Triton, and therefore a C compiler."""
 
