@@ -40,7 +40,7 @@ from freewheel.monitoring.eval_scores import Z_95
 from freewheel.records import Episode, Message, ToolCall
 from freewheel.rollout.eval_episodes import play_all
 from freewheel.rollout.task_source import TaskSource, TaskSources
-from freewheel.rollout.turns import credit, react, score
+from freewheel.rollout.turns import credit, score, step_env
 from freewheel.startup.pinned_model import as_trained
 from freewheel.store.folder import RunFolder
 
@@ -114,15 +114,16 @@ async def converse(
         (choice,) = response.json()["choices"]
         served.turns.append(Turn(response.json()["prompt_token_ids"], choice["token_ids"]))
         reply = as_reply(choice["message"])
-        episode.messages.append(reply.as_message(len(episode.tool_calls)))
+        first_call = len(episode.tool_calls)
+        episode.messages.append(reply.as_message(first_call))
         episode.turn_rewards.append(0.0)
         episode.final_text = reply.text
         if choice["finish_reason"] == "length":
             episode.ending = "max_tokens"
             break
-        reaction = await react(session, reply, episode)
-        episode.messages += reaction.messages
-        episode.ending = reaction.ending or ("max_turns" if episode.turns >= settings.max_turns else None)
+        env_response = await step_env(session, reply, episode, first_call)
+        episode.messages += env_response.messages
+        episode.ending = env_response.ending or ("max_turns" if episode.turns >= settings.max_turns else None)
         credit(episode, session.take_credits())
     return await score(session, episode, settings.reward.weights)
 

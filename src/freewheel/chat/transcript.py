@@ -33,7 +33,8 @@ class Transcript:
         self._builder = TraceBuilder(renderer, traces)
         self._turn: Turn | None = None
         self._prompt_is_outdated = False
-        self._call_count = 0
+        self.call_count = 0
+        """How many calls have been parsed, whether or not they ran. It numbers the calls' ids."""
         self._keep_results = keep_results
         self._shown_results: list[int] = []
         self._hidden_results: set[int] = set()
@@ -85,8 +86,8 @@ class Transcript:
         assert self._turn is not None
         self._turn.set_sampled(SampledTokens(tokens, logprobs, versions, supports, routes), reply.thinking)
         self._builder.write_sampled(self._turn)
-        self._messages.append(reply.as_message(self._call_count))
-        self._call_count += len(reply.calls)
+        self._messages.append(reply.as_message(self.call_count))
+        self.call_count += len(reply.calls)
         return reply
 
     def add_scripted(self, message: Message) -> bool:

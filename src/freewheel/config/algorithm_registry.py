@@ -16,19 +16,25 @@ class ObjectiveSpec:
     keys: tuple[str, ...] = ()
     """The keys of `[algorithm]` that it reads. Setting one for an objective that doesn't is refused."""
     is_decoupled: bool = False
-    """Its ratio is taken to a proximal policy, and the rest of the ratio to the sampler becomes a weight."""
+    """The ratio is taken to a proximal policy, and the rest of the ratio to the sampler becomes a weight."""
+    uses_moving_average: bool = False
+    """The proximal policy is a moving average of the weights, which the trainer must then keep."""
+    has_sequence_ratio: bool = False
+    """The objective has one ratio for a whole sequence, so per-token advantages and masks don't fit it."""
     zero_on_ties: bool = False
-    """An advantage of zero gives it no gradient, so such episodes need no pass."""
+    """An advantage of zero gives no gradient, so such episodes need no pass."""
 
 
 @dataclass(frozen=True)
 class AdvantageSpec:
-    """Likewise for an advantage."""
+    """What a recipe's checks and a step's plan must know of an advantage, without importing it."""
 
     function: str | None
     """`module:name` of an `algorithms.advantages.GroupAdvantage`. None for those that use a critic, which
     `trainer/advantages.py` computes."""
     keys: tuple[str, ...] = ()
+    is_per_token: bool = False
+    """With a critic: GAE over a whole episode's tokens. Otherwise the critic gives each segment one value."""
     whitens: bool = False
     """The function's results are then whitened over the batch's action tokens."""
     zero_on_ties: bool = False
@@ -42,8 +48,12 @@ OBJECTIVES = {
     "clipped": ObjectiveSpec(_CLIPPED, _CLIP_KEYS, zero_on_ties=True),
     "unclipped": ObjectiveSpec("freewheel.algorithms.objectives:unclipped", zero_on_ties=True),
     "decoupled": ObjectiveSpec(_CLIPPED, _CLIP_KEYS, is_decoupled=True, zero_on_ties=True),
-    "ewma": ObjectiveSpec(_CLIPPED, (*_CLIP_KEYS, "ewma_beta"), is_decoupled=True, zero_on_ties=True),
-    "gspo": ObjectiveSpec("freewheel.algorithms.objectives:gspo", _CLIP_KEYS, zero_on_ties=True),
+    "ewma": ObjectiveSpec(
+        _CLIPPED, (*_CLIP_KEYS, "ewma_beta"), is_decoupled=True, uses_moving_average=True, zero_on_ties=True
+    ),
+    "gspo": ObjectiveSpec(
+        "freewheel.algorithms.objectives:gspo", _CLIP_KEYS, has_sequence_ratio=True, zero_on_ties=True
+    ),
     "cispo": ObjectiveSpec("freewheel.algorithms.objectives:cispo", ("cispo_cap",), zero_on_ties=True),
 }
 
@@ -53,6 +63,6 @@ ADVANTAGES = {
         "freewheel.algorithms.advantages:leave_one_out", ("divide_by_std",), zero_on_ties=True
     ),
     "reinforce++": AdvantageSpec("freewheel.algorithms.advantages:centered", whitens=True, zero_on_ties=True),
-    "gae": AdvantageSpec(None, ("gamma", "gae_lambda")),
+    "gae": AdvantageSpec(None, ("gamma", "gae_lambda"), is_per_token=True),
     "segment-value": AdvantageSpec(None),
 }

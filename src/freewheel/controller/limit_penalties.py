@@ -1,4 +1,8 @@
-"""Gives an episode that exceeded a limit the lowest reward, unless an outage was the cause."""
+"""Gives an episode that exceeded a limit the lowest reward, unless the policy may not be to blame.
+
+The episode is dropped instead if its whole group failed, if it ran during an outage, or if it is one of the
+first few isolated time-outs, which the start or end of an outage can cause. See `schedule/timeouts.py`.
+"""
 
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
@@ -23,18 +27,21 @@ class LimitPenalties:
     def note_end(self, slot: Slot, episode: Episode) -> None:
         self._outcomes[slot].end(episode)
 
-    def can_judge(self, slot: Slot) -> bool:
-        """Whether enough of the episodes that started around it have ended."""
-        return self._histories[slot.group.source].can_judge(self._outcomes[slot])
+    def neighbours_have_ended(self, slot: Slot) -> bool:
+        """Whether the episodes that started just before and after this slot's have ended."""
+        return self._histories[slot.group.source].neighbours_have_ended(self._outcomes[slot])
 
-    def penalize_unless_in_outage(self, slot: Slot, episode: Episode) -> None:
+    def penalize_if_policy_is_to_blame(self, slot: Slot, episode: Episode) -> None:
         history = self._histories[episode.source]
         outcome = self._outcomes[slot]
         failed_tool = next((call.name for call in episode.tool_calls if call.fault), None)
         if history.is_in_outage(outcome, failed_tool):
             return
-        if episode.exceeded == "time" and not history.recurs(outcome):
-            return
+        if episode.exceeded == "time":
+            is_recurring = history.follows_isolated_timeouts(outcome)
+            history.record_isolated_timeout(outcome)
+            if not is_recurring:
+                return
         task_source = self._runners[episode.source].task_source
         weights = task_source.settings.reward.weights
         earned = sum(value * weights.get(part, 1.0) for _, part, value in episode.credits)

@@ -295,10 +295,10 @@ class RolloutLoop:
         for slot in ended:
             episode = self._running[slot].episode
             if episode.exceeded and slot.final_state is None:
-                if not self._penalties.can_judge(slot):
+                if not self._penalties.neighbours_have_ended(slot):
                     self._undecided.append(slot)
                     continue
-                self._penalties.penalize_unless_in_outage(slot, episode)
+                self._penalties.penalize_if_policy_is_to_blame(slot, episode)
             decided.append(slot)
         return decided
 

@@ -78,7 +78,7 @@ def _episodes_with_gradient(
     totals = [total_reward(turn_rewards) for turn_rewards in rewards]
     informative = informative_episodes(groups, totals)
     # Whitening moves a tied group's advantages off zero, unless all are zero.
-    if algorithm.learns_from_ties or (algorithm.advantage == "reinforce++" and informative):
+    if algorithm.learns_from_ties or (algorithm.advantage_spec.whitens and informative):
         return range(len(groups))
     return informative
 

@@ -1,6 +1,7 @@
 """Spreads episodes over engines, and carries their requests across weight syncs."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,14 +42,25 @@ class Router:
         self._load: Counter[Engine] = Counter()
         """How many episodes are assigned to each engine."""
         self.counts = TokenCounts()
+        self._episode_seconds = 0.0
+        self._request_seconds = 0.0
+
+    @property
+    def env_share(self) -> float | None:
+        """The share of episodes' time that was not spent waiting for tokens. None until one has ended."""
+        if not self._episode_seconds:
+            return None
+        return max(0.0, 1 - self._request_seconds / self._episode_seconds)
 
     @contextmanager
     def episode(self, key: int) -> Iterator[None]:
         """Counts an episode toward its engine's load, also while it waits for a tool."""
         self._count_episodes(key, +1)
+        started = time.monotonic()
         try:
             yield
         finally:
+            self._episode_seconds += time.monotonic() - started
             self._count_episodes(key, -1)
             if not self._episodes[key]:
                 del self._episodes[key]
@@ -56,6 +68,13 @@ class Router:
 
     async def generate(self, key: int, request: Request) -> Completion:
         """Sample until a stop token or the budget. After an abort, go on with what is left of the budget."""
+        started = time.monotonic()
+        try:
+            return await self._generate(key, request)
+        finally:
+            self._request_seconds += time.monotonic() - started
+
+    async def _generate(self, key: int, request: Request) -> Completion:
         whole = Completion()
         remainder = request
         self.counts.prompt += len(request.prompt)

@@ -66,15 +66,23 @@ class RewardSignalMonitor:
         if self._seen_signal:
             self._database.set_note(SEEN_SIGNAL, True)
             return
-        finding = "the episodes of each group all scored the same"
-        if len(self._rewards) == 1:
-            finding = f"every episode scored {min(self._rewards):g}"
-        message = (
-            f"No useful reward in {step} steps: {finding}, so there is nothing to learn from. Read some with "
-            "`freewheel episodes`, then check the reward, change the tasks' difficulty or add a [warm_start]."
-        )
+        message = self._no_signal_message(step)
         run = self._recipe.run
         if step == min(WARN_AFTER_STEPS, run.steps, run.patience):
             self._journal.event("no_signal", message)
         if run.patience <= step < run.steps:
             raise RunError(f"{message} To wait longer, raise run.patience.")
+
+    def _no_signal_message(self, step: int) -> str:
+        finding = "the episodes of each group all scored the same"
+        if len(self._rewards) == 1:
+            finding = f"every episode scored {min(self._rewards):g}"
+        consequence = "there is nothing to learn from"
+        if self._recipe.algorithm.overlong_penalty:
+            consequence = "only algorithm.overlong_penalty can tell episodes apart"
+        warm_start_advice = "raise warm_start.steps" if self._recipe.warm_start else "add a [warm_start]"
+        return (
+            f"No useful reward in {step} steps: {finding}, so {consequence}. Read some with "
+            "`freewheel episodes`, then check the reward, change the tasks' difficulty "
+            f"or {warm_start_advice}."
+        )

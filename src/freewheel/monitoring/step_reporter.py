@@ -43,7 +43,7 @@ class StepReporter:
     ) -> None:
         """`marking` gives the metrics which say that a resume has changed what scores depend on."""
         self.usage = usage
-        self.times = StepTimes(recipe, run_store.journal)
+        self.times = StepTimes(recipe, run_store.journal, router)
         self._recipe = recipe
         self._run_store = run_store
         self._journal = run_store.journal

@@ -6,6 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from freewheel.config.recipe import Recipe
+from freewheel.engines.router import Router
 from freewheel.records import Span
 from freewheel.store.journal import Journal
 
@@ -17,9 +18,10 @@ SATURATED = 0.8
 class StepTimes:
     """Counts from the first weights being published to the last step's end, so not start-up."""
 
-    def __init__(self, recipe: Recipe, journal: Journal) -> None:
+    def __init__(self, recipe: Recipe, journal: Journal, router: Router) -> None:
         self._recipe = recipe
         self._journal = journal
+        self._router = router
         self._seconds: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(ACTIVITIES, 0.0))
         self._start = math.inf
         self._end = math.inf
@@ -53,7 +55,7 @@ class StepTimes:
         for worker, activities in self._seconds.items():
             workers[worker] = shares_of({name: seconds / elapsed for name, seconds in activities.items()})
         controller = round(self._controller_seconds / elapsed, 4)
-        name, advice = find_bottleneck(workers, controller, self._recipe)
+        name, advice = find_bottleneck(workers, controller, self._recipe, self._router.env_share)
         return {
             "training_seconds": round(elapsed, 3),
             "workers": workers | {"controller": {"busy": controller}},
@@ -69,9 +71,13 @@ def shares_of(activities: dict[str, float]) -> dict[str, float]:
 
 
 def find_bottleneck(
-    workers: dict[str, dict[str, float]], controller: float, recipe: Recipe
+    workers: dict[str, dict[str, float]], controller: float, recipe: Recipe, env_share: float | None = None
 ) -> tuple[str, str]:
-    """Its name, and advice. `controller` is the share of time that the controller's process was busy."""
+    """The bottleneck's name, and advice on relieving it.
+
+    `controller` is the share of time that the controller's process was busy. `env_share` is
+    `Router.env_share`, if that is known.
+    """
     trainer = workers.get("trainer") or shares_of({})
     engines = [shares["busy"] for name, shares in workers.items() if name.startswith("engine")]
     stepping = trainer["busy"] - trainer["generating"]
@@ -87,9 +93,7 @@ def find_bottleneck(
         return "taking turns", 'Set schedule.mode = "async" and schedule.max_staleness above 0.'
     # With no engine of its own a run trains and generates on one device, and their shares add up.
     if (max(stepping, generating) if engines else trainer["busy"]) < SATURATED * 0.75:
-        in_sync = recipe.schedule.mode == "sync"
-        remedy = 'Set schedule.mode = "async"' if in_sync else "Raise schedule.max_staleness"
-        return "environment", f"Episodes mostly wait for tools. {remedy} to run more at once."
+        return _explain_idle_workers(recipe, env_share)
     if stepping >= generating:
         return (
             "training",
@@ -98,3 +102,16 @@ def find_bottleneck(
     if recipe.colocates:
         return "generation", "Raise engine.workers, or lower rollout.max_turn_tokens."
     return "generation", 'Set schedule.mode = "hybrid", or raise engine.workers.'
+
+
+def _explain_idle_workers(recipe: Recipe, env_share: float | None) -> tuple[str, str]:
+    if env_share is not None and env_share <= 0.5:
+        return (
+            "unclear",
+            "The workers were often idle, but episodes spent most of their time generating. The run may be "
+            "too short for training and generation to overlap, or the machine busy with other work.",
+        )
+    finding = "Episodes probably wait" if env_share is None else "Episodes mostly wait"
+    in_sync = recipe.schedule.mode == "sync"
+    remedy = 'Set schedule.mode = "async"' if in_sync else "Raise schedule.max_staleness"
+    return "environment", f"{finding} for the environment. {remedy} to run more at once."

@@ -23,7 +23,7 @@ from freewheel.rollout.agent_conversations import AgentConversations
 from freewheel.rollout.agent_requests import serve_agent
 from freewheel.rollout.recorded import Sampler
 from freewheel.rollout.task_source import TaskSource
-from freewheel.rollout.turns import credit, react, score
+from freewheel.rollout.turns import credit, score, step_env
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 NO_PEERS: Mapping[str, "RolloutRunner"] = MappingProxyType({})
@@ -139,6 +139,7 @@ class RolloutRunner:
         # Older groups go first: they are nearest to going stale, and their earlier turns are still cached.
         request = self.request(transcript.context, budget, transcript.routed_tokens, priority=episode.group)
         completion = await router.generate(episode.group, request)
+        first_call = transcript.call_count
         reply = transcript.add_sampled(
             completion.tokens,
             completion.logprobs,
@@ -150,7 +151,7 @@ class RolloutRunner:
         episode.final_text = reply.text
         if completion.finish == "length":
             return "max_tokens"
-        response = await react(session, reply, episode)
+        response = await step_env(session, reply, episode, first_call)
         if response.ending or episode.turns >= self._settings.max_turns:
             episode.messages += as_stored(response.messages, self.token_limit)
             return response.ending or "max_turns"

@@ -12,7 +12,7 @@ from freewheel.gateway.request import ChatRequest, ChatResponse
 from freewheel.records import Episode
 from freewheel.rollout.agent_requests import max_turns_error, serve_agent
 from freewheel.rollout.task_source import TaskSource
-from freewheel.rollout.turns import as_context, credit, react, score
+from freewheel.rollout.turns import as_context, credit, score, step_env
 
 FALLBACK_REPLY = "I don't know."
 """What an agent is told when it goes on past the end of the script."""
@@ -83,14 +83,16 @@ async def _play_env(session: Session, episode: Episode, script: Script, max_turn
     episode.messages += as_context(await session.reset(episode))
     next_turn = script(session)
     result = None
+    call_count = 0
     while not episode.ending and episode.turns < max_turns:
         text = await next_turn(result)
         if text is None:
             break
         reply = parse_reply(text)
-        episode.messages.append(reply.as_message(len(episode.tool_calls)))
+        episode.messages.append(reply.as_message(call_count))
         episode.turn_rewards.append(0.0)
-        response = await react(session, reply, episode)
+        response = await step_env(session, reply, episode, call_count)
+        call_count += len(reply.calls)
         episode.messages += response.messages
         episode.final_text = reply.text
         episode.ending = response.ending

@@ -17,10 +17,13 @@ class EnvResponse:
     ending: Ending | None
 
 
-async def react(session: Session, reply: Reply, episode: Episode) -> EnvResponse:
-    """Run a turn's calls in order and add them to the episode's, or ask `respond` if it has none."""
+async def step_env(session: Session, reply: Reply, episode: Episode, first_call: int) -> EnvResponse:
+    """Run a turn's calls in order and add them to the episode's, or ask `respond` if it has none.
+
+    `first_call` is the number that `Reply.as_message` was given, so that each result has its call's id.
+    """
     if reply.calls and not session.only_responds:  # without tools, a call would be a way to skip a move
-        response = await _run_calls(session, reply, episode)
+        response = await _run_calls(session, reply, episode, first_call)
     else:
         response = await _respond(session, reply.text)
     session.offer_new_tools()
@@ -29,18 +32,18 @@ async def react(session: Session, reply: Reply, episode: Episode) -> EnvResponse
     return response
 
 
-async def _run_calls(session: Session, reply: Reply, episode: Episode) -> EnvResponse:
+async def _run_calls(session: Session, reply: Reply, episode: Episode, first_call: int) -> EnvResponse:
     results: list[Message] = []
-    for call in reply.calls:
-        id = call_id(len(episode.tool_calls))
+    for number, call in enumerate(reply.calls, start=first_call):
         episode.tool_calls.append(call)
         if call.valid:
             await session.call_tool(call)
-        results.append({"role": "tool", "tool_call_id": id, "content": call.result})
+        results.append({"role": "tool", "tool_call_id": call_id(number), "content": call.result})
         if session.finished:
             return EnvResponse(results, "finished")
-    gave_up = session.ends_without_valid_call and not any(call.valid for call in reply.calls)
-    return EnvResponse(results, "answered" if gave_up else None)
+    if session.ends_without_valid_call and not any(call.valid for call in reply.calls):
+        return EnvResponse(results, "answered")
+    return EnvResponse(results, None)
 
 
 async def _respond(session: Session, text: str) -> EnvResponse:

@@ -20,14 +20,14 @@ USUAL_EPISODES = 2048
 """The usual share of failures is taken over so many earlier episodes."""
 BLOCK_SIZE = 32
 MAX_USUAL_SHARE = 0.5
-"""So that a long outage never comes to look usual."""
+"""The cap on the usual share of failures, so that a long outage never comes to look usual."""
 ABRUPT_RISE = 0.25
 """A rise in the share of failures within two blocks. Training doesn't move a policy so fast."""
 RISE_END_SHARE = 0.15
 """The share of failures under which such a rise has ended."""
 SIGNIFICANCE = 0.01
 UNPENALIZED_TIMEOUTS = 3
-"""So many isolated time-outs among the latest episodes are dropped, and not penalised."""
+"""How many isolated time-outs among the latest episodes are dropped before any is penalised."""
 REMEMBERED_EPISODES = 2**16
 
 
@@ -40,7 +40,7 @@ class Outcome:
     state: Literal["running", "scored", "failed", "neither"] = "running"
     reward: float = 0.0
     tools: tuple[str, ...] = ()
-    """Those that it called."""
+    """The tools that the episode called."""
     is_in_rise: bool = False
     """Whether it started during an abrupt rise in failures. Kept, as a rise can outlast USUAL_EPISODES."""
 
@@ -72,8 +72,8 @@ class OutcomeHistory:
         self._started += 1
         return outcome
 
-    def can_judge(self, outcome: Outcome) -> bool:
-        """Whether the episodes around it have ended. Until then an outage's first failure looks isolated."""
+    def neighbours_have_ended(self, outcome: Outcome) -> bool:
+        """Until its neighbours have ended, the first failure of an outage looks isolated."""
         return all(other.state != "running" for other in self._around(outcome))
 
     def lowest_reward(self, outcome: Outcome) -> float:
@@ -84,11 +84,16 @@ class OutcomeHistory:
         return self._lowest
 
     def is_in_outage(self, outcome: Outcome, tool: str | None) -> bool:
-        """`tool` is the one that timed out, if any did."""
+        """Whether something other than the policy may have caused this failure.
+
+        `tool` is the one that timed out, if any did.
+        """
         siblings = {other.state for other in self._around(outcome) if other.group == outcome.group}
+        # If the whole group failed, its task may be broken, or a service that only that task needs. Nothing
+        # is lost by dropping the group even if all others work: equal penalties would give no advantage.
         if "failed" in siblings and "scored" not in siblings:
             return True
-        # Time-outs gather on hard tasks, so its own group says nothing about an outage.
+        # Otherwise only other groups count, because the policy's own time-outs gather on hard tasks.
         before = _ended_outside(self._before(outcome, USUAL_EPISODES), outcome.group)
         # Time-outs end last, so past an episode that still runs there seem to be fewer than there are.
         settled = takewhile(lambda other: other.state != "running", self._after(outcome, USUAL_EPISODES))
@@ -110,13 +115,15 @@ class OutcomeHistory:
         both = sorted(chain(*sides), key=lambda other: abs(other.position - outcome.position))
         return any(_fail_unusually(nearest, usual) for nearest in (*sides, both))
 
-    def recurs(self, outcome: Outcome) -> bool:
-        """Note an isolated time-out, and say whether there have recently been others.
+    def record_isolated_timeout(self, outcome: Outcome) -> None:
+        self._isolated.append(outcome.position)
+
+    def follows_isolated_timeouts(self, outcome: Outcome) -> bool:
+        """Whether UNPENALIZED_TIMEOUTS isolated time-outs were recorded shortly before this episode.
 
         An outage can have an isolated failure at either end, so a few such time-outs prove nothing.
         """
         recent = sum(abs(outcome.position - position) <= USUAL_EPISODES for position in self._isolated)
-        self._isolated.append(outcome.position)
         return recent == UNPENALIZED_TIMEOUTS
 
     def _around(self, outcome: Outcome) -> Iterator[Outcome]:

@@ -58,7 +58,7 @@ class Advantages:
             by_episode[episode].append((episode, index))
         for episode, sequence_ids in by_episode.items():
             values_A = torch.cat([values[sequence_id] for sequence_id in sequence_ids])
-            if self._settings.advantage == "gae":
+            if self._settings.advantage_spec.is_per_token:
                 rewards_A = self._token_rewards(episode)
                 advantages_A, targets_A = gae(
                     rewards_A, values_A, gamma=self._settings.gamma, lam=self._settings.gae_lambda

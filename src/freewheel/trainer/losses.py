@@ -152,7 +152,7 @@ class PolicyLoss:
     def _value_loss(self, pack: Pack, values_A: Tensor, sequences: Sequences, columns: Columns) -> Tensor:
         if pack.sequence_ids[0] not in self.advantages.per_token:
             self.advantages.add_values(pack.by_sequence(values_A))
-        if self._settings.advantage != "gae":
+        if not self._settings.advantage_spec.is_per_token:
             values_A = sequences.first(values_A)
         old_values_A = pack.concatenate(self.advantages.old_values)
         targets_A = pack.concatenate(self.advantages.targets)

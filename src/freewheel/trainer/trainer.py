@@ -139,7 +139,7 @@ class Trainer:
         if record.settings is not None:
             self.optimizer.settings = TrainerSettings(**record.settings["trainer"])
             self._algorithm = AlgorithmSettings(**record.settings["algorithm"])
-        if self._algorithm is None or self._algorithm.objective != "ewma":
+        if self._algorithm is None or not self._algorithm.objective_spec.uses_moving_average:
             self.average = None
         elif self.average is None:
             self.average = MovingAverage(self.policy.trainable, self._ranks)

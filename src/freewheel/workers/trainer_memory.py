@@ -16,5 +16,5 @@ def persistent_bytes(algorithm: AlgorithmSettings | None, lora: LoraSettings | N
     reference = FROZEN_BYTES if has_reference_model else 0
     if lora:
         return reference + FROZEN_BYTES
-    moving_average = MOVING_AVERAGE_BYTES if algorithm.objective == "ewma" else 0
+    moving_average = MOVING_AVERAGE_BYTES if algorithm.objective_spec.uses_moving_average else 0
     return reference + WEIGHTS_AND_ADAM_BYTES + moving_average

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -72,3 +73,17 @@ def test_syncs_lose_and_repeat_no_token_and_start_none_under_old_weights(seed):
         return await asyncio.gather(syncs(router), *(episode(router, number // 3) for number in range(30)))
 
     assert max(run_virtually(main())[1:]) > 1
+
+
+def test_the_time_that_episodes_spend_in_the_environment_is_measured(monkeypatch):
+    async def main():
+        clock = SimpleNamespace(monotonic=asyncio.get_running_loop().time)
+        monkeypatch.setattr("freewheel.engines.router.time", clock)
+        router = Router([CountingEngine()])
+        assert router.env_share is None
+        with router.episode(0):
+            await router.generate(0, request(1, 2))
+            await asyncio.sleep(6)
+        return router.env_share
+
+    assert run_virtually(main()) == pytest.approx(0.75)

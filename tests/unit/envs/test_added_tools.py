@@ -201,3 +201,35 @@ def test_thousands_of_names_give_few_metrics_and_no_notices(tmp_path):
     assert not events and len(json.loads((tmp_path / "usage.json").read_text())["doors"]["tools"]) == 17
     resumed = start()
     assert tool_metrics(episodes[::-1], resumed.tools, resumed.labels) == metrics
+
+
+def test_a_result_has_the_id_of_its_call_after_a_call_that_never_ran():
+    turns = [call("early"), call("late"), "Bye."]
+
+    class ToolComesLate(fw.Env):
+        def reset(self, task):
+            return "Go."
+
+        def respond(self, text):
+            if text == "Bye.":
+                return None
+            self.add_tool(lambda: "done", {"name": "late"})
+            return "Now you have a tool."
+
+        def demonstrate(self, task):
+            for turn in turns:  # noqa: UP028, since a list's iterator can't be sent results
+                yield turn
+
+        def reward(self, episode):
+            return 1.0
+
+        @classmethod
+        def tasks(cls, split, options):
+            return [{"id": "only"}]
+
+    (demonstrated,) = with_task_source(ToolComesLate, lambda source: demonstrate_all(source, 1))
+    for episode in (play(ToolComesLate, turns), demonstrated):
+        calls = [made for message in episode.messages for made in message.get("tool_calls", ())]
+        (result,) = [message for message in episode.messages if message["role"] == "tool"]
+        assert [made["id"] for made in calls] == ["call_0", "call_1"]
+        assert (result["tool_call_id"], result["content"]) == ("call_1", "done")

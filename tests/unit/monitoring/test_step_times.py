@@ -1,7 +1,7 @@
 import pytest
 
 from freewheel.config.loading import load_recipe
-from freewheel.monitoring.step_times import ACTIVITIES, find_bottleneck
+from freewheel.monitoring.step_times import ACTIVITIES, find_bottleneck, shares_of
 
 
 @pytest.mark.parametrize(
@@ -23,3 +23,14 @@ def test_the_bottleneck_is_named_with_a_setting(training, generating, controller
     }
     found, advice = find_bottleneck(workers, controller, load_recipe("vault-ppo", [f"schedule.mode={mode}"]))
     assert found == name and setting in advice
+
+
+@pytest.mark.parametrize(
+    ("env_share", "name", "finding"),
+    [(0.9, "environment", "mostly wait"), (0.02, "unclear", "often idle"), (None, "environment", "probably")],
+)
+def test_idle_workers_are_blamed_on_the_environment_only_if_episodes_wait_for_it(env_share, name, finding):
+    workers = {"trainer": shares_of({"training": 0.3}), "engine": shares_of({"generating": 0.4})}
+    found, advice = find_bottleneck(workers, 0.1, load_recipe("vault-grpo"), env_share)
+    assert found == name
+    assert finding in advice

@@ -151,23 +151,26 @@ class AlgorithmSettings(Section):
 
     @model_validator(mode="after")
     def _check_parts_fit(self) -> Self:
-        if self.objective == "gspo" and self.advantage == "gae":
+        has_sequence_ratio = self.objective_spec.has_sequence_ratio
+        is_per_token = self.advantage_spec.is_per_token
+        if has_sequence_ratio and is_per_token:
             raise ValueError(
-                'objective "gspo" has one advantage for a sequence, but "gae" has one for each token. '
+                f'objective "{self.objective}" has one advantage for a sequence, '
+                f'but "{self.advantage}" has one for each token. '
                 'Use a group advantage, or objective = "clipped".'
             )
-        if self.objective == "gspo" and self.correction == "m2po":
+        if has_sequence_ratio and self.correction == "m2po":
             raise ValueError(
-                'correction "m2po" drops single tokens by their own ratio, which "gspo" never uses. '
-                'Use objective = "unclipped".'
+                'correction "m2po" drops single tokens by their own ratio, '
+                f'which "{self.objective}" never uses. Use objective = "unclipped".'
             )
-        if self.advantage == "gae" and self.segment_tokens is not None:
+        if is_per_token and self.segment_tokens is not None:
             raise ValueError(
-                '"gae" runs across a whole episode, so it can\'t be cut by segment_tokens. '
+                f'"{self.advantage}" runs across a whole episode, so it can\'t be cut by segment_tokens. '
                 'For compacted PPO, set advantage = "segment-value".'
             )
-        if self.advantage == "segment-value" and self.segment_tokens is None:
-            raise ValueError('advantage "segment-value" needs segments. Set segment_tokens.')
+        if self.has_critic and not is_per_token and self.segment_tokens is None:
+            raise ValueError(f'advantage "{self.advantage}" needs segments. Set segment_tokens.')
         return self
 
     @model_validator(mode="after")
