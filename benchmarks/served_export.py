@@ -40,7 +40,7 @@ from freewheel.monitoring.eval_scores import Z_95
 from freewheel.records import Episode, Message, ToolCall
 from freewheel.rollout.eval_episodes import play_all
 from freewheel.rollout.task_source import TaskSource, TaskSources
-from freewheel.rollout.turns import credit, score, step_env
+from freewheel.rollout.turns import add_intermediate_rewards, score, step_env
 from freewheel.startup.pinned_model import as_trained
 from freewheel.store.folder import RunFolder
 
@@ -124,7 +124,7 @@ async def converse(
         env_response = await step_env(session, reply, episode, first_call)
         episode.messages += env_response.messages
         episode.ending = env_response.ending or ("max_turns" if episode.turns >= settings.max_turns else None)
-        credit(episode, session.take_credits())
+        add_intermediate_rewards(episode, session.take_intermediate_rewards())
     return await score(session, episode, settings.reward.weights)
 
 

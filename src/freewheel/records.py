@@ -70,7 +70,7 @@ class Trace:
     supports: "array[int]" = field(default_factory=lambda: array("i"))
     """Under top-p or top-k, the tokens that each action was drawn from, one set after another."""
     routes: "array[int]" = field(default_factory=lambda: array("B"))
-    """Under routing replay, the bytes of the experts of each token before the last action."""
+    """Under routing replay, the ids of the experts chosen for each token before the last action, as bytes."""
 
     def add_context(self, tokens: list[int]) -> None:
         self.tokens.fromlist(tokens)
@@ -206,7 +206,7 @@ class Episode:
     turn_rewards: list[float] = field(default_factory=list)
     """The weighted reward of each assistant turn."""
     credits: list[tuple[int, str, float]] = field(default_factory=list)
-    """What `add_reward` gave before `reward` ran: the turn's index, the part's name and its value."""
+    """The intermediate rewards from `add_reward`: the turn's index, the part's name and its value."""
     reward_version: str | None = None
     audit: float | None = None
     """A trusted score, which only a sample of episodes gets and nothing is trained on."""
@@ -258,7 +258,8 @@ class Snapshot:
     version: int
     path: str
     revision: int
-    """The version at which the weights last changed: a skipped step advances only `version`."""
+    """The last version at which the weights changed. It is behind `version` after a step with no update, and
+    tells an engine that it has nothing to load."""
     keeps_cache: bool = False
     """Whether engines go on from keys and values that older weights computed."""
     transport: Transport = "memory"
@@ -314,7 +315,8 @@ class StepRecord:
     seed: int
     threads: int
     probe: SequenceId | None = None
-    """The sequence on which the trainer's log-probabilities are compared with an engine's."""
+    """The sequence on which to measure the mismatch between the trainer's and an engine's log-
+    probabilities."""
     settings: dict[str, Any] | None = None
     """The recipe's `trainer` and `algorithm` sections, which a resume may change."""
     restores: int | None = None

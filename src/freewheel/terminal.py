@@ -14,5 +14,5 @@ def printable(text: str) -> str:
 
 
 def printable_json(report: object) -> str:
-    """With secrets hidden, since a report may quote error messages."""
+    """The report as JSON, with secrets hidden, since a report may quote error messages."""
     return KNOWN.hide_in_json(json.dumps(report, indent=2))

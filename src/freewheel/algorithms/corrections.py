@@ -9,10 +9,10 @@ from freewheel.config.sections.algorithm import AlgorithmSettings
 
 
 def importance_weights(
-    proximal_A: Tensor, sampler_A: Tensor, sequences: Sequences, settings: AlgorithmSettings
+    proximal_A: Tensor, behavior_logprobs_A: Tensor, sequences: Sequences, settings: AlgorithmSettings
 ) -> tuple[Tensor, Tensor]:
     """proximal / sampler, truncated or masked if a correction says so, and the tokens that this changed."""
-    log_ratio_A = proximal_A - sampler_A
+    log_ratio_A = proximal_A - behavior_logprobs_A
     if settings.correction_level == "sequence":
         log_ratio_A = sequences.sum(log_ratio_A)
     elif settings.correction_level == "geometric":

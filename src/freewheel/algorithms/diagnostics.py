@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 
-def kl_estimate(logprobs_A: ArrayLike, sampler_A: ArrayLike) -> float:
+def kl_estimate(logprobs_A: ArrayLike, behavior_logprobs_A: ArrayLike) -> float:
     """The mean of r - 1 - log r, an estimate of KL(sampler, policy) that is never negative."""
-    log_ratio_A = np.minimum(np.subtract(logprobs_A, sampler_A, dtype=np.float64), 20)
+    log_ratio_A = np.minimum(np.subtract(logprobs_A, behavior_logprobs_A, dtype=np.float64), 20)
     return float((np.expm1(log_ratio_A) - log_ratio_A).mean())
 
 

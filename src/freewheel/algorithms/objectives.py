@@ -23,7 +23,7 @@ class ObjectiveInputs:
     logprobs_A: Tensor
     """The policy's, with a gradient."""
     old_logprobs_A: Tensor
-    """Those at the centre of the trust region: the sampler's or the proximal policy's."""
+    """The log-probabilities at the centre of the trust region: the sampler's or the proximal policy's."""
     advantages_A: Tensor
     sequences: Sequences
 

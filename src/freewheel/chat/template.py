@@ -79,7 +79,7 @@ class Template:
         return self._apply(prepared, self._escape_json(list(schemas)), prompt)
 
     def unknown_format_error(self) -> InputError:
-        """For a caller with tools, if `has_unknown_format`."""
+        """The error for a caller with tools to raise, if `has_unknown_format`."""
         return InputError(
             f"The chat template of {self._name} has a format of its own for tool calls, which Freewheel "
             f"can't read or write. It knows {', '.join(FORMATS)}. To teach the model another format than "

@@ -163,7 +163,7 @@ def choose_by_tool_use(default: str, tool_use: str) -> str:
 
 
 def keep_turn_opening(source: str, header: str, opening: str) -> str:
-    """For a template that has `opening` after the `header` of the next turn, but not of earlier ones."""
+    """Wrap a template that puts `opening` after only the next turn's `header`, so that all turns have it."""
     return (
         f"{{%- set fw_text %}}\n{_nested(source)}{{%+ endset %}}\n"
         "{#- Earlier turns begin as they did when they were sampled. -#}\n"

@@ -37,7 +37,7 @@ def read_special_tokens(folder: Path, tokenizer_config: dict[str, Any]) -> dict[
 
 
 def read_eos_tokens(folder: Path, tokenizer: Tokenizer, special_tokens: dict[str, Any]) -> list[int]:
-    """Those of the generation config, and then the tokenizer's own."""
+    """The end-of-sequence tokens of the generation config, and then the tokenizer's own."""
     configured = _read_json(folder / "generation_config.json").get("eos_token_id")
     tokens = list(configured) if isinstance(configured, list) else [configured]
     tokens.append(tokenizer.token_to_id(special_tokens.get("eos_token", "")))

@@ -112,7 +112,7 @@ class TraceBuilder:
         self._last_written = turn
 
     def write_sampled(self, turn: Turn) -> None:
-        """It must be the turn whose context was written last."""
+        """Append a turn's sampled tokens. It must be the turn whose context was written last."""
         assert turn is self._last_written and turn.sampled is not None
         self._traces[-1].add_turn(*turn.sampled)
 

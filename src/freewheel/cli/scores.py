@@ -17,7 +17,10 @@ from freewheel.terminal import printable
 def recipe_to_score(
     reference: str, overrides: list[str], checkpoint: Path | None, step: int | None = None
 ) -> Recipe:
-    """With no other model named, it is the one that training would start from, warm start included."""
+    """The recipe, with the model to score.
+
+    By default that is the one that training would start from, warm start included.
+    """
     recipe = load_recipe(reference, overrides)
     renamed = any(override.partition("=")[0].strip() == "model.name" for override in overrides)
     if not renamed and RunFolder(Path(reference)).is_run:

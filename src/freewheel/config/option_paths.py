@@ -68,7 +68,10 @@ def _copy_beside_run(path: Path, old_run: Path, new_run: Path) -> Path | None:
 
 
 def _in_moved_folder(path: Path, folders: Mapping[Path, Path]) -> Path | None:
-    """For the project's own folder, a pattern, or a file that is yet to be written."""
+    """Where `path` is now, if a folder that holds it has moved.
+
+    This covers the project's own folder, a pattern, and a file that is yet to be written.
+    """
     for old_folder in (path, *path.parents):
         if old_folder in folders:
             moved = folders[old_folder] / path.relative_to(old_folder)

@@ -25,7 +25,7 @@ def _matching(pattern: str) -> Callable[[str], str]:
 
 
 def _without_folders(text: str) -> str:
-    """For a built-in's name, a hub name, `module:Class` or a path, of which the last part is enough."""
+    """Keeps a built-in's name, a hub name or `module:Class`, and only the last part of a path."""
     return _matching(r"[\w.:-]*(/[\w.:-]+)*")(os.path.basename(text) if os.path.isabs(text) else text)
 
 

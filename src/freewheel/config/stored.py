@@ -28,7 +28,7 @@ def dump_recipe(recipe: Recipe) -> str:
 
 
 def written_table(recipe: Recipe) -> dict[str, Any]:
-    """With `"$NAME"` in place of what came from a variable."""
+    """The recipe as a table, with `"$NAME"` in place of what came from a variable."""
     return as_written(recipe.model_dump(exclude_none=True), recipe._variables)
 
 

@@ -67,7 +67,7 @@ class EvalLoop:
 
     @property
     def steps(self) -> list[int]:
-        """Those that are being scored or are queued."""
+        """The steps that are being scored or are queued."""
         return [job.snapshot.version for job in (self._current, *self._jobs) if job]
 
     @property

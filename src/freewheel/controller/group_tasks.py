@@ -16,11 +16,14 @@ from freewheel.store.tasks import TaskRecords
 POSITIONS_NOTE = "positions"
 PROPOSED_NOTE = "offers"
 MAX_PROPOSED = 64
-"""For each source. The oldest give way, since they suited an older policy."""
+"""How many proposed tasks each source queues. The oldest are dropped, as they suited an older policy."""
 
 
 class GroupTasks:
-    """Prefers tasks that episodes have proposed to a source's own. Its state is stored for a resume."""
+    """Gives a group a task that an episode proposed for its source, or else the source's next task.
+
+    The queues and the samplers' positions are stored for a resume.
+    """
 
     def __init__(
         self, runners: Mapping[str, RolloutRunner], database: Database, seed: int, revisit: float = 1.0

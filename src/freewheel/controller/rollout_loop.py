@@ -1,4 +1,4 @@
-"""The rollout loop: starts and cancels episodes as the scheduler orders, and tells it how they end."""
+"""The rollout loop: starts and cancels episodes for the scheduler, and tells it how they end."""
 
 import asyncio
 from collections import Counter, deque
@@ -23,11 +23,12 @@ from freewheel.store.episodes import WAITING
 from freewheel.store.journal import Journal
 from freewheel.store.ledger import Ledger, OpenGroup
 
-CURSOR_NOTE = "cursor"
+CURSOR_KEY = "cursor"
+"""Where the scheduler's `Cursor` is stored in the database's key-value table."""
 
 
 def read_cursor(database: Database) -> Cursor:
-    return Cursor(**database.note(CURSOR_NOTE, {}))
+    return Cursor(**database.note(CURSOR_KEY, {}))
 
 
 class _Running(NamedTuple):
@@ -71,14 +72,16 @@ class RolloutLoop:
         self._running: dict[Slot, _Running] = {}
         self._ended: deque[Slot] = deque()
         self._undecided: list[Slot] = []
-        """They exceeded a limit, and count as running until the episodes around them show why."""
+        """Slots that exceeded a limit. They count as running until nearby episodes show if an outage was the
+        cause."""
         self._finished: dict[Slot, Episode] = {}
-        """They are scored, and wait for a batch."""
+        """Scored episodes that wait for a batch."""
         self._dropped: dict[str, list[Episode]] = {}
-        """By final state, since the last batch."""
+        """The episodes dropped since the last batch, by final state."""
 
         self._breakers = {name: Breaker(scheduler.group_size) for name in runners}
-        self._breaker_blocks: WeakKeyDictionary[Slot, int] = WeakKeyDictionary()
+        self._block_numbers: WeakKeyDictionary[Slot, int] = WeakKeyDictionary()
+        """The number of the block of consecutive episodes in which its source's breaker counts each slot."""
         self._outages: dict[str, asyncio.Task[None]] = {}
         self._probes = 0
 
@@ -86,7 +89,7 @@ class RolloutLoop:
         self._buffer_changed = asyncio.Event()
         self._restore_open_groups(changed)
         if journal.step > 0 and any(map(self._has_scored_with_current_reward, runners)):
-            failures.note_proven()
+            failures.note_working_source()
 
     async def run(self) -> None:
         try:
@@ -95,7 +98,7 @@ class RolloutLoop:
                 self._wake.clear()
                 self._collect_ended()
                 self._resume_recovered_sources()
-                self._apply_orders()
+                self._apply_pending_actions()
                 self._buffer_changed.set()
         finally:
             await self._cancel_all()
@@ -143,7 +146,7 @@ class RolloutLoop:
         return rollout_batch
 
     def _with_episodes(self, batch: Batch) -> RolloutBatch:
-        self._apply_orders()
+        self._apply_pending_actions()
         episodes = [self._finished.pop(slot) for slot in batch.slots]
         dropped = self._dropped
         self._dropped = {}
@@ -185,7 +188,7 @@ class RolloutLoop:
 
     # Starting and dropping episodes
 
-    def _apply_orders(self) -> None:
+    def _apply_pending_actions(self) -> None:
         scheduler = self._scheduler
         if not (scheduler.to_start or scheduler.to_drop or scheduler.to_close):
             return
@@ -195,11 +198,11 @@ class RolloutLoop:
             for slot in scheduler.to_drop:
                 self._drop(slot)
             self._ledger.close_groups(group.id for group in scheduler.to_close)
-        for orders in (scheduler.to_start, scheduler.to_drop, scheduler.to_close):
-            orders.clear()
+        for pending in (scheduler.to_start, scheduler.to_drop, scheduler.to_close):
+            pending.clear()
 
     def _start(self, slots: Sequence[Slot]) -> None:
-        """They are stored before any of their code runs."""
+        """Start an episode for each slot. All are stored before any environment code runs."""
         if not slots:
             return
         with self._database.transaction():
@@ -208,7 +211,7 @@ class RolloutLoop:
                 for slot in slots
             ]
             self._ledger.start(episodes)
-            self._database.set_note(CURSOR_NOTE, asdict(self._scheduler.cursor))
+            self._database.set_note(CURSOR_KEY, asdict(self._scheduler.cursor))
             self._tasks.store_positions()
         for slot, episode in zip(slots, episodes, strict=True):
             self._play(slot, episode)
@@ -218,7 +221,7 @@ class RolloutLoop:
         if slot.is_probe:
             self._probes += 1
         else:
-            self._breaker_blocks[slot] = self._breakers[episode.source].start()
+            self._block_numbers[slot] = self._breakers[episode.source].start()
             self._penalties.note_start(slot)
         on_restart = partial(self._scheduler.restart, slot)
         playing = asyncio.create_task(self._runners[episode.source].play(episode, self._router, on_restart))
@@ -320,9 +323,9 @@ class RolloutLoop:
         else:
             self._tasks.add_proposed(episode)
         breaker = self._breakers[episode.source]
-        breaker.note_success(self._breaker_blocks[slot])
+        breaker.note_success(self._block_numbers[slot])
         if breaker.has_worked:
-            self._failures.note_proven()
+            self._failures.note_working_source()
         self._failures.succeeded()
 
     # Outages
@@ -331,7 +334,7 @@ class RolloutLoop:
         source = slot.group.source
         if source in self._outages:
             return False
-        return self._breakers[source].trips_on_failure(self._breaker_blocks[slot])
+        return self._breakers[source].trips_on_failure(self._block_numbers[slot])
 
     def _pause_source(self, last_failure: Episode) -> None:
         source = last_failure.source
@@ -343,7 +346,7 @@ class RolloutLoop:
         self._outages[source] = outage
 
     async def _probe(self, source: str) -> Episode:
-        slot = self._scheduler.probe(source)
+        slot = self._scheduler.new_probe_slot(source)
         self._start([slot])
         episode, playing = self._running[slot]
         await asyncio.wait([playing])

@@ -12,7 +12,11 @@ from freewheel.workers.supervised import SupervisedWorkers
 
 
 class StepRunner:
-    """Keeps from the train loop what surrounds a step: threads, colocated engines and the mismatch probe."""
+    """Runs one step on the trainer.
+
+    It also sets the thread count, stops colocated engines and measures the mismatch, so that the train loop
+    needn't.
+    """
 
     def __init__(
         self, context: RunContext, workers: SupervisedWorkers, log: StepLog, is_generating: Callable[[], bool]
@@ -48,7 +52,7 @@ class StepRunner:
             metrics = result.metrics | await probe.metrics(result)
         finally:
             probe.task.cancel()
-        if workers.publisher.cache_is_older:
+        if workers.publisher.has_stale_kv_cache:
             # The gap is then no numerical disagreement, so it goes under another name.
             metrics = {name.replace("mismatch", "cache_drift"): value for name, value in metrics.items()}
         return replace(result, metrics=metrics)

@@ -46,7 +46,7 @@ class Metrics:
                     values.append(value)
 
     def column(self, key: str, first: float = 0, last: float = math.inf) -> tuple[Numbers, Numbers]:
-        """Its steps and its values, in order."""
+        """One metric's steps and values, in order."""
         steps, values = (np.array(column, float) for column in self._columns.get(key, ((), ())))
         inside = np.flatnonzero((steps >= first) & (steps <= last))
         inside = inside[np.argsort(steps[inside], kind="stable")]

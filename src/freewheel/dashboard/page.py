@@ -11,7 +11,7 @@ CHART_LIBRARY = WEB / "uplot"
 
 
 def build_page(report: dict[str, Any] | None = None) -> str:
-    """With a `report`, the page takes its data from that, and is not allowed to make any request."""
+    """The dashboard's HTML. With a `report`, it takes its data from that and may make no request."""
     nonce = secrets.token_urlsafe(16)
     modules = {}
     for file in sorted(WEB.rglob("*.js")):

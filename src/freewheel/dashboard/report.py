@@ -16,7 +16,7 @@ from freewheel.errors import InputError
 STEPS_SAMPLED = 16
 EPISODE_BYTES = 6_000_000
 TIMELINE_STEPS = 20
-"""As `RECENT_STEPS` in web/views/devices.js."""
+"""Must equal `RECENT_STEPS` in web/views/devices.js."""
 SIGNATURE = '<meta name="generator" content="Freewheel">'
 
 
@@ -61,7 +61,7 @@ class _RunSampler:
         return saved | {"episodes": [*self._episodes.values()]}
 
     def _episodes_to_keep(self) -> Iterator[tuple[bool, int]]:
-        """For each, whether it is an evaluation's, and its id. The most useful come first."""
+        """For each episode, whether it is an evaluation's, and its id. The most useful come first."""
         for alert in self._about["alerts"]:
             for example in alert.get("examples", ()):
                 yield alert.get("alarm") == "greedy_gap", example["id"]

@@ -34,7 +34,10 @@ class TaskMap:
             self._attempts.extend((number, step, episodes, passes))
 
     def grid(self, source: str | None, first: int, last: int, top: int, bottom: int | None) -> dict[str, Any]:
-        """Of the tasks ranked `top` up to `bottom`. A cell is `height` tasks by `width` steps."""
+        """The map's cells for the tasks ranked `top` up to `bottom`.
+
+        A cell is `height` tasks by `width` steps.
+        """
         names = list(self._numbers)
         task, step, episodes, passes = np.array(self._attempts, np.int64).reshape(-1, 4).T
         solved = np.full(len(names), NEVER)

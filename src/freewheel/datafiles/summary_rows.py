@@ -44,7 +44,11 @@ def _is_unit(cell: str, column: list[str]) -> bool:
 
 
 def _holds_totals(last: dict[str, str], above: list[dict[str, str]]) -> bool:
-    """It has only numbers beside a label such as Total score, or beside blanks if one is its column's sum."""
+    """Whether the last row is a row of totals.
+
+    Such a row has only numbers beside a label such as Total score, or beside blanks if one number is its
+    column's sum.
+    """
     numbers = [name for name, cell in last.items() if _is_number(cell)]
     labels = [cell.strip() for name, cell in last.items() if name not in numbers and cell.strip()]
     if labels:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
-"""For a file of one column: a character that no text holds."""
+"""The delimiter for a file of one column: a character that no text holds."""
 SAMPLE_CHARACTERS = 4096
 MAX_TITLE_ROWS = 8
 _LINE = re.compile(r'^(?:"(?:[^"]|"")*+")?.*', re.MULTILINE)

@@ -20,7 +20,7 @@ class Request:
     """Lower goes first when an engine is full."""
     top_k: int | None = None
     top_p: float = 1.0
-    """It needs a `top_k`, which bounds the size of `Completion.supports`."""
+    """A value below 1 needs a `top_k`, which bounds the size of `Completion.supports`."""
     routes_from: int | None = None
     """The first position whose routes are wanted, if the model is a mixture of experts."""
 
@@ -30,10 +30,10 @@ class Completion:
     """What an engine sampled, with all that the trainer needs to know about how each token was drawn."""
 
     tokens: list[int] = field(default_factory=list)
-    """With the stop token, if one was sampled."""
+    """The sampled tokens, including the stop token if one was sampled."""
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    """Of the weights that sampled each token."""
+    """The version of the weights that sampled each token."""
     finish: Literal["stop", "length", "abort"] = "abort"
     prefilled: int = 0
     """How many prompt tokens had to be computed because no cache held them."""

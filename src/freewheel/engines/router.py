@@ -33,13 +33,13 @@ class Router:
     def __init__(self, engines: Sequence[Engine]) -> None:
         self._engines = list(engines)
         self._dedicated = list(engines)
-        """Those that are not colocated with a trainer's rank, and so need weight syncs."""
+        """The engines that are not colocated with a trainer's rank, and so need weight syncs."""
         self._added = asyncio.Event()
         self._snapshot: Snapshot | None = None
         self._loading: dict[Engine, asyncio.Task[None]] = {}
         self._assignments: dict[int, Engine] = {}
         self._episodes: Counter[int] = Counter()
-        self._load: Counter[Engine] = Counter()
+        self._assigned_episodes: Counter[Engine] = Counter()
         """How many episodes are assigned to each engine."""
         self.counts = TokenCounts()
         self._episode_seconds = 0.0
@@ -98,10 +98,11 @@ class Router:
                 return whole
             tokens_left = request.max_tokens - len(whole.tokens)
             remainder = replace(request, prompt=[*request.prompt, *whole.tokens], max_tokens=tokens_left)
-            if whole.routes:  # those that led to the tokens so far stand, whatever new weights would choose
+            # Keep the expert routes of the tokens so far, even if new weights would choose others.
+            if whole.routes:
                 remainder = replace(remainder, routes_from=len(remainder.prompt) - 1)
 
-    async def probe(self, call: Callable[[Engine], Awaitable[Result]]) -> Result | None:
+    async def call_any_engine(self, call: Callable[[Engine], Awaitable[Result]]) -> Result | None:
         """Call any engine that has the current weights. None if there is none: no step waits for one."""
         while self._engines:
             engine = self._least_loaded(self._dedicated or self._engines)
@@ -133,7 +134,7 @@ class Router:
         keys = [key for key, assigned in self._assignments.items() if assigned is engine]
         for key in keys:
             self._unassign(key)
-        self._load.pop(engine, None)
+        self._assigned_episodes.pop(engine, None)
 
     def load(self, snapshot: Snapshot) -> "asyncio.Future[list[None]]":
         """Start a sync. From this moment no request starts under older weights."""
@@ -144,7 +145,7 @@ class Router:
         if snapshot.revision == snapshot.version and not snapshot.keeps_cache:
             # The caches are about to be dropped, so it costs nothing to reassign the episodes.
             self._assignments.clear()
-            self._load.clear()
+            self._assigned_episodes.clear()
         return asyncio.gather(*self._loading.values())
 
     async def _sync(self, engine: Engine, snapshot: Snapshot) -> None:
@@ -167,20 +168,20 @@ class Router:
             await asyncio.wait([self._loading[engine]])
 
     def _least_loaded(self, engines: Sequence[Engine]) -> Engine:
-        return min(engines, key=self._load.__getitem__)
+        return min(engines, key=self._assigned_episodes.__getitem__)
 
     def _assign(self, key: int) -> Engine:
         if key not in self._assignments:
             engine = self._least_loaded(self._engines)
             self._assignments[key] = engine
-            self._load[engine] += self._episodes[key]
+            self._assigned_episodes[engine] += self._episodes[key]
         return self._assignments[key]
 
     def _unassign(self, key: int) -> None:
         engine = self._assignments.pop(key)
-        self._load[engine] -= self._episodes[key]
+        self._assigned_episodes[engine] -= self._episodes[key]
 
     def _count_episodes(self, key: int, change: int) -> None:
         self._episodes[key] += change
         if key in self._assignments:
-            self._load[self._assignments[key]] += change
+            self._assigned_episodes[self._assignments[key]] += change

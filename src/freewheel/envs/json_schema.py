@@ -6,7 +6,7 @@ OTHER_NAMES = "additionalProperties unevaluatedProperties patternProperties allO
 
 
 class ArgumentSchema:
-    """For tools that come with a JSON schema and no type hints: those of MCP and of `add_tool`."""
+    """Checks the arguments of a tool that has a JSON schema and no type hints: one from MCP or `add_tool`."""
 
     def __init__(self, parameters: dict[str, Any]) -> None:
         # They are slow to import, and most environments have only typed methods.

@@ -126,7 +126,7 @@ class McpServers:
     def __init__(self, settings: Sequence[McpSettings]) -> None:
         self.connections = [*map(Connection, settings)]
         self.tools: dict[str, Tool] = {}
-        """Those that the model is offered."""
+        """The tools that the model is offered."""
         self._owners: dict[str, int] = {}
         """For each tool, the index of its server."""
         self._arguments: dict[str, ArgumentSchema] = {}

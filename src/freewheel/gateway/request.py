@@ -17,7 +17,7 @@ class ChatRequest:
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     seed: str = ""
-    """It changes no sample, but tells a request for a second sample from a retry."""
+    """The seed changes no sample, but tells a request for a second sample from a retry."""
     shared_messages: int = field(default=0, compare=False)
     """How many first messages it shares with the request before. It travels without them."""
     max_tool_calls: int | None = None

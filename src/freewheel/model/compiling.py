@@ -21,7 +21,7 @@ def can_use_triton(device: torch.device) -> bool:
 
 
 def compile_function(function: Function) -> Function:
-    """For any number of tokens, without compiling again. The first argument has a row for each token."""
+    """Compile once for any number of tokens. The first argument has a row for each token."""
     import torch._inductor.config
     import torch.fx.experimental._config
 

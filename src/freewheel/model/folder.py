@@ -106,7 +106,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def fingerprint(folder: Path) -> str:
-    """It changes with any of a model's files."""
+    """A hash that changes whenever any of a model's files does."""
     stats = sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in _model_files(folder))
     return hashlib.sha256(json.dumps(stats).encode()).hexdigest()[:24]
 
@@ -154,13 +154,13 @@ def unsupported_model(name: str, architecture: str, reason: str) -> InputError:
 
 
 def find_config(name: str, revision: str = "") -> dict[str, Any]:
-    """With no download of weights."""
+    """A model's configuration, found without downloading its weights."""
     folder = find_model(name) if Path(name).is_absolute() else _download_config(name, revision, MODEL_KEY)
     return read_config(folder)
 
 
 def _download_config(name: str, revision: str, key: str) -> Path:
-    """It comes first, so that no weights are downloaded for a model that is refused."""
+    """The configuration is fetched first, so that no weights are downloaded for a model that is refused."""
     folder = HubModel(name, revision).fetch_config(key)
     _check_weights(read_config(folder), name)
     return folder

@@ -34,7 +34,7 @@ def load_model(folder: Path, dtype: torch.dtype) -> Any:
 
 
 def rejected_by_transformers(folder: Path, error: ValueError) -> InputError:
-    """It quotes only the error's first sentence, since the rest may list every known architecture."""
+    """The message quotes only the error's first sentence, since the rest may list every architecture."""
     model_type = read_config(folder).get("model_type", "unknown")
     first_line, _, _ = str(error).partition("\n")
     first_sentence, _, _ = first_line.partition(". ")

@@ -68,7 +68,7 @@ class Policy:
         self.kv_shapes: dict[int, tuple[torch.Size, torch.Size]] = {}
         """For each layer, the shapes of one token's key and value."""
         self.state_shapes: dict[StateName, torch.Size] = {}
-        """Likewise for the states of recurrent layers."""
+        """The shape of each state of the recurrent layers."""
         try:
             with torch.no_grad():
                 enable_packing(self)

@@ -122,7 +122,7 @@ class Ranks:
         return share
 
     def file_name(self, name: str, rank: int | None = None) -> str:
-        """That of a rank's part of a safetensors file, as transformers numbers them."""
+        """The name of a rank's part of a safetensors file, as transformers numbers them."""
         if self.count == 1:
             return name
         number = (self.rank if rank is None else rank) + 1

@@ -23,7 +23,7 @@ class RoutingStats:
     """How many tokens each expert got."""
     replayed: int
     disagreements: int
-    """Of the replayed choices, one for a token and layer, those that the router would have made otherwise."""
+    """How many replayed choices, one per token and layer, the router would have made differently."""
 
 
 def find_routing(model: nn.Module) -> "Routing | None":
@@ -69,7 +69,8 @@ class Routing:
             )
 
     def replay(self, routes_TB: Tensor | None) -> None:
-        """It holds until the next call, since activation checkpointing runs each layer a second time."""
+        """Use these routes until the next call, since activation checkpointing runs each layer a second
+        time."""
         self._replayed_TLK = None
         if routes_TB is not None:
             self._replayed_TLK = routes_TB.view(self._dtype).long().unflatten(1, (self._layers, -1))
@@ -79,7 +80,7 @@ class Routing:
         return self._own_TLK().to(self._dtype).flatten(1).view(torch.uint8)
 
     def stats(self) -> RoutingStats | None:
-        """Of the last pass."""
+        """The routing statistics of the last pass."""
         if not self.is_readable:
             return None
         own_TLK = self._own_TLK()

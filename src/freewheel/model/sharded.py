@@ -42,7 +42,10 @@ class _Root(nn.Module):
 
 
 class ShardedPolicy(Policy):
-    """For models too large for one device. Weights are kept in `dtype`, and gathered in `compute_dtype`."""
+    """A policy sharded over ranks, for models too large for one device.
+
+    Weights are kept in `dtype`, and gathered in `compute_dtype`.
+    """
 
     def __init__(
         self,
@@ -116,7 +119,10 @@ class ShardedPolicy(Policy):
             local_shard(parameter).copy_(self.ranks.shard(stored[stored_name(name)]))
 
     def _create_model(self, dtype: torch.dtype) -> Any:
-        """With no memory behind its parameters. Buffers are real, since many are never stored."""
+        """Create the model with no memory behind its parameters.
+
+        Buffers are real, since many are never stored.
+        """
 
         def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
             return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))

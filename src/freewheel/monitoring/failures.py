@@ -13,7 +13,7 @@ MAX_SKIPS_IN_A_ROW = 4096
 FIRST_WAIT_SECONDS = 0.5
 MAX_WAIT_SECONDS = 30.0
 PROBES = 4
-UNPROVEN_PATIENCE = 10.0
+STARTUP_PATIENCE = 10.0
 """Seconds, for an environment that has hardly worked, or not since it was edited. It is likely broken."""
 
 
@@ -27,7 +27,7 @@ class FailureMonitor:
         self._sources = sources
         self._patience = patience
         self._has_scored = journal.step > 0
-        self._is_proven = False
+        self._has_working_source = False
         """Whether some source, as it now is, has worked for a good share of its episodes."""
         self._failures = 0
         self._penalties = 0
@@ -36,8 +36,8 @@ class FailureMonitor:
         self.skipped_tasks = set(skipped_tasks)
         """The source and id of each task whose prompt is too long."""
 
-    def note_proven(self) -> None:
-        self._is_proven = True
+    def note_working_source(self) -> None:
+        self._has_working_source = True
 
     def succeeded(self) -> None:
         self._has_scored = True
@@ -97,7 +97,7 @@ class FailureMonitor:
             last = failures[-1]
             wait = min(2 * wait, MAX_WAIT_SECONDS)
             left = self._time_left(clock())
-        advice = " To wait out longer outages, raise tools.patience." if self._is_proven else ""
+        advice = " To wait out longer outages, raise tools.patience." if self._has_working_source else ""
         raise RunError(f"Nearly every episode fails. The last, on {_task_of(last)}: {last.error}.{advice}")
 
     def _time_left(self, now: float) -> float:
@@ -105,7 +105,7 @@ class FailureMonitor:
             return math.inf
         if not self._has_scored:
             return 0.0
-        patience = self._patience if self._is_proven else min(self._patience, UNPROVEN_PATIENCE)
+        patience = self._patience if self._has_working_source else min(self._patience, STARTUP_PATIENCE)
         return max(self._paused_since.values()) + patience - now
 
 

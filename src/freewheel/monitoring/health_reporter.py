@@ -102,7 +102,7 @@ class HealthReporter:
         self._journal.event("rollback", message, restores=record.restores)
 
     async def raise_if_collapsed(self) -> None:
-        """For the end of a run, when no step is left to roll back in."""
+        """Call this at the end of a run, when no step is left to roll back in."""
         if not self.must_act:
             return
         target = await self.rollback_target()

@@ -48,7 +48,7 @@ class MismatchProbe:
             work = self._sample_again(request)
         else:
             tokens = trace.tokens[: first + count]
-            work = router.probe(lambda engine: engine.score(tokens, count, record.temperature))
+            work = router.call_any_engine(lambda engine: engine.score(tokens, count, record.temperature))
         self.task = asyncio.ensure_future(work)
 
     async def metrics(self, result: StepResult) -> dict[str, float]:
@@ -60,7 +60,7 @@ class MismatchProbe:
         return {name: gap for name, gap in gaps.items() if math.isfinite(gap)}
 
     async def _sample_again(self, request: Request) -> list[float] | None:
-        sampled = await self._router.probe(lambda engine: engine.generate(request))
+        sampled = await self._router.call_any_engine(lambda engine: engine.generate(request))
         if not (sampled and sampled.tokens):
             return None
         trace = sampled.as_trace(request.prompt)

@@ -31,7 +31,7 @@ class RewardSignalMonitor:
             self._check_signal(step, rollout_batch)
 
     def _check_batch_size(self, rollout_batch: RolloutBatch) -> None:
-        is_short = rollout_batch.batch.empty_places > 0
+        is_short = rollout_batch.batch.missing_groups > 0
         if is_short and not self._last_batch_was_short:
             self._journal.event(
                 "short_batch",

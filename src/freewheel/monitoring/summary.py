@@ -20,7 +20,7 @@ DISK_ERRORS = (OSError, sqlite3.Error)
 def write_summary(
     run_store: RunStore, status: str, details: dict[str, Any], error: str | None = None
 ) -> dict[str, Any]:
-    """It reads through a connection of its own, so any thread may call it."""
+    """Any thread may call this, because it reads through a database connection of its own."""
     folder = run_store.folder
     journal = run_store.journal
     folder.release_disk_space()

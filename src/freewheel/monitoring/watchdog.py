@@ -44,7 +44,7 @@ class LoopGuard:
         self._seconds_left = seconds
 
     async def keep_fed(self, seconds: float) -> None:
-        """For the time between two watchdogs."""
+        """Keep postponing the deadline, for the time between one watchdog's end and the next one's start."""
         while True:
             self._seconds_left = seconds + CLOSING_GRACE
             await asyncio.sleep(TICK_SECONDS)

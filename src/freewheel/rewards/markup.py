@@ -3,7 +3,8 @@
 import regex
 
 MAX_DEPTH = 12
-"""Of braces and of wrappers. A bound keeps the time linear for a text that only repeats an opening."""
+"""How deep braces and wrappers may nest. A bound keeps the time linear for a text that only repeats an
+opening."""
 MAX_MARKED = 4
 """Different marked answers in one text. Each takes time to compare."""
 _GROUP = r"\{(?:\\.|[^{}\\])*+\}"

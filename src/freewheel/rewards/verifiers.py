@@ -113,7 +113,7 @@ def _same_formula(given: str, wanted: str, given_number: Number | None, wanted_n
 
 
 def _formula(text: str, number: Number | None) -> tuple[str, str]:
-    """As LaTeX, with its unit apart."""
+    """The answer as LaTeX, and its unit."""
     if number is None or "=" in text or number.unit == "%":
         return split_unit(text)
     return f"\\frac{{{number.value.numerator}}}{{{number.value.denominator}}}", number.unit or number.noun

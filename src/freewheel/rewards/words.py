@@ -75,7 +75,8 @@ def with_shared_marks(one: str, other: str) -> list[str]:
 
 
 def spelling(text: str) -> str:
-    """Its words run together, since spaces and hyphens between letters vary from writer to writer."""
+    """The text with its words run together, since spaces and hyphens between letters vary from writer to
+    writer."""
     return regex.sub(r"(?<!\d) | (?![\d.])", "", " ".join(_without_articles(_tokens(text))))
 
 

@@ -11,7 +11,7 @@ MISSING = "(none)"
 
 
 def value_of(task: Task, column: str) -> str:
-    """As it stands in a metric's name, whose parts are divided by slashes."""
+    """A task's value in `column`, as written in a metric's name, whose parts are divided by slashes."""
     value = task.get(column)
     if value is None or value == "":
         return MISSING

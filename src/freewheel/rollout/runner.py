@@ -23,7 +23,7 @@ from freewheel.rollout.agent_conversations import AgentConversations
 from freewheel.rollout.agent_requests import serve_agent
 from freewheel.rollout.recorded import Sampler
 from freewheel.rollout.task_source import TaskSource
-from freewheel.rollout.turns import credit, score, step_env
+from freewheel.rollout.turns import add_intermediate_rewards, score, step_env
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 NO_PEERS: Mapping[str, "RolloutRunner"] = MappingProxyType({})
@@ -130,7 +130,7 @@ class RolloutRunner:
             raise PromptTooLong(f"its prompt does not fit in {self.token_limit} tokens")
         while episode.ending is None:
             episode.ending = await self._play_turn(episode, session, transcript, router)
-            credit(episode, session.take_credits())
+            add_intermediate_rewards(episode, session.take_intermediate_rewards())
 
     async def _play_turn(
         self, episode: Episode, session: Session, transcript: Transcript, router: Sampler

@@ -12,7 +12,7 @@ from freewheel.gateway.request import ChatRequest, ChatResponse
 from freewheel.records import Episode
 from freewheel.rollout.agent_requests import max_turns_error, serve_agent
 from freewheel.rollout.task_source import TaskSource
-from freewheel.rollout.turns import as_context, credit, score, step_env
+from freewheel.rollout.turns import add_intermediate_rewards, as_context, score, step_env
 
 FALLBACK_REPLY = "I don't know."
 """What an agent is told when it goes on past the end of the script."""
@@ -39,7 +39,7 @@ class _AgentContext:
 NextTurn: TypeAlias = Callable[[Any], Awaitable[str | None]]
 """From the last turn's result to the next turn's text, or to None when the script has ended."""
 Script: TypeAlias = Callable[[ScriptContext], NextTurn]
-"""It is called afresh each time that its episode starts."""
+"""Makes the function that writes an episode's turns. It is called again if the episode restarts."""
 
 
 def demonstration(context: ScriptContext) -> NextTurn:
@@ -96,7 +96,7 @@ async def _play_env(session: Session, episode: Episode, script: Script, max_turn
         episode.messages += response.messages
         episode.final_text = reply.text
         episode.ending = response.ending
-        credit(episode, session.take_credits())
+        add_intermediate_rewards(episode, session.take_intermediate_rewards())
         results = [message["content"] for message in response.messages]
         result = results[0] if len(results) == 1 else results
     if not episode.turns:

@@ -46,7 +46,7 @@ class TaskSource(Generic[Settings]):
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
-        """Those that go into the prompt."""
+        """The tool schemas that go into the prompt."""
         return [tool.schema for tool in self.host.tools.values()] if self.settings.tool_schemas else []
 
     @property
@@ -60,7 +60,7 @@ class TaskSource(Generic[Settings]):
 
     @cached_property
     def own_version(self) -> str:
-        """It is the same wherever the project's files are, and whichever keys are used."""
+        """A hash of the reward that doesn't depend on where the project's files are, or on API keys."""
         return self.version_before_move({})
 
     def version_before_move(self, old_paths: Mapping[str, str]) -> str:
@@ -160,7 +160,7 @@ class TaskSources:
         return task_source
 
     def add_earlier_versions(self, versions: Mapping[str, str]) -> None:
-        """They also apply to the task sources that are loaded already."""
+        """The versions also apply to the task sources that are loaded already."""
         self._earlier_versions.update(versions)
 
     async def start(
@@ -182,7 +182,7 @@ def _host_key(settings: PlaySettings) -> str:
 
 
 def _file_of(setting: str) -> str:
-    """Of `file.py:Class`, the file. Any other text is returned as it is."""
+    """The file of a `file.py:Class`. Any other text is returned as it is."""
     file = setting.rpartition(":")[0]
     return file if file.endswith(".py") else setting
 

@@ -58,13 +58,13 @@ def as_context(messages: Iterable[Message]) -> list[Message]:
     return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 
-def credit(episode: Episode, parts: RewardParts) -> None:
-    """Note parts of the reward as earned by the latest turn."""
+def add_intermediate_rewards(episode: Episode, parts: RewardParts) -> None:
+    """Record intermediate rewards as earned by the latest turn."""
     episode.credits += [(episode.turns - 1, name, value) for name, value in parts]
 
 
 async def score(session: Session, episode: Episode, weights: Mapping[str, float]) -> float:
-    """Ask for the final reward, weigh it and the turns' credits, and return the total."""
+    """Ask for the final reward, and return its weighted sum with the intermediate rewards."""
     _weigh(episode, [], weights)  # `reward` may read what the turns have earned
     _weigh(episode, await session.reward(), weights)
     return total_reward(episode.turn_rewards)
@@ -73,7 +73,7 @@ async def score(session: Session, episode: Episode, weights: Mapping[str, float]
 def _weigh(episode: Episode, final_parts: RewardParts, weights: Mapping[str, float]) -> None:
     episode.reward_parts = {}
     episode.turn_rewards = [0.0] * episode.turns
-    last_turn_credits = [(-1, name, value) for name, value in final_parts]
-    for turn, name, value in [*episode.credits, *last_turn_credits]:
+    final_rewards = [(-1, name, value) for name, value in final_parts]
+    for turn, name, value in [*episode.credits, *final_rewards]:
         episode.reward_parts[name] = episode.reward_parts.get(name, 0.0) + value
         episode.turn_rewards[turn] += value * weights.get(name, 1.0)

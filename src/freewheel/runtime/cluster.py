@@ -50,7 +50,7 @@ class Cluster:
 
     @property
     def nodes(self) -> list[Resources]:
-        """Those that can take work."""
+        """The resources of the nodes that can take work."""
         offered = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
         nodes = [Resources(int(amounts.get("CPU", 0)), int(amounts.get("GPU", 0))) for amounts in offered]
         return [node for node in nodes if node.cpus]

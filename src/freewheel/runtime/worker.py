@@ -175,7 +175,7 @@ class Client(Worker, Generic[Api_co]):
     """A worker whose service follows the protocol `Api_co`, against which mypy checks each call."""
 
     def start_service(self, service: ServiceSpec[Api_co]) -> None:
-        """For the runtime, once it has connected the worker."""
+        """The runtime calls this once it has connected the worker."""
         args = list(service.args)
         for index, argument in enumerate(args):
             if isinstance(argument, Callback):

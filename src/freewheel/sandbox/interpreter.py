@@ -32,7 +32,7 @@ class SandboxOptions(BaseModel):
     sandbox: Literal["bubblewrap", "none"] = "bubblewrap"
     seconds: float = Field(default=CALL_SECONDS, gt=0)
     memory_mb: int = Field(default=1024, ge=64)
-    """For each process."""
+    """The memory limit of each process."""
     processes: int = Field(default=8, ge=1)
     scratch_mb: int = Field(default=64, ge=1)
     output: int = Field(default=4000, ge=1)
@@ -117,7 +117,7 @@ async def check_sandbox(options: SandboxOptions) -> None:
 
 
 def _limits(options: SandboxOptions) -> dict[str, int]:
-    """For kernel.py to put on itself."""
+    """The resource limits that kernel.py puts on itself."""
     limits = {"RLIMIT_AS": options.memory_mb * MB, "RLIMIT_FSIZE": options.scratch_mb * MB, "RLIMIT_CORE": 0}
     if options.sandbox == "none":
         return limits

@@ -9,7 +9,7 @@ WASTEFUL_STALE_SHARE = 0.25
 """Above this share of a batch going stale in one step, running ahead wastes more than it gains."""
 
 
-class Window:
+class ConcurrencyLimit:
     """The number of groups to keep running or waiting: the fewest with which the trainer doesn't wait."""
 
     def __init__(self, batch_groups: int, ceiling: int, groups: int | None = None) -> None:

@@ -6,7 +6,7 @@ from freewheel.schedule.groups import NEVER, Group
 
 
 class Buffer:
-    """Chooses batches, oldest groups first, so that no protected slot passes its deadline."""
+    """Chooses batches, earliest deadlines first, so that no protected slot passes its deadline."""
 
     def __init__(self, batch_groups: int, *, trims: bool) -> None:
         self._batch_groups = batch_groups
@@ -44,24 +44,34 @@ class Buffer:
         candidates = set(self._complete)
         if self._trims:
             # These go stale after this step. Two episodes are the fewest that can be compared.
-            candidates |= {group for group in self if group.deadline <= version and len(group.finished) >= 2}
-        batch = sorted(candidates, key=lambda group: (group.due, group.deadline, group.id))[
-            : self._batch_groups
-        ]
+            candidates |= {
+                group for group in self if group.last_fresh_version <= version and len(group.finished) >= 2
+            }
+        batch = sorted(candidates, key=_urgency)[: self._batch_groups]
         return batch if self._others_meet_their_deadlines(set(batch), version) else None
 
     def _awaits_a_group(self, version: int) -> bool:
-        """Whether a running group is due now. It is remembered: a waiting trainer asks after each episode."""
+        """Whether a running group must be trained on in this step.
+
+        The group is remembered, because a waiting trainer asks again after each episode.
+        """
 
         def is_awaited(group: Group) -> bool:
-            return group.id in self._groups and group not in self._complete and group.due <= version
+            return group.id in self._groups and group not in self._complete and group.must_train_by <= version
 
         if not (self._awaited and is_awaited(self._awaited)):
             self._awaited = next(filter(is_awaited, self._groups.values()), None)
         return self._awaited is not None
 
     def _others_meet_their_deadlines(self, batch: set[Group], version: int) -> bool:
-        """Whether later batches have room for every protected group by the time it is due."""
-        dues = [group.due for group in self if group not in batch]
-        dues = sorted(due for due in dues if due != NEVER)
-        return all(place <= (due - version) * self._batch_groups for place, due in enumerate(dues, start=1))
+        """Whether later batches have room for every protected group by its deadline."""
+        deadlines = [group.must_train_by for group in self if group not in batch]
+        deadlines = sorted(deadline for deadline in deadlines if deadline != NEVER)
+        return all(
+            position <= (deadline - version) * self._batch_groups
+            for position, deadline in enumerate(deadlines, start=1)
+        )
+
+
+def _urgency(group: Group) -> tuple[int, int, int]:
+    return group.must_train_by, group.last_fresh_version, group.id

@@ -14,8 +14,8 @@ class Slot:
 
     id: int
     group: "Group" = field(repr=False)
-    deadline: int
-    """The last version that this may update and still be within the staleness bound."""
+    last_fresh_version: int
+    """The slot's deadline: the last version that it may update and still be within the staleness bound."""
     protected: bool
     """Whether the trainer must wait for it rather than let it go stale."""
     status: Literal["running", "finished", "failed"] = "running"
@@ -23,12 +23,12 @@ class Slot:
     final_state: FinalState | None = None
     """Set when the scheduler drops it."""
     is_probe: bool = False
-    """Whether it only tests if a paused source works again."""
+    """Whether the slot only tests if a paused source works again."""
 
 
 @dataclass(eq=False)
 class Group:
-    """The rollouts of one task. A group with no slots holds a filtered group's place in a batch."""
+    """The rollouts of one task. A group with no slots is a placeholder for a filtered group."""
 
     id: int
     source: str
@@ -43,14 +43,14 @@ class Group:
         return [slot for slot in self.slots if slot.status == "finished"]
 
     @property
-    def deadline(self) -> int:
-        """The last version that it may update with none of its slots going stale."""
-        return min((slot.deadline for slot in self.slots if slot.status != "failed"), default=NEVER)
+    def last_fresh_version(self) -> int:
+        """The last version that the group may update with none of its slots going stale."""
+        return min((slot.last_fresh_version for slot in self.slots if slot.status != "failed"), default=NEVER)
 
     @property
-    def due(self) -> int:
-        """The earliest deadline of its protected slots: the trainer waits rather than pass it."""
+    def must_train_by(self) -> int:
+        """The earliest deadline of the group's protected slots. The trainer waits so as not to pass it."""
         return min(
-            (slot.deadline for slot in self.slots if slot.protected and slot.status != "failed"),
+            (slot.last_fresh_version for slot in self.slots if slot.protected and slot.status != "failed"),
             default=NEVER,
         )

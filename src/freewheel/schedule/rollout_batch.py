@@ -13,7 +13,7 @@ class RolloutBatch:
     batch: Batch
     episodes: list[Episode]
     dropped: dict[str, list[Episode]] = field(default_factory=dict)
-    """By final state."""
+    """The episodes that were not trained on, by final state."""
 
     @property
     def played(self) -> list[Episode]:

@@ -1,4 +1,4 @@
-"""The scheduling policy as a state machine: events go in, and orders for the rollout loop come out."""
+"""The scheduling policy as a state machine: events go in, and actions for the rollout loop come out."""
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from freewheel.config.sections.schedule import ScheduleSettings
 from freewheel.records import FinalState
-from freewheel.schedule.admission import SourceMix, Window
+from freewheel.schedule.admission import ConcurrencyLimit, SourceMix
 from freewheel.schedule.buffer import Buffer
 from freewheel.schedule.groups import NEVER, Group, Slot
 
@@ -29,6 +29,7 @@ class Cursor:
     next_group: int = 0
     next_slot: int = 0
     window: int | None = None
+    """`ConcurrencyLimit.groups`. A run stores it under this name."""
     rounds: dict[str, float] = field(default_factory=dict)
 
 
@@ -46,8 +47,8 @@ class Batch:
     """The finished slots that one step trains on."""
 
     slots: list[Slot]
-    empty_places: int
-    """Places given up because too many groups in a row were filtered."""
+    missing_groups: int
+    """How many groups the batch is short of, because too many in a row were filtered."""
     waited: float
     """Seconds from when the trainer first asked for it."""
 
@@ -57,10 +58,10 @@ class Scheduler:
 
     Each slot has a deadline: the version that sampled its oldest token, plus the bound. `_admit` starts no
     more groups than fit in the batches that are left before a slot started now would pass its deadline, so
-    any slot can be waited for. `Buffer.choose` makes the trainer wait for a protected slot that is due, and
+    any slot can be waited for. `Buffer.choose` makes the trainer wait for a protected slot at its deadline, and
     `_resample_stale` replaces any other slot that has passed its deadline.
 
-    Each method may add orders to `to_start`, `to_drop` and `to_close`, which the caller carries out.
+    Each method may add pending actions to `to_start`, `to_drop` and `to_close`, which the caller carries out.
     """
 
     def __init__(
@@ -80,7 +81,7 @@ class Scheduler:
         self._max_staleness = settings.staleness_bound
         self._buffer = Buffer(shape.batch_groups, trims=settings.stragglers == "trim")
         most_groups = (self._max_staleness + 1) * shape.batch_groups
-        self._window = Window(shape.batch_groups, most_groups, cursor.window)
+        self._concurrency_limit = ConcurrencyLimit(shape.batch_groups, most_groups, cursor.window)
         self._mix = SourceMix(weights, cursor.rounds)
         self._next_group = cursor.next_group
         self._next_slot = cursor.next_slot
@@ -100,7 +101,7 @@ class Scheduler:
 
     @property
     def cursor(self) -> Cursor:
-        return Cursor(self._next_group, self._next_slot, self._window.groups, self._mix.rounds)
+        return Cursor(self._next_group, self._next_slot, self._concurrency_limit.groups, self._mix.rounds)
 
     @property
     def groups_under_way(self) -> int:
@@ -148,19 +149,19 @@ class Scheduler:
     def finish(self, slot: Slot, oldest_version: int, reward: float) -> None:
         slot.status = "finished"
         slot.reward = reward
-        slot.deadline = oldest_version + self._max_staleness
+        slot.last_fresh_version = oldest_version + self._max_staleness
         self._check_complete(slot.group)
 
     def restart(self, slot: Slot) -> None:
-        """Its episode has begun again, through no fault of its own, so its tokens are all new."""
-        slot.deadline = self._published + self._max_staleness
+        """Renew the deadline of a slot whose episode lost its worker and began again, with all new tokens."""
+        slot.last_fresh_version = self._published + self._max_staleness
 
     def fail(self, slot: Slot) -> None:
         slot.status = "failed"
         self._check_complete(slot.group)
 
     def pause(self, source: str) -> None:
-        """Cancel a source's running slots, and give its places to the others until it resumes."""
+        """Cancel a source's running slots, and start groups of the other sources until it resumes."""
         self._mix.paused.add(source)
         for group in self._buffer:
             running = [slot for slot in group.slots if slot.status == "running"]
@@ -174,8 +175,8 @@ class Scheduler:
         self._mix.paused.remove(source)
         self._admit()
 
-    def probe(self, source: str) -> Slot:
-        """A slot that only tries a paused source out. It holds no place, and is never trained on."""
+    def new_probe_slot(self, source: str) -> Slot:
+        """A slot that tests whether a paused source works. It is not in the buffer, and never trained on."""
         return Slot(
             self._new_slot_id(), self._new_group(source), NEVER, False, final_state="unused", is_probe=True
         )
@@ -195,8 +196,9 @@ class Scheduler:
         self._next_version += 1
         stale = self._resample_stale()
         waited = now - asked_at
-        if self._taken_at is not None:  # the first batch is waited for whatever the window
-            self._window.adapt(
+        # The trainer always waits for its first batch, so that wait says nothing about the limit.
+        if self._taken_at is not None:
+            self._concurrency_limit.adapt(
                 waited=waited,
                 step_seconds=asked_at - self._taken_at,
                 spare_groups=self._buffer.complete_groups,
@@ -212,20 +214,21 @@ class Scheduler:
         return batch
 
     def _choose(self) -> list[Group] | None:
-        # With the buffer always full and finished, each batch waits in it for the whole bound.
+        # To force staleness, a batch is taken only when the buffer is full of complete groups. Each group
+        # then waits in it for `max_staleness` steps.
         is_held = self._settings.force_staleness and self._buffer.complete_groups < len(self._buffer)
         return None if is_held else self._buffer.choose(self._next_version)
 
     def _admit(self) -> None:
         last_version = min(self._published + self._max_staleness, self._shape.steps - 1)
         ceiling = (last_version - self._next_version + 1) * self._shape.batch_groups
-        window = ceiling if self._settings.force_staleness else self._window.groups
+        limit = ceiling if self._settings.force_staleness else self._concurrency_limit.groups
         while self._is_admitting and len(self._buffer) < ceiling:
             if self._backlog:
-                group = min(self._backlog, key=lambda waiting: (waiting.deadline, waiting.id))
+                group = min(self._backlog, key=lambda waiting: (waiting.last_fresh_version, waiting.id))
                 self._backlog.remove(group)
             else:
-                source = self._mix.next() if len(self._buffer) < window else None
+                source = self._mix.next() if len(self._buffer) < limit else None
                 if source is None:
                     break
                 group = self._new_group(source)
@@ -236,7 +239,9 @@ class Scheduler:
         # A protected slot is never dropped, so it must stay fresh until the batches before its own are done.
         batches_ahead = len(self._buffer) // self._shape.batch_groups if self._protects_every_slot else 0
         trained_at = self._next_version + batches_ahead
-        kept = [slot for slot in group.slots if slot.deadline >= trained_at][: self._shape.group_size]
+        kept = [slot for slot in group.slots if slot.last_fresh_version >= trained_at][
+            : self._shape.group_size
+        ]
         self._drop([slot for slot in group.slots if slot not in kept], "stale")
         gaps = self._shape.group_size - len(kept)
         group.slots = kept + [self._start(group, protected=self._protects_every_slot) for _ in range(gaps)]
@@ -292,7 +297,7 @@ class Scheduler:
         count = 0
         for group in self._buffer:
             for index, slot in enumerate(group.slots):
-                if slot.status != "failed" and slot.deadline < self._next_version:
+                if slot.status != "failed" and slot.last_fresh_version < self._next_version:
                     self._drop([slot], "stale")
                     group.slots[index] = self._start(group, protected=self._settings.stragglers == "retry")
                     self._buffer.update(group)

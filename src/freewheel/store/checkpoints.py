@@ -106,7 +106,7 @@ class Checkpoints:
             shutil.rmtree(trash, ignore_errors=True)
 
     def best(self) -> dict[str, Any] | None:
-        """Its `step`, and the `metric` and `value` that it was chosen by."""
+        """The best checkpoint's `step`, and the `metric` and `value` that it was chosen by."""
         with suppress(FileNotFoundError, ValueError):
             return dict(json.loads(self.best_file.read_bytes())) or None
         return None

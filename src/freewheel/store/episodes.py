@@ -87,7 +87,7 @@ class EpisodeReader:
         self._query("SELECT 1")
 
     def close(self) -> None:
-        """It holds nothing open between two queries."""
+        """There is nothing to close: nothing is held open between two queries."""
 
     def rows(
         self,

@@ -55,7 +55,8 @@ class Ledger:
             )
 
     def add_evaluated(self, episodes: Sequence[Episode], step: int, evaluation: str) -> None:
-        """They replace any that an interrupted attempt at the same evaluation left."""
+        """Store an evaluation's episodes, in place of any that an interrupted attempt at the same evaluation
+        left."""
         with self._db.transaction() as db:
             db.execute("DELETE FROM episodes WHERE step = ? AND +evaluation = ?", (step, evaluation))
             for episode in episodes:
@@ -138,7 +139,10 @@ class Ledger:
         return {(source, task) for source, task in self._db.execute(query)}
 
     def prune(self, through_step: int, keep_ids: Sequence[int]) -> None:
-        """Delete the episodes that were finished with by a step. The counts still include them."""
+        """Delete the episodes that were trained on or dropped by `through_step`.
+
+        The counts still include them.
+        """
         with self._db.transaction() as db:
             deleted = db.execute(
                 "DELETE FROM episodes WHERE step < ?1 AND state != ?2 AND coalesce(trained_step, 0) <= ?1"
@@ -177,7 +181,7 @@ class Ledger:
 
 
 def _task_to_json(task: Task) -> str:
-    """Its row, and with it an id that the row alone doesn't give."""
+    """The task's row, together with its id if the row alone doesn't give that."""
     return json.dumps(dict(task) if Task(task).id == task.id else [dict(task), task.id])
 
 

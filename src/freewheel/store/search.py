@@ -42,7 +42,10 @@ _KEYS: dict[Order, str] = {
 
 
 def step_of(episode: dict[str, Any]) -> int:
-    """As `STEP`: the one that trained on it or was evaluated, or that was under way when it was dropped."""
+    """The step that trained on an episode, that it evaluated, or during which it was dropped.
+
+    This must agree with the SQL in `STEP`.
+    """
     return int(episode["trained_step"] or episode["step"] + (episode["state"] in DROPPED))
 
 
@@ -123,7 +126,7 @@ class Search:
         return row
 
     def siblings(self, episode: sqlite3.Row, most: int) -> list[dict[str, Any]]:
-        """Its group, itself included. An evaluation numbers its groups afresh at each step."""
+        """The episode's group, itself included. An evaluation numbers its groups afresh at each step."""
         rows = self._db.execute(
             'SELECT * FROM episodes INDEXED BY episodes_by_group WHERE "group" = :group'
             " AND evaluation = :evaluation AND (evaluation = '' OR step = :step)"

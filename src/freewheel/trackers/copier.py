@@ -41,7 +41,10 @@ class Tracker(Protocol):
 
 
 def copy(name: str, folder: RunFolder, is_over: threading.Event) -> None:
-    """It saves how many rows it has copied, so that it continues from there after a failure or a resume."""
+    """Copy a run's rows to a tracker.
+
+    The number copied is saved, so that copying continues from there after a failure or a resume.
+    """
     progress_file = folder.trackers / f"{name}.json"
     progress: dict[str, Any] = {"id": os.urandom(6).hex(), "metrics": 0, "events": 0}
     with suppress(FileNotFoundError):

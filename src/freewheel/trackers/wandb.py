@@ -43,7 +43,7 @@ class WeightsAndBiases:
         self._run.write_logs(f"step {step}, {kind}: {message}\n")
 
     def flush(self) -> None:
-        """Its helper process writes and uploads by itself."""
+        """There is nothing to flush: wandb's helper process writes and uploads by itself."""
 
     def close(self, *, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))

@@ -73,7 +73,7 @@ class Advantages:
             self.targets.update(zip(sequence_ids, targets_A.split(counts), strict=True))
 
     def segment_sizes(self, sequence_ids: Sequence[SequenceId]) -> list[int]:
-        """Those of these sequences, end to end."""
+        """The number of action tokens in each segment of these sequences, as one list."""
         return [size for sequence_id in sequence_ids for size in self.segments[sequence_id]]
 
     def _compute_by_group(self, advantage: GroupAdvantage) -> None:

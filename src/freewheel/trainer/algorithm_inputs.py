@@ -20,7 +20,10 @@ class AlgorithmInputs:
     value_head: tuple[Path, bytes] | None = None
 
     def fingerprint(self, start: Path | None) -> str:
-        """Of all that a replay needs from outside the run folder, which may include the `start`ing model."""
+        """A hash of all that redoing a step needs from outside the run folder.
+
+        `start` is the starting model, if that is needed.
+        """
         digest = hashlib.sha256()
         for source in self.plugins.values():
             digest.update(source)

@@ -77,7 +77,7 @@ class PolicyLoss:
         self.advantages = advantages
         self._trains_policy = trains_policy
         self._objective = objective or find_objective(settings.objective)
-        self.sampler: PerToken = {}
+        self.behavior_logprobs: PerToken = {}
         """The log-probabilities that this rank's own sequences were sampled with."""
         self._versions: PerToken = {}
         for episode, index in advantages.segments:
@@ -85,7 +85,7 @@ class PolicyLoss:
             if isinstance(trace, TraceOutline):
                 continue
             positions = action_positions(trace)
-            self.sampler[episode, index] = torch.from_numpy(np.asarray(trace.logprobs)[positions])
+            self.behavior_logprobs[episode, index] = torch.from_numpy(np.asarray(trace.logprobs)[positions])
             versions_A = torch.from_numpy(np.asarray(trace.versions)[positions])
             if trace.routes:  # later tokens follow routes that older weights chose, so they lag too
                 versions_A = versions_A[:1].expand_as(versions_A)
@@ -99,7 +99,10 @@ class PolicyLoss:
         """Each token's loss, and the values for the step's metrics."""
         settings = self._settings
         sequences = Sequences.of(self.advantages.segment_sizes(pack.sequence_ids), pack.tokens_T.device)
-        columns = {"sampler": pack.concatenate(self.sampler), "version": pack.concatenate(self._versions)}
+        columns = {
+            "behavior_logprob": pack.concatenate(self.behavior_logprobs),
+            "version": pack.concatenate(self._versions),
+        }
         if predictions.values_A is None:
             losses_A = torch.zeros_like(predictions.logprobs_A)
         else:
@@ -117,7 +120,10 @@ class PolicyLoss:
         return losses_A, columns
 
     def token_weights(self, episodes: Sequence[int]) -> PerToken:
-        """For an update that averages over these episodes. In tensor names S is their segments."""
+        """Each token's weight in an update that averages over these episodes.
+
+        In tensor names, S is their segments.
+        """
         members = set(episodes)
         token_counts: dict[SequenceId, int] = {}
         segment_sizes = []
@@ -140,10 +146,12 @@ class PolicyLoss:
         return dict(zip(token_counts, weights_A.split(list(token_counts.values())), strict=True))
 
     def find_outliers(
-        self, logprobs: Mapping[SequenceId, Tensor], sampler: Mapping[SequenceId, Tensor]
+        self, logprobs: Mapping[SequenceId, Tensor], behavior_logprobs: Mapping[SequenceId, Tensor]
     ) -> None:
-        """For M2PO, given the policy's and the sampler's log-probabilities over a whole update."""
-        log_ratio_A = torch.cat([logprobs[sequence_id] - sampler[sequence_id] for sequence_id in logprobs])
+        """Choose the tokens that M2PO drops, from the log-probabilities of a whole update."""
+        log_ratio_A = torch.cat(
+            [logprobs[sequence_id] - behavior_logprobs[sequence_id] for sequence_id in logprobs]
+        )
         advantages_A = torch.cat([self.advantages.per_token[sequence_id] for sequence_id in logprobs])
         dropped_A = second_moment_mask(log_ratio_A, advantages_A, self._settings.m2po_limit)
         token_counts = [len(logprobs_A) for logprobs_A in logprobs.values()]
@@ -166,18 +174,20 @@ class PolicyLoss:
         """What to maximise for each token, weighted or masked by the off-policy correction."""
         settings = self._settings
         advantages_A = pack.concatenate(self.advantages.per_token)
-        sampler_A = columns["sampler"]
+        behavior_logprobs_A = columns["behavior_logprob"]
         # The ratio to the sampler is counted once: in the objective, or split between it and the weight.
         if settings.has_proximal_policy:
             old_logprobs_A = pack.concatenate(self.proximal) if self.proximal else logprobs_A.detach()
-            weights_A, corrected_A = importance_weights(old_logprobs_A, sampler_A, sequences, settings)
+            weights_A, corrected_A = importance_weights(
+                old_logprobs_A, behavior_logprobs_A, sequences, settings
+            )
             if settings.weighs_by_correction:
                 columns["corrected"] = corrected_A
         else:
-            old_logprobs_A = sampler_A
-            weights_A = torch.ones_like(sampler_A)
+            old_logprobs_A = behavior_logprobs_A
+            weights_A = torch.ones_like(behavior_logprobs_A)
         if settings.correction == "sequence-mask":
-            log_ratio_A = logprobs_A.detach() - sampler_A
+            log_ratio_A = logprobs_A.detach() - behavior_logprobs_A
             limit = settings.sequence_mask_limit
             columns["corrected"] = sequence_mask(log_ratio_A, advantages_A, sequences, limit)
             weights_A = weights_A * ~columns["corrected"]

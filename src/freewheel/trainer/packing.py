@@ -37,7 +37,7 @@ def _supports(traces: list[Trace], device: torch.device) -> Supports | None:
 
 
 class PassInput:
-    """The tokens of one forward pass. In the key table they follow the prefixes that are cached."""
+    """The tokens of one forward pass. Their keys are numbered after those of the cached prefixes."""
 
     def __init__(self, traced_segments: Sequence[tuple[Trace, Segment]], device: torch.device) -> None:
         tokens = []

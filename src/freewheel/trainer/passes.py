@@ -87,7 +87,7 @@ class PassRunner:
         context = PassContext(pack, chunks, is_recording=False)
 
         def forward() -> tuple[Tensor, Tensor, Tensor | None]:
-            hidden_TW = context.all_hidden(self._run_body(context))
+            hidden_TW = context.all_hidden(self._run_backbone(context))
             return self._run_heads(hidden_TW.index_select(0, pack.predictors_R), pack)
 
         return Predictions(*self.policy.run(forward))
@@ -111,7 +111,7 @@ class PassRunner:
         context = PassContext(inputs, earlier_chunks, is_recording=True)
 
         def forward() -> list[Tensor]:
-            hidden_TW = self._run_body(context, stops)
+            hidden_TW = self._run_backbone(context, stops)
             if self.policy.ranks.count == 1:
                 return [hidden_TW]
             # Another rank's pass may be a micro-batch, and ranks must use the same parameters in each.
@@ -130,7 +130,7 @@ class PassRunner:
             self.policy.routing.replay(chunk.routes_TB if self.replays_routes else None)
         chunk.backward()
 
-    def _run_body(self, context: PassContext, stops: Collection[int] = ()) -> Tensor:
+    def _run_backbone(self, context: PassContext, stops: Collection[int] = ()) -> Tensor:
         self.on_pass()
         inputs = context.inputs
         routes_TB = inputs.routes_TB if self.replays_routes else None

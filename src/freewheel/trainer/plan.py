@@ -121,7 +121,7 @@ def _assign_to_least_loaded(bundles: Sequence[_Bundle], ranks: int) -> list[_Ran
 
 
 def _make_bundle(traces: Sequence[Sequence[Trace]], episodes: list[int]) -> _Bundle:
-    """Its episodes come in prefix order, so that each half of it shares as much as it can."""
+    """A bundle's episodes come in prefix order, so that each half of it shares as much as it can."""
     ordered = list(in_prefix_order(_traces_with_actions(traces, episodes)))
     unique_tokens = sum(len(tokens) - shared for _, tokens, shared in ordered)
     ordered_episodes = dict.fromkeys(episode for (episode, _), _, _ in ordered)

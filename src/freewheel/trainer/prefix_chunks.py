@@ -36,7 +36,7 @@ class PassContext:
         return self.inputs.layout.attend(query, keys, values, options)
 
     def recurrence(self, stops: Collection[int]) -> TreeRecurrence:
-        """States are also recorded after the rows of the key table that `stops` names."""
+        """States are also recorded after the key positions in `stops`."""
         runs = Runs(self.inputs.segments, stops)
         self.state_rows = [run.rows[-1] for run in runs.runs]
         cached: dict[int, tuple[PrefixChunk, int]] = {}
@@ -63,7 +63,7 @@ class PassContext:
         return TreeRecurrence(runs, read, write)
 
     def all_hidden(self, own_TW: Tensor) -> Tensor:
-        """For every row of the key table."""
+        """The hidden states of the cached chunks, followed by this pass's own."""
         return _append_to([chunk.hidden_TW for chunk in self._chunks], own_TW)
 
 

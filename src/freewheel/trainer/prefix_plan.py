@@ -30,7 +30,7 @@ class PrefixPlan:
     tokens_in_inherited: dict[SequenceId, int]
     """For each sequence, how many of its tokens the inherited chunks hold."""
     tokens_in_kept: dict[SequenceId, int]
-    """Likewise for the retained and the added chunks."""
+    """For each sequence, how many of its tokens the retained and the added chunks hold."""
 
 
 class _SortedMicroBatch:

@@ -16,7 +16,7 @@ class StepTotals:
         self.losses: list[float] = []
         """For each update, this rank's part of the loss."""
         self.grad_norms: list[float] = []
-        """For each update. They are the same on every rank."""
+        """Each update's gradient norm, which is the same on every rank."""
         self.packed_tokens = 0
         self.probe_logprobs: list[float] = []
         """Empty on a rank that didn't compute the probe."""

@@ -48,14 +48,16 @@ class TokenMetrics:
                 metrics[metric] = float(table[column].mean())
         if "target" in table:
             metrics["explained_variance"] = explained_variance(table["value"], table["target"])
-        if "sampler" in table:
+        if "behavior_logprob" in table:
             # After the first update the weights are no longer those of any version that sampled.
             fresh_A = table["first_update"] & (table["version"] == self._version)
             older_A = table["first_update"] & ~fresh_A
             if fresh_A.any():
-                metrics |= mismatch(table["logprob"][fresh_A], table["sampler"][fresh_A])
+                metrics |= mismatch(table["logprob"][fresh_A], table["behavior_logprob"][fresh_A])
             if older_A.any():
-                metrics["drift_kl"] = kl_estimate(table["logprob"][older_A], table["sampler"][older_A])
+                metrics["drift_kl"] = kl_estimate(
+                    table["logprob"][older_A], table["behavior_logprob"][older_A]
+                )
         return metrics | _expert_metrics(routing_stats)
 
     def _all_gather(self, ranks: Ranks) -> tuple[dict[str, NDArray[Any]], list[RoutingStats]]:

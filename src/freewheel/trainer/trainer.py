@@ -187,9 +187,11 @@ class Trainer:
                 loss.proximal, _ = self._compute_logprobs(micro_batches, record, traces)
         if self._algorithm.correction == "m2po":
             logprobs, _ = self._compute_logprobs(micro_batches, record, traces)
-            own_ids = loss.sampler.keys() & logprobs.keys()
-            own_sampler = {sequence_id: loss.sampler[sequence_id] for sequence_id in own_ids}
-            loss.find_outliers(logprobs, self._all_gather(own_sampler))
+            own_ids = loss.behavior_logprobs.keys() & logprobs.keys()
+            own_behavior_logprobs = {
+                sequence_id: loss.behavior_logprobs[sequence_id] for sequence_id in own_ids
+            }
+            loss.find_outliers(logprobs, self._all_gather(own_behavior_logprobs))
 
     def _update(
         self,

@@ -29,7 +29,10 @@ class Group(Protocol):
 
 
 class TorchGroup:
-    """Its keys in the store are those of `init_process_group`'s helper, through which SGLang joins."""
+    """A `torch.distributed` process group for broadcasting weights.
+
+    Its keys in the store are those of `init_process_group`'s helper, through which SGLang joins.
+    """
 
     def __init__(self, broadcast_init: BroadcastInit, store: Any, rank: int, timeout: timedelta) -> None:
         name = broadcast_init.name

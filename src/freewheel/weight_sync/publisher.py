@@ -21,7 +21,7 @@ class _Write(NamedTuple):
 
 
 class WeightPublisher:
-    """Knows which version is out, so that an engine that joins at any moment gets the right weights."""
+    """Tracks the published version, so that an engine that joins at any moment gets the right weights."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class WeightPublisher:
         self._sync_count = 0
 
     @property
-    def cache_is_older(self) -> bool:
+    def has_stale_kv_cache(self) -> bool:
         """Whether the engines' caches hold keys and values from earlier weights."""
         return self._current is not None and self._current.keeps_cache
 
@@ -93,14 +93,17 @@ class WeightPublisher:
             self._evaluation.offer(await self.snapshot(self._to_evaluators))
 
     async def snapshot(self, transport: Transport) -> Snapshot:
-        """Of the published version. It is written when it is first wanted, and lasts until the next is."""
+        """A snapshot of the published version.
+
+        It is written on first use, and kept until the next is written.
+        """
         write = self._writes.get(transport)
         if write is None or write.snapshot.revision != self._revision:
             path = self._pool.unused_path(transport)
             snapshot = self._pool.hold(Snapshot(self._version, path, self._revision, transport=transport))
             write = _Write(snapshot, asyncio.create_task(self._write(snapshot, previous=write)))
             self._writes[transport] = write
-        await asyncio.shield(write.task)  # a colocated server that wanted it may be called off
+        await asyncio.shield(write.task)  # other callers still need the write if this one is cancelled
         return replace(write.snapshot, version=self._version)
 
     def close(self) -> None:
@@ -113,7 +116,7 @@ class WeightPublisher:
         if changed:
             keeps_cache = self._sync_count % self._syncs_per_cache_drop > 0 and not is_rollback
         else:
-            keeps_cache = self.cache_is_older
+            keeps_cache = self.has_stale_kv_cache
         snapshot = replace(await self.snapshot(transport), keeps_cache=keeps_cache)
         if changed:
             self._sync_count += 1

@@ -22,7 +22,7 @@ class ColocatedEngines(Protocol):
         """Returns the workers that now generate. It may be cancelled at any point."""
 
     async def stop(self, on_cost: Callable[[float], None]) -> None:
-        """They abort their requests, and a step may follow. If they aren't generating, nothing happens.
+        """Abort the engines' requests, so that a step may follow. If they aren't generating, nothing happens.
 
         `on_cost` is later given the seconds that starting and stopping have cost.
         """
@@ -51,7 +51,10 @@ class ColocatedRanks:
 
 
 class ColocatedServers:
-    """They share the trainer's GPUs, which NCCL can't send between, so their weights come from disk."""
+    """Inference servers that share the trainer's GPUs.
+
+    NCCL can't send within one GPU, so their weights come from disk.
+    """
 
     def __init__(
         self,

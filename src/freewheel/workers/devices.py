@@ -9,7 +9,7 @@ from freewheel.config.sections.workers import InferenceSettings, WorkerSettings
 from freewheel.errors import InputError
 
 Devices: TypeAlias = tuple[str, ...]
-"""Those of one worker, such as `("cuda:2", "cuda:3")`."""
+"""The devices of one worker, such as `("cuda:2", "cuda:3")`."""
 
 
 @dataclass(frozen=True)

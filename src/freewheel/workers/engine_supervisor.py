@@ -37,7 +37,7 @@ class EngineSupervisor:
         await self._restarts.supervise(self.worker.name, lambda: self.worker.raise_on_death(), self._restart)
 
     async def wait_until_synced(self) -> WorkerEngine:
-        """Its engine, once that is up and has the current weights."""
+        """The supervised engine, once it is up and has the current weights."""
         while self._engine.is_lost:
             self._replaced.clear()
             await self._replaced.wait()

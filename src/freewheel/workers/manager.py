@@ -52,7 +52,7 @@ class WorkerManager:
     ) -> None:
         """With no `placement`, a worker is asked what the machine has."""
         self.open_runtime = open_runtime
-        """For environments, whose workers are forked apart from those that import torch."""
+        """Opens the runtime for environments, whose workers are forked apart from those that import torch."""
         self.watcher = WorkerWatcher(recipe.health.stall_seconds)
         self._runtime = runtime
         self._recipe = recipe
@@ -69,7 +69,10 @@ class WorkerManager:
 
     @property
     def is_waiting(self) -> bool:
-        """For a worker's reply or for a node. Either has a time limit of its own."""
+        """Whether the controller waits for a worker's reply or for a node.
+
+        Either has a time limit of its own.
+        """
         return bool(self._runtime.waiting_for_node) or any(worker.pending_calls for worker in self.workers)
 
     @property

@@ -7,7 +7,7 @@ from freewheel.runtime.protocol import ResourceBundle
 from freewheel.workers.placement import Placement, WorkerPlacement
 
 IDLE_ROLES = ("colocated server", "evaluator")
-"""They are idle most of the time, so on CPUs they share the trainer's cores."""
+"""These workers are idle most of the time, so on CPUs they share the trainer's cores."""
 
 
 def worker_name(role: str, index: int, count: int) -> str:

@@ -84,7 +84,7 @@ def _cluster_hardware(cluster: Cluster, gpus: int | None) -> Hardware:
 
 
 def _without_training(recipe: Recipe) -> Recipe:
-    """So that scoring a model takes no more devices than it uses."""
+    """The recipe with as few workers as scoring a model needs, so that it takes no spare devices."""
     trainer = recipe.trainer
     if not recipe.warm_start:
         trainer = trainer.model_copy(update={"workers": 1, "devices": trainer.devices[:1]})

@@ -86,7 +86,7 @@ class SupervisedWorkers:
 
     @property
     def current(self) -> list[Worker]:
-        """With replacements in place of those that have died."""
+        """The workers now running, with replacements in place of those that have died."""
         engines = [supervisor.worker for supervisor in self.engines]
         return [*self.trainer.group.ranks, *engines, *self._colocated_servers]
 

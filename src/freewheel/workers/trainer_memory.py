@@ -9,7 +9,7 @@ FROZEN_BYTES = 2
 
 
 def persistent_bytes(algorithm: AlgorithmSettings | None, lora: LoraSettings | None) -> int:
-    """For each parameter. Adapters are too small to count."""
+    """The bytes that stay allocated for each parameter. Adapters are too small to count."""
     if algorithm is None:
         return WEIGHTS_AND_ADAM_BYTES
     has_reference_model = algorithm.kl_weight > 0 and (algorithm.reference is not None or not lora)

@@ -46,7 +46,7 @@ def test_no_deadlock_no_stale_episode_and_counts_that_add_up(mode, stragglers, s
         steps_of = defaultdict(set)
         for step, batch in enumerate(run.batches):
             groups = {slot.group for slot in batch.slots}
-            assert len(groups) + batch.empty_places == shape.batch_groups, seed
+            assert len(groups) + batch.missing_groups == shape.batch_groups, seed
             for group in groups:
                 steps_of[group].add(step)
         assert all(len(steps) == 1 for steps in steps_of.values()), seed
@@ -105,7 +105,7 @@ def test_a_forced_lag_is_the_bound_itself_once_the_buffer_is_full():
 
 def test_a_solved_task_does_not_stall_a_run_that_filters():
     run = Simulation({"max_filtered_groups": 6}, RunShape(10, 2, 4, True), lambda *_: (1.0, 1.0)).run()
-    assert [batch.empty_places for batch in run.batches] == [2] * 10
+    assert [batch.missing_groups for batch in run.batches] == [2] * 10
     assert len(run.slots("filtered")) == len(run.started) == (6 + 10 * 2) * 4
 
 

@@ -37,7 +37,7 @@ FORMAT = Llama()
 
 
 def _is_meant_as_call(text: str, schemas: Schemas) -> bool:
-    """It has the keys of a call, in any order, or it names a tool. It need not be valid JSON."""
+    """Whether the text has the keys of a call, in any order, or names a tool. It need not be valid JSON."""
     try:
         body, _ = read_json(text, 0)
     except (ValueError, RecursionError):

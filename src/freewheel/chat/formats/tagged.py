@@ -20,7 +20,7 @@ class TaggedFormat(CallFormat):
     closing = CALL_CLOSE
     name_pattern: re.Pattern[str]
     argument_pattern: re.Pattern[str]
-    """Its groups are the key and the value."""
+    """Matches one argument. The pattern's groups are the key and the value."""
     final_tags: tuple[str, ...]
 
     def read(self, text: str, start: int, schemas: Schemas) -> tuple[list[Call], int]:

@@ -130,7 +130,7 @@ async def check_before_training(
 
 
 def _load_size(task_source: TaskSource[PlaySettings], recipe: Recipe) -> tuple[int, int]:
-    """As many episodes at once as a run may have, and how many to play at most."""
+    """The load test's concurrency, which is the most that a run may have, and its limit on episodes."""
     settings = task_source.settings
     if isinstance(settings, SourceSettings):
         share = settings.weight / sum(source.weight for source in recipe.source)

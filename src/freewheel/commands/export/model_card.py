@@ -28,7 +28,7 @@ _SCORE = re.compile(r"eval/([^/]+)(?:/by/(.+)/([^/]*))?/reward", re.DOTALL)
 def write_model_card(
     folder: Path, run: RunFolder, recipe: Recipe, step: int, renderer: Renderer, dtype: str
 ) -> Path:
-    """It is made to be published, so it names no folder of this machine."""
+    """A model card is made to be published, so it names no folder of this machine."""
     has_adapters = (folder / ADAPTER_CONFIG).is_file()
     published = adapted_model(folder)
     if recipe.model.is_on_hub and not published:

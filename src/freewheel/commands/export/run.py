@@ -68,7 +68,7 @@ async def _merge(recipe: Recipe, checkpoint: Path, destination: Path) -> None:
 
 
 def _copy_adapters(checkpoint: Path, base: Path, destination: Path) -> None:
-    """They name their model by its commit on the hub, or else by its folder."""
+    """The copied adapters name their base model by its commit on the hub, or else by its folder."""
     published = HubModel.cached_in(base)
     naming = {
         "base_model_name_or_path": published.name if published else str(base.absolute()),

@@ -24,7 +24,7 @@ class Costs:
     token_seconds: float
     prefill_seconds: float
     train_seconds: float
-    """For each distinct token of a batch, over all of its epochs."""
+    """The time to train on one distinct token of a batch, over all of its epochs."""
     sync_seconds: float = 0.0
     """How long the trainer and the engines pause after a step."""
     switch_seconds: float = 0.0

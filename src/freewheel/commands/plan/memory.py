@@ -73,7 +73,7 @@ class Memory:
 
     trainer: float
     engine: float
-    """With room for one longest episode, which is the least that it can run with."""
+    """The least that an engine can run with, which leaves room for one episode of the greatest length."""
     colocated: float
     """A trainer's device while it generates."""
 

@@ -49,7 +49,10 @@ def compare_splits(
     trainers: list[int],
     steps: int,
 ) -> list[Option]:
-    """With no `trainers`, every count of them is tried, or on many devices a few shares."""
+    """Compare ways to split the devices between trainers and engines.
+
+    With no `trainers`, every count of them is tried, or on many devices a few shares.
+    """
     width = recipe.engine.tensor_parallel
     size = ModelSize.of(_config(recipe))
     if any(not 1 <= count <= devices for count in trainers):

@@ -28,7 +28,7 @@ VERSIONS_NOTE = "earlier_versions"
 async def prepare_run(
     recipe: Recipe, resumed: RunStore | None, progress: Progress, cleanup: AsyncExitStack
 ) -> tuple[RunContext, list[Finding]]:
-    """Also returns the check's warnings, which are logged once the run has a folder."""
+    """Returns the run's context and the check's warnings, which are logged once the run has a folder."""
     task_sources = TaskSources()
     sources = [await task_sources.load(settings) for settings in recipe.source]
     evaluations = [await task_sources.load(settings) for settings in recipe.eval]
@@ -102,7 +102,10 @@ def _training_runners(
 
 
 def _earlier_versions(resumed: RunStore, task_sources: Sequence[TaskSource[PlaySettings]]) -> dict[str, str]:
-    """So that a run keeps its finished episodes and its scores when moved, or if from the first release."""
+    """Maps each reward's version now to the one that the run stored.
+
+    A run then keeps its finished episodes and its scores if it was moved, or is from the first release.
+    """
     folder = resumed.folder
     old_paths = {new: old for old, new in moved_paths(folder.path).items()}
     is_first_release = is_from_first_release(folder.recipe.read_text(encoding="utf-8"))

@@ -122,7 +122,7 @@ class KVCache:
             self._host_routes[slots_T] = self._routes[slots_T].cpu()
 
     def _attention(self, decoding: Sequence[NDArray[Any]], prefills: Sequence[Segment]) -> Attention:
-        """For a pass whose first rows decode, and whose other rows prefill."""
+        """The attention for a pass whose first rows decode, and whose other rows prefill."""
         if not decoding:
             return Layout(prefills).attend
         decode = self._graphs.attention(decoding) if self._graphs else DecodeAttention(decoding)

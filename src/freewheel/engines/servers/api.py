@@ -82,7 +82,7 @@ class ServerApi(ABC):
     """All that differs between inference servers: their flags, routes and message formats."""
 
     title: str
-    """Its name in messages."""
+    """The server's name in messages."""
 
     def __init__(self, connections: ConnectionPool, requirements: ServerRequirements) -> None:
         self.http = connections
@@ -121,7 +121,7 @@ class ServerApi(ABC):
     async def logprob(
         self, request_id: str, prompt: Sequence[int], token: int, temperature: float
     ) -> float | None:
-        """Of `token` coming next. None if the request was aborted."""
+        """The log-probability of `token` coming next. None if the request was aborted."""
 
     @abstractmethod
     async def abort(self, request_id: str) -> None: ...

@@ -14,7 +14,7 @@ from freewheel.engines.servers.http import ServerError
 from freewheel.records import BroadcastInit
 
 CONTEXT_MARGIN = 8
-"""It refuses a prompt that comes within a few tokens of its context length."""
+"""SGLang refuses a prompt that comes within a few tokens of its context length."""
 
 
 class Sglang(ServerApi):

@@ -72,7 +72,7 @@ def _required(task: Mapping[str, Any], field: str) -> Any:
 
 
 def seeds_of(split: str, options: Mapping[str, Any]) -> range:
-    """For generated tasks. The splits share none."""
+    """The seeds from which a split's tasks are generated. The splits share none."""
     count = options.get("train_tasks", TRAIN_TASKS)
     if type(count) is not int or count < 1:
         raise InputError(f"the option train_tasks is {count!r}. Give a whole number above 0")

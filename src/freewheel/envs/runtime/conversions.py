@@ -36,7 +36,7 @@ def to_result_text(result: Any, limit: int) -> str:
 
 
 def to_turn_text(turn: Any) -> str:
-    """Of what `demonstrate` yielded."""
+    """The text of an assistant's turn, from what `demonstrate` yielded."""
     parts = turn if isinstance(turn, list) else [turn]
     try:
         return "\n".join(

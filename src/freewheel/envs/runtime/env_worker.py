@@ -30,7 +30,7 @@ class EnvWorker:
         """The episodes whose code is running, in the order in which it began."""
         self.is_ready = False
         self.is_draining = False
-        """It takes no new episode, and stops once it has none."""
+        """A draining worker takes no new episode, and stops once it has none."""
         self.was_stopped = False
         """Whether it ended because we stopped it, and not by a crash."""
         self._runtime = runtime

@@ -36,7 +36,7 @@ class EnvHost:
         self.env = env
         self.settings = settings
         self.tools: dict[str, Tool] = {**find_tools(env)}
-        """Those of MCP servers join them once it is running."""
+        """The environment's tools. Those of MCP servers are added once the host is running."""
         self.agent_tools: dict[str, None] = {}
         """The names of those that an agent has offered the model so far."""
         self.sources = find_sources(env)
@@ -46,7 +46,7 @@ class EnvHost:
 
     @property
     def tool_names(self) -> Collection[str]:
-        """For an agent, it grows."""
+        """An agent's tools are learned from its requests, so for an agent this grows during a run."""
         return self.agent_tools if self.settings.agent else self.tools
 
     @asynccontextmanager
@@ -78,7 +78,7 @@ class EnvHost:
             yield self
 
     def add_loss_listener(self, listener: Callable[[str], None]) -> None:
-        """It is given the cause whenever a worker is lost. A host starts before the run has a log."""
+        """`listener` is given the cause whenever a worker is lost. A host starts before the run has a log."""
         self._loss_listeners.append(listener)
 
     def _report_lost_worker(self, cause: str) -> None:

@@ -100,7 +100,7 @@ class EnvInstance:
         except ToolError as error:
             return to_result_text(f"Error: {error}", limit), "tool_error"
         except BaseException as error:
-            # Or a retry would be paid for this attempt too.
+            # Discard the failed call's rewards, tasks and tools, so that a retry doesn't add them twice.
             self._env._credits = []
             self._env._proposed_tasks = []
             self._env._tools_to_add = []

@@ -70,7 +70,7 @@ class WorkerPool:
         await asyncio.gather(*lifetimes, *self._closing, return_exceptions=True)
 
     async def link(self, *, isolated: bool) -> WorkerLink:
-        """For a new episode: to the worker with the fewest, or to a worker of its own."""
+        """Link a new episode to the worker with the fewest episodes, or to a worker of its own."""
         if isolated:
             await self._isolated_slots.acquire()
             worker = self._start_worker()
@@ -91,7 +91,7 @@ class WorkerPool:
         return await client.call(EnvApi.mcp_tools)
 
     async def resource_usage(self) -> dict[str, int]:
-        """Of the first worker, once its episodes have closed."""
+        """The resources that the first worker holds, once its episodes have closed."""
         await asyncio.gather(*self._closing, return_exceptions=True)
         client = await self._first_client()
         return await client.call(EnvApi.resource_usage)
@@ -100,7 +100,7 @@ class WorkerPool:
         return await asyncio.shield(self._shared_workers()[0].client)
 
     def _shared_workers(self) -> list[EnvWorker]:
-        """Those that take new episodes. It starts any that are missing."""
+        """The workers that take new episodes. Any that are missing are started."""
         self._shared = [worker for worker in self._shared if not worker.is_draining]
         while len(self._shared) < self._settings.tool_workers:
             self._shared.append(self._start_worker())

@@ -82,12 +82,12 @@ class EpisodeApi(Protocol):
     async def audit(self, episode_id: int, episode: Episode) -> EnvResult[float]: ...
 
     async def poll_agent(self, episode_id: int) -> EnvResult[AgentUpdate]:
-        """For an outside agent. Waits until it makes a request to the model, or ends."""
+        """Wait until an external agent makes a request to the model, or ends."""
 
     async def send_response(
         self, episode_id: int, number: int, response: ChatResponse | RequestError
     ) -> EnvResult[None]:
-        """For an outside agent. Answers one of the requests that `poll_agent` gave."""
+        """Answer an external agent's request that `poll_agent` returned."""
 
 
 Request: TypeAlias = Callable[Concatenate[EpisodeApi, int, Params], Awaitable[EnvResult[Value]]]

@@ -60,7 +60,7 @@ class Session:
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
-        """Of the tools that the model may call now."""
+        """The schemas of the tools that the model may call now."""
         return [tool.schema for tool in self._tools.values()]
 
     @property
@@ -84,14 +84,15 @@ class Session:
                 raise
 
     async def reset(self, episode: Episode) -> list[Message]:
-        """From here on, what the environment notes goes into `episode`."""
+        """Returns the prompt. From here on, the environment's `info` and side effects go into `episode`."""
         self._episode = episode
         messages = await self._call(EpisodeApi.reset, episode.task)
         self.offer_new_tools()
         return list(messages)
 
     async def restore(self, episode: Episode) -> None:
-        """Stand in for `reset`, with the notes of an episode that was played before."""
+        """Replaces `reset`: restores the `info` and touched resources of an episode that was played
+        before."""
         self._episode = episode
         await self._call(EpisodeApi.restore, episode.info, list(episode.touched))
 
@@ -175,7 +176,7 @@ class Session:
     async def reward(self) -> RewardParts:
         # A copy, which keeps the environment's objects out of the stored episode.
         parts = await self._call(EpisodeApi.reward, EpisodeWithoutTraces.of(self._episode))
-        return self.take_credits() + parts
+        return self.take_intermediate_rewards() + parts
 
     async def audit(self) -> None:
         """Give the episode its audit, if there is an auditor. Whatever goes wrong leaves its reward alone."""
@@ -201,8 +202,8 @@ class Session:
             self._episode.added_tools.append(AddedTool(tool.schema, self._episode.turns))
         self._new_tools = []
 
-    def take_credits(self) -> RewardParts:
-        """What `add_reward` has been given since the last time."""
+    def take_intermediate_rewards(self) -> RewardParts:
+        """The intermediate rewards that `add_reward` has been given since the last call."""
         credits = self._credits
         self._credits = []
         return credits
@@ -213,7 +214,10 @@ class Session:
         return self._unpack(await self._link.call(method, *args, **kwargs))
 
     def _unpack(self, result: EnvResult[Value]) -> Value:
-        """Take in the environment's notes. Then return the value, or raise the fault."""
+        """Record the call's side effects, such as rewards and new tools.
+
+        Then return the value, or raise the fault.
+        """
         self.finished = result.finished
         self.finishes_after_turn = result.finishes_after_turn
         self._new_tools += result.new_tools

@@ -20,7 +20,7 @@ BLOCKED_SECONDS = 1.0
 BYSTANDER_SUSPICION = 1
 RUNNING_SUSPICION = 3
 ISOLATING_SUSPICION = 8
-"""With this much it plays in a worker of its own, where a crash can only be its own fault."""
+"""With this much suspicion an episode gets a worker of its own, where a crash can only be its own fault."""
 
 
 class WorkerLost(Exception):

@@ -39,7 +39,8 @@ class Launches:
 
 
 HOPPER = Launches(Launch(128, 64, 8, 3), Launch(128, 64, 8, 3), Launch(128, 64, 8, 2))
-"""For heads of up to 128. Blocks of 64 with 4 warps were 11% to 21% faster on an H200, but are untested."""
+"""Kernel settings for heads of up to 128. Blocks of 64 with 4 warps were 11% to 21% faster on an H200, but
+are untested."""
 
 
 def choose_launches(head_size: int, device: torch.device) -> Launches:

@@ -114,7 +114,7 @@ class _Tile:
 def attend_explicitly(
     query_NHQD: Tensor, key_NHKD: Tensor, value_NHKD: Tensor, mask: Tensor, options: AttentionOptions
 ) -> Tensor:
-    """For soft caps and sinks, which torch's fused attention lacks. Heads may be grouped."""
+    """Attention with soft caps and sinks, which torch's fused attention lacks. Heads may be grouped."""
     count, heads, queries, size = query_NHQD.shape
     key_heads = key_NHKD.shape[1]
     scores = query_NHQD.reshape(count, key_heads, -1, size) @ key_NHKD.mT * options.scale

@@ -31,7 +31,7 @@ class Segment:
 
     queries: int
     path: NDArray[np.integer[Any]]
-    """The row of the key table that holds each token of that sequence, in order."""
+    """For each token of that sequence, its index among the pass's keys, of which cached ones come first."""
 
 
 class Tree:

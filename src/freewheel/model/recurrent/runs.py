@@ -1,6 +1,6 @@
 """Cuts a pass's tokens into runs, inside which no sequence branches off and no state is wanted.
 
-A token is named by its row of the key table, as in a segment's path.
+A token is named by its index among the pass's keys, as in a segment's path.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,7 +19,7 @@ class Run:
     """Consecutive tokens of one sequence, which a scan can take in one go from a single state."""
 
     rows: range
-    """Of the pass."""
+    """The rows of the forward pass that hold these tokens."""
     previous_token: int
     last_token: int
     depth: int = 0

@@ -27,7 +27,7 @@ class _Chunk:
 
     rows: range
     parent: int
-    """Its place among the chunks of the depth before, or among the sources."""
+    """The index of this chunk's parent among the chunks of the depth before, or among the sources."""
     ended_run: int | None
 
 
@@ -110,7 +110,10 @@ class ChunkedScan:
 
 
 def _cost(run_sizes: NDArray[np.int64], length: int) -> int:
-    """Of a scan in chunks of that length, in tokens. Long chunks need more padding, short ones more steps."""
+    """The cost, in tokens, of a scan in chunks of `length`.
+
+    Long chunks need more padding, short ones more steps.
+    """
     chunks = (run_sizes + length - 1) // length
     return int(chunks.sum()) * (length + STATE_COST)
 

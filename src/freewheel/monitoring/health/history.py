@@ -14,7 +14,7 @@ Row: TypeAlias = dict[str, Any]
 
 CONDITIONS_CHANGED = "health/conditions_changed"
 CHANGED = "health/changed/"
-"""With a scope after it, this marks the scope's first row since a change that can alter its scores."""
+"""The prefix of the metric that marks a scope's first row since a change that can alter its scores."""
 CURRICULUM = "train/curriculum"
 SELF_PLAY = "self_play"
 REMEMBERED_STEPS = 100
@@ -94,7 +94,7 @@ class History:
         }
         self.rewards_by_source = {name: RewardHistory(recipe.rollout.group_size) for name in self.sources}
         self.former_rewards: dict[str, RewardHistory] = {}
-        """Those from before a change, which go on while the new level is learned."""
+        """The reward histories from before a change, which are continued while the new level is learned."""
         self.self_play: set[str] = set()
         """The sources that make tasks for others, or get such tasks."""
         self.reward_scale = 0.0
@@ -159,7 +159,7 @@ class History:
                 rows.pop()
 
     def rows(self, key: str) -> list[Row]:
-        """Those that have this metric, since the last change that can alter it."""
+        """The rows that have this metric, since the last change that can alter it."""
         scope = scope_of(key)
         if scope.startswith("eval/"):
             return [row for row in self.evaluations[scope.removeprefix("eval/")] if key in row]

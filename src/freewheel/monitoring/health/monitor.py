@@ -14,7 +14,7 @@ from freewheel.monitoring.health.reward_history import COLLAPSE_STEPS
 
 ROLLED_BACK = "health/rolled_back_to"
 LARGEST = 1e100
-"""Its square is still a float."""
+"""Metrics are clamped to this, so that their squares don't overflow."""
 EXPLAINED_BY_OUTAGE = ("reward_falling", "greedy_gap", "short_episodes", "critic_diving", "entropy_collapse")
 QUIET_STEPS = 10
 """An alarm closes after so many steps without a detection."""

@@ -9,12 +9,13 @@ from itertools import pairwise
 from statistics import fmean
 
 COLLAPSE_LOSS = 0.72
-"""It is a collapse to lose this share of the way from the level down to the floor."""
+"""A reward has collapsed if it loses this share of the way from its level down to the floor."""
 COLLAPSE_RANGE = 0.5
-"""It is also one to lose this share of the whole range from the floor to the ceiling."""
+"""A reward has also collapsed if it loses this share of the whole range from the floor to the ceiling."""
 ALERT_SEVERITY = 0.65
 SMALLEST_FALL = 0.2
-"""As a share of the level. A shaped reward may fall by less with no harm, as through a length penalty."""
+"""The smallest fall that counts, as a share of the level. A shaped reward may fall by less with no harm, as
+through a length penalty."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,7 +158,7 @@ def _between(before: Rewards, after: Rewards) -> Fall | None:
 
 
 def _typical(parts: Sequence[Rewards]) -> Rewards:
-    """Of those with the least outlying variances, the one with the middle mean."""
+    """The part with the median mean, among the two thirds with the lowest variances."""
     low_variance = sorted(parts, key=lambda part: part.variance)[: max(1, 2 * len(parts) // 3)]
     return sorted(low_variance, key=lambda part: part.mean)[len(low_variance) // 2]
 

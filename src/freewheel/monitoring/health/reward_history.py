@@ -181,7 +181,10 @@ class RewardHistory:
 
 
 def _usual_variance(steps: Iterable[Rewards]) -> float:
-    """Of the steps whose rewards differ. With a rare pass or a rare fail, most steps have none that do."""
+    """The median variance of the steps whose rewards differ.
+
+    With a rare pass or a rare fail, most steps have none that do.
+    """
     return median([rewards.variance for rewards in steps if rewards.variance] or [0.0])
 
 

@@ -36,7 +36,10 @@ def split_rows(split: str, categories: Sequence[str]) -> list[list[Row]]:
 
 @cache
 def _held_out(categories: tuple[str, ...]) -> frozenset[str]:
-    """It is decided over all categories, so a task is on the same side whichever are asked for."""
+    """The ids of the held-out tasks.
+
+    They are chosen over all categories, so a task is in the same split whichever are asked for.
+    """
     rows = [row for category in categories for row in read_category(category)]
     held_out = set()
     for family in near_copies(rows):
@@ -86,7 +89,7 @@ def _tool_names(row: Row) -> set[str]:
 
 
 def _question_words(row: Row) -> set[str]:
-    """With every number as 0, since other numbers don't make another question."""
+    """The question's words, with every number as 0, since other numbers don't make another question."""
     texts = [message["content"] for turn in row["question"] for message in turn if message["role"] == "user"]
     return set(WORD.findall(re.sub(r"\d+", "0", " ".join(texts).lower()))) or {""}
 
