@@ -2,11 +2,13 @@
 
 import importlib
 import json
+import math
 import re
 import runpy
 import shlex
 import sys
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -207,6 +209,9 @@ def run_objective(block, monkeypatch):
     objective, clipped = find_objective(settings.objective)(tokens, settings)
     assert objective.tolist() == [-3, -6]
     assert not clipped.any()
+    twice_as_likely = replace(tokens, old_logprobs_A=logprobs - math.log(2))
+    objective, _ = find_objective(settings.objective)(twice_as_likely, settings)
+    assert objective.tolist() == pytest.approx([-6, -12])
 
 
 def run_registration(block, monkeypatch):

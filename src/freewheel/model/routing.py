@@ -69,8 +69,7 @@ class Routing:
             )
 
     def replay(self, routes_TB: Tensor | None) -> None:
-        """Use these routes until the next call, since activation checkpointing runs each layer a second
-        time."""
+        """The routes hold until the next call, as activation checkpointing runs each layer twice."""
         self._replayed_TLK = None
         if routes_TB is not None:
             self._replayed_TLK = routes_TB.view(self._dtype).long().unflatten(1, (self._layers, -1))

@@ -100,7 +100,7 @@ class UsageCounter:
         for source, called in self._recently_called.items():
             idle = [name for name in self.tools[source] if name not in called]
             untouched = [name for name, count in self._touches[source].items() if not count]
-            self._report("unused_tools", source, idle, "has lately not called these tools")
+            self._report("unused_tools", source, idle, "has not called these tools in recent steps")
             self._report(
                 "unused_resources", source, untouched, f"has never touched {len(untouched)} of its resources"
             )

@@ -44,7 +44,7 @@ class LoopGuard:
         self._seconds_left = seconds
 
     async def keep_fed(self, seconds: float) -> None:
-        """Keep postponing the deadline, for the time between one watchdog's end and the next one's start."""
+        """Keep postponing the deadline while no watchdog runs, as when the workers restart."""
         while True:
             self._seconds_left = seconds + CLOSING_GRACE
             await asyncio.sleep(TICK_SECONDS)

@@ -75,8 +75,7 @@ def with_shared_marks(one: str, other: str) -> list[str]:
 
 
 def spelling(text: str) -> str:
-    """The text with its words run together, since spaces and hyphens between letters vary from writer to
-    writer."""
+    """The text with its words run together, since writers differ on spaces and hyphens."""
     return regex.sub(r"(?<!\d) | (?![\d.])", "", " ".join(_without_articles(_tokens(text))))
 
 

@@ -42,8 +42,7 @@ class EnvCode:
         return hashes(self.user_files) + self.built_in_version
 
     def first_release_hashes(self) -> list[str]:
-        """The hashes as the first release made them, unless the built-in class has come to score differently
-        since."""
+        """The first release's hashes, unless the built-in class now scores differently."""
         released = json.loads(FIRST_RELEASE_HASHES.read_bytes())
         if self.built_in not in released or self.built_in in BUILT_IN_REVISIONS:
             return self.hashes()

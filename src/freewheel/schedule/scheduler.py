@@ -58,8 +58,8 @@ class Scheduler:
 
     Each slot has a deadline: the version that sampled its oldest token, plus the bound. `_admit` starts no
     more groups than fit in the batches that are left before a slot started now would pass its deadline, so
-    any slot can be waited for. `Buffer.choose` makes the trainer wait for a protected slot at its deadline, and
-    `_resample_stale` replaces any other slot that has passed its deadline.
+    any slot can be waited for. `Buffer.choose` makes the trainer wait for a protected slot at its deadline,
+    and `_resample_stale` replaces any other slot that has passed its deadline.
 
     Each method may add pending actions to `to_start`, `to_drop` and `to_close`, which the caller carries out.
     """

@@ -55,8 +55,7 @@ class Ledger:
             )
 
     def add_evaluated(self, episodes: Sequence[Episode], step: int, evaluation: str) -> None:
-        """Store an evaluation's episodes, in place of any that an interrupted attempt at the same evaluation
-        left."""
+        """Store an evaluation's episodes, replacing any that an interrupted attempt at it left."""
         with self._db.transaction() as db:
             db.execute("DELETE FROM episodes WHERE step = ? AND +evaluation = ?", (step, evaluation))
             for episode in episodes:

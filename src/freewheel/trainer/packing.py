@@ -58,7 +58,7 @@ class PassInput:
 
 
 def prefix_input(trace: Trace, start: int, end: int, device: torch.device) -> PassInput:
-    """A slice of one sequence, whose earlier tokens are the first rows of the key table."""
+    """A slice of one sequence, whose earlier tokens are the first of the cached keys."""
     return PassInput([(trace, Segment(end - start, np.arange(end)))], device)
 
 

@@ -44,7 +44,9 @@ def test_a_run_mixes_its_sources_by_weight_and_improves_on_both(run):
 
 
 def test_what_goes_unused_is_named_once(run):
-    assert run.events("unused_tools") == ["In digits the model has lately not called these tools: hint."]
+    assert run.events("unused_tools") == [
+        "In digits the model has not called these tools in recent steps: hint."
+    ]
     assert run.events("unused_resources") == [
         "In digits the model has never touched 1 of its resources: unused.txt."
     ]

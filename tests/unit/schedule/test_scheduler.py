@@ -124,8 +124,8 @@ def two_batches_in_flight(stragglers):
     """Groups 0 and 1 of three slots each, started at version 0 and due by version 1."""
     settings = ScheduleSettings(max_staleness=1, stragglers=stragglers)
     scheduler = Scheduler(settings, RunShape(9, 1, 3, False), {"a": 1}, itertools.count().__next__)
-    scheduler._window.groups = 2
-    scheduler._window.adapt = lambda **_: None
+    scheduler._concurrency_limit.groups = 2
+    scheduler._concurrency_limit.adapt = lambda **_: None
     scheduler.publish(0)
     slots = scheduler.to_start
     for index in range(3):

@@ -91,8 +91,7 @@ class Session:
         return list(messages)
 
     async def restore(self, episode: Episode) -> None:
-        """Replaces `reset`: restores the `info` and touched resources of an episode that was played
-        before."""
+        """In place of `reset`, restore an earlier episode's `info` and touched resources."""
         self._episode = episode
         await self._call(EpisodeApi.restore, episode.info, list(episode.touched))
 
