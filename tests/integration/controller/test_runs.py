@@ -100,6 +100,11 @@ def test_replaying_the_log_from_a_checkpoint_gives_the_same_weights(run, start):
     run.assert_replay_is_exact(start)
 
 
+def chosen_step(run):
+    """The rewards are random, so now and then the score falls and an earlier step is preferred."""
+    return run.summary["export"]["step"]
+
+
 def test_export_loads_in_plain_transformers(run, tmp_path):
     freewheel("export", run.path, tmp_path / "out")
     assert "won't be overwritten" in freewheel("export", run.path, tmp_path / "out", status=2).stderr
@@ -109,7 +114,7 @@ def test_export_loads_in_plain_transformers(run, tmp_path):
     assert load_file(tmp_path / "out/value_head.safetensors")["value_head.weight"].shape == (1, 64)
     assert not any("value" in name for name in load_file(tmp_path / "out/model.safetensors"))
     assert not (tmp_path / "out/optimizer.safetensors").exists()
-    episode = run.episodes(evaluation="val", step=STEPS)[0]
+    episode = run.episodes(evaluation="val", step=chosen_step(run))[0]
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
     prompt = tokenizer.apply_chat_template(
         episode["messages"][:1], add_generation_prompt=True, return_tensors="pt"
@@ -131,9 +136,10 @@ def test_the_episodes_command(run):
     assert freewheel("episodes", run.path, "--step", 3, "--last", 99).stdout.count("trained at step 3") == 8
 
 
-def test_the_eval_command_scores_a_runs_newest_checkpoint(run):
+def test_the_eval_command_scores_the_checkpoint_that_the_run_names(run):
+    (evaluation,) = [row for row in run.evaluations if row["step"] == chosen_step(run)]
     scores = json.loads(freewheel("eval", run.path, "eval.val.samples=2", "--json").stdout)["val"]
-    assert scores["reward_parts/reward"] == approx(run.evaluations[-1]["eval/val/reward_parts/reward"])
+    assert scores["reward_parts/reward"] == approx(evaluation["eval/val/reward_parts/reward"])
     assert scores["episodes"] == 8 and "pass@2" in scores
     assert scores["reward_low"] <= scores["reward"] <= scores["reward_high"]
 

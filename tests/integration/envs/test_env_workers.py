@@ -100,7 +100,7 @@ def test_each_lost_worker_is_reported_once_with_its_cause(in_workers):
     causes = []
 
     async def scenario(task_source):
-        task_source.host.on_worker_lost = causes.append
+        task_source.host.add_loss_listener(causes.append)
         await play_turns(task_source, [call("die")])
         await until(lambda: causes)
         assert (await play_turns(task_source, ["Bye"])).reward == 2
