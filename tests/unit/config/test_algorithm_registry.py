@@ -4,7 +4,7 @@ import pytest
 
 from freewheel.config.algorithm_registry import ADVANTAGES, OBJECTIVES
 from freewheel.config.sections.algorithm import AlgorithmSettings
-from freewheel.workers.trainer_memory import resting_bytes
+from freewheel.workers.trainer_memory import persistent_bytes
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +29,6 @@ def test_parts_that_do_not_fit_are_refused(parts, problem):
 
 
 def test_memory_is_reserved_for_a_moving_average():
-    copy = resting_bytes(AlgorithmSettings(objective="my-ewma"), None)
-    assert copy == resting_bytes(AlgorithmSettings(objective="ewma"), None)
-    assert copy > resting_bytes(AlgorithmSettings(), None)
+    copy = persistent_bytes(AlgorithmSettings(objective="my-ewma"), None)
+    assert copy == persistent_bytes(AlgorithmSettings(objective="ewma"), None)
+    assert copy > persistent_bytes(AlgorithmSettings(), None)
