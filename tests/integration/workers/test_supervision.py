@@ -110,8 +110,7 @@ def test_an_outage_that_outlasts_the_watchdog_is_sat_out_and_is_no_stall(tmp_pat
 @pytest.mark.long
 def test_over_500_steps_every_process_keeps_its_size_and_the_folder_its_retention(tmp_path):
     def sizes():
-        folder = [run.path / "episodes.db", *(run.path / "checkpoints").glob("step_*/*")]
-        stored = sum(file.stat().st_size for file in folder)
+        stored = (run.path / "episodes.db").stat().st_size
         return {process.pid: process.memory_info().rss for process in traps.processes()} | {"disk": stored}
 
     run = RunFiles(tmp_path / "run")
@@ -134,6 +133,8 @@ def test_over_500_steps_every_process_keeps_its_size_and_the_folder_its_retentio
             traps.arm("checkpoint-seal")
             eventually(lambda: traps.is_sprung("checkpoint-seal"))
             seen.append(sizes())
+            # How many are kept for a rollback varies with the random rewards, up to this limit.
+            assert len(run.checkpoints.steps()) <= 6
             traps.release()
         process.terminate()
         process.wait()
