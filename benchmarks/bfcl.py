@@ -86,15 +86,19 @@ async def play(recipe: Recipe, results: Results, path: Path) -> None:
         await frozen.serve(run_concurrently(*(play_some() for _ in range(frozen.concurrency))))
 
 
+def count_failures(results: Results) -> int:
+    return sum(outcome["error"] is not None for outcome in results.values())
+
+
 def print_comparison(before: Results, after: Results) -> None:
     if before.keys() != after.keys():
         raise SystemExit("The two evaluations are of different tasks.")
     print_header(
         "Category", "Tasks", "Before", "After", "Won", "Lost", "Change (95% interval)", "Makes a call"
     )
-    categories = dict.fromkeys(each["category"] for each in before.values())
+    categories = dict.fromkeys(outcome["category"] for outcome in before.values())
     for category in [None, *categories]:
-        ids = [id for id, each in before.items() if category in (None, each["category"])]
+        ids = [id for id, outcome in before.items() if category in (None, outcome["category"])]
         changes = [after[id]["reward"] - before[id]["reward"] for id in ids]
         change = fmean(changes)
         reach = Z_95 * stdev(changes) / math.sqrt(len(ids)) if len(ids) > 1 else math.inf
@@ -102,12 +106,12 @@ def print_comparison(before: Results, after: Results) -> None:
             f"`{category}`" if category else "All",
             len(ids),
             *(f"{fmean(side[id]['reward'] for id in ids):.3f}" for side in (before, after)),
-            sum(each > 0 for each in changes),
-            sum(each < 0 for each in changes),
+            changes.count(1),
+            changes.count(-1),
             f"{change:+.3f} ({max(-1, change - reach):+.3f} to {min(1, change + reach):+.3f})",
             " to ".join(f"{fmean(side[id]['calls'] > 0 for id in ids):.2f}" for side in (before, after)),
         )
-    failures = [sum(each["error"] is not None for each in side.values()) for side in (before, after)]
+    failures = [count_failures(side) for side in (before, after)]
     print(f"\nFailed episodes: {failures[0]} before and {failures[1]} after.\n")
 
 

@@ -71,7 +71,7 @@ async def play_own(recipe: Recipe, settings: EvalSettings) -> tuple[list[Episode
 async def play_served(settings: EvalSettings, own: list[Episode], port: int) -> list[Served]:
     task_sources = TaskSources()
     task_source = await task_sources.load(settings)
-    played = [Served(Episode(each.task, each.id, each.source, each.group)) for each in own]
+    played = [Served(Episode(episode.task, episode.id, episode.source, episode.group)) for episode in own]
     room = asyncio.Semaphore(CONCURRENCY)
     async with AsyncExitStack() as cleanup:
         await task_sources.start(cleanup, trial=False)
@@ -195,8 +195,8 @@ def print_prompts(out: Path, own: list[Episode], served: list[Served], tools: li
 def print_scores(own: list[Episode], served: list[Served]) -> None:
     """A failed episode scores 0."""
     pairs = list(zip(own, served, strict=True))
-    ours = [each.reward or 0.0 for each in own]
-    theirs = [each.episode.reward or 0.0 for each in served]
+    ours = [episode.reward or 0.0 for episode in own]
+    theirs = [other.episode.reward or 0.0 for other in served]
     changes = [after - before for before, after in zip(ours, theirs, strict=True)]
     reach = Z_95 * stdev(changes) / math.sqrt(len(changes)) if len(changes) > 1 else math.inf
     change = fmean(changes)
@@ -237,7 +237,7 @@ def main() -> None:
     arguments = parser.parse_args()
     run = RunFolder.existing(arguments.run.absolute())
     recipe = load_recipe(arguments.recipe or run.recipe, arguments.overrides)
-    settings = next((each for each in recipe.eval if each.name == "val"), None)
+    settings = next((evaluation for evaluation in recipe.eval if evaluation.name == "val"), None)
     if settings is None or settings.agent:
         raise SystemExit("The recipe needs an evaluation named val, of an environment.")
     with tempfile.TemporaryDirectory() as scratch:
