@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from functools import partial
@@ -42,7 +43,8 @@ class Server:
         self._connection = connection
         self._loop = asyncio.new_event_loop()
         self._decoder = Decoder()
-        self._inbox: asyncio.Queue[ToWorker] = asyncio.Queue()
+        self._inbox: deque[ToWorker] = deque()
+        self._message_arrived = asyncio.Event()
         self._outbox: list[bytes] = []
         self._send_lock = threading.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -63,7 +65,7 @@ class Server:
 
     async def _main_loop(self) -> None:
         while True:
-            if self._service.busy and self._inbox.empty():
+            if self._service.busy and not self._inbox:
                 self._service.work()
                 await self._finish_turn(self._service.work)
                 continue
@@ -71,7 +73,7 @@ class Server:
             if isinstance(message, Call):
                 method = getattr(self._service, message.method)
                 self._spawn(self._run_call(message, method))
-                if not self._service.runs_user_code:
+                if not self._service.runs_user_code and not self._next_call_repeats(message):
                     await self._finish_turn(method)
             elif isinstance(message, Ping):
                 self._send_heartbeat()
@@ -80,11 +82,16 @@ class Server:
                 await self._start_service(message)
 
     async def _next_message(self) -> ToWorker:
-        if not self._inbox.empty():
-            return self._inbox.get_nowait()
-        message = await self._inbox.get()
-        self._span_start = time.monotonic()  # idle time belongs to no span
-        return message
+        if not self._inbox:
+            self._message_arrived.clear()
+            await self._message_arrived.wait()
+            self._span_start = time.monotonic()  # idle time belongs to no span
+        return self._inbox.popleft()
+
+    def _next_call_repeats(self, call: Call) -> bool:
+        """Calls of one method share a turn. A turn for each request would slow a small model by a tenth."""
+        following = self._inbox[0] if self._inbox else None
+        return isinstance(following, Call) and following.method == call.method
 
     async def _finish_turn(self, method: Callable[..., object]) -> None:
         """Send every reply that `method` has made ready, since the next call may block for a whole step."""
@@ -116,6 +123,7 @@ class Server:
         task.add_done_callback(self._tasks.discard)
 
     async def _run_call(self, call: Call, method: Callable[..., Any]) -> None:
+        self._flush()  # the reply to an earlier call of this turn must not wait for this one
         try:
             pending = method(*call.args, **call.kwargs)
             if isinstance(pending, Future):
@@ -150,7 +158,8 @@ class Server:
                 if not data:
                     self._exit(0)
                 for message in self._decoder.feed(data):
-                    self._inbox.put_nowait(message)
+                    self._inbox.append(message)
+                    self._message_arrived.set()
                 if len(data) < READ_BYTES:  # spares each call a system call that finds nothing
                     return
         except BlockingIOError:
