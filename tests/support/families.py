@@ -1,6 +1,9 @@
 """Small random models of the families that have more than plain attention and a dense MLP."""
 
-from support.models import save_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from support.models import SHAPE, save_config, save_model
 
 WINDOW = 12
 ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
@@ -89,6 +92,42 @@ MIXTURES = {
     | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 16},
 }
 """One for each kind of router."""
+
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+PATCHES = {"image_size": 16, "patch_size": 4}
+QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+WRAPPERS = {
+    "qwen3_5": {"text_config": DELTA_NET, "vision_config": QWEN_TOWER | {"num_position_embeddings": 16}},
+    "gemma3": {
+        "text_config": FAMILIES["gemma3_text"] | {"final_logit_softcapping": None},
+        "vision_config": TOWER | PATCHES,
+        "mm_tokens_per_image": 4,
+    },
+    "gemma4": {
+        "text_config": FAMILIES["gemma4_text"] | {"final_logit_softcapping": 3.0},
+        "vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
+    },
+    "mistral3": {
+        "text_config": FAMILIES["mistral"] | {"model_type": "mistral"},
+        "vision_config": TOWER | PATCHES | {"model_type": "pixtral"},
+        "image_token_index": 1,
+    },
+    "idefics3": {"text_config": {"model_type": "llama"}, "vision_config": TOWER | PATCHES, "pad_token_id": 0},
+}
+"""Checkpoints that hold a vision tower beside their text model. SmolVLM is an Idefics3."""
+
+
+def save_wrapper(folder, kind, **settings):
+    text_config = SHAPE | WRAPPERS[kind]["text_config"] | settings
+    save_config(folder, AutoConfig.for_model(kind, **WRAPPERS[kind] | {"text_config": text_config}))
+    if kind == "gemma3":  # the names of the published files
+        weights = load_file(folder / "model.safetensors")
+        renamed = {
+            name.replace("vision_tower.", "vision_tower.vision_model."): weights[name].clone()
+            for name in weights
+        }
+        save_file(renamed, folder / "model.safetensors")
+    return folder
 
 
 def save_family(folder, kind, **settings):

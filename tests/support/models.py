@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from freewheel.config.sections.algorithm import AlgorithmSettings
 from freewheel.config.sections.workers import EngineSettings, TrainerSettings
@@ -40,9 +40,17 @@ SHAPE = {
 
 
 def save_model(folder, kind, seed=0, **settings):
+    return save_config(folder, AutoConfig.for_model(kind, **SHAPE | settings), seed)
+
+
+def class_for(config):
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
+def save_config(folder, config, seed=0):
     folder.mkdir(exist_ok=True)
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SHAPE | settings))
+    model = class_for(config).from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):  # they start at zero, where leaving one out would not show
             parameter.data.normal_(std=0.1)
@@ -59,8 +67,8 @@ def curt_model(folder):
 
 
 def plain_model(folder, device=CPU):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    return model.to(device)
+    auto_class = class_for(AutoConfig.from_pretrained(folder))
+    return auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").to(device)
 
 
 def plain_logprobs(model, tokens, temperature=1.0):

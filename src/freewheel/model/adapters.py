@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from freewheel.config.sections.model import LoraSettings
 from freewheel.errors import InputError, suggest
 from freewheel.extras import import_extra
+from freewheel.model.body import find_body, outside_body
 from freewheel.model.folder import ADAPTER_WEIGHTS
 
 
@@ -24,7 +25,7 @@ class Adapters:
         head = model.get_output_embeddings()
         layers = {
             name.rpartition(".")[2]
-            for name, module in model.named_modules()
+            for name, module in find_body(model).named_modules()
             if isinstance(module, nn.Linear | Conv1D) and module is not head
         }
         for target in settings.targets:
@@ -36,6 +37,7 @@ class Adapters:
             r=settings.rank,
             lora_alpha=settings.alpha,
             target_modules=settings.targets or sorted(layers),
+            exclude_modules=outside_body(model),
             task_type="CAUSAL_LM",
         )
         self._wrapped = self._peft.get_peft_model(model, config).eval()

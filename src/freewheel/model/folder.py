@@ -20,12 +20,15 @@ CHAT_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
     "generation_config.json",
+    "chat_template.json",
+    "*processor_config.json",
 )
 POLICY_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json", *CHAT_FILES)
 WEIGHTS_FILE = "model.safetensors"
 VALUE_HEAD_FILE = "value_head.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel")
 BLOCK_BYTES = 2**16
 HASHED_BLOCKS = 1024
 BASE_FOLDER = "base"
@@ -94,8 +97,17 @@ def refuse_adapters(folder: Path, user: str) -> None:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    """With the keys of a wrapper's text model at the top, where other models have them."""
     base = base_of(folder)
-    return read_config(base) if base else read_json(folder / "config.json")
+    if base:
+        return read_config(base)
+    config = read_json(folder / "config.json")
+    return dict(config.get("text_config") or {}) | config
+
+
+def has_vision_wrapper(config: dict[str, Any]) -> bool:
+    is_causal = any(name.endswith(CAUSAL_SUFFIXES) for name in config.get("architectures") or [])
+    return "vision_config" in config and not is_causal
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -169,7 +181,8 @@ def _download_config(name: str, revision: str, key: str) -> Path:
 def _check_weights(config: dict[str, Any], name: str) -> None:
     """What kind of weights the files hold. The layers are judged once transformers has built them."""
     architecture = (config.get("architectures") or [config.get("model_type", "unknown")])[0]
-    if config.get("architectures") and not architecture.endswith(("ForCausalLM", "LMHeadModel")):
-        raise unsupported_model(name, architecture, "it is not a text-only causal language model")
+    is_causal = architecture.endswith(CAUSAL_SUFFIXES) or has_vision_wrapper(config)
+    if config.get("is_encoder_decoder") or (config.get("architectures") and not is_causal):
+        raise unsupported_model(name, architecture, "it is not a causal language model")
     if config.get("quantization_config"):
         raise unsupported_model(name, architecture, "it has quantised weights")

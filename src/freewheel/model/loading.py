@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from freewheel.errors import InputError
 from freewheel.model.adapters import merge_adapters
-from freewheel.model.folder import base_of, read_config, unsupported_model
+from freewheel.model.folder import base_of, has_vision_wrapper, read_config, unsupported_model
 
 
 def load_model(folder: Path, dtype: torch.dtype) -> Any:
@@ -20,7 +20,7 @@ def load_model(folder: Path, dtype: torch.dtype) -> Any:
         merged.name_or_path = str(folder)  # so that further adapters name this one as their base
         return merged
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = auto_class(folder).from_pretrained(
             folder, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True
         )
     except ValueError as error:
@@ -31,6 +31,11 @@ def load_model(folder: Path, dtype: torch.dtype) -> Any:
     if report["missing_keys"]:
         raise InputError(f"The weights in {folder} lack {min(report['missing_keys'])}. Fetch them again.")
     return model
+
+
+def auto_class(folder: Path) -> Any:
+    """For some wrappers transformers has a causal class too, but that drops the vision tower."""
+    return AutoModelForImageTextToText if has_vision_wrapper(read_config(folder)) else AutoModelForCausalLM
 
 
 def rejected_by_transformers(folder: Path, error: ValueError) -> InputError:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import GenerationConfig, GradientCheckpointingLayer, PreTrainedModel
+from transformers import GenerationConfig, GradientCheckpointingLayer
 from transformers.utils import logging
 
 from freewheel.config.sections.model import LoraSettings
@@ -17,6 +17,7 @@ from freewheel.errors import InputError
 from freewheel.model.adapters import Adapters, stored_name
 from freewheel.model.attention.interface import Attend
 from freewheel.model.attention.tree import Window
+from freewheel.model.body import find_body, freeze_towers
 from freewheel.model.compiling import compile_layers
 from freewheel.model.cpu_linear import speed_up_decoding
 from freewheel.model.experts import autocast_experts
@@ -48,20 +49,22 @@ class Policy:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         self.model: Any = self._create_model(dtype)
+        """With its wrapper, if it has one, so that it is saved as it came."""
+        self.body: Any = find_body(self.model)
+        freeze_towers(self.model)
         self.adapters = Adapters(self.model, lora) if lora else None
         self._move_to_device()
         self.trainable: dict[str, Tensor] = {
             name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad
         }
         autocast_experts(self.model)
-        self.routing = find_routing(self.model)
-        self._body = _find_body(self.model)
+        self.routing = find_routing(self.body)
         self.head: nn.Linear = self.model.get_output_embeddings()
         # Each of these keys exists only in some architectures.
-        logit_factor = getattr(self.model.config, "logit_scale", None) or 1
-        logit_divisor = getattr(self.model.config, "logits_scaling", None) or 1
+        logit_factor = getattr(self.body.config, "logit_scale", None) or 1
+        logit_divisor = getattr(self.body.config, "logits_scaling", None) or 1
         self._logit_scale = logit_factor / logit_divisor
-        self._logit_cap = getattr(self.model.config, "final_logit_softcapping", None)
+        self._logit_cap = getattr(self.body.config, "final_logit_softcapping", None)
         self.vocabulary_size, self.width = self.head.weight.shape
         self.is_compiled = False
         self.windows: dict[int, Window | None] = {}
@@ -102,7 +105,7 @@ class Policy:
         """The last hidden state of each packed token, through the experts of `routes_TB` if it is given."""
         if self.routing:
             self.routing.replay(routes_TB)
-        output = self._body(
+        output = self.body(
             input_ids=tokens_T[None],
             position_ids=positions_T[None],
             use_cache=False,
@@ -195,16 +198,8 @@ class Policy:
     def _layers(self, key: str) -> list[nn.Module]:
         """`key` is the setting that needs them."""
         layers: list[nn.Module] = [
-            module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)
+            module for module in self.body.modules() if isinstance(module, GradientCheckpointingLayer)
         ]
         if not layers:
             raise InputError(f"{key}: {type(self.model).__name__} doesn't support it.")
         return layers
-
-
-def _find_body(model: Any) -> Any:
-    """Not `base_model`, which for Llama 4 is the whole model."""
-    for child in model.children():
-        if isinstance(child, PreTrainedModel):
-            return child
-    return model

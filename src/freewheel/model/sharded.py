@@ -18,16 +18,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from freewheel.config.sections.model import LoraSettings
 from freewheel.errors import InputError
 from freewheel.model.adapters import initial_value, is_adapter, stored_name
 from freewheel.model.folder import ADAPTER_WEIGHTS, CHAT_FILES, WEIGHTS_FILE, copy_files, refuse_adapters
-from freewheel.model.loading import rejected_by_transformers
+from freewheel.model.loading import auto_class, rejected_by_transformers
 from freewheel.model.policy import Outputs, Policy
 from freewheel.model.ranks import Ranks, local_shard
-from freewheel.model.stored import StoredTensor, map_tensors, stored_tensors
+from freewheel.model.stored import StoredTensor, learn_prefixes, map_tensors, stored_tensors
 
 
 class _Root(nn.Module):
@@ -130,7 +130,9 @@ class ShardedPolicy(Policy):
         with register_module_parameter_registration_hook(to_meta):
             try:
                 config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-                return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
+                return (
+                    auto_class(self.folder).from_config(config, dtype=dtype, trust_remote_code=False).eval()
+                )
             except ValueError as error:
                 raise rejected_by_transformers(self.folder, error) from None
 
@@ -152,6 +154,7 @@ class ShardedPolicy(Policy):
 
     def _plan_files(self) -> None:
         """Which tensors are saved, in which parts, and by which rank."""
+        learn_prefixes(self.model, map_tensors(self.folder, WEIGHTS_FILE))
         saved_names = self.model.state_dict().keys()
         self._saved_tensors: dict[str, Tensor] = {}
         self._parts: dict[str, list[StoredTensor]] = {}

@@ -4,7 +4,7 @@ transformers fuses some on loading, such as a mixture's experts. Files and infer
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    PrefixChange,
+    WeightRenaming,
+    apply_renamings,
+    revert_weight_conversion,
+)
 
 from freewheel.errors import InputError
 
@@ -29,6 +35,22 @@ class StoredTensor:
     @property
     def end(self) -> int:
         return self.start + math.prod(self.shape)
+
+
+def learn_prefixes(model: Any, stored_names: Iterable[str]) -> None:
+    """For a model that `from_pretrained` didn't load: note which optional prefixes its files' names have.
+
+    The published Gemma 3, for one, has a `vision_model.` in its tower's names that the model lacks.
+    """
+    conversions = get_model_conversion_mapping(model, add_legacy=False)
+    renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
+    for name in stored_names:
+        apply_renamings(name, renamings)
+    model._weight_conversions = [
+        conversion
+        for conversion in conversions
+        if conversion.was_used() or not isinstance(conversion, PrefixChange)
+    ]
 
 
 def stored_tensors(model: Any, name: str, shape: Sequence[int]) -> list[StoredTensor]:

@@ -37,6 +37,7 @@ class LoadingPolicy(Protocol):
     """A policy that is being loaded. `Policy` itself imports this module, so it can't be named here."""
 
     model: Any
+    body: Any
     device: torch.device
     vocabulary_size: int
     windows: dict[int, Window | None]
@@ -61,14 +62,14 @@ def enable_packing(policy: LoadingPolicy) -> None:
 
     It fills in the policy's `windows`, `kv_shapes` and `state_shapes`.
     """
-    mixers = patch_mixers(policy.model)
-    _refuse_known_layers(policy.model)
+    mixers = patch_mixers(policy.body)
+    _refuse_known_layers(policy.body)
     tokens_T = (
         torch.arange(3, 3 + FIRST_LENGTH + SECOND_SUFFIX, device=policy.device) % policy.vocabulary_size
     )
     path = np.r_[:PREFIX, FIRST_LENGTH : len(tokens_T)]  # the second sequence's rows
-    with _short_windows(policy.model.config), _without_warnings():
-        policy.model.set_attn_implementation("eager")
+    with _short_windows(policy.body.config), _without_warnings():
+        policy.body.set_attn_implementation("eager")
         expected = policy.run(lambda: policy.model(input_ids=tokens_T[path][None], use_cache=False).logits[0])
         policy.windows = _read_windows(policy, tokens_T)
         found = _packed_logits(policy, tokens_T, path)
@@ -84,7 +85,7 @@ def enable_packing(policy: LoadingPolicy) -> None:
         raise Unsupported("its logits change when sequences are packed")
     for layer, window in policy.windows.items():
         if window:
-            size = getattr(policy.model.config, WINDOW_KEYS[window.is_chunked])
+            size = getattr(policy.body.config, WINDOW_KEYS[window.is_chunked])
             policy.windows[layer] = Window(size, window.is_chunked)
 
 
@@ -119,8 +120,8 @@ def _without_warnings() -> Iterator[None]:
 def _read_windows(policy: LoadingPolicy, tokens_T: Tensor) -> dict[int, Window | None]:
     """From the mask that the model gives each layer. A key in its configuration may be one that none uses."""
     masks: dict[int, Tensor] = {}
-    policy.model.set_attn_implementation(MASK_READER)
-    policy.run(lambda: policy.model(input_ids=tokens_T[None], use_cache=False, masks=masks).logits)
+    policy.body.set_attn_implementation(MASK_READER)
+    policy.run(lambda: policy.body(input_ids=tokens_T[None], use_cache=False, masks=masks)[0])
     if not masks:
         raise Unsupported("none of its layers uses transformers' attention interface")
     return {layer: _window_of(mask[0, 0].cpu().numpy()) for layer, mask in masks.items()}
@@ -153,7 +154,7 @@ def _packed_logits(policy: LoadingPolicy, tokens_T: Tensor, path: Any) -> Tensor
         return torch.zeros(1, *shape, device=policy.device)
 
     recurrence = TreeRecurrence(Runs(segments), read, lambda name, states: None)
-    policy.model.set_attn_implementation(IMPLEMENTATION)
+    policy.body.set_attn_implementation(IMPLEMENTATION)
     return policy.run(lambda: policy.logits(policy.hidden(tokens_T, positions_T, attend, recurrence)))[path]
 
 
