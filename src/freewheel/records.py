@@ -220,6 +220,8 @@ class Episode:
     proposed_tasks: list[ProposedTask] = field(default_factory=list)
     """Tasks that it made for other sources. They are not stored."""
     added_tools: list[AddedTool] = field(default_factory=list)
+    tools: list[dict[str, Any]] | None = None
+    """The schemas that its prompt listed, without `added_tools`. None if the source shows no schemas."""
 
     @property
     def turns(self) -> int:

@@ -230,6 +230,8 @@ class AgentConversations:
 
     def _write(self, exchanges: list[_Exchange]) -> None:
         episode = self._episode
+        if exchanges and self._settings.tool_schemas:
+            episode.tools = list(exchanges[-1].request.tools)
         exchange_of = {exchange.turn: exchange for exchange in self._exchanges}
         branches = split_into_branches(exchange.turn for exchange in exchanges)
         # The reward goes to the last turn of the last trace, which must not be a sub-agent's.

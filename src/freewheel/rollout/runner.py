@@ -80,6 +80,8 @@ class RolloutRunner:
             episode.exceeded = fault.exceeded if episode.turns else None
         finally:
             episode.seconds = time.monotonic() - started
+            if self._settings.tool_schemas and not self._settings.agent:
+                episode.tools = self.task_source.schemas
 
     def request(self, prompt: Sequence[int], budget: int, routed: int = 0, *, priority: int = 0) -> Request:
         """`routed` tokens of the prompt have their routes already."""

@@ -4,12 +4,14 @@ import json
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
 from freewheel.jsonable import as_json
 from freewheel.records import AddedTool, Episode, Task, ToolCall, Trace
 from freewheel.redaction import KNOWN, Secrets
+from freewheel.store import offered_tools
 from freewheel.store.blobs import pack_traces, unpack_traces
 from freewheel.store.reading import open_to_read
 
@@ -22,7 +24,7 @@ _DETAILS = (
     *("reward_parts", "turn_rewards", "credits", "reward_version", "audit_error"),
     *("messages", "final_text", "info", "touched", "restarts", "error", "seconds"),
 )
-_FREE_TEXT = "task messages final_text tool_calls added_tools info touched error audit_error".split()
+_FREE_TEXT = "task messages final_text tool_calls tools added_tools info touched error audit_error".split()
 SECRETS = "secrets"
 """The key that lists the secrets which an episode quotes, since a reader may not have the run's variables."""
 ROWS_AT_ONCE = 64
@@ -32,8 +34,9 @@ _COLUMNS = ("id", "source", "group", "ending", "reward", "audit")
 
 
 def episode_columns(episode: Episode) -> dict[str, Any]:
-    details = _details(episode)
-    secrets = KNOWN.found_in_json(details)
+    tools_note = offered_tools.note_of(episode)
+    details = _details(episode, tools_note[offered_tools.NOTE_KEY])
+    secrets = KNOWN.found_in_json(details + tools_note["tools_text"])
     if secrets:
         details = json.dumps(json.loads(details) | {SECRETS: secrets})
     tool_names = sorted({call.name for call in episode.tool_calls})
@@ -43,6 +46,7 @@ def episode_columns(episode: Episode) -> dict[str, Any]:
         "traces": pack_traces(episode.traces),
         "tools": "".join(map(tool_entry, tool_names)),
         SECRETS: secrets,
+        **tools_note,
     }
 
 
@@ -55,6 +59,7 @@ def read_episode(row: sqlite3.Row) -> Episode:
     details = json.loads(row["details"])
     details["task"] = Task(details["task"], row["task_id"])
     details.pop(SECRETS, None)
+    details.pop(offered_tools.NOTE_KEY, None)
     details["tool_calls"] = [ToolCall(**call) for call in details["tool_calls"]]
     details["added_tools"] = [AddedTool(**tool) for tool in details.get("added_tools", ())]
     return Episode(**details, **{name: row[name] for name in _COLUMNS}, traces=unpack_traces(row["traces"]))
@@ -84,6 +89,7 @@ class EpisodeReader:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._tools_note = lru_cache(64)(lambda name: self._query(offered_tools.READ, [name])[0][0])
         self._query("SELECT 1")
 
     def close(self) -> None:
@@ -97,6 +103,7 @@ class EpisodeReader:
         source: str | None = None,
         state: str | None = None,
         id: int | None = None,
+        ids: Sequence[int] | None = None,
         last: int | None = None,
         raw: bool = False,
         secrets: Collection[str] = (),
@@ -110,12 +117,15 @@ class EpisodeReader:
         filters |= {"source": source, "state": state, "id": id}
         given = {column: value for column, value in filters.items() if value is not None}
         where = " AND ".join(f"{column} = ?" for column in given)
+        if ids is not None:
+            where += " AND id IN (SELECT value FROM json_each(?))"
+            given["ids"] = json.dumps(ids)
         if last is not None:
             where = f"rowid IN (SELECT rowid FROM episodes WHERE {where} ORDER BY id DESC LIMIT {int(last)})"
         known = Secrets(secrets)
         for row in self._episodes(f"{where} ORDER BY id", [*given.values()]):
             traces = [_trace_as_json(trace) for trace in unpack_traces(row["traces"])]
-            stored = _stored_row(row)
+            stored = self._with_tools(_stored_row(row))
             quoted = stored.pop(SECRETS, ())
             shown = stored if raw else without_secrets(stored, known.including(quoted))
             yield shown | {"redacted": shown != stored, "traces": traces}
@@ -136,6 +146,12 @@ class EpisodeReader:
     def names(self, column: Literal["evaluation", "source"]) -> list[str]:
         return [name for (name,) in self._query(f"SELECT DISTINCT {column} FROM episodes") if name]
 
+    def _with_tools(self, stored: dict[str, Any]) -> dict[str, Any]:
+        name = stored.pop(offered_tools.NOTE_KEY, None)
+        if name:
+            stored["tools"] = offered_tools.all_offered(self._tools_note(name), stored.get("added_tools", []))
+        return stored
+
     def _episodes(self, where: str, values: Sequence[Any] = ()) -> Iterator[sqlite3.Row]:
         """A few at a time, so that a caller who pauses, as under a pager, holds no lock against the run."""
         rowids = [rowid for (rowid,) in self._query(f"SELECT rowid FROM episodes WHERE {where}", values)]
@@ -149,9 +165,9 @@ class EpisodeReader:
             return db.execute(query, values).fetchall()
 
 
-def _details(episode: Episode) -> str:
+def _details(episode: Episode, tools_note: str) -> str:
     details = {"task": dict(episode.task), "tool_calls": [vars(call) for call in episode.tool_calls]}
-    details |= {name: getattr(episode, name) for name in _DETAILS}
+    details |= {name: getattr(episode, name) for name in _DETAILS} | {offered_tools.NOTE_KEY: tools_note}
     if episode.added_tools:
         details["added_tools"] = [vars(tool) for tool in episode.added_tools]
     try:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from freewheel.records import Episode, FinalState, Task
+from freewheel.store import offered_tools
 from freewheel.store.database import Database
 from freewheel.store.episodes import EVALUATED, LOWEST_REWARD, SECRETS, WAITING, episode_columns, read_episode
 
@@ -172,6 +173,7 @@ class Ledger:
         columns = episode_columns(episode)
         if columns[SECRETS]:
             self._db.make_private()
+        self._db.execute(offered_tools.STORE, columns)
         self._db.execute(
             "INSERT INTO episodes VALUES (:evaluation, :id, :source, :task_id, :group, :state, :ending,"
             " :step, NULL, :reward, :audit, :tools, :details, :traces)",

@@ -52,9 +52,14 @@ class StepLog:
             db.execute("UPDATE steps SET metrics = ? WHERE step = ?", (json.dumps(row), record.step))
             self.ledger.set_final_state(record.episodes, "trained", record.step)
 
+    def begin_after(self, row: dict[str, Any]) -> None:
+        """Start a fork's log after the step with these metrics. That step has no record to replay."""
+        with self._db.transaction() as db:
+            db.execute("INSERT INTO steps VALUES (?, 'null', ?)", (row["step"], json.dumps(row)))
+
     def find(self, step: int) -> StepRecord | None:
         row = self._db.execute("SELECT record FROM steps WHERE step = ?", (step,)).fetchone()
-        if row is None:
+        if row is None or row[0] == "null":
             return None
         record = StepRecord(**json.loads(row[0]))
         # JSON has turned the tuples into lists.
