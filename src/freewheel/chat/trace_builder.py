@@ -106,7 +106,7 @@ class TraceBuilder:
             tokens, routes = turn.inherited()
             trace = Trace()
             trace.add_context(tokens)
-            trace.routes.frombytes(routes)
+            trace.own_routes.frombytes(routes)
             self._traces.append(trace)
         self._traces[-1].add_context(turn.new_context)
         self._last_written = turn

@@ -41,7 +41,7 @@ class Transcript:
 
     @property
     def context(self) -> Sequence[int]:
-        return self._traces[-1].tokens
+        return self._traces[-1].own_tokens
 
     @property
     def room(self) -> int:

@@ -101,5 +101,6 @@ def _choose_probe(
 
 def _measurable_version(trace: Trace) -> int:
     """A trace's newest version, or with recorded routes its oldest, since later tokens depend on them."""
-    position = trace.action_mask.index(1) if trace.routes else trace.turn_ends[-1] - 1
-    return trace.versions[position]
+    if trace.route_width:
+        return trace.routes_version
+    return trace.own_versions[trace.turn_ends[-1] - 1 - trace.inherited]

@@ -1,10 +1,37 @@
 """What the rest of the system asks of an inference engine: tokens in, tokens out."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from freewheel.records import Snapshot, Trace
+
+
+class PromptHolder(Protocol):
+    """An engine that can keep a conversation's last prompt."""
+
+    def forget(self, conversation: int) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Conversation:
+    """Links requests whose prompts mostly begin as the one before did, so that only the rest is sent.
+
+    Which requests are linked affects only their cost, since the tokens are always compared. Close it after
+    its last request.
+    """
+
+    holder: PromptHolder | None = None
+    """The engine that got the last request. It knows the conversation as `id`, and has `prompt`."""
+    id: int = 0
+    prompt: "array[int]" = field(default_factory=lambda: array("i"))
+
+    def close(self) -> None:
+        if self.holder:
+            self.holder.forget(self.id)
+        self.holder = None
+        self.prompt = array("i")
 
 
 @dataclass(frozen=True)
@@ -23,6 +50,7 @@ class Request:
     """A value below 1 needs a `top_k`, which bounds the size of `Completion.supports`."""
     routes_from: int | None = None
     """The first position whose routes are wanted, if the model is a mixture of experts."""
+    conversation: Conversation | None = None
 
 
 @dataclass
@@ -44,7 +72,7 @@ class Completion:
 
     def as_trace(self, prompt: Sequence[int]) -> Trace:
         trace = Trace()
-        trace.add_context(list(prompt))
+        trace.add_context(prompt)
         trace.add_turn(self.tokens, self.logprobs, self.versions, self.supports, self.routes)
         return trace
 

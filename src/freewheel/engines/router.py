@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from array import array
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -97,7 +98,8 @@ class Router:
                 whole.finish = part.finish
                 return whole
             tokens_left = request.max_tokens - len(whole.tokens)
-            remainder = replace(request, prompt=[*request.prompt, *whole.tokens], max_tokens=tokens_left)
+            prompt = array("i", request.prompt) + array("i", whole.tokens)
+            remainder = replace(request, prompt=prompt, max_tokens=tokens_left)
             # Keep the expert routes of the tokens so far, even if new weights would choose others.
             if whole.routes:
                 remainder = replace(remainder, routes_from=len(remainder.prompt) - 1)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from types import MappingProxyType
 from typing import Any
 
@@ -13,7 +13,7 @@ from freewheel.chat.oversize import as_stored
 from freewheel.chat.renderer import Renderer
 from freewheel.chat.transcript import Transcript
 from freewheel.config.sections.rollout import PlaySettings, SamplingSettings
-from freewheel.engines.protocol import Completion, Request
+from freewheel.engines.protocol import Completion, Conversation, Request
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.session import Session
 from freewheel.errors import suggest
@@ -83,7 +83,15 @@ class RolloutRunner:
             if self._settings.tool_schemas and not self._settings.agent:
                 episode.tools = self.task_source.schemas
 
-    def request(self, prompt: Sequence[int], budget: int, routed: int = 0, *, priority: int = 0) -> Request:
+    def request(
+        self,
+        prompt: Sequence[int],
+        budget: int,
+        routed: int = 0,
+        *,
+        priority: int = 0,
+        conversation: Conversation | None = None,
+    ) -> Request:
         """`routed` tokens of the prompt have their routes already."""
         sampling = self._sampling
         return Request(
@@ -95,6 +103,7 @@ class RolloutRunner:
             sampling.support_limit,
             sampling.top_p,
             routed if self._records_routes else None,
+            conversation,
         )
 
     async def _play(self, episode: Episode, session: Session, router: Sampler, is_attempt: bool) -> float:
@@ -130,16 +139,28 @@ class RolloutRunner:
         )
         if not transcript.observe(prompt):
             raise PromptTooLong(f"its prompt does not fit in {self.token_limit} tokens")
-        while episode.ending is None:
-            episode.ending = await self._play_turn(episode, session, transcript, router)
-            add_intermediate_rewards(episode, session.take_intermediate_rewards())
+        with closing(Conversation()) as conversation:
+            while episode.ending is None:
+                episode.ending = await self._play_turn(episode, session, transcript, router, conversation)
+                add_intermediate_rewards(episode, session.take_intermediate_rewards())
 
     async def _play_turn(
-        self, episode: Episode, session: Session, transcript: Transcript, router: Sampler
+        self,
+        episode: Episode,
+        session: Session,
+        transcript: Transcript,
+        router: Sampler,
+        conversation: Conversation,
     ) -> Ending | None:
         budget = min(self._settings.max_turn_tokens, transcript.room)
         # Older groups go first: they are nearest to going stale, and their earlier turns are still cached.
-        request = self.request(transcript.context, budget, transcript.routed_tokens, priority=episode.group)
+        request = self.request(
+            transcript.context,
+            budget,
+            transcript.routed_tokens,
+            priority=episode.group,
+            conversation=conversation,
+        )
         completion = await router.generate(episode.group, request)
         first_call = transcript.call_count
         reply = transcript.add_sampled(

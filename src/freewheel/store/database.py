@@ -85,10 +85,11 @@ class Database:
             synchronous = "NORMAL" if journal == "WAL" else "FULL"
             self._db.executescript(f"PRAGMA journal_mode = {journal}; PRAGMA synchronous = {synchronous};")
             version = self._db.execute("PRAGMA user_version").fetchone()[0]
-            if version:
-                check_format(version, path)
-            else:
+            check_format(version, path)
+            if not version:
                 self._db.executescript(_SCHEMA)
+            elif version < FORMAT:  # its rows stay as they are, but an older release can't read the new ones
+                self._db.execute(f"PRAGMA user_version = {FORMAT}")
         except sqlite3.OperationalError:
             raise  # the disk's fault, not the file's
         except sqlite3.DatabaseError as error:

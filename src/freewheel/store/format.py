@@ -4,7 +4,8 @@ from pathlib import Path
 
 from freewheel.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
+"""In format 1, each trace of an episode held all its tokens. `blobs.py` reads both."""
 
 
 def check_format(found: int, path: Path) -> None:

@@ -87,8 +87,8 @@ class PolicyLoss:
             positions = action_positions(trace)
             self.behavior_logprobs[episode, index] = torch.from_numpy(np.asarray(trace.logprobs)[positions])
             versions_A = torch.from_numpy(np.asarray(trace.versions)[positions])
-            if trace.routes:  # later tokens follow routes that older weights chose, so they lag too
-                versions_A = versions_A[:1].expand_as(versions_A)
+            if trace.route_width:  # later tokens follow routes that older weights chose, so they lag too
+                versions_A = torch.full_like(versions_A, trace.routes_version)
             self._versions[episode, index] = versions_A
         self.proximal: PerToken = {}
         """Left empty if the proximal policy is the policy itself, as in a batch's only update."""

@@ -83,7 +83,7 @@ def test_the_reward_goes_to_the_last_answer_and_not_to_a_sub_agents():
     assert (episode.turn_rewards, episode.messages[-1]["content"]) == ([0, 0, 1], "Final")
     assert actions(episode.traces[-1]).endswith("Final<|im_end|>")
     for trace, version in zip(episode.traces, (3, 2), strict=True):
-        trace.versions = [version] * len(trace)
+        trace.own_versions = [version] * len(trace.own_tokens)
     assert episode.oldest_version == 2
 
 

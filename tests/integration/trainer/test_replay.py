@@ -182,7 +182,7 @@ def test_every_kind_of_router_is_replayed_through_held_prefixes(tmp_path, kind):
         if hasattr(module, "experts"):
             module.experts.register_forward_pre_hook(lambda _, inputs: received.append(inputs[1]))
     (trace,) = traces[0]
-    trace.routes = array("B", [(expert + 3) % 8 for expert in trace.routes])
+    trace.own_routes = array("B", [(expert + 3) % 8 for expert in trace.routes])
     metrics = trainer.step(make_record(traces[:1], [1.0]), traces[:1]).metrics
     assert torch.stack(received, 1).flatten().tolist() == list(trace.routes)
     assert metrics["route_disagreement"] > 0.5 and metrics["mismatch_max"] > 1e-3

@@ -49,6 +49,7 @@ class _Sequence:
     """Within a step, `path` goes on past `tokens` through these."""
     routes_from: int | None = None
     """The first position whose routes are not yet in `completion`."""
+    conversation: int | None = None
 
 
 class EmbeddedEngine:
@@ -75,6 +76,8 @@ class EmbeddedEngine:
             self._draft_budget = 0  # each draft token would need a state of its own
         self._generator = torch.Generator(policy.device).manual_seed(seed)
         self._sequences: dict[int, _Sequence] = {}
+        self._last_paths: dict[int | None, Path] = {}
+        """Where each conversation's last request ended, so that the next needn't look up every token."""
         self.version = 0
         self.tokens_computed = 0
 
@@ -82,11 +85,25 @@ class EmbeddedEngine:
     def busy(self) -> bool:
         return bool(self._sequences)
 
-    def submit(self, request_id: int, request: Request, on_done: Callable[[Completion], None]) -> None:
+    def submit(
+        self,
+        request_id: int,
+        request: Request,
+        on_done: Callable[[Completion], None],
+        conversation: int | None = None,
+    ) -> None:
+        """The owner calls `forget` for a `conversation` after its last request."""
         self._check_fits(len(request.prompt) + request.max_tokens - 1)
         routes_from = request.routes_from if self._cache.holds_routes else None
         tokens = array("i", request.prompt)
-        self._sequences[request_id] = _Sequence(request, on_done, tokens, routes_from=routes_from)
+        self._sequences[request_id] = _Sequence(
+            request, on_done, tokens, routes_from=routes_from, conversation=conversation
+        )
+        if conversation is not None:
+            self._last_paths.setdefault(conversation, array("i"))
+
+    def forget(self, conversation: int) -> None:
+        self._last_paths.pop(conversation, None)
 
     def submit_scoring(
         self,
@@ -219,6 +236,8 @@ class EmbeddedEngine:
             is_starting = not path
             if is_starting and prefill_budget <= 0:
                 continue
+            if is_starting and sequence.conversation in self._last_paths:
+                path += self._tree.valid_part(self._last_paths[sequence.conversation], tokens)
             self._tree.follow(path, tokens)
             missing = len(tokens) - len(path)
             slots_needed = missing
@@ -261,6 +280,8 @@ class EmbeddedEngine:
 
     def _finish(self, request_id: int) -> None:
         sequence = self._sequences.pop(request_id)
+        if sequence.path and sequence.conversation in self._last_paths:
+            self._last_paths[sequence.conversation] = sequence.path[:]
         self._tree.release(sequence.path)
         sequence.on_done(sequence.completion)
 

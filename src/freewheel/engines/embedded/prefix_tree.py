@@ -10,6 +10,8 @@ Path: TypeAlias = "array[int]"
 """The slots of a sequence's first tokens, in order."""
 
 _UNUSED_SLOT = -1
+SHORTEST_CHECKED_PATH = 128
+"""Below this, looking up each token costs less than NumPy's calls."""
 
 
 class PrefixTree:
@@ -47,6 +49,20 @@ class PrefixTree:
             if slot < 0:
                 return
             path.append(slot)
+
+    def valid_part(self, old_path: Path, tokens: Sequence[int]) -> Path:
+        """The beginning of a released path that still holds the first of `tokens`, whatever came since.
+
+        It checks all the edges at once, which for a long path is far faster than `follow`.
+        """
+        length = min(len(old_path), len(tokens))
+        if length < SHORTEST_CHECKED_PATH:
+            return array("i")
+        slots = np.frombuffer(old_path, dtype=np.int32, count=length).astype(np.int64)
+        edges = np.asarray(tokens)[:length].astype(np.int64)
+        edges[1:] |= (slots[:-1] + 1) << 32
+        is_valid = (self._edges[slots] == edges) & (slots < self._high_water_mark)
+        return old_path[: length if is_valid.all() else int(is_valid.argmin())]
 
     def grow(self, path: Path, tokens: Iterable[int]) -> None:
         """Give new slots to tokens that are not cached. The caller must fill them before they are read."""

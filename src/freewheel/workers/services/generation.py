@@ -10,6 +10,7 @@ import torch
 from freewheel.engines.cost_model import CostModel
 from freewheel.engines.embedded.budget import cache_capacity
 from freewheel.engines.embedded.engine import EmbeddedEngine
+from freewheel.engines.held_prompts import Continuation, HeldPrompts
 from freewheel.engines.protocol import Completion, Request
 from freewheel.errors import RunError
 from freewheel.model.policy import Policy
@@ -56,6 +57,7 @@ class GenerationService(Service):
         self._clock = time.thread_time if has_one_core else time.monotonic
         self._cost_model = CostModel()
         self._busy_since: float | None = None
+        self._held_prompts = HeldPrompts()
 
     @classmethod
     def explain(cls, error: Exception) -> Exception:
@@ -86,11 +88,21 @@ class GenerationService(Service):
         self._busy_since = now if self._engine.busy else None
 
     @activity("generating")
-    async def generate(self, request_id: int, request: Request) -> Completion:
+    async def generate(
+        self, request_id: int, request: Request, continuation: Continuation | None = None
+    ) -> Completion:
         assert self._engine is not None
+        request = self._held_prompts.restore(request, continuation)
+        conversation = continuation.conversation if continuation else None
         completion: asyncio.Future[Completion] = asyncio.Future()
-        self._engine.submit(request_id, request, completion.set_result)
+        self._engine.submit(request_id, request, completion.set_result, conversation)
         return await completion
+
+    async def forget(self, conversations: list[int]) -> None:
+        for conversation in conversations:
+            self._held_prompts.forget(conversation)
+            if self._engine is not None:
+                self._engine.forget(conversation)
 
     async def score(
         self, request_id: int, tokens: Sequence[int], count: int, temperature: float

@@ -14,6 +14,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from freewheel.cache import cache_root
+from freewheel.engines.held_prompts import Continuation, HeldPrompts
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.servers import SERVER_APIS
 from freewheel.engines.servers.api import ExpertLayout, ServerRequirements
@@ -63,6 +64,7 @@ class ServerService(Service, ServerEngineApi):
             self._process = ServerProcess(self._api, port, place.gpus, place.threads, log, spec.section)
         _raise_open_file_limit()  # each request is a socket
         self._engine = ServerEngine(self._api)
+        self._held_prompts = HeldPrompts()
         self._requests: dict[int, asyncio.Task[Completion]] = {}
         self._progress = 0
 
@@ -91,7 +93,10 @@ class ServerService(Service, ServerEngineApi):
         with self._log_in_errors():
             await run_concurrently(self._record_spans(spans), self._check_progress())
 
-    async def generate(self, request_id: int, request: Request) -> Completion:
+    async def generate(
+        self, request_id: int, request: Request, continuation: Continuation | None = None
+    ) -> Completion:
+        request = self._held_prompts.restore(request, continuation)
         task = asyncio.current_task()
         assert task is not None
         self._requests[request_id] = task
@@ -102,6 +107,10 @@ class ServerService(Service, ServerEngineApi):
             return Completion()
         finally:
             del self._requests[request_id]
+
+    async def forget(self, conversations: list[int]) -> None:
+        for conversation in conversations:
+            self._held_prompts.forget(conversation)
 
     async def score(
         self, request_id: int, tokens: Sequence[int], count: int, temperature: float
