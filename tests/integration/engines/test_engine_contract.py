@@ -12,7 +12,7 @@ from pytest import approx
 
 from freewheel.config.sections.model import LoraSettings
 from freewheel.config.sections.workers import EngineSettings
-from freewheel.engines.protocol import Request
+from freewheel.engines.protocol import Conversation, Request
 from freewheel.engines.remote import WorkerEngine
 from freewheel.engines.router import Router
 from freewheel.records import Snapshot
@@ -148,6 +148,14 @@ def test_a_stop_token_ends_a_request_and_is_part_of_it(subject):
     stopped = subject.generate(stop=[tokens[3]])
     assert (stopped.finish, stopped.tokens) == ("stop", tokens[: tokens.index(tokens[3]) + 1])
     assert subject.generate(max_tokens=1, stop=tokens[:1]).finish == "stop"
+
+
+def test_a_conversation_is_sampled_from_each_whole_prompt_as_it_grows_and_is_rewritten(subject):
+    conversation = Conversation()
+    first = random_tokens(200, 3)
+    prompts = [first, first + PROMPT, first[:150] + PROMPT + first[150:], first[:140], PROMPT]
+    completions = [subject.generate(prompt, 3, 1.0, conversation=conversation) for prompt in prompts]
+    assert worst_gap(subject.model, prompts, completions) < 1e-3
 
 
 def test_it_scores_given_tokens(subject):
