@@ -1,8 +1,11 @@
-"""Addresses for workers that talk to each other. Nothing here sends a packet."""
+"""Addresses, and what HTTP clients have in common. Nothing here sends a packet."""
 
 import ipaddress
 import os
 import socket
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import TypeAlias
 
 import psutil
@@ -53,3 +56,18 @@ def exempt_from_proxy(host: str) -> None:
     without_repeats = dict.fromkeys([*exempt, host])
     for name in names:
         os.environ[name] = ",".join(without_repeats)
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def retry_after_seconds(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    with suppress(ValueError):
+        return max(0.0, float(retry_after))
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return 0.0

@@ -14,8 +14,11 @@ class _QuietHandler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(answer):
-    """`answer(body)` gives a status, a JSON value and headers. The server has `url` and `requests`."""
+def serving(answer, models=None):
+    """`answer(body)` gives a status, a JSON value and headers. The server has `url` and `requests`.
+
+    `models` is its answer to any GET.
+    """
 
     class Handler(_QuietHandler):
         """Records each request, and replies with `answer`."""
@@ -23,7 +26,12 @@ def serving(answer):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append({"path": self.path, "headers": self.headers, "body": body})
-            status, value, headers = answer(body)
+            self.reply(*answer(body))
+
+        def do_GET(self):
+            self.reply(200 if models else 404, models, {})
+
+        def reply(self, status, value, headers):
             content = json.dumps(value).encode()
             self.send_response(status)
             for name, text in {"Content-Length": str(len(content)), **headers}.items():

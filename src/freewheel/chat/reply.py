@@ -105,7 +105,7 @@ def _read_calls(
     if brackets > MAX_NESTING:  # with fewer, nothing can be too deep
         for _, arguments in calls:
             check_nesting(arguments)
-    return [_storable(ToolCall(name, arguments)) for name, arguments in calls], end
+    return [storable_call(ToolCall(name, arguments)) for name, arguments in calls], end
 
 
 def _invalid_call(call_format: CallFormat, error: Exception) -> ToolCall:
@@ -114,7 +114,7 @@ def _invalid_call(call_format: CallFormat, error: Exception) -> ToolCall:
     return ToolCall("", {}, result, valid=False, error=True)
 
 
-def _storable(call: ToolCall) -> ToolCall:
+def storable_call(call: ToolCall) -> ToolCall:
     try:
         _encode([call.name, call.arguments]).encode()
     except ValueError:

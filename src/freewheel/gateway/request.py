@@ -5,6 +5,8 @@ from typing import Any
 
 from freewheel.records import Message
 
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+
 
 @dataclass(frozen=True)
 class ChatRequest:
@@ -27,6 +29,9 @@ class ChatRequest:
         messages = previous.messages[: self.shared_messages] + self.messages
         tools = previous.tools if self.tools == previous.tools else self.tools  # one copy for all the turns
         return replace(self, messages=messages, tools=tools)
+
+    def limited_to(self, max_tokens: int) -> "ChatRequest":
+        return replace(self, max_tokens=min(max_tokens, self.max_tokens or max_tokens))
 
 
 @dataclass(frozen=True)

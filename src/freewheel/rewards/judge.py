@@ -11,7 +11,6 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from itertools import combinations
 from typing import Any
 
@@ -19,6 +18,7 @@ import httpx2
 
 from freewheel.config.sections.rollout import JudgeSettings
 from freewheel.errors import InputError, Unscored
+from freewheel.network import retry_after_seconds
 from freewheel.records import Episode
 
 TOO_SLOW = "did not answer in time"
@@ -135,7 +135,7 @@ class Judge:
         if status < 500 and status not in RETRYABLE_STATUSES:
             raise Unscored(f"the judge refused with HTTP {status} ({response.text[:200]!r})")
         # One request's Retry-After holds for them all.
-        wait_seconds = _retry_after_seconds(response.headers.get("Retry-After", ""))
+        wait_seconds = retry_after_seconds(response.headers.get("Retry-After", ""))
         if wait_seconds > MAX_WAIT_SECONDS:
             raise Unscored(f"the judge answered HTTP {status} and asks for a wait of {wait_seconds:.0f} s")
         self._paused_until = max(self._paused_until, time.monotonic() + wait_seconds)
@@ -202,12 +202,3 @@ def _as_verdict(text: str) -> Verdict | None:
             reason = str(verdict.get("reason", "")).encode(errors="replace").decode()
             return Verdict(score / TOP_SCORE, reason)
     return None
-
-
-def _retry_after_seconds(retry_after: str) -> float:
-    """The header holds seconds or a date."""
-    with suppress(ValueError):
-        return max(0.0, float(retry_after))
-    with suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
-    return 0.0
