@@ -289,6 +289,8 @@ class Episode:
     restarts: int = 0
     """How often it started again because its worker was lost."""
     error: str | None = None
+    traceback: str | None = None
+    """The whole traceback behind `error` or `audit_error`, if the user's code raised or hung."""
     exceeded: Exceeded | None = None
     """Set with `error` if a limit caused it. It is not stored."""
     seconds: float = 0.0

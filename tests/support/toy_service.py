@@ -53,6 +53,9 @@ class ToyService(Service):
         self._on_event(text)
         os._exit(1)
 
+    async def execute(self, code):
+        exec(code, {})
+
     async def crash(self):
         raise ValueError("no such luck")
 

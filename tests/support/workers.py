@@ -100,8 +100,12 @@ class WorkerHarness:
 @contextmanager
 def open_harness():
     preload = [*SETUP.preload, "freewheel.model.sharded", "peft", *MODELS]
+
+    async def open_runtime():
+        return LocalRuntime(Setup(preload, SETUP.environment))
+
     with asyncio.Runner() as runner:
-        runtime = LocalRuntime(Setup(preload, SETUP.environment))
+        runtime = runner.run(open_runtime())
         try:
             yield WorkerHarness(runner, runtime)
         finally:

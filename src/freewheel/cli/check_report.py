@@ -1,5 +1,6 @@
 """How `freewheel check` prints its report."""
 
+import textwrap
 from dataclasses import asdict
 from typing import Any
 
@@ -23,11 +24,15 @@ def format_report(report: Report) -> str:
         lines.append(f"{where}: {load.episodes} episodes, {load.concurrency} at once, {load.failed} failed")
         if load.tools:
             lines += _tool_table(load.tools)
-    errors = [f"ERROR: {finding}" for finding in report.findings if finding.is_error]
-    warnings = [f"warning: {finding}" for finding in report.findings if not finding.is_error]
+    errors = [f"ERROR: {_with_traceback(finding)}" for finding in report.findings if finding.is_error]
+    warnings = [f"warning: {_with_traceback(finding)}" for finding in report.findings if not finding.is_error]
     verdict = "Passed." if report.passed else "Failed. To accept a kind of finding, list it in check.allow."
     summary = f"Errors: {len(errors)}. Warnings: {len(warnings)}. {verdict}"
     return printable("\n".join([*lines, "", *warnings, *errors, summary]))
+
+
+def _with_traceback(finding: Finding) -> str:
+    return f"{finding}\n{textwrap.indent(finding.traceback or '', '    ')}".rstrip()
 
 
 def _finding_as_json(finding: Finding) -> dict[str, Any]:
@@ -38,6 +43,7 @@ def _finding_as_json(finding: Finding) -> dict[str, Any]:
         "seen": finding.problem,
         "mend": finding.advice,
         "grave": finding.is_error,
+        "traceback": finding.traceback,
     }
 
 

@@ -33,6 +33,10 @@ def print_episodes(rows: Iterable[dict[str, Any]]) -> None:
             console.print(Text.assemble((role.ljust(MARGIN), ROLE_STYLES.get(role, "")), body))
         if row["error"]:
             console.print(Text(printable(f"{'error':{MARGIN}}{row['error']}"), "red"))
+        if row["audit_error"]:
+            console.print(Text(printable(f"{'audit':{MARGIN}}{row['audit_error']}"), "red"))
+        if row.get("traceback"):
+            console.print(Text(textwrap.indent(printable(row["traceback"]), " " * MARGIN).rstrip(), "red"))
         console.print()
     if not shown:
         console.print("No episode matches.")

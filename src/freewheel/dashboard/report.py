@@ -86,6 +86,7 @@ class _RunSampler:
                 if self._bytes_left <= 0:
                     break
                 details = self._query("episode", id=member, evaluated=evaluated)
+                details.pop("traceback", None)  # it quotes the user's source code, and a report is shared
                 tokens = self._query("tokens", id=member, evaluated=evaluated)
                 saved = {"summary": summarize(details), "details": details, "tokens": tokens}
                 self._episodes[evaluated, member] = saved

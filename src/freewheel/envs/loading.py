@@ -36,6 +36,7 @@ ADAPTERS = {
 """Each is named as its extra is."""
 GEM_DATA_SETS = ("math:", "qa:", "logic:", "code:", "eval:")
 GEM_DATA_SET_ADAPTER = "freewheel.envs.adapters.gem_data_sets:GemDataSet"
+CALLERS = (str(Path(__file__).with_name("runtime")), __file__)
 
 
 def load_env(settings: PlaySettings) -> type[Env]:
@@ -98,6 +99,14 @@ def describe_fault(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)]
     return f"{text} ({own[-1].filename}, line {own[-1].lineno})" if own else text
+
+
+def format_traceback(error: BaseException) -> str:
+    """As Python prints it, with its causes, but without the first frames, which are Freewheel's."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(CALLERS):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
 
 
 @cache

@@ -2,12 +2,13 @@
 
 import ast
 import hashlib
+import linecache
 import os
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import resolve_name, spec_from_file_location
+from importlib.util import decode_source, resolve_name, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 
@@ -45,6 +46,10 @@ def hashes(sources: Mapping[str, bytes]) -> list[str]:
 def pin_sources(sources: Mapping[str, bytes]) -> None:
     """Have this process import these in place of what is on disk, which on another node is nothing."""
     _pinned.update(sources)
+    for file, source in sources.items():
+        lines = [f"{line}\n" for line in decode_source(source).split("\n")]
+        # For tracebacks. An entry with no modification time is never read again from the disk.
+        linecache.cache[file] = (len(source), None, lines, file)
     _install_finder()
 
 

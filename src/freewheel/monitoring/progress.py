@@ -1,5 +1,6 @@
 """Shows a run's progress: a live bar on a terminal, plain lines anywhere else."""
 
+import os
 import shlex
 import time
 from collections import deque
@@ -33,7 +34,14 @@ class Progress:
     def __init__(self, steps: int, *, stderr: bool = False) -> None:
         self._steps = steps
         self._console = _Console(stderr=stderr, highlight=False)
-        self._live = Live(console=self._console, transient=True, refresh_per_second=4)
+        self._live = Live(
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            # What is printed to the same terminal goes above the bar. What goes to a file stays there.
+            redirect_stdout=os.isatty(1),
+            redirect_stderr=os.isatty(2),
+        )
         self._step_seconds: deque[float] = deque(maxlen=RATE_STEPS)
         self._validation: dict[str, float] = {}
         self._warm_start_began = time.monotonic()

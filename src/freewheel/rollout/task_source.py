@@ -130,7 +130,15 @@ class TaskSource(Generic[Settings]):
             starts += 1
             return await work(session)
 
-        episode.reward = await self.host.play(start, self.settings.episode_timeout)
+        try:
+            episode.reward = await self.host.play(start, self.settings.episode_timeout)
+        except EnvFault as fault:
+            episode.traceback = fault.traceback
+            raise
+        finally:
+            if self.host.logs and episode.traceback:
+                label = f"{self.settings.key}, episode {episode.id}, task {episode.task.id}"
+                self.host.logs.keep_traceback(label, episode.traceback)
         episode.reward_version = self.reward_version
 
 

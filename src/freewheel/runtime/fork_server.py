@@ -22,7 +22,7 @@ from freewheel.runtime.server import Server
 
 NUMBER = struct.Struct("!q")
 FORK = 0
-"""The request for a new worker, sent with its socket. Any other number is the pid of a worker to kill."""
+"""The request for a new worker, with its socket and output pipe. Any other is a pid to kill."""
 DUMP_STACKS = signal.SIGURG
 """Nothing else sends this signal, and by default it does no harm."""
 PR_SET_PDEATHSIG = 1
@@ -42,12 +42,12 @@ def main(control: socket.socket, stack_file: int, preload: list[str]) -> None:
     children = set()
     with contextlib.suppress(ConnectionError):
         while True:
-            request, descriptors, *_ = socket.recv_fds(control, NUMBER.size, 1)
+            request, descriptors, *_ = socket.recv_fds(control, NUMBER.size, 2)
             if not request:
                 break
             (number,) = NUMBER.unpack(request)
             if number == FORK:
-                pid = _fork(control, descriptors[0])
+                pid = _fork(control, *descriptors)
                 children.add(pid)
             else:
                 pid = number
@@ -59,13 +59,18 @@ def main(control: socket.socket, stack_file: int, preload: list[str]) -> None:
     os._exit(0)
 
 
-def _fork(control: socket.socket, descriptor: int) -> int:
+def _fork(control: socket.socket, descriptor: int, output: int) -> int:
     pid = os.fork()
     if pid:
         os.close(descriptor)
+        os.close(output)
         return pid
     try:
         control.close()
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+        faulthandler.enable()  # so that a crash in a C library leaves a stack in the log
         if sys.platform == "linux":  # so that even a stopped worker can't outlive this process
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         os.set_inheritable(descriptor, False)

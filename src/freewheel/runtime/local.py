@@ -8,11 +8,14 @@ import sys
 import tempfile
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from freewheel.network import LOOPBACK, Address, free_port
 from freewheel.runtime.fork_server import DUMP_STACKS, FORK, NUMBER
+from freewheel.runtime.logs import WorkerLogs
+from freewheel.runtime.output_pipe import OutputPipe
 from freewheel.runtime.process_tree import kill_group
 from freewheel.runtime.protocol import ResourceBundle, Setup
 from freewheel.runtime.service import Api, Result, ServiceSpec
@@ -28,7 +31,7 @@ WorkerType = TypeVar("WorkerType", bound=Worker)
 class _ForkServer:
     """The controller's end of the process that forks workers."""
 
-    def __init__(self, setup: Setup, stack_file: IO[bytes]) -> None:
+    def __init__(self, setup: Setup, stack_file: IO[bytes], output: int) -> None:
         self._control, child_end = socket.socketpair()
         self._control.setblocking(False)
         self._has_forked = False
@@ -42,9 +45,12 @@ class _ForkServer:
                 [sys.executable, "-P", "-c", script, *map(str, descriptors), *setup.preload],
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
                 start_new_session=True,  # keeps Ctrl-C from the workers: the controller decides how they end
                 env={**setup.environment, **os.environ},
             )
+        self.pid = self._process.pid
 
     async def request(self, number: int, *descriptors: int) -> int | None:
         """Returns the pid that was forked or reaped, or None if the fork server is dead or doesn't answer."""
@@ -77,12 +83,14 @@ class _ForkServer:
 class LocalRuntime:
     """The `Runtime` of one machine. Use it with `async with`."""
 
-    def __init__(self, setup: Setup | None = None) -> None:
+    def __init__(self, setup: Setup | None = None, logs: WorkerLogs | None = None) -> None:
         self.workers: list[Worker] = []
+        self.logs = logs or WorkerLogs()
         self.waiting_for_node = 0
         self._setup = setup or Setup()
         self._stack_file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._fork_server = _ForkServer(self._setup, self._stack_file)
+        self._pipes: list[OutputPipe] = []
+        self._fork_server = self._start_fork_server()
         self._fork_server_lock = asyncio.Lock()
         self._requests: set[asyncio.Task[Any]] = set()
 
@@ -99,6 +107,8 @@ class LocalRuntime:
                 worker.disconnect()
             self._fork_server.close(seconds=10)
             self._stack_file.close()
+            for pipe in self._pipes:
+                pipe.close()
 
     async def start(
         self, name: str, service: ServiceSpec[Api], *, bundle: str = "", wait_forever: bool = False
@@ -146,15 +156,19 @@ class LocalRuntime:
         async with self._fork_server_lock:
             for _ in range(2):
                 own_end, worker_end = socket.socketpair()
+                pipe = self._open_pipe()
                 with worker_end:
-                    pid = await self._fork_server.request(FORK, worker_end.fileno())
+                    pid = await self._fork_server.request(FORK, worker_end.fileno(), pipe.writer)
                 if pid is not None:
-                    return await self._connect(worker_type(name, pid), own_end)
+                    return await self._connect(worker_type(name, pid), own_end, pipe)
                 own_end.close()
+                pipe.close()
                 self._replace_fork_server()
         raise WorkerDied("No worker can be started: the process that forks them keeps dying.")
 
-    async def _connect(self, worker: WorkerType, connection: socket.socket) -> WorkerType:
+    async def _connect(self, worker: WorkerType, connection: socket.socket, pipe: OutputPipe) -> WorkerType:
+        pipe.follow(partial(self.logs.on_output, worker.name, f"pid {worker.pid}"))
+        worker.death.add_done_callback(lambda _: pipe.drain())
         self.workers.append(worker)
         await asyncio.get_running_loop().create_unix_connection(lambda: worker, sock=connection)
         return worker
@@ -171,9 +185,23 @@ class LocalRuntime:
             worker.fail(WorkerDied(f"The {worker.name} was lost with the process that forked it."))
         self.workers.clear()
         self._fork_server.close(seconds=0)
-        self._fork_server = _ForkServer(self._setup, self._stack_file)
+        self._fork_server = self._start_fork_server()
+
+    def _start_fork_server(self) -> _ForkServer:
+        pipe = self._open_pipe()
+        server = _ForkServer(self._setup, self._stack_file, pipe.writer)
+        pipe.follow(partial(self.logs.on_output, "fork server", f"pid {server.pid}"))
+        return server
+
+    def _open_pipe(self) -> OutputPipe:
+        """It stays open until every process that holds it has ended, or the runtime closes."""
+        self._pipes = [pipe for pipe in self._pipes if not pipe.is_closed]
+        self._pipes.append(OutputPipe())
+        return self._pipes[-1]
 
 
-def on_this_machine(setup: Setup, bundles: Sequence[ResourceBundle]) -> LocalRuntime:
+def on_this_machine(
+    setup: Setup, bundles: Sequence[ResourceBundle], logs: WorkerLogs | None = None
+) -> LocalRuntime:
     """The `OpenRuntime` of one machine, which reserves nothing."""
-    return LocalRuntime(setup)
+    return LocalRuntime(setup, logs)

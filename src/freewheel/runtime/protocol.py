@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol, TypeAlias
 
 from freewheel.network import Address
+from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.service import Api, ServiceSpec
 from freewheel.runtime.worker import Client, Worker
 
@@ -35,6 +36,7 @@ class Runtime(Protocol):
     """Starts and stops workers, so that no other code depends on where they run."""
 
     workers: list[Worker]
+    logs: WorkerLogs
     waiting_for_node: int
     """How many starts are waiting for a node, each within a time limit of its own."""
 

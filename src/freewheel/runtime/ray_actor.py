@@ -8,20 +8,25 @@ import asyncio
 import os
 import time
 import zlib
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Concatenate
+from typing import Any, Concatenate, TypeAlias
 
 from freewheel.network import free_port
 from freewheel.runtime.local import LocalRuntime
+from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.protocol import Setup
 from freewheel.runtime.service import Params, Result
 from freewheel.runtime.worker import Worker
 
 FILE_CHECKS = 10
 SECONDS_BETWEEN_FILE_CHECKS = 0.3
+UNSENT_OUTPUTS = 4096
+Output: TypeAlias = tuple[str, str, str]
+"""The arguments of `WorkerLogs.on_output`."""
 
 
 @cache
@@ -58,6 +63,28 @@ class _Relay(Worker):
         return data
 
 
+class _RelayedLogs(WorkerLogs):
+    """Holds the output of an actor's workers until the controller asks for it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unsent: deque[Output] = deque(maxlen=UNSENT_OUTPUTS)
+        self._has_unsent = asyncio.Event()
+
+    def on_output(self, name: str, process: str, text: str) -> None:
+        self._unsent.append((name, process, text))
+        self._has_unsent.set()
+
+    async def wait(self) -> None:
+        await self._has_unsent.wait()
+
+    def take(self) -> list[Output]:
+        outputs = list(self._unsent)
+        self._unsent.clear()
+        self._has_unsent.clear()
+        return outputs
+
+
 class RayActor:
     """Runs on the bundle's node. The controller calls it through an `ActorClient`."""
 
@@ -68,7 +95,8 @@ class RayActor:
         os.environ.update(variables)
         with suppress(OSError):  # where the node has it, relative paths mean what they mean to the user
             os.chdir(folder)
-        self._runtime = LocalRuntime(setup)
+        self._logs = _RelayedLogs()
+        self._runtime = LocalRuntime(setup, self._logs)
         self._relays: dict[int, _Relay] = {}
         return get_node_ip_address(), code_fingerprint()
 
@@ -88,6 +116,11 @@ class RayActor:
         """Empty once the worker has gone."""
         return await self._relays[pid].read() if pid in self._relays else b""
 
+    async def output(self) -> list[Output]:
+        """What its workers have printed since the last call. It waits until there is something."""
+        await self._logs.wait()
+        return self._logs.take()
+
     async def stop(self, pid: int) -> None:
         if pid in self._relays:
             await self._runtime.stop(self._relays.pop(pid))
@@ -105,8 +138,10 @@ class RayActor:
             await asyncio.sleep(SECONDS_BETWEEN_FILE_CHECKS)
         return False
 
-    async def close(self) -> None:
+    async def close(self) -> list[Output]:
+        """Returns the last that its workers printed."""
         await self._runtime.__aexit__()
+        return self._logs.take()
 
 
 class ActorClient:

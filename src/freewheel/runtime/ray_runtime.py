@@ -5,15 +5,16 @@ import os
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from freewheel.errors import InputError, RunError
 from freewheel.network import Address
 from freewheel.runtime.cluster import Cluster, Reservation
+from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.protocol import ResourceBundle, Setup
-from freewheel.runtime.ray_actor import ActorClient, RayActor, code_fingerprint
+from freewheel.runtime.ray_actor import ActorClient, Output, RayActor, code_fingerprint
 from freewheel.runtime.service import Api, Result, ServiceSpec
 from freewheel.runtime.worker import Client, Worker, WorkerDied
 
@@ -81,6 +82,7 @@ class _ActorSlot:
         reservation: Reservation,
         setup: Setup,
         variables: Mapping[str, str],
+        logs: WorkerLogs,
     ) -> None:
         self.bundle = bundle
         self.host = ""
@@ -92,6 +94,7 @@ class _ActorSlot:
         self._setup = setup
         self._variables = dict(variables)
         self._folder = os.getcwd()
+        self._logs = logs
         self._create_actor()
 
     @property
@@ -106,7 +109,12 @@ class _ActorSlot:
 
     def kill(self) -> None:
         self.opening.cancel()
+        self._logging.cancel()
         self._ray.kill(self.actor.handle)
+
+    def log(self, outputs: list[Output]) -> None:
+        for name, process, text in outputs:
+            self._logs.on_output(name, f"{process} on {self.host}", text)
 
     def _create_actor(self) -> None:
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -119,6 +127,13 @@ class _ActorSlot:
         self.opening = asyncio.create_task(self._open())
         # Keeps asyncio from logging an error that nobody has asked for yet.
         self.opening.add_done_callback(lambda task: task.cancelled() or task.exception())
+        self._logging = asyncio.create_task(self._relay_output())
+
+    async def _relay_output(self) -> None:
+        await asyncio.wait([self.opening])
+        with suppress(self._ray.exceptions.RayError):  # the workers that were lost with the actor report that
+            while self.is_open:
+                self.log(await self.actor.call(RayActor.output))
 
     async def _open(self) -> None:
         self.host, fingerprint = await self.actor.call(
@@ -134,8 +149,9 @@ class _ActorSlot:
 class RayRuntime:
     """The `Runtime` of a Ray cluster. Use it through `open`."""
 
-    def __init__(self, cluster: Cluster, slots: Mapping[str, _ActorSlot]) -> None:
+    def __init__(self, cluster: Cluster, slots: Mapping[str, _ActorSlot], logs: WorkerLogs) -> None:
         self.workers: list[Worker] = []
+        self.logs = logs
         self.waiting_for_node = 0
         self._slots = slots
         self._placement_timeout = cluster.placement_timeout
@@ -145,15 +161,23 @@ class RayRuntime:
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, cluster: Cluster, variables: Mapping[str, str], setup: Setup, bundles: Sequence[ResourceBundle]
+        cls,
+        cluster: Cluster,
+        variables: Mapping[str, str],
+        setup: Setup,
+        bundles: Sequence[ResourceBundle],
+        logs: WorkerLogs | None = None,
     ) -> AsyncIterator["RayRuntime"]:
         """`variables` go into every worker's environment."""
+        logs = logs or WorkerLogs()
         async with cluster.reserve(bundles) as reservations:
             slots = {
-                bundle.name: _ActorSlot(cluster.ray, bundle, reservations[bundle.name], setup, variables)
+                bundle.name: _ActorSlot(
+                    cluster.ray, bundle, reservations[bundle.name], setup, variables, logs
+                )
                 for bundle in bundles
             }
-            runtime = cls(cluster, slots)
+            runtime = cls(cluster, slots, logs)
             try:
                 await runtime._wait_for_actors()
                 yield runtime
@@ -279,7 +303,10 @@ class RayRuntime:
         try:
             for worker in self.workers:
                 worker.disconnect()
-            await self._call_all(lambda actor: actor.call(RayActor.close))
+            replies = await self._call_all(lambda actor: actor.call(RayActor.close))
+            for slot, reply in replies.items():
+                if isinstance(reply, list):
+                    slot.log(reply)
         finally:
             for slot in self._slots.values():
                 slot.kill()

@@ -24,7 +24,10 @@ _DETAILS = (
     *("reward_parts", "turn_rewards", "credits", "reward_version", "audit_error"),
     *("messages", "final_text", "info", "touched", "restarts", "error", "seconds"),
 )
-_FREE_TEXT = "task messages final_text tool_calls tools added_tools info touched error audit_error".split()
+_FREE_TEXT = (
+    *("task", "messages", "final_text", "tool_calls", "tools", "added_tools", "info", "touched"),
+    *("error", "audit_error", "traceback"),
+)
 SECRETS = "secrets"
 """The key that lists the secrets which an episode quotes, since a reader may not have the run's variables."""
 ROWS_AT_ONCE = 64
@@ -170,6 +173,8 @@ def _details(episode: Episode, tools_note: str) -> str:
     details |= {name: getattr(episode, name) for name in _DETAILS} | {offered_tools.NOTE_KEY: tools_note}
     if episode.added_tools:
         details["added_tools"] = [vars(tool) for tool in episode.added_tools]
+    if episode.traceback:
+        details["traceback"] = episode.traceback
     try:
         return json.dumps(details, allow_nan=False)
     except (TypeError, ValueError, RuntimeError):

@@ -24,6 +24,7 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.usage = path / "usage.json"
         self.episodes = path / "episodes.db"
+        self.logs = path / "logs"
         self.stalls = path / "stalls"
         self.trackers = path / "trackers"
         self.checkpoints = Checkpoints(path)

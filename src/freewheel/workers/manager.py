@@ -53,6 +53,7 @@ class WorkerManager:
         """With no `placement`, a worker is asked what the machine has."""
         self.open_runtime = open_runtime
         """Opens the runtime for environments, whose workers are forked apart from those that import torch."""
+        self.logs = runtime.logs
         self.watcher = WorkerWatcher(recipe.health.stall_seconds)
         self._runtime = runtime
         self._recipe = recipe

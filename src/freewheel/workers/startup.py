@@ -12,6 +12,7 @@ from freewheel.config.sections.model import TINY, TINY_MOE
 from freewheel.config.sections.workers import EngineSettings
 from freewheel.runtime.cluster import Cluster, join_cluster
 from freewheel.runtime.local import LocalRuntime, on_this_machine
+from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.memory import KEEP_FREED_MEMORY
 from freewheel.runtime.protocol import Setup
 from freewheel.runtime.ray_runtime import RayRuntime
@@ -51,11 +52,11 @@ async def open_workers(
     evaluates = inference_only or bool(recipe.eval)
     if inference_only:
         recipe = _without_training(recipe)
+    logs = WorkerLogs()
     if not recipe.cluster.address:
-        async with LocalRuntime(SETUP) as local:
-            yield WorkerManager(
-                local, on_this_machine, recipe, None, evaluates=evaluates, seed_offset=seed_offset
-            )
+        async with LocalRuntime(SETUP, logs) as local:
+            open_local = partial(on_this_machine, logs=logs)
+            yield WorkerManager(local, open_local, recipe, None, evaluates=evaluates, seed_offset=seed_offset)
         return
     async with join_cluster(recipe.cluster) as cluster:
         hardware = _cluster_hardware(cluster, recipe.cluster.gpus)
@@ -63,7 +64,7 @@ async def open_workers(
         if inference_only and not recipe.warm_start:
             used = {place.bundle for place in placement.evaluators}
             bundles = [bundle for bundle in bundles if bundle.name in used]
-        open_runtime = partial(RayRuntime.open, cluster, _forwarded_variables(recipe))
+        open_runtime = partial(RayRuntime.open, cluster, _forwarded_variables(recipe), logs=logs)
         async with open_runtime(SETUP, bundles) as runtime:
             if not inference_only:
                 await runtime.check_shared(Path(str(recipe.run.dir)), "run.dir", is_written=True)

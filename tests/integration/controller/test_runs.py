@@ -287,7 +287,14 @@ def test_failures_and_long_prompts_are_counted_and_never_trained_on(tmp_path):
 def test_a_run_in_which_everything_fails_stops_with_the_cause(tmp_path):
     errors = freewheel("train", write_recipe(tmp_path, "Broken"), status=1).stderr
     assert "KeyError: 'answr'" in errors and "toy_envs.py, line" in errors
-    RunFiles(tmp_path / "run").assert_counts_add_up()
+    run = RunFiles(tmp_path / "run")
+    run.assert_counts_add_up()
+    episode = run.episodes(state="failed")[0]
+    heading, frame, source, *_, error = episode["traceback"].splitlines()
+    assert heading.startswith("Traceback") and "toy_envs.py" in frame and "answr" in source
+    label = f"[source.toy, episode {episode['id']}, task {episode['task_id']}]"
+    assert f"{label} {error}\n" in (run.path / "logs" / "tracebacks.log").read_text()
+    assert source in freewheel("episodes", run.path, "--id", episode["id"]).stdout
 
 
 def test_a_run_that_never_earns_a_useful_reward_says_so_and_stops(tmp_path):

@@ -14,6 +14,8 @@ class Finding:
     problem: str
     advice: str
     is_error: bool
+    traceback: str | None = None
+    """That of the first episode which failed in this way."""
 
     def __str__(self) -> str:
         return f"{self.where} [{self.kind}]: {self.problem.rstrip('.')}. {self.advice}"

@@ -122,8 +122,10 @@ async def check_before_training(
     if errors:
         kinds = sorted({f'"{finding.kind}"' for finding in errors})
         listing = "".join(f"\n- {finding}" for finding in errors)
+        has_traceback = any(finding.traceback for finding in errors)
+        hint = "`freewheel check` shows the traceback. " if has_traceback else ""
         raise RunError(
-            f"The check before training failed.{listing}\n"
+            f"The check before training failed.{listing}\n{hint}"
             f"To train anyway, set check.allow = [{', '.join(kinds)}]."
         )
     return findings

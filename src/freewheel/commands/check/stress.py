@@ -107,6 +107,7 @@ def find_faults(
             problem,
             _advice(tool, timed_out),
             is_error,
+            first.traceback,
         )
 
 

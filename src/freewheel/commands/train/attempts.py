@@ -1,6 +1,7 @@
 """Runs the controller, again after each stall, and records how the run ended."""
 
 import asyncio
+import traceback
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,10 @@ class Attempts:
         self._guard = guard
         self._restarts = RestartPolicy(context.recipe.health.max_restarts, run_store.journal)
         self._attempt: RunAttempt | None = None
+        self._logs = context.manager.logs
+        self._logs.keep_in(run_store.folder.logs)
         for host in context.hosts:
+            host.logs = self._logs
             host.add_loss_listener(partial(self._restarts.count_lost_env_worker, host.settings.name))
 
     async def run(self) -> dict[str, Any]:
@@ -47,6 +51,8 @@ class Attempts:
             record_failure(run_store, self._summary_details(), str(explained))
             raise explained from None
         except Exception as error:
+            if not isinstance(error, InputError | RunError):
+                self._logs.keep_traceback("controller", traceback.format_exc())
             message = str(error) if isinstance(error, InputError | RunError) else repr(error)
             record_failure(run_store, self._summary_details(), message)
             raise

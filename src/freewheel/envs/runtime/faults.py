@@ -1,6 +1,6 @@
 """The error that fails an episode, and how an exception in the user's code becomes one."""
 
-from freewheel.envs.loading import describe_fault
+from freewheel.envs.loading import describe_fault, format_traceback
 from freewheel.errors import Unscored
 from freewheel.records import Exceeded
 
@@ -16,16 +16,20 @@ AGENT_LIMITS: dict[str, Exceeded] = {
 class EnvFault(Exception):
     """The episode fails, and the environment gives it no reward. A model's mistake is not a fault."""
 
-    def __init__(self, message: str, exceeded: Exceeded | None = None) -> None:
+    def __init__(self, message: str, exceeded: Exceeded | None = None, traceback: str | None = None) -> None:
         super().__init__(message)
         self.exceeded = exceeded
         """The limit that caused it, if one did."""
+        self.traceback = traceback
+        """Of the user's code, as text, since the fault is raised again in another process."""
 
 
 def as_fault(where: str, error: Exception) -> EnvFault:
     if isinstance(error, Unscored):
         return EnvFault(f"unscored: {error}", _exceeded_limit(error))
-    return EnvFault(f"{where} raised {describe_fault(error)}", _exceeded_limit(error))
+    return EnvFault(
+        f"{where} raised {describe_fault(error)}", _exceeded_limit(error), format_traceback(error)
+    )
 
 
 def _exceeded_limit(error: Exception) -> Exceeded | None:

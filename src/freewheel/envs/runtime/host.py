@@ -21,6 +21,7 @@ from freewheel.envs.runtime.worker_link import ISOLATING_SUSPICION, WorkerLost
 from freewheel.envs.source_files import find_sources
 from freewheel.envs.tools import Tool, find_tools
 from freewheel.runtime.local import on_this_machine
+from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.protocol import OpenRuntime, ResourceBundle
 
 Result = TypeVar("Result")
@@ -41,6 +42,8 @@ class EnvHost:
         """The names of those that an agent has offered the model so far."""
         self.sources = find_sources(env)
         self.pool: WorkerPool | _InProcess
+        self.logs: WorkerLogs | None = None
+        """Where a run keeps its episodes' tracebacks."""
         self._loss_listeners: list[Callable[[str], None]] = []
         self._throttle = Throttle(settings.tool_concurrency, settings.tool_rate)
 

@@ -193,6 +193,7 @@ class Session:
             self._episode.audit_error = f"the audit took over {seconds:g} s"
         except EnvFault as fault:
             self._episode.audit_error = str(fault)
+            self._episode.traceback = fault.traceback
 
     def offer_new_tools(self) -> None:
         """Between turns, since a turn may call only the tools that its prompt listed."""

@@ -67,6 +67,7 @@ function transcriptTab({ run, episode, params }) {
     ),
     episode.error && notice("bad", episode.error),
     episode.audit_error && notice("warn", h("b", "The audit failed: "), episode.audit_error),
+    episode.traceback && fold("traceback", "Traceback", h("pre", episode.traceback), true),
     rewardParts(run, episode),
     verdicts?.map(({ score, reason }) =>
       h("blockquote", h("b", `Judge: ${typeof score === "number" ? number(score) : NONE}`), h("p", reason)),
