@@ -18,11 +18,8 @@ SYSTEM: Message = {"role": "system", "content": SYSTEM_TEXT}
 USER: Message = {"role": "user", "content": "question"}
 ANSWER: Message = {"role": "assistant", "content": ANSWER_TEXT}
 CALL = {"name": "probe", "arguments": {ARGUMENT_NAME: 1}}
-CALLING_TURN: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": f"probe{MARK}", "type": "function", "function": CALL}],
-}
+CALLS = [{"id": f"probe{MARK}", "type": "function", "function": CALL}]
+CALLING_TURN: Message = {"role": "assistant", "content": "", "tool_calls": CALLS}
 RESULT: Message = {"role": "tool", "tool_call_id": f"probe{MARK}", "content": RESULT_TEXT}
 ESCAPABLE_RESULT: Message = {
     "role": "tool",

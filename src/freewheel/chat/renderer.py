@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 
 from freewheel.chat import probes
 from freewheel.chat.formats import FORMATS
-from freewheel.chat.probes import ANSWER, ESCAPABLE_RESULT, USER
-from freewheel.chat.reply import THINK_CLOSE, THINK_OPEN, Reply, Schemas, Thinking, parse_reply
+from freewheel.chat.probes import ANSWER, CALLS, ESCAPABLE_RESULT, RESULT, USER
+from freewheel.chat.reply import Calls, Reply, Schemas, Thinking, parse_reply
 from freewheel.chat.template import Template
 from freewheel.chat.template_files import read_templates
 from freewheel.chat.tokenizer_files import (
@@ -24,8 +24,6 @@ from freewheel.chat.vocabulary import Vocabulary
 from freewheel.errors import InputError
 from freewheel.records import Message
 
-_THINKING_MARKERS = {Thinking.NO_BLOCK: "", Thinking.EMPTY: THINK_CLOSE, Thinking.TEXT: probes.REASONING_TEXT}
-"""What a rendered probe contains if the template kept that kind of block."""
 MAX_CACHED_CHARACTERS = 2048
 
 
@@ -59,10 +57,11 @@ class Renderer:
         # OLMo 3 closes only a conversation's last turn with its end-of-text token.
         self.end_of_turn = next((token for token in before_user if token in eos_tokens), ends[0])
         self._before_user = (before_user or ends)[0]
-        before_results = [] if self.template.has_unknown_format else self._closing([ESCAPABLE_RESULT])
+        before_results = [] if self.template.has_unknown_format else self._closing([RESULT], CALLS)
         self._before_results = (before_results or [self._before_user])[0]
         # Some templates end a turn only by opening the next, which for a result is another token.
-        self.end_of_calls = self.end_of_turn if at_the_end else self._before_results
+        ends_alike = at_the_end and not self.template.pairs_results
+        self.end_of_calls = self.end_of_turn if ends_alike else self._before_results
         self.stop_tokens = frozenset([self.end_of_turn, self.end_of_calls, *at_the_end, *eos_tokens])
         self._keeps_history = cache(self._probe_history)
         self._text_around_results = lru_cache(64)(self._probe_text_around_results)
@@ -108,13 +107,15 @@ class Renderer:
         thinking: Collection[Thinking] = (Thinking.NO_BLOCK,),
         *,
         shows_schemas: bool = False,
+        calls: Calls = (),
     ) -> tuple[list[int], bool]:
-        """The tokens that lead from a sampled turn, through `messages`, to the next turn.
+        """The tokens that lead from a sampled turn with these `calls`, through `messages`, to the next turn.
 
         Also says whether the template would write the earlier turns differently at this point, given the
         kinds of `thinking` in them. The cost does not depend on how long the conversation already is.
         """
-        text = self._bridge_text(messages)
+        turn, *messages = self.template.with_stand_in(calls, messages)
+        text = self._bridge_text(messages) if turn is ANSWER else self._render_bridge(messages, turn)
         encode = self._encode_short if len(text) < MAX_CACHED_CHARACTERS else self.vocabulary.encode
         tokens = encode(text)
         is_closed = last_token == tokens[0]
@@ -138,19 +139,14 @@ class Renderer:
             text += self.vocabulary.escape(result) + following
         return text
 
-    def _text_after_turn(self, following: Sequence[Message], *, prompt: bool) -> str:
-        """The probe's answer stands in for a turn that was already sampled."""
-        text = self.template.render([USER, ANSWER, *following], prompt=prompt)
-        _, _, after = text.partition(probes.ANSWER_TEXT)
-        return after
-
-    def _closing(self, following: list[Message]) -> list[int]:
+    def _closing(self, following: list[Message], calls: Calls = ()) -> list[int]:
         """The first special token after a turn's text, if there is one."""
-        after = self._text_after_turn(following, prompt=bool(following))
+        turn, *following = self.template.with_stand_in(calls, following)
+        after = self.template.text_after(turn, following, prompt=bool(following))
         return [token for token in self.vocabulary.encode(after) if token in self._special][:1]
 
-    def _render_bridge(self, messages: Sequence[Message]) -> str:
-        after = self._text_after_turn(messages, prompt=True)
+    def _render_bridge(self, messages: Sequence[Message], turn: Message = ANSWER) -> str:
+        after = self.template.text_after(turn, messages, prompt=True)
         is_result = messages and messages[0]["role"] == "tool"
         # Encoding from the marker on keeps a tokenizer from treating the text as the start of a string.
         end = self.vocabulary.decode([self._before_results if is_result else self._before_user])
@@ -171,14 +167,17 @@ class Renderer:
         tool_exchange = [probes.CALLING_TURN | reasoning, probes.RESULT]
         exchange = tool_exchange if role == "tool" else [ANSWER | reasoning, USER]
         earlier_exchange = tool_exchange if shows_schemas else exchange
-        bridge = self._render_bridge(exchange[1:])
+        turn, *following = self.template.with_stand_in(CALLS, exchange[1:])
+        bridge = self._render_bridge(following, turn)
+        # What the rendered probe contains if the template kept that kind of block.
+        markers = {Thinking.EMPTY: self.template.reasoning.closing, Thinking.TEXT: probes.REASONING_TEXT}
         for earlier in ([USER], [USER, *earlier_exchange]):
             before = self.template.render(earlier, schemas)
             after = self.template.render([*earlier, *exchange], schemas)
             if not (after.startswith(before) and after.endswith(bridge)):
                 return False
             turn_text = after[len(before) : -len(bridge)]
-            if _THINKING_MARKERS[thinking] not in turn_text:
+            if markers.get(thinking, "") not in turn_text:
                 return False
         return True
 
@@ -198,11 +197,18 @@ class Renderer:
             text,
             FORMATS[self.template.tool_format] if may_call else None,
             schemas,
+            reasoning_format=self.template.reasoning,
             opens_in_reasoning=self.opens_in_reasoning(context),
         )
 
+    def write(self, context: Sequence[int], message: Message) -> list[int]:
+        """The tokens that the model would sample after `context` to say an assistant message."""
+        text = self.template.turn_text(message, self.opens_in_reasoning(context))
+        end = self.end_of_calls if message.get("tool_calls") else self.end_of_turn
+        return [*self.vocabulary.encode(text), end]
+
     def opens_in_reasoning(self, context: Sequence[int]) -> bool:
-        return self.vocabulary.decode(context[-12:]).rstrip().endswith(THINK_OPEN)
+        return self.template.reasoning.is_opened_by(self.vocabulary.decode(context[-12:]))
 
 
 def _is_plain_result(message: Message) -> bool:

@@ -1,24 +1,25 @@
 """Reads a sampled turn: optional reasoning, text, and tool calls in one of the model families' formats."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeAlias
 
 from freewheel.chat.formats import FORMATS
 from freewheel.chat.formats.protocol import CallFormat
 from freewheel.chat.formats.protocol import Schemas as Schemas
+from freewheel.chat.formats.reasoning import THINK, ReasoningFormat
 from freewheel.datafiles.json_rows import MAX_NESTING, check_nesting
 from freewheel.records import Message, ToolCall
 
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
+Calls: TypeAlias = Sequence[dict[str, Any]]
+"""The `tool_calls` of a message."""
 _encode: Callable[[Any], str] = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
 class Thinking(Enum):
-    """What a turn's `<think>` block holds. A template may keep one kind in the history and drop another."""
+    """What a turn's reasoning block holds. A template may keep one kind in the history and drop another."""
 
     NO_BLOCK = auto()
     EMPTY = auto()
@@ -66,17 +67,20 @@ def parse_reply(
     call_format: CallFormat | None = FORMATS["hermes"],
     schemas: Schemas = (),
     *,
+    reasoning_format: ReasoningFormat | None = None,
     opens_in_reasoning: bool = False,
 ) -> Reply:
     """Split a turn into its parts. Calls inside the reasoning are not returned.
 
-    With no `call_format`, what looks like a call is text.
+    With no `call_format`, what looks like a call is text. The `reasoning_format` is that of the call
+    format's family, unless one is given.
     """
     reply = Reply("", "", [], [])
-    if opens_in_reasoning or text.lstrip().startswith(THINK_OPEN):
-        reasoning, _, text = text.lstrip().removeprefix(THINK_OPEN).partition(THINK_CLOSE)
-        reply.reasoning = reasoning.strip()
-        reply.thinking = Thinking.TEXT if reply.reasoning else Thinking.EMPTY
+    reasoning_format = reasoning_format or (call_format.reasoning if call_format else THINK)
+    reasoning, text = reasoning_format.split(text, opens_in_reasoning)
+    if reasoning is not None:
+        reply.reasoning = reasoning
+        reply.thinking = Thinking.TEXT if reasoning else Thinking.EMPTY
     prose = []
     position = 0
     while call_format:

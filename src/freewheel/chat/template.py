@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from jinja2 import TemplateError
@@ -10,11 +10,13 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from freewheel.chat import probes
 from freewheel.chat import template_steps as steps
+from freewheel.chat.call_results import pair_results
 from freewheel.chat.formats import FORMATS
 from freewheel.chat.formats.hermes import format_turn
+from freewheel.chat.formats.protocol import CallFormat
 from freewheel.chat.messages import call_arguments
 from freewheel.chat.probes import ANSWER, ANSWER_TEXT, CALL, CALLING_TURN, RESULT, SCHEMA, USER
-from freewheel.chat.reply import THINK_OPEN, Schemas, parse_reply
+from freewheel.chat.reply import Calls, Schemas, parse_reply
 from freewheel.chat.vocabulary import Vocabulary
 from freewheel.config.sections.model import BUILT_IN_FORMAT
 from freewheel.errors import InputError
@@ -59,22 +61,30 @@ class Template:
         )
         """Whether tools are in the built-in format."""
         self.tool_format = tool_format if tool_format in FORMATS else (detected or "hermes")
+        self.reasoning = FORMATS[detected or self.tool_format].reasoning
         if self.uses_built_in_format:
             self.tool_format = "hermes"
             self._source = source
-        elif tool_format != "auto" and not self._probe(self._shows_tools):
+        self._source = self._source_for(FORMATS[self.tool_format])
+        if tool_format != "auto" and not self.uses_built_in_format and not self._probe(self._shows_tools):
             raise ValueError(
                 f'it shows no tools, so model.tool_format can\'t be "{tool_format}". Leave the key out'
             )
-        self.knows_reasoning = "think>" in self._source
-        """To any other template, a `<think>` block is part of a turn's text."""
+        self.knows_reasoning = (
+            self.reasoning.opening in self._source or self.reasoning.closing in self._source
+        )
+        """To any other template, a block of reasoning is part of a turn's text."""
         self.can_turn_thinking_off = self.knows_reasoning and "enable_thinking" in self._source
         self._add_steps()
+        self.pairs_results = not self.has_unknown_format and not self._probe(self._shows_result_alone)
+        """Whether it writes a result only as the answer to a call."""
 
     def render(self, messages: Sequence[Message], schemas: Schemas = (), *, prompt: bool = True) -> str:
         """The conversation's text, escaped for `Vocabulary.encode`. `prompt` opens the next turn."""
         if self.has_unknown_format and (schemas or any(map(_involves_tools, messages))):
             raise self.unknown_format_error()
+        if self.pairs_results:
+            messages = pair_results(messages)
         prepared = [self._escape(message) for message in messages]
         return self._apply(prepared, self._escape_json(list(schemas)), prompt)
 
@@ -86,14 +96,38 @@ class Template:
             f'its own, set model.tool_format = "{BUILT_IN_FORMAT}".'
         )
 
-    def turn_text(self, message: Message) -> str:
-        """An assistant message's text and calls as the model would write them, escaped for `encode`."""
+    def with_stand_in(self, calls: Calls, following: Sequence[Message]) -> list[Message]:
+        """A short probe in place of a sampled turn that made `calls`, and then the following messages."""
+        if not self.pairs_results:
+            return [ANSWER, *following]
+        named = [call | {"function": {"name": call["function"]["name"], "arguments": {}}} for call in calls]
+        if not (named and following and following[0]["role"] == "tool"):
+            return pair_results([ANSWER, *following])
+        named[-1]["function"]["arguments"] = CALL["arguments"]
+        return pair_results([CALLING_TURN | {"tool_calls": named}, *following])
+
+    def text_after(self, stand_in: Message, following: Sequence[Message], *, prompt: bool) -> str:
+        """What the template writes after the last text or call of a turn from `with_stand_in`."""
+        text = self.render([USER, stand_in, *following], prompt=prompt)
+        return text.partition(ANSWER_TEXT if stand_in is ANSWER else self._end_of_probe_call)[2]
+
+    def turn_text(self, message: Message, opens_in_reasoning: bool = False) -> str:
+        """An assistant message as the model would write it, escaped for `encode`."""
         if self.has_unknown_format and _involves_tools(message):
             raise self.unknown_format_error()
+        call_format = FORMATS[self.tool_format]
+        escape = partial(self._vocabulary.escape, special_only=True)
+        calls = ""
         if self.tool_format == "hermes" or not message.get("tool_calls"):
-            return self._vocabulary.escape(format_turn(message), special_only=True)
-        turn = {key: message[key] for key in ("role", "content", "tool_calls")}
-        return self._render_turn(self._escape(turn))
+            text = escape(format_turn(message))
+        elif call_format.end_of_calls:
+            # In a history, these families' steps make the text beside a call part of the reasoning.
+            text = escape(message["content"])
+            calls = self._write_calls("", message["tool_calls"], call_format)
+        else:
+            text = self._write_calls(message["content"], message["tool_calls"], call_format)
+        reasoning = escape(message.get("reasoning_content", ""))
+        return self.reasoning.write(reasoning, text, calls, opens_in_reasoning)
 
     def for_export(
         self,
@@ -131,7 +165,7 @@ class Template:
         dropped = self._dropped_opening()
         if dropped:
             header, opening = dropped
-            self._source = steps.keep_turn_opening(self._source, header, opening)
+            self._source = steps.keep_turn_opening(self._source, header, opening, self.reasoning.opening)
 
     def _dropped_opening(self) -> tuple[str, str] | None:
         """A turn's header, and what follows it only in a prompt, as Qwen3's empty `<think>` block does."""
@@ -143,13 +177,27 @@ class Template:
         header = history.removeprefix(question)
         opening = prompt.removeprefix(history)
         is_marked = any(marker in header for marker in self._vocabulary.special)
-        if is_marked and opening and not opening.rstrip().endswith(THINK_OPEN):
+        if is_marked and opening and not self.reasoning.is_opened_by(opening):
             return header, opening
         return None
 
-    def _render_turn(self, message: Message) -> str:
+    def _write_calls(self, text: str, calls: Calls, call_format: CallFormat) -> str:
+        turn = self._escape({"role": "assistant", "content": text, "tool_calls": calls})
+        written = self._render_turn(turn, call_format)
+        if len(calls) > 1 and len(parse_reply(written, call_format).calls) == 1:
+            raise TemplateError(f"a turn has {len(calls)} tool calls, and this model makes one at a time")
+        return written
+
+    def _render_turn(self, message: Message, call_format: CallFormat) -> str:
         before, _, after = self._apply([USER, ANSWER]).partition(ANSWER_TEXT)
-        return self._apply([USER, message]).removeprefix(before).removesuffix(after).strip()
+        before = before.removesuffix(call_format.reasoning.answer_header)
+        text = self._apply([USER, message]).removeprefix(before).removesuffix(after)
+        return text.removesuffix(call_format.end_of_calls).strip()
+
+    @cached_property
+    def _end_of_probe_call(self) -> str:
+        written = self._render_turn(CALLING_TURN, FORMATS[self.tool_format])
+        return written[written.index(probes.ARGUMENT_NAME) :]
 
     def _apply(self, messages: list[Message], schemas: Schemas = (), prompt: bool = False) -> str:
         rendered: Any = render_jinja_template(
@@ -180,12 +228,25 @@ class Template:
         return value
 
     def _detect_format(self) -> str | None:
-        if not self._probe(self._shows_tools):
-            return None
-        for name in FORMATS:
-            if self._probe(partial(self._writes_format, name)):
+        published = self._source
+        for name, call_format in FORMATS.items():
+            # A family's steps might make any template write its calls.
+            is_of_family = call_format.opening in published or self._vocabulary.has_marker(
+                call_format.opening
+            )
+            if is_of_family:
+                self._source = self._source_for(call_format)
+            writes_format = self._probe(partial(self._writes_format, call_format))
+            self._source = published
+            if writes_format:
                 return name
         return None
+
+    def _source_for(self, call_format: CallFormat) -> str:
+        """An export's template has the family's steps already."""
+        if call_format.steps in self._source:
+            return self._source
+        return steps.prepend(call_format.steps, self._source)
 
     def _shows_system_message(self) -> bool:
         return probes.SYSTEM_TEXT in self._apply([probes.SYSTEM, USER])
@@ -202,9 +263,18 @@ class Template:
         shows_calls = probes.ARGUMENT_NAME in self._apply([USER, CALLING_TURN])
         return shows_calls and probes.TOOL_DESCRIPTION in conversation and probes.RESULT_TEXT in conversation
 
-    def _writes_format(self, tool_format: str) -> bool:
-        calls = parse_reply(self._render_turn(CALLING_TURN), FORMATS[tool_format]).calls
-        return CALL in [{"name": call.name, "arguments": call.arguments} for call in calls]
+    def _shows_result_alone(self) -> bool:
+        return probes.RESULT_TEXT in self._apply([USER, ANSWER, RESULT])
+
+    def _writes_format(self, call_format: CallFormat) -> bool:
+        written = self._render_turn(CALLING_TURN, call_format)
+        calls = parse_reply(written, call_format).calls
+        if CALL not in [{"name": call.name, "arguments": call.arguments} for call in calls]:
+            return False
+        # DeepSeek-R1's template opens only the first turn's calls properly.
+        once = self._apply([USER, CALLING_TURN, RESULT]).count(call_format.opening)
+        twice = self._apply([USER, CALLING_TURN, RESULT, CALLING_TURN, RESULT]).count(call_format.opening)
+        return self._shows_tools() and (twice > once or not once)
 
     @staticmethod
     def _probe(test: Callable[[], bool]) -> bool:

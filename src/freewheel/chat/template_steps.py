@@ -7,10 +7,9 @@ import json
 from typing import Any
 
 from freewheel.chat.formats.hermes import CALL_CLOSE, CALL_OPEN, Hermes
-from freewheel.chat.reply import THINK_OPEN
+from freewheel.chat.formats.rewriting import list_tools
 
 HIDDEN_RESULT = "[This result is no longer shown.]"
-_HOW_TO_CALL = f"\n\nTo call one, write:\n{CALL_OPEN}\n{Hermes.example}\n{CALL_CLOSE}"
 
 JOIN_TEXT_PARTS = r"""{#- Each message's content becomes one text. -#}
 {%- set fw = namespace(messages=[]) -%}
@@ -24,8 +23,7 @@ JOIN_TEXT_PARTS = r"""{#- Each message's content becomes one text. -#}
 {%- set messages = fw.messages -%}
 """
 
-BUILT_IN_TOOLS = (
-    r"""{#- Calls go into the assistant's text, results into a user's, and schemas into the system's. -#}
+BUILT_IN_TOOLS = r"""{#- Calls become the assistant's text, results a user's, schemas the system's. -#}
 {%- set fw = namespace(messages=[], text='') -%}
 {%- for message in messages -%}
     {%- if message.role == 'tool' -%}
@@ -51,24 +49,8 @@ BUILT_IN_TOOLS = (
         {%- set fw.messages = fw.messages + [message] -%}
     {%- endif -%}
 {%- endfor -%}
-{%- if tools -%}
-    {%- set fw.text = 'You can call these tools:' -%}
-    {%- for tool in tools -%}
-        {%- set fw.text = fw.text ~ '\n' ~ tool.get('function', tool) | tojson -%}
-    {%- endfor -%}
-    {%- set fw.text = fw.text ~ """
-    + repr(_HOW_TO_CALL)
-    + r""" -%}
-    {%- if fw.messages[0].role == 'system' -%}
-        {%- set fw.text = fw.messages[0].content ~ '\n\n' ~ fw.text -%}
-        {%- set fw.messages = fw.messages[1:] -%}
-    {%- endif -%}
-    {%- set fw.messages = [{'role': 'system', 'content': fw.text}] + fw.messages -%}
-{%- endif -%}
 {%- set messages = fw.messages -%}
-{%- set tools = none -%}
-"""
-)
+""" + list_tools(f"{CALL_OPEN}\n{Hermes.example}\n{CALL_CLOSE}")
 
 FOLD_SYSTEM_MESSAGE = r"""{#- The system message goes into the first user message. -#}
 {%- if messages | length > 1 and messages[0].role == 'system' -%}
@@ -162,7 +144,7 @@ def choose_by_tool_use(default: str, tool_use: str) -> str:
     )
 
 
-def keep_turn_opening(source: str, header: str, opening: str) -> str:
+def keep_turn_opening(source: str, header: str, opening: str, reasoning_tag: str) -> str:
     """Wrap a template that puts `opening` after only the next turn's `header`, so that all turns have it."""
     return (
         f"{{%- set fw_text %}}\n{_nested(source)}{{%+ endset %}}\n"
@@ -170,9 +152,12 @@ def keep_turn_opening(source: str, header: str, opening: str) -> str:
         f"{{%- set fw_header = {header!r} -%}}\n"
         f"{{%- set fw_opening = {opening!r} -%}}\n"
         "{%- set fw_opens = fw_text.endswith(fw_header ~ fw_opening) or not add_generation_prompt -%}\n"
+        # Gemma 4 goes on with the same turn after a result, so that prompt ends with no header.
+        "{%- set fw_goes_on = fw_text.split(fw_header)[-1] | length > fw_opening | length -%}\n"
+        "{%- set fw_opens = fw_opens or (fw_goes_on and not enable_thinking) -%}\n"
         "{%- for turn in fw_text.split(fw_header) -%}\n"
         "    {%- if not loop.first -%}\n"
-        f"        {{%- set has_one = turn.startswith((fw_opening, {THINK_OPEN!r})) -%}}\n"
+        f"        {{%- set has_one = turn.startswith((fw_opening, {reasoning_tag!r})) -%}}\n"
         "        {{- fw_header ~ (fw_opening if fw_opens and not has_one else '') -}}\n"
         "    {%- endif -%}\n"
         "    {{- turn -}}\n"

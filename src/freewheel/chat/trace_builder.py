@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from freewheel.chat.renderer import Renderer
-from freewheel.chat.reply import Schemas, Thinking
+from freewheel.chat.reply import Calls, Schemas, Thinking
 from freewheel.records import Message, Trace
 
 
@@ -80,16 +80,17 @@ class TraceBuilder:
         new_messages: Sequence[Message],
         conversation: Callable[[], Sequence[Message]],
         schemas: Schemas,
+        calls: Calls = (),
     ) -> Turn:
         """The turn that follows `earlier` and `new_messages`. Nothing is written yet.
 
         It is a root, rendered from the whole `conversation`, if there is no earlier turn or if the template
-        would now write the earlier turns differently.
+        would now write the earlier turns differently. `calls` are the earlier turn's.
         """
         if earlier and earlier.sampled:
             sampled = earlier.sampled.tokens
             tokens, is_rewritten = self._renderer.bridge(
-                sampled[-1], new_messages, earlier.thinking, shows_schemas=bool(schemas)
+                sampled[-1], new_messages, earlier.thinking, shows_schemas=bool(schemas), calls=calls
             )
             if not is_rewritten:
                 length = earlier.context_length + len(sampled) + len(tokens)

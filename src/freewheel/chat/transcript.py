@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from freewheel.chat.oversize import as_stored, is_oversized
 from freewheel.chat.renderer import Renderer
-from freewheel.chat.reply import THINK_CLOSE, THINK_OPEN, Reply, Schemas
+from freewheel.chat.reply import Reply, Schemas
 from freewheel.chat.template_steps import HIDDEN_RESULT
 from freewheel.chat.trace_builder import SampledTokens, TraceBuilder, Turn
 from freewheel.records import AddedTool, Message, Trace
@@ -55,13 +55,14 @@ class Transcript:
 
     def observe(self, messages: Sequence[Message]) -> bool:
         """Add what the model sees next. If no room would be left to answer, add no token and return False."""
+        calls = self._messages[-1].get("tool_calls", ()) if self._messages else ()
         self._messages.extend(as_stored(messages, self._limit))
         if is_oversized(messages, self._limit):
             return False
         has_hidden_more = self._turn is not None and self._hide_old_results(len(messages))
         earlier = None if has_hidden_more or self._prompt_is_outdated else self._turn
         schemas = self._schemas if self._shows_schemas else ()
-        turn = self._builder.next_turn(earlier, messages, self._shown_messages, schemas)
+        turn = self._builder.next_turn(earlier, messages, self._shown_messages, schemas, calls)
         if turn.context_length >= self._limit:
             return False
         self._builder.write_context(turn)
@@ -92,17 +93,7 @@ class Transcript:
 
     def add_scripted(self, message: Message) -> bool:
         """Add an assistant message as if the model had sampled it. Returns False if it doesn't fit."""
-        text = self._renderer.template.turn_text(message)
-        vocabulary = self._renderer.vocabulary
-        opened = self._renderer.opens_in_reasoning(self.context)
-        if opened:
-            text = text.lstrip().removeprefix(THINK_OPEN).lstrip()
-        reasoning = message.get("reasoning_content", "")
-        if reasoning or (opened and THINK_CLOSE not in text):
-            opening = "" if opened else f"{THINK_OPEN}\n"
-            text = f"{opening}{vocabulary.escape(reasoning, special_only=True)}\n{THINK_CLOSE}\n\n{text}"
-        end = self._renderer.end_of_calls if message.get("tool_calls") else self._renderer.end_of_turn
-        tokens = [*vocabulary.encode(text), end]
+        tokens = self._renderer.write(self.context, message)
         if len(tokens) > self.room:
             return False
         self.add_sampled(tokens, [0.0] * len(tokens), [0] * len(tokens))

@@ -30,6 +30,9 @@ class Vocabulary:
         self._any_marker = _alternatives(self._markers)
         self._special_marker = _alternatives(self.special)
 
+    def has_marker(self, text: str) -> bool:
+        return text in self._markers
+
     def escape(self, text: str, *, special_only: bool = False) -> str:
         """Keep `text` from forming markers. An assistant's text may form those that aren't special."""
         pattern = self._special_marker if special_only else self._any_marker

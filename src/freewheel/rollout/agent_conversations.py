@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import TypeAlias
 
+from freewheel.chat.formats.reasoning import THINK
 from freewheel.chat.messages import call_arguments
 from freewheel.chat.renderer import Renderer
-from freewheel.chat.reply import THINK_CLOSE, Reply, call_id
+from freewheel.chat.reply import Reply, call_id
 from freewheel.chat.trace_builder import SampledTokens, TraceBuilder, Turn, split_into_branches
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.engines.protocol import Completion
@@ -167,8 +168,9 @@ class AgentConversations:
         schemas = request.tools if self._settings.tool_schemas else []
         new_messages = request.messages[len(earlier.history) :] if earlier else []
         parent = earlier.turn if earlier and self._can_extend(earlier, request, new_messages) else None
+        calls = request.messages[len(earlier.history) - 1].get("tool_calls", ()) if earlier else ()
         try:
-            return self._builder.next_turn(parent, new_messages, lambda: request.messages, schemas)
+            return self._builder.next_turn(parent, new_messages, lambda: request.messages, schemas, calls)
         except InputError:
             raise  # the recipe's fault, and not the agent's
         except Exception as error:  # a template can raise anything on a client's data
@@ -298,4 +300,4 @@ def _match_key(message: Message) -> object:
 
 def _content_without_reasoning(message: Message) -> str:
     content: str = message["content"]
-    return content.rpartition(THINK_CLOSE)[2] if message["role"] == "assistant" else content
+    return content.rpartition(THINK.closing)[2] if message["role"] == "assistant" else content

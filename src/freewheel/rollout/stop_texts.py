@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from freewheel.chat.renderer import Renderer
-from freewheel.chat.reply import THINK_CLOSE, THINK_OPEN
 from freewheel.engines.protocol import Completion
 
 
@@ -21,10 +20,8 @@ def cut_at_stop_text(
     decode = renderer.vocabulary.decode
     tokens = completion.tokens
     text = decode(tokens[:-1] if tokens[-1] in renderer.stop_tokens else tokens)
-    start = 0
-    if renderer.opens_in_reasoning(context) or text.lstrip().startswith(THINK_OPEN):
-        answer = text.partition(THINK_CLOSE)[2].lstrip()  # a stop text is not meant for the reasoning
-        start = len(text) - len(answer)
+    # A stop text is not meant for the reasoning.
+    start = renderer.template.reasoning.answer_start(text, renderer.opens_in_reasoning(context))
     positions = [text.find(stop, start) for stop in stops]
     found = [position for position in positions if position >= 0]
     if not found:

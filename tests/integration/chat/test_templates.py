@@ -25,9 +25,14 @@ EXPECTED = {
     "llama": ("llama3_1", "llama3_2"),
     "mistral": ("mistral_medium_3_5",),
     "olmo": ("olmo3_instruct",),
-    "lfm": ("lfm2_v2", "lfm2_2_5"),
+    "lfm": ("lfm2", "lfm2_v2", "lfm2_v3", "lfm2_2_5"),
+    "harmony": ("gptoss",),
+    "gemma": ("gemma4", "gemma4_v2", "gemma4_v10"),
+    "deepseek": ("deepseekv3_v5", "deepseekv3_v6"),
+    "deepseek_v3": ("deepseekv3_v2", "deepseekv3_v4"),
+    "dsml": ("deepseekv4_1_flash",),
     "built-in": ("smollm2", "llama3", "gemma", "phi3", "mistral"),
-    "refused": ("gptoss", "gemma4", "lfm2", "deepseekv3", "olmo3_think", "phi4_mini"),
+    "refused": ("deepseekv3", "olmo3_think", "phi4_mini"),
 }
 
 
@@ -42,6 +47,8 @@ def make(source, options=None, tool_format="auto", tool_use=None, eos=("<|endoft
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     markup = {*MARKUP.findall(source + (tool_use or "")), *TOKENS.values(), *eos}
+    if "List of tools: " in source:  # LFM2's tokenizers have these, though its first templates don't
+        markup |= {"<|tool_call_start|>", "<|tool_call_end|>"}
     tokenizer.add_special_tokens(sorted(markup))
     tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in MARKERS])
     stops = [tokenizer.token_to_id(marker) for marker in eos]
@@ -70,7 +77,7 @@ def template_tokens(renderer, turn):
         whole = renderer.template.render([user("Hi"), turn, *after], SCHEMAS if "tool_calls" in turn else ())
         if whole.startswith(prompt) and turn.get("reasoning_content", "") in whole:
             tokens = renderer.vocabulary.encode(whole.removeprefix(prompt))
-            ends = {*renderer.stop_tokens, renderer.bridge(0, [following])[0][0]}
+            ends = renderer.stop_tokens & set(tokens) or renderer.bridge(0, [following])[0][:1]
             end = next((position for position, token in enumerate(tokens) if token in ends), len(tokens))
             return [*tokens[:end], renderer.end_of_calls if "tool_calls" in turn else renderer.end_of_turn]
     return None
@@ -126,7 +133,8 @@ def test_a_template_is_trained_in_its_own_format_or_refused_and_its_export_gives
     if chosen_format(renderer) == "built-in":
         assert not re.search(r"tool_calls|\{%-? *(if|for \w+ in) tools\b", source)
     assert "latitude" in renderer.vocabulary.decode(renderer.prompt([user("Hi")], SCHEMAS))
-    play_and_compare(renderer, thought="hm" if renderer.template.knows_reasoning else "")
+    if name != "diffusion_gemma":  # not a causal model, and its history has headers that its prompts lack
+        play_and_compare(renderer, thought="hm" if renderer.template.knows_reasoning else "")
 
 
 @pytest.mark.parametrize("name", ["idefics3", "smolvlm"])

@@ -213,4 +213,4 @@ def test_without_parallel_calls_only_the_first_is_made_and_stays_in_the_history(
 
 def test_tools_for_a_template_with_an_unknown_format_stop_the_run():
     with pytest.raises(InputError, match="format of its own"):
-        play_all([lambda chat: chat.say(tools=TOOLS)], ["Done"], "lfm2")
+        play_all([lambda chat: chat.say(tools=TOOLS)], ["Done"], "phi4_mini")

@@ -1,9 +1,10 @@
-"""Mistral Medium 3.5."""
+"""Mistral Medium 3.5 and Large 4."""
 
 import re
 
 from freewheel.chat.formats.parsing import as_arguments, read_json
 from freewheel.chat.formats.protocol import Call, CallFormat, Schemas
+from freewheel.chat.formats.reasoning import ReasoningFormat
 
 _NAME = re.compile(r"\s*([\w.-]+)\s*\[ARGS\]\s*")
 
@@ -15,6 +16,7 @@ class Mistral(CallFormat):
     vllm_parser = "mistral"
     opening = "[TOOL_CALLS]"
     closing = ""
+    reasoning = ReasoningFormat("[THINK]", "[/THINK]", "mistral")
 
     def read(self, text: str, start: int, schemas: Schemas) -> tuple[list[Call], int]:
         name = _NAME.match(text, start)

@@ -27,12 +27,12 @@ _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=unique_keys)
 
 def read_json(text: str, position: int) -> tuple[Any, int]:
     """The next JSON value, and the position after it."""
-    return _DECODER.raw_decode(text, _skip_space(text, position))
+    return _DECODER.raw_decode(text, skip_space(text, position))
 
 
 def expect(text: str, position: int, tag: str) -> int:
     """The position after `tag`, which must come next."""
-    start = _skip_space(text, position)
+    start = skip_space(text, position)
     if not text.startswith(tag, start):
         raise ValueError(f"{tag} must follow it")
     return start + len(tag)
@@ -70,6 +70,6 @@ def function_of(schema: dict[str, Any]) -> dict[str, Any]:
     return function
 
 
-def _skip_space(text: str, position: int) -> int:
+def skip_space(text: str, position: int) -> int:
     space = _SPACE.match(text, position)
     return space.end() if space else position

@@ -4,6 +4,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
+from freewheel.chat.formats.reasoning import THINK, ReasoningFormat
+
 Schemas: TypeAlias = Sequence[dict[str, Any]]
 """The JSON schemas of the tools on offer."""
 Call: TypeAlias = tuple[str, dict[str, Any]]
@@ -13,8 +15,8 @@ Call: TypeAlias = tuple[str, dict[str, Any]]
 class CallFormat(Protocol):
     """Reads one family's tool calls from a turn's text. Writing them is left to the chat template.
 
-    A format that subclasses this sets the four attributes and defines `read`. The other two methods suit any
-    format whose calls begin with a fixed tag.
+    A format that subclasses this sets the first four attributes and defines `read`. The other two methods
+    suit any format whose calls begin with a fixed tag.
     """
 
     example: str
@@ -24,6 +26,11 @@ class CallFormat(Protocol):
     opening: str
     closing: str
     """Empty if no tag ends a call."""
+    end_of_calls: str = ""
+    """The token that ends a turn of calls, if the family has one for that alone."""
+    reasoning: ReasoningFormat = THINK
+    steps: str = ""
+    """Jinja that goes before the family's template, if that can't take messages as OpenAI's API has them."""
 
     @abstractmethod
     def read(self, text: str, start: int, schemas: Schemas) -> tuple[list[Call], int]:

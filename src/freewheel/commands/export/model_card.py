@@ -8,9 +8,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from freewheel.chat.formats import FORMATS
+from freewheel.chat.formats.reasoning import THINK
 from freewheel.chat.probes import USER
 from freewheel.chat.renderer import Renderer
-from freewheel.chat.reply import THINK_CLOSE
 from freewheel.commands.export.served_model import prompt_settings
 from freewheel.config.recipe import Recipe
 from freewheel.config.sharing import shareable_settings
@@ -155,10 +155,10 @@ def _tool_parser(folder: Path, renderer: Renderer) -> str:
 
 def _writes_reasoning(renderer: Renderer) -> bool:
     """vLLM's parser takes all of a turn with no closing tag for reasoning, so it suits no other model."""
-    if len(renderer.vocabulary.encode(THINK_CLOSE)) > 1:
+    if len(renderer.vocabulary.encode(THINK.closing)) > 1:
         return False
     prompt = renderer.prompt([USER], ())
-    is_turned_off = renderer.vocabulary.decode(prompt).rstrip().endswith(THINK_CLOSE)
+    is_turned_off = renderer.vocabulary.decode(prompt).rstrip().endswith(THINK.closing)
     return renderer.opens_in_reasoning(prompt) or (
         renderer.template.can_turn_thinking_off and not is_turned_off
     )

@@ -10,7 +10,20 @@ from freewheel.config.sections.base import Positive, PositiveAmount, Section
 TINY = "tiny"
 TINY_MOE = "tiny-moe"
 BUILT_IN_FORMAT = "built-in"
-CallFormatName = Literal["hermes", "xml", "glm", "llama", "mistral", "olmo", "lfm"]
+CallFormatName = Literal[
+    "hermes",
+    "xml",
+    "glm",
+    "llama",
+    "mistral",
+    "olmo",
+    "lfm",
+    "harmony",
+    "gemma",
+    "deepseek",
+    "deepseek_v3",
+    "dsml",
+]
 """Registers the formats of tool calls. Each is the module of that name in `chat/formats`."""
 
 
