@@ -40,6 +40,14 @@ def leave_one_out(rewards_G: Tensor, settings: AlgorithmSettings) -> Tensor:
     return group(rewards_G, settings) * size / max(1, size - 1)
 
 
+def maxrl(rewards_G: Tensor, settings: AlgorithmSettings) -> Tensor:
+    """Each reward minus its group's mean, over that mean. It maximises the log of each task's pass rate."""
+    mean = rewards_G.double().mean()
+    if mean <= 0:
+        return torch.zeros_like(rewards_G, dtype=torch.float32)
+    return (centered(rewards_G, settings) / mean).float()
+
+
 def whiten(advantages_E: Tensor, counts_E: Tensor) -> Tensor:
     """To mean 0 and variance 1 over all action tokens, each of which has its episode's advantage."""
     shares_E = counts_E.double() / counts_E.sum()

@@ -63,6 +63,7 @@ ADVANTAGES = {
         "freewheel.algorithms.advantages:leave_one_out", ("divide_by_std",), zero_on_ties=True
     ),
     "reinforce++": AdvantageSpec("freewheel.algorithms.advantages:centered", whitens=True, zero_on_ties=True),
+    "maxrl": AdvantageSpec("freewheel.algorithms.advantages:maxrl", zero_on_ties=True),
     "gae": AdvantageSpec(None, ("gamma", "gae_lambda"), is_per_token=True),
     "segment-value": AdvantageSpec(None),
 }

@@ -2,6 +2,7 @@
 
 import zlib
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,9 @@ class Adapters:
         for name, parameter in model.named_parameters():
             if is_adapter(name):
                 parameter.detach().copy_(initial_value(name, parameter.shape))
+        for layer in model.modules():
+            if type(layer) is self._peft.tuners.lora.Linear:
+                layer.forward = partial(_adapted_linear, layer)
 
     def off(self) -> AbstractContextManager[None]:
         context: AbstractContextManager[None] = self._wrapped.disable_adapter()
@@ -55,6 +59,18 @@ class Adapters:
 
     def load(self, folder: Path) -> None:
         self._peft.set_peft_model_state_dict(self._wrapped, load_file(folder / ADAPTER_WEIGHTS))
+
+
+def _adapted_linear(layer: Any, input: Tensor) -> Tensor:
+    """In place of peft's, which computes in fp32 and makes three more passes over the layer's output."""
+    outputs: Tensor = layer.base_layer(input)
+    if layer.disable_adapters:
+        return outputs
+    down = layer.lora_A["default"].weight.to(outputs.dtype)
+    up = layer.lora_B["default"].weight.to(outputs.dtype)
+    low_rank = input.flatten(0, -2).to(outputs.dtype) @ down.T
+    sums = torch.addmm(outputs.flatten(0, -2), low_rank, up.T, alpha=layer.scaling["default"])
+    return sums.view_as(outputs)
 
 
 def is_adapter(name: str) -> bool:

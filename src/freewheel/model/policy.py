@@ -19,7 +19,7 @@ from freewheel.model.attention.interface import Attend
 from freewheel.model.attention.tree import Window
 from freewheel.model.body import find_body, freeze_towers
 from freewheel.model.compiling import compile_layers
-from freewheel.model.cpu_linear import speed_up_decoding
+from freewheel.model.cpu_linear import FastLinears
 from freewheel.model.experts import autocast_experts
 from freewheel.model.folder import CHAT_FILES, copy_files, unsupported_model
 from freewheel.model.loading import load_model
@@ -53,6 +53,7 @@ class Policy:
         self.body: Any = find_body(self.model)
         freeze_towers(self.model)
         self.adapters = Adapters(self.model, lora) if lora else None
+        self.fast_linears = FastLinears()
         self._move_to_device()
         self.trainable: dict[str, Tensor] = {
             name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad
@@ -192,8 +193,8 @@ class Policy:
 
     def _move_to_device(self) -> None:
         self.model.to(self.device)
-        if self.device.type == "cpu" and self.model.dtype == torch.float32:
-            speed_up_decoding(self.model)
+        if self.device.type == "cpu":
+            self.fast_linears.add(self.model)
 
     def _layers(self, key: str) -> list[nn.Module]:
         """`key` is the setting that needs them."""

@@ -42,7 +42,7 @@ class RunContext:
         recipe = self.recipe
         manager = self.manager
         folder = self.model.folder
-        placement = await manager.placement()
+        placement = await manager.placement(folder)
         ranks_generate = recipe.colocates and not placement.colocated_servers
         trainer = await manager.start_trainer(
             folder,

@@ -87,7 +87,7 @@ async def run_warm_start(
     assert settings is not None
     optimizer = {key: getattr(settings, key) for key in OptimizerSettings.model_fields}
     trainer = await manager.start_trainer(origin, recipe.trainer.model_copy(update=optimizer), None)
-    threads = settings.threads or (await manager.placement()).threads_alone
+    threads = settings.threads or (await manager.placement(origin)).threads_alone
     steps = settings.excerpt_steps + settings.steps
     stepping = None
 

@@ -27,7 +27,7 @@ from freewheel.workers.api import (
     ModelToolsApi,
     ServerEngineApi,
 )
-from freewheel.workers.placement import Placement, WorkerPlacement, place_workers
+from freewheel.workers.placement import Placement, WorkerPlacement, gains_from_cpu_bf16, place_workers
 from freewheel.workers.resources import worker_name
 from freewheel.workers.specs import EngineSpec, TrainerSpec
 from freewheel.workers.trainer_group import TrainerGroup
@@ -49,6 +49,7 @@ class WorkerManager:
         *,
         evaluates: bool,
         seed_offset: int,
+        allows_cpu_bf16: bool = False,
     ) -> None:
         """With no `placement`, a worker is asked what the machine has."""
         self.open_runtime = open_runtime
@@ -60,6 +61,7 @@ class WorkerManager:
         self._placement = placement
         self._evaluates = evaluates
         self._seed_offset = seed_offset
+        self._allows_cpu_bf16 = allows_cpu_bf16
         self._engine_numbers = itertools.count()
         self._restart_engine: dict[str, Callable[[bool], Awaitable[Client[Any]]]] = {}
         self._restart_trainer: Callable[[], Awaitable[TrainerGroup]]
@@ -82,9 +84,11 @@ class WorkerManager:
         assert self._placement is not None
         return self._placement
 
-    async def placement(self) -> Placement:
+    async def placement(self, model: Path) -> Placement:
         if self._placement is None:
             hardware = await self.call_model_tools(ModelToolsApi.hardware)
+            if not (self._allows_cpu_bf16 and gains_from_cpu_bf16(model)):
+                hardware = replace(hardware, cpu_bf16=False)
             self._placement = place_workers(self._recipe, hardware, evaluates=self._evaluates)
         return self._placement
 
@@ -113,7 +117,7 @@ class WorkerManager:
     ) -> TrainerGroup:
         """Given `max_episode_tokens`, each rank has an embedded engine for colocation."""
         recipe = self._recipe
-        placement = await self.placement()
+        placement = await self.placement(model)
         await self.check_shared(model, "model.name", is_written=False)
         broadcasts = algorithm is not None and placement.to_engines == "broadcast"
         spec = TrainerSpec(
@@ -129,7 +133,7 @@ class WorkerManager:
         return await self._restart_trainer()
 
     async def start_engines(self, model: Path, max_episode_tokens: int) -> list[Client[EngineApi]]:
-        placement = await self.placement()
+        placement = await self.placement(model)
         broadcast = placement.to_engines == "broadcast"
         spec = replace(self._rollout_spec(max_episode_tokens), broadcast=broadcast)
         return await self._start_engines(
@@ -139,7 +143,7 @@ class WorkerManager:
     async def start_colocated_servers(
         self, model: Path, max_episode_tokens: int
     ) -> list[Client[ServerEngineApi]]:
-        places = (await self.placement()).colocated_servers
+        places = (await self.placement(model)).colocated_servers
         spec = replace(self._rollout_spec(max_episode_tokens), sleeps=True)
         # Run folders know them by this name.
         return await self._start_engines("lent engine", SERVER_ENGINE, places, model, spec)
@@ -149,7 +153,7 @@ class WorkerManager:
     ) -> list[Client[EngineApi]]:
         """With `alone`, nothing else is running, so they get every core and most of their device."""
         settings = self._recipe.evaluator
-        placement = await self.placement()
+        placement = await self.placement(model)
         places = placement.evaluators
         if alone:
             await self.check_shared(model, "model.name", is_written=False)

@@ -15,11 +15,13 @@ from freewheel.config.sections.workers import (
     WorkerSettings,
 )
 from freewheel.errors import InputError
+from freewheel.model.folder import base_of, read_config
 from freewheel.records import Transport
 from freewheel.workers.devices import DeviceAssignment, Devices, assign_devices, gpu_number
 
 MAX_THREADS_BESIDE_GPU = 8
 """There, threads only help to copy weights."""
+MIN_BF16_WIDTH = 512
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Hardware:
     cores: int
     gpus: int
     """On a cluster they are numbered as if they were in one machine."""
+    cpu_bf16: bool = False
+    """Whether the trainer and embedded engines are faster in bf16 on a CPU."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,8 @@ class Placement:
 def place_workers(recipe: Recipe, hardware: Hardware, *, evaluates: bool) -> Placement:
     """The trainer takes the first GPUs and engines the rest. Evaluators share the last engine's."""
     devices = assign_devices(recipe, hardware.gpus, evaluates=evaluates)
+    if hardware.cpu_bf16:
+        recipe = _preferring_bf16(recipe)
     cores = hardware.cores
     ranks = recipe.trainer.ranks
     has_local_engines = bool(devices.engines) and not recipe.engine.urls
@@ -127,6 +133,30 @@ def usable_cores() -> int:
         return cores
     quota, period = limit.read_text().split()
     return cores if quota == "max" else max(1, min(cores, int(quota) // int(period)))
+
+
+def gains_from_cpu_bf16(model: Path) -> bool:
+    """A narrow model's products are so small that casting their inputs costs more than bf16 saves."""
+    config = read_config(base_of(model) or model)
+    config = config.get("text_config", config)
+    return int(config.get("hidden_size") or config.get("n_embd") or 0) >= MIN_BF16_WIDTH
+
+
+def _preferring_bf16(recipe: Recipe) -> Recipe:
+    """A server on a CPU stays in fp32, since how fast its build is in bf16 is unknown."""
+    sections: dict[str, WorkerSettings] = {
+        "trainer": recipe.trainer,
+        "engine": recipe.engine,
+        "evaluator": recipe.evaluator,
+    }
+    if recipe.trainer.dtype == "float32":  # whoever asks for that doesn't want a mismatch either
+        return recipe
+    changes = {}
+    for name, settings in sections.items():
+        is_server = isinstance(settings, InferenceSettings) and settings.is_server
+        if settings.dtype == "auto" and not is_server:
+            changes[name] = settings.model_copy(update={"dtype": "bfloat16"})
+    return recipe.model_copy(update=changes)
 
 
 class _MemoryShares(NamedTuple):

@@ -43,11 +43,12 @@ SETUP = Setup(
 
 @asynccontextmanager
 async def open_workers(
-    recipe: Recipe, *, inference_only: bool = False, seed_offset: int = 0
+    recipe: Recipe, *, inference_only: bool = False, seed_offset: int = 0, allows_cpu_bf16: bool = True
 ) -> AsyncIterator[WorkerManager]:
     """Every worker is gone when the block ends.
 
     `seed_offset` keeps the engines of a resumed run from drawing the numbers that they drew before.
+    A run that began in fp32 sets `allows_cpu_bf16` to false, so that its steps replay exactly.
     """
     evaluates = inference_only or bool(recipe.eval)
     if inference_only:
@@ -56,7 +57,15 @@ async def open_workers(
     if not recipe.cluster.address:
         async with LocalRuntime(SETUP, logs) as local:
             open_local = partial(on_this_machine, logs=logs)
-            yield WorkerManager(local, open_local, recipe, None, evaluates=evaluates, seed_offset=seed_offset)
+            yield WorkerManager(
+                local,
+                open_local,
+                recipe,
+                None,
+                evaluates=evaluates,
+                seed_offset=seed_offset,
+                allows_cpu_bf16=allows_cpu_bf16,
+            )
         return
     async with join_cluster(recipe.cluster) as cluster:
         hardware = _cluster_hardware(cluster, recipe.cluster.gpus)

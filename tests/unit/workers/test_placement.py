@@ -116,3 +116,18 @@ def test_the_cluster_recipes_fill_their_gpus(name):
     assert sorted(bundle.gpus for bundle in bundles) == [1] * 16 + [4] * 4
     assert placement.to_engines == "broadcast"
     assert placement.engines[-1].memory_share + placement.evaluators[0].memory_share < 0.9
+
+
+@pytest.mark.parametrize(
+    ("overrides", "dtypes"),
+    [
+        ([], ["bfloat16"] * 3),
+        (["trainer.dtype=float32"], ["float32"] * 3),
+        (["evaluator.dtype=float32"], ["bfloat16", "bfloat16", "float32"]),
+        ([VLLM], ["bfloat16", "float32", "bfloat16"]),
+    ],
+)
+def test_a_cpu_computes_in_bf16_where_that_is_faster(tmp_path, overrides, dtypes):
+    recipe = load_recipe(write_recipe(tmp_path, eval=[{}]), overrides)
+    placement = place_workers(recipe, Hardware(8, 0, cpu_bf16=True), evaluates=True)
+    assert [worker.dtype for worker in everyone(placement)] == dtypes

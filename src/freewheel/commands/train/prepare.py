@@ -48,7 +48,9 @@ async def prepare_run(
 
     # The inputs are valid as far as can be told without running them. Only now does any process start.
     seed_offset = resumed.ledger.started if resumed else 0
-    manager = await cleanup.enter_async_context(open_workers(recipe, seed_offset=seed_offset))
+    began_in_fp32 = resumed is not None and PinnedModel.read(resumed.folder, recipe).dtype == "float32"
+    workers = open_workers(recipe, seed_offset=seed_offset, allows_cpu_bf16=not began_in_fp32)
+    manager = await cleanup.enter_async_context(workers)
     if algorithm_inputs.reference:
         await manager.check_shared(algorithm_inputs.reference, "algorithm.reference", is_written=False)
     await task_sources.start(cleanup, manager.open_runtime, trial=recipe.check.enabled)

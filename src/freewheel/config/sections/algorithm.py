@@ -17,6 +17,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dr-grpo": {"advantage": "group", "normalizer": "constant"},
     "rloo": {"advantage": "leave-one-out", "normalizer": "constant"},
     "reinforce++": {"advantage": "reinforce++"},
+    "maxrl": {"advantage": "maxrl"},
     "dapo": _GRPO | {"clip_high": 0.28, "filter_groups": True, "overlong_penalty": 1.0},
     "gspo": _GRPO | {"objective": "gspo", "clip_low": 3e-4, "clip_high": 4e-4, "normalizer": "sequence"},
     "cispo": _GRPO | {"objective": "cispo"},

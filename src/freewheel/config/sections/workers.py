@@ -31,8 +31,8 @@ class WorkerSettings(Section):
     GPUs and the engines take the rest, or share the trainer's if none is left. The evaluator shares the last
     engine's device."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The dtype to compute in. `"auto"` is bf16 on a GPU and fp32 on a CPU. The trainer always keeps the
-    trained weights in fp32."""
+    """The dtype to compute in. `"auto"` is bf16 on a GPU, and on a CPU [where it is
+    faster](architecture.md#precision). The trainer always keeps the trained weights in fp32."""
     compile: bool = False
     """Fuse each layer's small operations with `torch.compile`, which delays the first step. This is meant for
     GPUs, and was on for [the measured GPU speeds](performance.md#what-has-run-on-a-gpu)."""

@@ -128,6 +128,7 @@ class EmbeddedEngine:
         for request_id in list(self._sequences):
             self._finish(request_id)
         self._tree.clear()
+        self._policy.fast_linears.forget_trained_weights()
         if self._states:
             self._states.clear()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from freewheel.engines.embedded.decode_attention import DecodeAttention
 from freewheel.engines.embedded.state_cache import SPARE_ROW, StateCache
-from freewheel.model.attention.interface import Attention
+from freewheel.model.attention.interface import Attention, attention_dtype
 from freewheel.model.attention.layout import Layout
 from freewheel.model.attention.options import AttentionOptions
 from freewheel.model.attention.tree import Segment
@@ -32,8 +32,8 @@ def bytes_per_token(policy: Policy, dtype: torch.dtype) -> int:
 
 
 def _bytes_per_slot(policy: Policy, dtype: torch.dtype) -> int:
-    numbers = policy.width + sum(key.numel() + value.numel() for key, value in policy.kv_shapes.values())
-    return int(numbers * dtype.itemsize)
+    kv_numbers = sum(key.numel() + value.numel() for key, value in policy.kv_shapes.values())
+    return int(kv_numbers * attention_dtype(policy.device, dtype).itemsize + policy.width * dtype.itemsize)
 
 
 class KVCache:
@@ -43,12 +43,14 @@ class KVCache:
     """
 
     def __init__(self, policy: Policy, capacity: int, dtype: torch.dtype, *, graphs: bool) -> None:
+        table_dtype = attention_dtype(policy.device, dtype)
+
         def table(shape: Sequence[int]) -> Tensor:
-            return torch.empty(capacity + 1, *shape, dtype=dtype, device=policy.device)
+            return torch.empty(capacity + 1, *shape, dtype=table_dtype, device=policy.device)
 
         self._policy = policy
         self._layers = {layer: (table(key), table(value)) for layer, (key, value) in policy.kv_shapes.items()}
-        self._hidden = table([policy.width])
+        self._hidden = torch.empty(capacity + 1, policy.width, dtype=dtype, device=policy.device)
         self._routing = policy.routing if policy.routing and policy.routing.is_readable else None
         shape = (capacity + 1, self._routing.row_bytes if self._routing else 0)
         self._routes = torch.empty(shape, dtype=torch.uint8, device=policy.device)

@@ -22,6 +22,11 @@ Attend: TypeAlias = Callable[[int, Tensor, Tensor, Tensor, AttentionOptions], Te
 """From a layer's index, and its new queries, keys and values as [tokens, heads, size], to its output."""
 
 
+def attention_dtype(device: torch.device, model_dtype: torch.dtype) -> torch.dtype:
+    """That of keys and values too. On a CPU, torch's attention is up to three times slower in bf16."""
+    return torch.float32 if device.type == "cpu" else model_dtype
+
+
 def _attention(
     module: Any,
     query_1HTD: Tensor,
@@ -40,11 +45,16 @@ def _attention(
     dtype = value_1HTD.dtype
     if torch.is_autocast_enabled(value_1HTD.device.type):
         dtype = torch.get_autocast_dtype(value_1HTD.device.type)
-    query = _tokens_first(query_1HTD).to(dtype)
-    key = _tokens_first(key_1HTD).to(dtype)
-    value = _tokens_first(value_1HTD).to(dtype)
+    inner_dtype = attention_dtype(value_1HTD.device, dtype)
+    query = _tokens_first(query_1HTD).to(inner_dtype)
+    key = _tokens_first(key_1HTD).to(inner_dtype)
+    value = _tokens_first(value_1HTD).to(inner_dtype)
     options = AttentionOptions(scaling or query.shape[2] ** -0.5, windows[module.layer_idx], softcap, s_aux)
-    return attend(module.layer_idx, query, key, value, options)[None], None
+    if inner_dtype == dtype:
+        return attend(module.layer_idx, query, key, value, options)[None], None
+    with torch.autocast("cpu", enabled=False):
+        output_THD = attend(module.layer_idx, query, key, value, options)
+    return output_THD[None].to(dtype), None
 
 
 def _tokens_first(tensor_1HTD: Tensor) -> Tensor:

@@ -47,6 +47,7 @@ class EngineService(GenerationService, EngineApi):
             if not snapshot.keeps_cache:
                 self._engine.drop_cache()
             check_stamp(self._read_weights(snapshot), snapshot.revision)
+            self._policy.fast_linears.forget_trained_weights()
         if self._revision is None:
             release_freed_memory()  # that of the weights it started with
         self._revision = snapshot.revision
