@@ -23,6 +23,7 @@ __all__ = [
     "Task",
     "ToolError",
     "Unscored",
+    "fork",
     "resume",
     "tool",
     "train",
@@ -59,3 +60,23 @@ def resume(run: str | os.PathLike[str], overrides: Sequence[str] | Mapping[str, 
     from freewheel.commands.train.run import resume_training
 
     return resume_training(Path(run), overrides)
+
+
+def fork(
+    run: str | os.PathLike[str],
+    new: str | os.PathLike[str],
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    *,
+    step: int | None = None,
+) -> dict[str, Any]:
+    """Train a new run on from a checkpoint, as `freewheel fork` does. It returns and raises as `train` does.
+
+    Args:
+        run: The folder of the run to fork.
+        new: The folder of the new run.
+        overrides: Changes to the run's recipe, such as `{"trainer.lr": 1e-6}`.
+        step: The checkpoint's step. The default is the best healthy one.
+    """
+    from freewheel.commands.fork.run import fork_run
+
+    return fork_run(Path(run), Path(new), step, overrides)

@@ -14,6 +14,7 @@ app = typer.Typer(
 
 app.command()(training.train)
 app.command()(training.resume)
+app.command()(training.fork)
 app.command(name="eval")(scoring.evaluate)
 app.command()(scoring.check)
 app.command()(scoring.curate)

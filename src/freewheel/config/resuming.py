@@ -1,7 +1,7 @@
-"""A run's own recipe, with the changes that a resume allows."""
+"""A run's own recipe, with the changes that a resume or a fork allows."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,31 @@ from freewheel.redaction import HIDDEN
 def load_resumed(path: Path, overrides: Overrides) -> Recipe:
     stored = load_recipe(path, runs_episodes=False)
     changed = load_recipe(path, overrides)
-    for (key, old), (_, new) in zip(_fixed_settings(stored), _fixed_settings(changed), strict=True):
-        if not _is_unchanged(old, new):
-            raise InputError(
-                f"A resume can't change {key}: the run's checkpoints and log depend on it. "
-                "Export the run, and start a new one from that."
-            )
+    key = _first_change(_fixed_by_checkpoints, stored, changed)
+    advice = "Export the run, and start a new one from that."
+    if key is None:
+        key = _first_change(_fixed_by_log, stored, changed)
+        advice = "Use `freewheel fork` to go on under the new setting in a new run."
+    if key is not None:
+        raise InputError(f"A resume can't change {key}: the run's checkpoints and log depend on it. {advice}")
     return changed
+
+
+def load_forked(path: Path, overrides: Overrides, folder: Path) -> Recipe:
+    """The recipe at `path`, for a fork that is written to `folder`."""
+    stored = load_recipe(path, runs_episodes=False)
+    changed = load_recipe(path, overrides)
+    if changed.run.dir != stored.run.dir:
+        raise InputError(f"A fork's folder is {folder}, as the command names it. Leave out run.dir.")
+    key = _first_change(_fixed_by_checkpoints, stored, changed)
+    if key is not None:
+        raise InputError(
+            f"A fork can't change {key}: the checkpoint that it starts from depends on it. "
+            "Export the run, and start a new one from that."
+        )
+    forked = changed.model_copy(update={"run": changed.run.model_copy(update={"dir": str(folder)})})
+    forked._variables = {key: name for key, name in changed._variables.items() if key != ("run", "dir")}
+    return forked
 
 
 def describe_changes(old: Recipe, new: Recipe) -> list[str]:
@@ -50,6 +68,11 @@ def describe_changes(old: Recipe, new: Recipe) -> list[str]:
     return sentences
 
 
+def _first_change(fixed: Callable[[Recipe], dict[str, Any]], old: Recipe, new: Recipe) -> str | None:
+    after = fixed(new)
+    return next((key for key, value in fixed(old).items() if not _is_unchanged(value, after[key])), None)
+
+
 def _is_unchanged(old: Any, new: Any) -> bool:
     """Whether it is the same, or differs only in where to find a file or folder that has gone."""
     if isinstance(old, BaseModel) and isinstance(new, BaseModel):
@@ -61,17 +84,25 @@ def _is_unchanged(old: Any, new: Any) -> bool:
     return bool(old == new)
 
 
-def _fixed_settings(recipe: Recipe) -> Iterator[tuple[str, Any]]:
+def _fixed_by_checkpoints(recipe: Recipe) -> dict[str, Any]:
+    return {
+        "[model]": recipe.model,
+        "[warm_start]": recipe.warm_start,
+        "[lora]": recipe.lora,
+        "trainer.optimizer": recipe.trainer.optimizer,
+        "whether the algorithm has a critic": recipe.algorithm.has_critic,
+    }
+
+
+def _fixed_by_log(recipe: Recipe) -> dict[str, Any]:
+    """What replaying a step, or training on a stored episode, depends on. A fork does neither."""
     algorithm = recipe.algorithm
-    yield "run.dir", recipe.run.dir
-    yield "run.seed", recipe.run.seed
-    yield "[model]", recipe.model
-    yield "[warm_start]", recipe.warm_start
-    yield "the sources' names", sorted(source.name for source in recipe.source)
-    yield "[lora]", recipe.lora
-    yield "rollout.temperature", recipe.rollout.temperature
-    yield "trainer.routing_replay", recipe.trainer.routing_replay
-    yield "trainer.optimizer", recipe.trainer.optimizer
-    yield "whether the algorithm has a critic", algorithm.has_critic
-    yield "whether there is a KL term, or its reference", (algorithm.kl_weight > 0, algorithm.reference)
-    yield "a plug-in", [part for part in (algorithm.advantage, algorithm.objective) if is_plugin(part)]
+    return {
+        "run.dir": recipe.run.dir,
+        "run.seed": recipe.run.seed,
+        "the sources' names": sorted(source.name for source in recipe.source),
+        "rollout.temperature": recipe.rollout.temperature,
+        "trainer.routing_replay": recipe.trainer.routing_replay,
+        "whether there is a KL term, or its reference": (algorithm.kl_weight > 0, algorithm.reference),
+        "a plug-in": [part for part in (algorithm.advantage, algorithm.objective) if is_plugin(part)],
+    }

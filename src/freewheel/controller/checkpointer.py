@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from freewheel.config.recipe import Recipe
+from freewheel.controller.task_state import save_task_state
 from freewheel.monitoring.health.retention import Retention
 from freewheel.runtime.memory import GarbageCollector
 from freewheel.runtime.worker import WorkerDied
@@ -127,6 +128,7 @@ class Checkpointer:
         group = await self._trainer.ready()
         if self.writing is None and not self._checkpoints.path(step).is_dir():
             partial = self._checkpoints.begin(step)
+            save_task_state(self._run_store, partial)
             self.writing = step
             self._writes.put_nowait(_Write(step, partial, group.call(TrainerApi.save_checkpoint, partial)))
 

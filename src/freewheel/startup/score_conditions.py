@@ -20,6 +20,7 @@ from freewheel.store.database import Database
 from freewheel.store.ledger import Ledger
 
 NOTE = "scored_under"
+FORMAT_1_NOTE = "conditions"
 SCORING_KEYS = {
     "options",
     "tool_schemas",
@@ -82,7 +83,7 @@ class ScoreConditions:
 
     def _from_format_1(self, database: Database) -> dict[str, str]:
         """Such a run noted one hash, which missed edits to tasks. Its episodes show what their tasks were."""
-        stored = database.note("conditions")
+        stored = database.note(FORMAT_1_NOTE)
         if stored is None:
             return {}
         recipe = self._recipe

@@ -18,6 +18,7 @@ class RunFolder:
         self.path = path
         self.recipe = path / "recipe.toml"
         self.resolved = path / "resolved.json"
+        self.fork = path / "fork.json"
         self.metrics = path / "metrics.jsonl"
         self.events = path / "events.jsonl"
         self.spans = path / "spans.jsonl"
@@ -43,19 +44,20 @@ class RunFolder:
     def is_run(self) -> bool:
         return self.episodes.is_file()
 
-    def check_unused(self) -> None:
+    def check_unused(self, key: str = "run.dir") -> None:
+        """Errors name the folder as `key`."""
         if self.is_run:
             raise InputError(
-                f"run.dir: {self.path} is already in use and won't be overwritten. "
+                f"{key}: {self.path} is already in use and won't be overwritten. "
                 f"Choose another, or go on with `freewheel resume {self.path}`."
             )
         if self.path.exists() and (not self.path.is_dir() or self._has_foreign_files()):
             raise InputError(
-                f"run.dir: {self.path} is already in use and won't be overwritten. Choose another."
+                f"{key}: {self.path} is already in use and won't be overwritten. Choose another."
             )
         nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(f"run.dir: {self.path} can't be made inside {nearest}. Choose another.")
+            raise InputError(f"{key}: {self.path} can't be made inside {nearest}. Choose another.")
 
     def reserve_disk_space(self) -> None:
         """Reserve some disk space, so that a run which fills the disk can still store its last episodes."""

@@ -39,8 +39,9 @@ async def trace_back(
             record = log.find(version)
             if record is None or not log.has_episodes(record):
                 raise RunError(
-                    f"No whole checkpoint is left from step {version} on, and store.keep_steps has deleted "
-                    "what led up to it. Put back a copy of a checkpoint, or export an older one."
+                    f"No whole checkpoint is left from step {version} on, and the log of what led up to it "
+                    "was deleted by store.keep_steps, or is in the run that this one was forked from. "
+                    "Put back a copy of a checkpoint, or export an older one."
                 )
             if record.restores is None:
                 steps.append(version)

@@ -1,4 +1,4 @@
-"""`init`, `train` and `resume`."""
+"""`init`, `train`, `resume` and `fork`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import freewheel
-from freewheel.cli.subcommands.arguments import OverridesArgument, RecipeArgument, RunArgument
+from freewheel.cli.subcommands.arguments import OverridesArgument, RecipeArgument, RunArgument, StepOption
 from freewheel.errors import RunError
 
 
@@ -32,6 +32,17 @@ def resume(run: RunArgument, overrides: OverridesArgument = None) -> None:
     """Continue a run that was stopped, crashed or needs more steps."""
     with _stoppable():
         freewheel.resume(run, overrides or ())
+
+
+def fork(
+    run: RunArgument,
+    new: Annotated[Path, typer.Argument(help="The folder of the new run.")],
+    overrides: OverridesArgument = None,
+    step: StepOption = None,
+) -> None:
+    """Train a new run on from a checkpoint of another, with its optimiser state."""
+    with _stoppable():
+        freewheel.fork(run, new, overrides or (), step=step)
 
 
 @contextmanager

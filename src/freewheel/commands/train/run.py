@@ -1,4 +1,4 @@
-"""A training run, new or resumed, from its recipe to its summary."""
+"""A training run, new, resumed or forked, from its recipe to its summary."""
 
 import json
 from contextlib import AsyncExitStack, ExitStack, closing, suppress
@@ -34,7 +34,7 @@ def run_training(recipe: Recipe) -> dict[str, Any]:
     folder = RunFolder(Path(recipe.run.dir))
     folder.check_unused()
     with unfailing_output(), ExitStack() as until_exit:
-        return _run(pin_revision(recipe), folder, None, until_exit)
+        return train_in(pin_revision(recipe), folder, None, until_exit)
 
 
 def resume_training(path: Path, overrides: Overrides) -> dict[str, Any]:
@@ -56,22 +56,31 @@ def resume_training(path: Path, overrides: Overrides) -> dict[str, Any]:
         recipe = as_trained(recipe, folder)
         if needs_the_hub(recipe):
             recipe = pin_revision(recipe)
-        return _run(recipe, folder, resumed, until_exit)
+        return train_in(recipe, folder, resumed, until_exit)
 
 
-def _run(
-    recipe: Recipe, folder: RunFolder, resumed: RunStore | None, until_exit: ExitStack
+def train_in(
+    recipe: Recipe,
+    folder: RunFolder,
+    resumed: RunStore | None,
+    until_exit: ExitStack,
+    is_new_fork: bool = False,
 ) -> dict[str, Any]:
     """`until_exit` is closed after every worker has gone, so it holds the folder's lock."""
     guard = until_exit.enter_context(LoopGuard())
     try:
-        return run_interruptibly(_prepare_and_train(recipe, folder, resumed, until_exit, guard))
+        return run_interruptibly(_prepare_and_train(recipe, folder, resumed, until_exit, guard, is_new_fork))
     except DISK_ERRORS as error:
         raise explain_disk_error(error, folder) from None
 
 
 async def _prepare_and_train(
-    recipe: Recipe, folder: RunFolder, resumed: RunStore | None, until_exit: ExitStack, guard: LoopGuard
+    recipe: Recipe,
+    folder: RunFolder,
+    resumed: RunStore | None,
+    until_exit: ExitStack,
+    guard: LoopGuard,
+    is_new_fork: bool,
 ) -> dict[str, Any]:
     recipe_text = dump_recipe(recipe)
     trackers = chosen_trackers(recipe.trackers)
@@ -84,15 +93,16 @@ async def _prepare_and_train(
 
         # What the workers refuse must neither use up a new folder nor replace an old one's recipe.
         workers_loaded = run_concurrently(*(worker.ping() for worker in workers.all))
-        if resumed:
+        if resumed and not is_new_fork:
             with suppress(WorkerDied):  # in a run that exists, a death is a restart
                 await workers_loaded
             run_store = resumed
             reopen_run(run_store, recipe, recipe_text)
         else:
             await workers_loaded
-            run_store = create_run(folder, recipe, recipe_text, until_exit)
-            run_store.journal.on_event.append(progress.on_event)
+            run_store = resumed or create_run(folder, recipe, recipe_text, until_exit)
+            if not resumed:
+                run_store.journal.on_event.append(progress.on_event)
             progress.say(f"Run folder: {folder.path}")
         progress.on_folder(folder.path)
         await store_inputs(run_store, context)
