@@ -2,7 +2,7 @@
 
 import typer
 
-from freewheel.cli.subcommands import browsing, exporting, plan, scoring, training
+from freewheel.cli.subcommands import browsing, episodes, exporting, plan, scoring, training
 
 app = typer.Typer(
     help="Train tool-using language models with asynchronous reinforcement learning.",
@@ -22,7 +22,7 @@ app.command()(plan.plan)
 app.command()(browsing.tasks)
 app.command()(scoring.rescore)
 app.command()(exporting.export)
-app.command()(browsing.episodes)
+app.command()(episodes.episodes)
 app.command()(browsing.dashboard)
 app.command()(exporting.trace)
 app.command()(training.init)

@@ -31,6 +31,7 @@ _CONDITIONS = {
     "least": "reward >= :least",
     "most": "reward <= :most",
     "tool": "instr(tools, :tool)",
+    "complete": "reward NOT NULL AND ending NOT IN ('max_tokens', 'timeout')",
 }
 _KEYS: dict[Order, str] = {
     "newest": "id",
@@ -63,9 +64,13 @@ class Filter:
     least: float | None = None
     most: float | None = None
     tool: str | None = None
+    complete: bool = False
+    """Only episodes that were scored, and were not cut off in the middle of a turn."""
 
     def as_sql(self) -> tuple[str, dict[str, Any]]:
         given = {name: value for name, value in vars(self).items() if value is not None}
+        if not self.complete:
+            del given["complete"]
         quoted = {} if self.tool is None else {"tool": tool_entry(self.tool)}
         return " AND ".join(_CONDITIONS[name] for name in given), given | quoted
 
@@ -81,7 +86,10 @@ class Page:
 
 
 class Search:
-    """The dashboard's queries over episodes. All but the search for text are answered from an index."""
+    """Queries over episodes, for the dashboard and `freewheel episodes`.
+
+    All but the search for text are answered from an index.
+    """
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
@@ -118,6 +126,23 @@ class Search:
             f"SELECT count(*), avg(reward) FROM {_INDEXED} WHERE {where}", values
         ).fetchone()
         return count, mean
+
+    def ids(self, filters: Filter) -> list[int]:
+        where, values = filters.as_sql()
+        return [number for (number,) in self._db.execute(f"SELECT id FROM {_INDEXED} WHERE {where}", values)]
+
+    def best_of_groups(self, filters: Filter) -> list[int]:
+        """The id of each group's match with the highest reward. Of equals, the first."""
+        where, values = filters.as_sql()
+        group = 'step, "group"' if filters.evaluation else '"group"'
+        rank = f"row_number() OVER (PARTITION BY {group} ORDER BY reward DESC, id)"
+        ranked = f"SELECT id, {rank} AS rank FROM {_INDEXED} WHERE {where} AND reward NOT NULL"
+        return [number for (number,) in self._db.execute(f"SELECT id FROM ({ranked}) WHERE rank = 1", values)]
+
+    def called_tools(self) -> list[str]:
+        lists = self._db.execute(f"SELECT DISTINCT tools FROM {_INDEXED} WHERE tools > ''")
+        entries = {entry for (tools,) in lists for entry in tools.split("\n") if entry}
+        return sorted(map(json.loads, entries))
 
     def find(self, number: int, *, evaluated: bool) -> sqlite3.Row | None:
         """Training episodes have one series of ids, and all the evaluations share another."""

@@ -214,7 +214,7 @@ def test_bad_settings_leave_no_folder(parent, tmp_path, overrides, step, message
 
 
 def test_a_folder_that_is_in_use_is_refused(parent, copy):
-    with pytest.raises(fw.InputError, match="NEW: .* is already in use"):
+    with pytest.raises(fw.InputError, match=r"NEW: .* is already in use"):
         fw.fork(parent.path, copy.path, step=STEP)
     with pytest.raises(fw.InputError, match="is inside the run that it forks"):
         fw.fork(copy.path, copy.path / "new", step=STEP)

@@ -1,77 +1,14 @@
-"""The commands that show a run: `episodes`, `tasks` and `dashboard`."""
+"""The commands that show a run: `tasks` and `dashboard`."""
 
 import json
 from contextlib import closing
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from freewheel.cli.subcommands.arguments import RunArgument
-from freewheel.errors import InputError, suggest
-
-SHOWN_EPISODES = 5
-
-
-class State(StrEnum):
-    """The values that `episodes --state` accepts."""
-
-    trained = "trained"
-    stale = "stale"
-    filtered = "filtered"
-    failed = "failed"
-    unused = "unused"
-    waiting = "waiting"
-
-
-def episodes(
-    run: RunArgument,
-    jsonl: Annotated[
-        bool, typer.Option("--jsonl", help="Print a JSON row per episode, with its tokens.")
-    ] = False,
-    raw: Annotated[
-        bool, typer.Option("--raw", help="Like --jsonl, but secrets in the text are not hidden.")
-    ] = False,
-    step: Annotated[
-        int | None, typer.Option(help="Only episodes trained on or evaluated at this step.")
-    ] = None,
-    source: Annotated[str | None, typer.Option(help="Only this source.")] = None,
-    state: Annotated[State | None, typer.Option(help="Only episodes in this state.")] = None,
-    evaluation: Annotated[str, typer.Option("--eval", help="Show this evaluation's episodes instead.")] = "",
-    episode: Annotated[int | None, typer.Option("--id", help="Only the episode with this id.")] = None,
-    last: Annotated[
-        int | None,
-        typer.Option(min=1, help=f"Only the last N. Default: {SHOWN_EPISODES}, or all with --jsonl."),
-    ] = None,
-) -> None:
-    """Print a run's episodes."""
-    from freewheel.cli.transcripts import print_episodes, print_episodes_as_json
-    from freewheel.store.episodes import EpisodeReader
-    from freewheel.store.folder import RunFolder
-
-    folder = RunFolder.existing(run)
-    with closing(EpisodeReader(folder.episodes)) as reader:
-        if evaluation:
-            _check_name(run, "an evaluation", evaluation, reader.names("evaluation"))
-        if source:
-            _check_name(run, "a source", source, reader.names("source"))
-        jsonl = jsonl or raw
-        last = last or (None if jsonl else SHOWN_EPISODES)
-        rows = reader.rows(
-            evaluation=evaluation,
-            step=step,
-            source=source,
-            state=state,
-            id=episode,
-            last=last,
-            raw=raw,
-            secrets=() if raw else _secrets_of_run(folder.recipe),
-        )
-        if jsonl:
-            print_episodes_as_json(rows)
-        else:
-            print_episodes(rows)
+from freewheel.cli.subcommands.episodes import check_name
 
 
 def tasks(
@@ -86,7 +23,7 @@ def tasks(
 
     with closing(EpisodeReader(RunFolder.existing(run).episodes)) as reader:
         if source:
-            _check_name(run, "a source", source, reader.names("source"))
+            check_name(run, "a source", source, reader.names("source"))
         for row in reader.tasks(source):
             print(json.dumps(row) if jsonl else format_task(row))
 
@@ -109,20 +46,3 @@ def dashboard(
     else:
         save_report(watch(runs), html)
         print(f"Wrote {html}. It holds the settings that are safe to share, and a sample of the episodes.")
-
-
-def _check_name(run: Path, kind: str, name: str, names: list[str]) -> None:
-    if name not in names:
-        raise InputError(f"{run} has no episodes of {kind} '{name}'. {suggest(name, names)}")
-
-
-def _secrets_of_run(recipe: Path) -> set[str]:
-    from freewheel.config.sharing import secrets_of
-    from freewheel.config.stored import parse_stored
-
-    try:
-        return secrets_of(parse_stored(recipe.read_text(encoding="utf-8")) if recipe.exists() else {})
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{recipe} can't be read, so its secrets can't be hidden: {error}. Fix it, or add --raw."
-        ) from None

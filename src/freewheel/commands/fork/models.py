@@ -72,7 +72,7 @@ def _copy_model(origin: Path, destination: Path, key: str) -> None:
         if base_of(origin, key):
             raise InputError(
                 f"{key}: a fork keeps a copy of this model, but {origin} holds only LoRA adapters. "
-                "Merge them with `freewheel export RUN OUT --merge`, and set algorithm.reference to that folder."
+                "Merge them with `freewheel export RUN OUT --merge`, and set algorithm.reference to OUT."
             )
         destination.mkdir()
         copy_files(POLICY_FILES, origin, destination)

@@ -1,0 +1,63 @@
+"""Episodes as supervised data: rows of `messages` and `tools`, as a warm start and TRL read them."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from freewheel.chat.messages import call_arguments
+from freewheel.records import Message
+from freewheel.redaction import HIDDEN
+
+
+def print_chat_rows(episodes: Iterable[dict[str, Any]]) -> None:
+    counts: Counter[str] = Counter()
+    for episode in episodes:
+        if episode["error"] or episode["reward"] is None:
+            continue
+        for messages in conversations_of(episode):
+            print(json.dumps({"messages": messages, "tools": episode.get("tools", [])}))
+            counts["rows"] += 1
+            counts["redacted"] += episode["redacted"]
+            counts["without tools"] += "tools" not in episode and bool(episode["tool_calls"])
+    notes = [f"Printed {counts['rows']:,} conversations." if counts["rows"] else "No episode matches."]
+    if counts["redacted"]:
+        notes.append(f"Secrets read {HIDDEN} in {counts['redacted']:,} of them, unless you add --raw.")
+    if counts["without tools"]:
+        notes.append(
+            f"{counts['without tools']:,} of them call tools, but an older Freewheel stored them without "
+            'the schemas. Fill in their "tools" before you train on them.'
+        )
+    print(" ".join(notes), file=sys.stderr)
+
+
+def conversations_of(episode: dict[str, Any]) -> Iterator[list[Message]]:
+    """Each ends with a sampled turn. An outside agent may have held several, and no turn is trained twice."""
+    messages = episode["messages"]
+    turns = [
+        index
+        for index, message in enumerate(messages)
+        if message["role"] == "assistant" and message.get("weight", 1)
+    ]
+    # Any others came with the prompt, as worked examples.
+    untaught = set(turns[max(0, len(turns) - len(episode["turn_rewards"])) :])
+    for indices in episode.get("conversations") or [range(len(messages))]:
+        taught = untaught.intersection(indices)
+        untaught -= taught
+        if taught:
+            last = max(place for place, index in enumerate(indices) if index in taught)
+            yield [_for_training(messages[index], index in taught) for index in indices[: last + 1]]
+
+
+def _for_training(message: Message, is_taught: bool) -> Message:
+    """Arguments become objects. Given JSON text, many chat templates quote it a second time, or fail."""
+    converted = dict(message)
+    if message["role"] == "assistant" and not is_taught:
+        converted["weight"] = 0
+    if message.get("tool_calls"):
+        converted["tool_calls"] = [
+            call | {"function": call["function"] | {"arguments": call_arguments(call)}}
+            for call in message["tool_calls"]
+        ]
+    return converted
