@@ -35,6 +35,7 @@ from support import manual
 from support.paths import ROOT
 from support.servers import serving, verdict
 from support.task_sources import play_sampled, play_turns, with_sources
+from support.trl_example import run_trl_example
 
 SHOP = {"name": "shop", "env": "shop.py:Shop", "tasks": "train.jsonl"}
 MINIMAL_RECIPE = {"model": {"name": "tiny"}, "source": [SHOP]}
@@ -237,6 +238,7 @@ RUNNERS = {
     "agent.py": run_agent,
     "mine.py": run_plugins,
     "experiment.py": run_experiment,
+    "finetune.py": run_trl_example,
     "shop/shop.py": run_tutorial_shop,
     "shop/ask.py": run_tutorial_client,
     "In src/freewheel/algorithms/objectives.py": run_objective,

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from freewheel.config.recipe import Recipe
-from freewheel.controller.task_state import save_task_state
 from freewheel.monitoring.health.retention import Retention
 from freewheel.runtime.memory import GarbageCollector
 from freewheel.runtime.worker import WorkerDied
+from freewheel.startup.task_state import save_task_state
 from freewheel.store.run_store import RunStore
 from freewheel.workers.api import TrainerApi
 from freewheel.workers.trainer_supervisor import TrainerSupervisor

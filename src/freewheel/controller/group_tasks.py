@@ -9,12 +9,11 @@ from freewheel.records import Episode, Task
 from freewheel.rollout.runner import RolloutRunner
 from freewheel.rollout.tasks import TaskSampler
 from freewheel.schedule.groups import Group, Slot
+from freewheel.startup.task_state import POSITIONS_NOTE, PROPOSED_NOTE
 from freewheel.store.database import Database
 from freewheel.store.ledger import Ledger
 from freewheel.store.tasks import TaskRecords
 
-POSITIONS_NOTE = "positions"
-PROPOSED_NOTE = "offers"
 MAX_PROPOSED = 64
 """How many proposed tasks each source queues. The oldest are dropped, as they suited an older policy."""
 

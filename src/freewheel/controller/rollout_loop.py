@@ -18,13 +18,11 @@ from freewheel.schedule.breaker import Breaker
 from freewheel.schedule.groups import Slot
 from freewheel.schedule.rollout_batch import RolloutBatch
 from freewheel.schedule.scheduler import Batch, Cursor, RestoredEpisode, Scheduler
+from freewheel.startup.task_state import CURSOR_KEY
 from freewheel.store.database import Database
 from freewheel.store.episodes import WAITING
 from freewheel.store.journal import Journal
 from freewheel.store.ledger import Ledger, OpenGroup
-
-CURSOR_KEY = "cursor"
-"""Where the scheduler's `Cursor` is stored in the database's key-value table."""
 
 
 def read_cursor(database: Database) -> Cursor:

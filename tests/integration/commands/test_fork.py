@@ -17,8 +17,8 @@ from freewheel.commands.fork import run as fork_command
 from freewheel.commands.fork.run import create_fork
 from freewheel.config.loading import load_recipe
 from freewheel.controller.step_plan import plan_step
-from freewheel.controller.task_state import TASK_STATE_FILE, save_task_state
 from freewheel.model.policy import Policy
+from freewheel.startup.task_state import TASK_STATE_FILE, save_task_state
 from freewheel.store.files import append_lines, write_json
 from freewheel.store.folder import RunFolder
 from freewheel.store.reading import open_to_read

@@ -7,11 +7,17 @@ from contextlib import closing
 from dataclasses import asdict, replace
 
 from freewheel.config.recipe import Recipe
-from freewheel.controller.group_tasks import POSITIONS_NOTE, PROPOSED_NOTE
-from freewheel.controller.rollout_loop import CURSOR_KEY, read_cursor
-from freewheel.controller.task_state import TASK_STATE_FILE, copy_rows, copy_task_state
+from freewheel.controller.rollout_loop import read_cursor
 from freewheel.errors import InputError
 from freewheel.startup import score_conditions
+from freewheel.startup.task_state import (
+    CURSOR_KEY,
+    POSITIONS_NOTE,
+    PROPOSED_NOTE,
+    TASK_STATE_FILE,
+    copy_rows,
+    copy_task_state,
+)
 from freewheel.store.database import Database
 from freewheel.store.files import read_lines, write_lines
 from freewheel.store.folder import RunFolder

@@ -4,8 +4,6 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from freewheel.controller.group_tasks import POSITIONS_NOTE, PROPOSED_NOTE
-from freewheel.controller.rollout_loop import CURSOR_KEY
 from freewheel.monitoring.reward_signal import SEEN_SIGNAL
 from freewheel.startup import score_conditions
 from freewheel.store.database import Database
@@ -13,6 +11,10 @@ from freewheel.store.ledger import Ledger
 from freewheel.store.run_store import RunStore
 
 TASK_STATE_FILE = "task_state.db"
+CURSOR_KEY = "cursor"
+"""Where the scheduler's `Cursor` is stored in the database's key-value table."""
+POSITIONS_NOTE = "positions"
+PROPOSED_NOTE = "offers"
 NOTES = (CURSOR_KEY, POSITIONS_NOTE, PROPOSED_NOTE, SEEN_SIGNAL, score_conditions.NOTE)
 
 
