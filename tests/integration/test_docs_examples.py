@@ -279,7 +279,7 @@ def commands_in(snippets):
         text = re.sub(r"\bN\b", "1", snippet.text.replace("\\\n", " "))
         for placeholder, value in PLACEHOLDERS.items():
             text = text.replace(placeholder, value)
-        for line in re.findall(r"(?:^|exec |entrypoint: )freewheel ([^;\n]+)", text, re.MULTILINE):
+        for line in re.findall(r"(?:^|exec |entrypoint: )freewheel ([^;>\n]+)", text, re.MULTILINE):
             commands.append((snippet, shlex.split(line, comments=True)))
     return commands
 

@@ -2,7 +2,9 @@
 
 import json
 import runpy
+import shutil
 from contextlib import closing
+from importlib.resources import files
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -53,7 +55,9 @@ def run_trl_example(block, monkeypatch):
     with closing(RunStore(RunFolder(Path("run")))) as run_store:
         run_store.ledger.start(episodes)
         run_store.ledger.end([(episode, "trained") for episode in episodes], 0)
-    tokenizer = AutoTokenizer.from_pretrained(save_model(Path("shop-model"), "qwen3"))
+    model = save_model(Path("shop-model"), "qwen3")
+    shutil.copy(files("trl") / "chat_templates" / "qwen3.jinja", model / "chat_template.jinja")
+    tokenizer = AutoTokenizer.from_pretrained(model)
     for form in ("--chat", "--jsonl"):
         Path("solved.jsonl").write_text(CliRunner().invoke(app, ["episodes", "run", form]).stdout)
         trainer = runpy.run_path(block.file_name)["trainer"]
