@@ -82,8 +82,17 @@ GROUPED = {
     "routed_scaling_factor": 2.5,
     "first_k_dense_replace": 1,
 }
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MIXTURES = {
-    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": EXPERTS,
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_next": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 16},
+    "lfm2_moe": FAMILIES["lfm2"] | EXPERTS | {"num_dense_layers": 1},
+    "nemotron_h": FAMILIES["nemotron_h"]
+    | GROUPED
+    | {"layers_block_type": ["mamba", "moe", "attention", "moe"], "moe_shared_expert_intermediate_size": 16},
+    "granitemoehybrid": FAMILIES["granitemoehybrid"]
+    | {"num_local_experts": 8, "shared_intermediate_size": 16},
     "granitemoe": {"num_local_experts": 8, "num_experts_per_tok": 2},
     "gpt_oss": FAMILIES["gpt_oss"] | {"num_local_experts": 8},
     "glm4_moe": GROUPED,
@@ -91,13 +100,31 @@ MIXTURES = {
     "gemma4_text": FAMILIES["gemma4_text"]
     | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 16},
 }
-"""One for each kind of router."""
+"""Each family's router."""
+
+PLAIN = {
+    "mamba": {},
+    "bloom": {"num_key_value_heads": 4},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 8},
+    "rwkv": {},
+    "llama4_text": FAMILIES["llama4_text"] | {"attn_temperature_tuning": True, "floor_scale": 20},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 20},
+}
+"""Models that take the plain path. In the last two, packing would go wrong only after 20 tokens."""
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 PATCHES = {"image_size": 16, "patch_size": 4}
-QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+QWEN_TOWER = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 16,
+}
 WRAPPERS = {
-    "qwen3_5": {"text_config": DELTA_NET, "vision_config": QWEN_TOWER | {"num_position_embeddings": 16}},
+    "qwen3_5": {"text_config": DELTA_NET, "vision_config": QWEN_TOWER},
+    "qwen3_5_moe": {"text_config": MIXTURES["qwen3_5_moe_text"], "vision_config": QWEN_TOWER},
     "gemma3": {
         "text_config": FAMILIES["gemma3_text"] | {"final_logit_softcapping": None},
         "vision_config": TOWER | PATCHES,

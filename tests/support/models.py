@@ -74,7 +74,7 @@ def plain_model(folder, device=CPU):
 def plain_logprobs(model, tokens, temperature=1.0):
     """The log-probability of every token but the first."""
     ids = torch.tensor(list(tokens), device=model.device)
-    logits = model(input_ids=ids[None]).logits[0, :-1] / temperature
+    logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1] / temperature
     return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
 
 

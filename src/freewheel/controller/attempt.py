@@ -68,6 +68,8 @@ class RunAttempt:
         publisher = parts.workers.publisher
         version = self._run_store.steps.done
         await parts.workers.trainer.ready()  # before the lock, or a stop would wait for a whole replay
+        for kind, message in (await parts.workers.trainer.notices()).items():
+            self._run_store.journal.event(kind, message)
         async with publisher.stepping:
             await publisher.publish(version, changed=True)
         await publisher.wait_until_synced()

@@ -17,6 +17,9 @@ from freewheel.extras import import_extra
 from freewheel.model.body import find_body, outside_body
 from freewheel.model.folder import ADAPTER_WEIGHTS
 
+WITHOUT_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+"""peft refuses to adapt `out_proj` in these, since their fused kernels read its weight directly."""
+
 
 class Adapters:
     """Holds peft's wrapper of the model, so that nothing else has to import the optional package."""
@@ -29,10 +32,12 @@ class Adapters:
             for name, module in find_body(model).named_modules()
             if isinstance(module, nn.Linear | Conv1D) and module is not head
         }
+        if model.config.model_type in WITHOUT_OUT_PROJ:
+            layers.discard("out_proj")
         for target in settings.targets:
             if target not in layers:
                 raise InputError(
-                    f"lora.targets: the model has no linear layer '{target}'. {suggest(target, layers)}"
+                    f"lora.targets: no linear layer '{target}' can be adapted. {suggest(target, layers)}"
                 )
         config = self._peft.LoraConfig(
             r=settings.rank,

@@ -28,7 +28,7 @@ WEIGHTS_FILE = "model.safetensors"
 VALUE_HEAD_FILE = "value_head.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel")
+CAUSAL_SUFFIXES = ("ForCausalLM", "LMHeadModel", "WithLMHead", "Decoder")
 BLOCK_BYTES = 2**16
 HASHED_BLOCKS = 1024
 BASE_FOLDER = "base"
@@ -161,7 +161,7 @@ def copy_files(patterns: tuple[str, ...], origin: Path, destination: Path) -> No
 def unsupported_model(name: str, architecture: str, reason: str) -> InputError:
     return InputError(
         f"{name} ({architecture}) is not supported: {reason}. "
-        "Use one of the architectures that docs/recipes.md lists, such as Llama or Qwen3."
+        "Use a causal language model of transformers, such as Llama or Qwen3 (see docs/models.md)."
     )
 
 

@@ -23,11 +23,17 @@ from freewheel.model.cpu_linear import FastLinears
 from freewheel.model.experts import autocast_experts
 from freewheel.model.folder import CHAT_FILES, copy_files, unsupported_model
 from freewheel.model.loading import load_model
+from freewheel.model.plain import PlainPath
 from freewheel.model.ranks import SINGLE_RANK, local_shard
-from freewheel.model.recurrent.interface import Recurrence
+from freewheel.model.recurrent.interface import Recurrence, unpatch_mixers
 from freewheel.model.recurrent.layout import StateName
 from freewheel.model.routing import find_routing
-from freewheel.model.verification import Unsupported, enable_packing
+from freewheel.model.verification import (
+    Unsupported,
+    enable_packing,
+    measure_logit_transform,
+    without_warnings,
+)
 
 logging.disable_progress_bar()
 Outputs = TypeVar("Outputs")
@@ -52,6 +58,8 @@ class Policy:
         """With its wrapper, if it has one, so that it is saved as it came."""
         self.body: Any = find_body(self.model)
         freeze_towers(self.model)
+        if self.body.config.model_type == "rwkv":
+            self.body.config.rescale_every = 0  # or its forward pass would divide the weights in place
         self.adapters = Adapters(self.model, lora) if lora else None
         self.fast_linears = FastLinears()
         self._move_to_device()
@@ -61,11 +69,6 @@ class Policy:
         autocast_experts(self.model)
         self.routing = find_routing(self.body)
         self.head: nn.Linear = self.model.get_output_embeddings()
-        # Each of these keys exists only in some architectures.
-        logit_factor = getattr(self.body.config, "logit_scale", None) or 1
-        logit_divisor = getattr(self.body.config, "logits_scaling", None) or 1
-        self._logit_scale = logit_factor / logit_divisor
-        self._logit_cap = getattr(self.body.config, "final_logit_softcapping", None)
         self.vocabulary_size, self.width = self.head.weight.shape
         self.is_compiled = False
         self.windows: dict[int, Window | None] = {}
@@ -73,16 +76,34 @@ class Policy:
         """For each layer, the shapes of one token's key and value."""
         self.state_shapes: dict[StateName, torch.Size] = {}
         """The shape of each state of the recurrent layers."""
+        self.plain: PlainPath | None = None
+        """Set if sequences can't be packed. It then runs the model, and `hidden` doesn't."""
+        self._own_attention = self.body.config._attn_implementation
         try:
-            with torch.no_grad():
-                enable_packing(self)
-        except (Unsupported, NotImplementedError, TypeError, ValueError, AttributeError) as error:
-            raise unsupported_model(str(self.folder), type(self.model).__name__, str(error)) from None
+            self._choose_path()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a model's own code may fail in any way
+            reason = (
+                str(error) if isinstance(error, Unsupported) else f"its forward pass fails with {error!r}"
+            )
+            raise unsupported_model(str(self.folder), type(self.model).__name__, reason) from None
 
     @property
     def shards(self) -> dict[str, Tensor]:
         """This rank's shard of each trainable parameter."""
         return {name: local_shard(parameter) for name, parameter in self.trainable.items()}
+
+    @torch.no_grad()
+    def use_plain_path(self, reason: str) -> None:
+        """Give the model its own attention and recurrence back."""
+        unpatch_mixers(self.body)
+        self.windows.clear()
+        self.kv_shapes.clear()
+        self.state_shapes.clear()
+        with without_warnings():
+            self.body.set_attn_implementation(self._own_attention)
+            self.plain = PlainPath(self, reason)
 
     def run(self, work: Callable[[], Outputs]) -> Outputs:
         """One pass. A sharded model has its weights only inside `work`, which returns all that needs them."""
@@ -187,6 +208,15 @@ class Policy:
         else:
             saved_model = load_model(folder, self.model.dtype)
             self.model.load_state_dict(saved_model.state_dict())
+
+    @torch.no_grad()
+    def _choose_path(self) -> None:
+        with without_warnings():
+            self._logit_scale, self._logit_cap = measure_logit_transform(self)
+            try:
+                enable_packing(self)
+            except Unsupported as reason:
+                self.use_plain_path(str(reason))
 
     def _create_model(self, dtype: torch.dtype) -> Any:
         return load_model(self.folder, dtype)

@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from freewheel.errors import InputError
-
 
 @dataclass(frozen=True)
 class RoutingStats:
@@ -30,7 +28,7 @@ def find_routing(model: nn.Module) -> "Routing | None":
     """transformers gives a mixture's block a `gate` or `router` beside its `experts`."""
     blocks = [module for module in model.modules() if isinstance(getattr(module, "experts", None), nn.Module)]
     routers = [getattr(block, "gate", None) or getattr(block, "router", None) for block in blocks]
-    return Routing(routers, type(model).__name__) if routers else None
+    return Routing(routers) if routers else None
 
 
 class Routing:
@@ -40,8 +38,7 @@ class Routing:
     call it is, and how many experts there are, is learned from the first forward pass.
     """
 
-    def __init__(self, routers: list[Any], architecture: str) -> None:
-        self._architecture = architecture
+    def __init__(self, routers: list[Any]) -> None:
         self._layers = len(routers)
         self._choosing_calls: dict[int, int] = {}
         """For each layer, how many other top-k calls come first, such as those that choose groups."""
@@ -61,17 +58,10 @@ class Routing:
     def row_bytes(self) -> int:
         return self._layers * self._own[0].shape[1] * self._dtype.itemsize
 
-    def check_replay(self) -> None:
-        if not self.is_readable:
-            raise InputError(
-                f"The routes of {self._architecture} can't be replayed: its routers don't choose by top-k. "
-                "Set trainer.routing_replay = false."
-            )
-
     def replay(self, routes_TB: Tensor | None) -> None:
         """The routes hold until the next call, as activation checkpointing runs each layer twice."""
         self._replayed_TLK = None
-        if routes_TB is not None:
+        if routes_TB is not None and self.is_readable:
             self._replayed_TLK = routes_TB.view(self._dtype).long().unflatten(1, (self._layers, -1))
 
     def last_routes(self) -> Tensor:

@@ -1,10 +1,12 @@
-"""The check on loading: learns what a model's own layers need, and refuses what we would compute wrongly.
+"""The check on loading: learns what a model's own layers need, and finds what packing would compute wrongly.
 
 Windows are shrunk for the check, so that a dozen tokens pass every window and cross a branch.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -18,7 +20,7 @@ from freewheel.model.attention.interface import IMPLEMENTATION, Attend
 from freewheel.model.attention.layout import Layout
 from freewheel.model.attention.options import AttentionOptions
 from freewheel.model.attention.tree import Segment, Window
-from freewheel.model.recurrent.interface import Recurrence, patch_mixers
+from freewheel.model.recurrent.interface import Recurrence, find_mixers, patch_mixers
 from freewheel.model.recurrent.layout import StateName, TreeRecurrence
 from freewheel.model.recurrent.runs import Runs
 
@@ -26,6 +28,10 @@ Outputs = TypeVar("Outputs")
 MASK_READER = "freewheel_mask_reader"
 SHORT_WINDOW = 5
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
+OTHER_LIMITS = re.compile(r"^index(er)?_|^compress_rates$|window_(size|len)$|^local_attention$|_n_floor$")
+"""The keys of sparse attention, and of windows that can't be shrunk."""
+SMALL_LOGIT = 2.0**-30
+LARGE_LOGIT = 2.0**30
 # The check packs two sequences. These count the tokens that they share, and those that each adds.
 PREFIX = 6
 FIRST_SUFFIX = 3
@@ -38,6 +44,7 @@ class LoadingPolicy(Protocol):
 
     model: Any
     body: Any
+    head: nn.Linear
     device: torch.device
     vocabulary_size: int
     windows: dict[int, Window | None]
@@ -57,41 +64,76 @@ class Unsupported(Exception):
     """Says what the model has, as the end of a sentence."""
 
 
+def check_tokens(policy: LoadingPolicy) -> Tensor:
+    return torch.arange(3, 3 + FIRST_LENGTH + SECOND_SUFFIX, device=policy.device) % policy.vocabulary_size
+
+
+def agrees(policy: LoadingPolicy, found: Tensor, expected: Tensor) -> bool:
+    """Whether two sets of logits differ by no more than rounding."""
+    # The model's own logits may come from fused scans, which round as TF32 does.
+    fp32_tolerance = 1e-2 if policy.device.type == "cuda" and find_mixers(policy.body) else 1e-3
+    tolerance = fp32_tolerance if policy.run(lambda: policy.model.dtype) == torch.float32 else 0.2
+    return bool((found - expected).norm() <= tolerance * expected.float().norm())
+
+
+def measure_logit_transform(policy: LoadingPolicy) -> tuple[float, float | None]:
+    """The factor and the soft cap that the model applies after its head. Families name them differently."""
+
+    def probe(head: nn.Module, arguments: Any, output: Tensor) -> Tensor:
+        values = torch.full_like(output, SMALL_LOGIT, dtype=torch.float64)
+        values[..., 0] = LARGE_LOGIT
+        return values
+
+    tokens_1T = check_tokens(policy)[None, :2]
+    with policy.head.register_forward_hook(probe):
+        logits_V = policy.run(lambda: policy.model(input_ids=tokens_1T, use_cache=False).logits[0, 0].float())
+    large, small = logits_V[:2].tolist()
+    factor = small / SMALL_LOGIT
+    return factor, large if large < factor * LARGE_LOGIT / 2 else None
+
+
 def enable_packing(policy: LoadingPolicy) -> None:
     """Switch the model to our attention and recurrence, and compare its logits with those it gave before.
 
-    It fills in the policy's `windows`, `kv_shapes` and `state_shapes`.
+    It fills in the policy's `windows`, `kv_shapes` and `state_shapes`, or raises `Unsupported`.
     """
-    mixers = patch_mixers(policy.body)
     _refuse_known_layers(policy.body)
-    tokens_T = (
-        torch.arange(3, 3 + FIRST_LENGTH + SECOND_SUFFIX, device=policy.device) % policy.vocabulary_size
-    )
-    path = np.r_[:PREFIX, FIRST_LENGTH : len(tokens_T)]  # the second sequence's rows
-    with _short_windows(policy.body.config), _without_warnings():
-        policy.body.set_attn_implementation("eager")
-        expected = policy.run(lambda: policy.model(input_ids=tokens_T[path][None], use_cache=False).logits[0])
-        policy.windows = _read_windows(policy, tokens_T)
-        found = _packed_logits(policy, tokens_T, path)
-    for mixer in mixers:
-        # A_log is the rate at which a scan's state decays.
-        needed = (mixer.layer_idx, "scan" if hasattr(mixer, "A_log") else "convolution")
-        if needed not in policy.state_shapes:
-            raise Unsupported("it has a state-space or linear-attention layer of an unknown kind")
-    # The model's own logits may come from fused kernels, which round as TF32 does.
-    fp32_tolerance = 1e-2 if mixers and policy.device.type == "cuda" else 1e-3
-    tolerance = fp32_tolerance if policy.run(lambda: policy.model.dtype) == torch.float32 else 0.2
-    if not (found - expected).norm() <= tolerance * expected.float().norm():
-        raise Unsupported("its logits change when sequences are packed")
+    try:
+        _compare_packed(policy)
+    except (Unsupported, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # an unknown layer may fail in any way on packed tokens
+        raise Unsupported("its layers don't accept packed sequences") from error
     for layer, window in policy.windows.items():
         if window:
             size = getattr(policy.body.config, WINDOW_KEYS[window.is_chunked])
             policy.windows[layer] = Window(size, window.is_chunked)
 
 
-def _refuse_known_layers(model: nn.Module) -> None:
+def _compare_packed(policy: LoadingPolicy) -> None:
+    tokens_T = check_tokens(policy)
+    path = np.r_[:PREFIX, FIRST_LENGTH : len(tokens_T)]  # the second sequence's rows
+    with _short_windows(policy.body.config):
+        policy.body.set_attn_implementation("eager")
+        expected = policy.run(lambda: policy.model(input_ids=tokens_T[path][None], use_cache=False).logits[0])
+        policy.windows = _read_windows(policy, tokens_T)
+        mixers = patch_mixers(policy.body)
+        found = _packed_logits(policy, tokens_T, path)
+    for mixer in mixers:
+        # A_log is the rate at which a scan's state decays.
+        needed = (mixer.layer_idx, "scan" if hasattr(mixer, "A_log") else "convolution")
+        if needed not in policy.state_shapes:
+            raise Unsupported("it has a state-space or linear-attention layer of an unknown kind")
+    if not agrees(policy, found, expected):
+        raise Unsupported("its logits change when sequences are packed")
+
+
+def _refuse_known_layers(body: Any) -> None:
     """The comparison of logits would miss what shows only on long sequences."""
-    for module in model.modules():
+    for field in fields(body.config):
+        if OTHER_LIMITS.search(field.name) and getattr(body.config, field.name):
+            raise Unsupported(f"its {field.name} changes attention in a way that packing doesn't cover")
+    for module in body.modules():
         if getattr(module, "attn_temperature_tuning", False) and not getattr(module, "use_rope", True):
             raise Unsupported("its attention's temperature depends on a token's row, and not on its position")
 
@@ -107,8 +149,8 @@ def _short_windows(config: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _without_warnings() -> Iterator[None]:
-    """transformers warns that its own scans are slow, and only this check runs them."""
+def without_warnings() -> Iterator[None]:
+    """transformers warns that its own scans are slow, and of each model that has no attention interface."""
     level = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
@@ -121,7 +163,7 @@ def _read_windows(policy: LoadingPolicy, tokens_T: Tensor) -> dict[int, Window |
     """From the mask that the model gives each layer. A key in its configuration may be one that none uses."""
     masks: dict[int, Tensor] = {}
     policy.body.set_attn_implementation(MASK_READER)
-    policy.run(lambda: policy.body(input_ids=tokens_T[None], use_cache=False, masks=masks)[0])
+    policy.run(lambda: policy.body(input_ids=tokens_T[None], use_cache=False, masks=masks)[0].sum())
     if not masks:
         raise Unsupported("none of its layers uses transformers' attention interface")
     return {layer: _window_of(mask[0, 0].cpu().numpy()) for layer, mask in masks.items()}

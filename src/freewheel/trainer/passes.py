@@ -59,7 +59,11 @@ class PassRunner:
 
         With gradients on, the caller runs each micro-batch's backward pass before it asks for the next.
         """
-        remaining = plan_prefixes([traces for traces in micro_batches if traces], budget)
+        if self.policy.plain:
+            micro_batches = self._one_sequence_each(micro_batches)
+            remaining = [plan_prefixes([traces], budget)[0] for traces in micro_batches if traces]
+        else:
+            remaining = plan_prefixes([traces for traces in micro_batches if traces], budget)
         planned = iter(remaining)
         plans = [next(planned) if traces else None for traces in micro_batches]
         chunks: list[PrefixChunk] = []
@@ -91,6 +95,16 @@ class PassRunner:
             return self._run_heads(hidden_TW.index_select(0, pack.predictors_R), pack)
 
         return Predictions(*self.policy.run(forward))
+
+    def _one_sequence_each(
+        self, micro_batches: Sequence[Mapping[SequenceId, Trace]]
+    ) -> list[dict[SequenceId, Trace]]:
+        """The plain path's micro-batches, with empty ones until every rank has as many."""
+        singles = []
+        for traces in micro_batches:
+            singles += [{sequence_id: trace} for sequence_id, trace in traces.items()]
+        most = max(self.policy.ranks.all_gather(len(singles)))
+        return singles + [{}] * (most - len(singles))
 
     def _add_planned_chunks(
         self, plans: Sequence[PrefixPlan], trace: Trace, chunks: list[PrefixChunk]
@@ -136,6 +150,11 @@ class PassRunner:
         routes_TB = inputs.routes_TB if self.replays_routes else None
         recurrence = context.recurrence(stops) if self.policy.state_shapes else None
         with self._policy_gradients(), self.policy.computing_in(self.dtype):
+            if self.policy.plain:
+                assert len(inputs.segments) == 1, "the plain path takes one sequence at a time"
+                if self.policy.routing:
+                    self.policy.routing.replay(routes_TB)
+                return self.policy.plain.hidden(inputs.tokens_T[None])[0]
             return self.policy.hidden(
                 inputs.tokens_T, inputs.positions_T, context.attend, recurrence, routes_TB
             )

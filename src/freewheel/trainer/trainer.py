@@ -66,8 +66,22 @@ class Trainer:
             policy.compile()
         if settings.activation_checkpointing:
             policy.checkpoint_activations()
-        if policy.routing and algorithm and settings.routing_replay:
-            policy.routing.check_replay()
+
+    @property
+    def notices(self) -> dict[str, str]:
+        """What this model must do without, as messages by their kind of event."""
+        notices = {}
+        policy = self.policy
+        architecture = type(policy.model).__name__
+        if policy.plain:
+            notices["plain_path"] = (
+                f"{architecture} trains by the plain path, which shares no prefixes: {policy.plain.reason}."
+            )
+        if policy.routing and self.optimizer.settings.routing_replay and not policy.routing.is_readable:
+            notices["no_routing_replay"] = (
+                f"{architecture} trains without routing replay: its routers don't return a top-k choice."
+            )
+        return notices
 
     def step(self, record: StepRecord, traces: Traces) -> StepResult:
         """Make the record's optimiser updates. `traces` holds those of each of its episodes."""

@@ -56,6 +56,10 @@ class TrainerSupervisor:
         by_rank = await self._retry(lambda group: group.call(TrainerApi.logprobs, trace, temperature))
         return by_rank[0]
 
+    async def notices(self) -> dict[str, str]:
+        by_rank = await self._retry(lambda group: group.call(TrainerApi.notices))
+        return by_rank[0]
+
     async def write_snapshot(self, snapshot: Snapshot) -> None:
         for error in await self._retry(lambda group: group.call(TrainerApi.write_snapshot, snapshot)):
             if error:

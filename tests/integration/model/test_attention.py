@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 
-from freewheel.errors import InputError
 from freewheel.model.attention.tree import Window
 from freewheel.model.folder import find_model
 from freewheel.model.policy import Policy
@@ -28,7 +27,9 @@ PROMPTS = [SHARED + random_tokens(count, count) for count in (1, 5, 5, 40)] + [r
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_the_engine_and_the_trainer_match_eager_attention(tmp_path, kind):
     folder = find_model(str(save_family(tmp_path, kind)))
-    completions = Bench(folder, prefill_tokens=32).generate(PROMPTS, 15)
+    bench = Bench(folder, prefill_tokens=32)
+    assert not bench.policy.plain
+    completions = bench.generate(PROMPTS, 15)
     assert worst_gap(plain_model(folder), PROMPTS, completions) < 1e-4
     assert_packed_gradients_are_plain(folder, budget=16, tolerance=1e-4)
 
@@ -39,9 +40,17 @@ def edit_config(folder, drop=(), **changes):
     return find_model(str(folder))
 
 
-def test_a_window_that_the_config_leaves_to_its_default_counts(tmp_path):
-    folder = edit_config(save_model(tmp_path, "mistral"), drop=["sliding_window"])
-    assert Policy(folder, CPU, torch.float32).windows == {0: Window(4096), 1: Window(4096)}
+@pytest.mark.parametrize(
+    ("kind", "key", "expected"),
+    [
+        ("mistral", "sliding_window", {0: Window(4096), 1: Window(4096)}),
+        ("gemma3_text", "sliding_window", {0: Window(4096), 1: None}),
+        ("llama4_text", "attention_chunk_size", {0: Window(8192, is_chunked=True), 1: None}),
+    ],
+)
+def test_a_window_that_the_config_leaves_to_its_default_counts(tmp_path, kind, key, expected):
+    folder = edit_config(save_family(tmp_path, kind), drop=[key])
+    assert Policy(folder, CPU, torch.float32).windows == expected
 
 
 def test_keys_that_no_layer_uses_change_nothing(tmp_path):
@@ -54,17 +63,3 @@ def test_a_hybrid_class_whose_layers_all_attend_trains(tmp_path):
     settings = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"}
     folder = find_model(str(save_model(tmp_path, "granitemoehybrid", **settings, logits_scaling=4.0)))
     assert_packed_gradients_are_plain(folder, budget=4096, tolerance=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings", "message"),
-    [
-        ("mamba", {}, r"MambaForCausalLM.*not supported"),
-        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}, "Jamba.*state-space"),
-        ("bloom", {}, r"BloomForCausalLM.*not supported"),
-        ("llama4_text", FAMILIES["llama4_text"] | {"attn_temperature_tuning": True}, "Llama4.*temperature"),
-    ],
-)
-def test_other_kinds_of_layer_are_refused_by_name(tmp_path, kind, settings, message):
-    with pytest.raises(InputError, match=message):
-        Policy(find_model(str(save_model(tmp_path, kind, **settings))), CPU, torch.float32)

@@ -65,7 +65,9 @@ def assert_scores_as(model, trainer):
 
 def test_the_engine_and_the_trainer_match_the_whole_wrapper(wrapper):
     prompts = [random_tokens(30, 0) + random_tokens(count, count) for count in (1, 9)]
-    assert worst_gap(plain_model(wrapper), prompts, Bench(wrapper).generate(prompts, 4)) < 1e-4
+    bench = Bench(wrapper)
+    assert not bench.policy.plain
+    assert worst_gap(plain_model(wrapper), prompts, bench.generate(prompts, 4)) < 1e-4
     assert_packed_gradients_are_plain(wrapper, budget=4096, tolerance=1e-4)
     assert context_length(read_config(wrapper)) == 8192
 

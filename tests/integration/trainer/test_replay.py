@@ -7,7 +7,6 @@ import pytest
 import torch
 from pytest import approx
 
-import freewheel as fw
 from freewheel.engines.protocol import Request
 from freewheel.engines.router import Router
 from freewheel.model import head
@@ -162,11 +161,15 @@ def test_replay_closes_most_of_the_gap_to_a_bf16_engine(mixture):
     assert kls[0] < kls[1] / 2
 
 
-def test_a_router_that_cannot_be_replayed_is_refused_unless_replay_is_off(model, tmp_path):
+def test_a_router_that_cannot_be_replayed_trains_without_replay_and_says_so(tmp_path):
     folder = save_model(tmp_path, "phimoe", num_local_experts=4, num_experts_per_tok=2)
-    with pytest.raises(fw.InputError, match="routing_replay = false"):
-        make_trainer(folder, {"name": "grpo"})
-    assert make_trainer(folder, {"name": "grpo"}, routing_replay=False).policy.routing
+    traces = sampled_traces(Bench(folder), [random_tokens(9, 0)] * 2, routes_from=0)
+    trainer = make_trainer(folder, {"name": "grpo"})
+    assert (
+        trainer.step(make_record(traces, [1.0, 0.0], temperature=0.7), traces).metrics["mismatch_max"] < 1e-4
+    )
+    assert "PhimoeForCausalLM trains without routing replay" in trainer.notices["no_routing_replay"]
+    assert not make_trainer(folder, {"name": "grpo"}, routing_replay=False).notices
 
 
 @pytest.mark.parametrize("kind", MIXTURES)

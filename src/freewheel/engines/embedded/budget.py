@@ -2,6 +2,7 @@
 
 import torch
 
+from freewheel.config.sections.workers import InferenceSettings
 from freewheel.engines.embedded.kv_cache import bytes_per_token
 from freewheel.errors import InputError
 from freewheel.model.policy import Policy
@@ -10,6 +11,16 @@ GB = 2**30
 CPU_GB = 2.0
 # The tree's Python objects cost about 150 bytes a token, which a tiny model would otherwise run up.
 MAX_DEFAULT_TOKENS = 2**21
+
+
+def plain_settings(settings: InferenceSettings, capacity: int, max_episode_tokens: int) -> InferenceSettings:
+    """On the plain path sequences share no memory, and only whole prompts and single tokens are computed."""
+    changes = {
+        "max_running": min(settings.max_running, capacity // max_episode_tokens),
+        "prefill_tokens": max(settings.prefill_tokens, max_episode_tokens),
+        "guess_tokens": 0,
+    }
+    return settings.model_copy(update=changes)
 
 
 def cache_capacity(

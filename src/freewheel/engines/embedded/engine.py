@@ -12,6 +12,7 @@ import torch
 from freewheel.config.sections.workers import InferenceSettings
 from freewheel.engines.embedded.drafting import propose_draft
 from freewheel.engines.embedded.kv_cache import KVCache, Work
+from freewheel.engines.embedded.plain_cache import PlainCache
 from freewheel.engines.embedded.prefix_tree import Path, PrefixTree
 from freewheel.engines.embedded.sampling import SampledToken, SamplingInput, sample
 from freewheel.engines.embedded.state_cache import STATES_PER_SEQUENCE
@@ -66,7 +67,11 @@ class EmbeddedEngine:
         self._dtype = dtype
         if settings.compile:
             policy.compile()
-        self._cache = KVCache(policy, capacity, dtype, graphs=settings.cuda_graphs)
+        self._cache: KVCache
+        if policy.plain:
+            self._cache = PlainCache(policy, policy.plain, capacity, dtype)
+        else:
+            self._cache = KVCache(policy, capacity, dtype, graphs=settings.cuda_graphs)
         self._states = self._cache.states
         self._tree = PrefixTree(capacity, self._states.forget) if self._states else PrefixTree(capacity)
         self._max_running = settings.max_running

@@ -28,6 +28,8 @@ Work: TypeAlias = tuple[Sequence[int], Segment]
 
 def bytes_per_token(policy: Policy, dtype: torch.dtype) -> int:
     """Recurrent states get as much memory as the slots do."""
+    if policy.plain:  # transformers' cache, at the size that it has with full attention in every layer
+        return int((1 + 2 * policy.body.config.num_hidden_layers) * policy.width * dtype.itemsize)
     return _bytes_per_slot(policy, dtype) * (2 if policy.state_shapes else 1)
 
 

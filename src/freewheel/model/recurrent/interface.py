@@ -39,12 +39,21 @@ class Recurrence(Protocol):
 
 def patch_mixers(model: nn.Module) -> list[Any]:
     """Make the modules that have a state (transformers calls them mixers) call us, and return them."""
-    mixers = [module for module in model.modules() if _is_mixer(module)]
+    mixers = find_mixers(model)
     for mixer in mixers:
         _wrap_functions(type(mixer).__module__)
         # The layer's index would make torch.compile compile each layer apart.
         mixer.forward = torch.compiler.disable(partial(mixer.forward, mixer=mixer))
     return mixers
+
+
+def unpatch_mixers(model: nn.Module) -> None:
+    for mixer in find_mixers(model):
+        vars(mixer).pop("forward", None)
+
+
+def find_mixers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if _is_mixer(module)]
 
 
 def _is_mixer(module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 
 from freewheel.engines.cost_model import CostModel
-from freewheel.engines.embedded.budget import cache_capacity
+from freewheel.engines.embedded.budget import cache_capacity, plain_settings
 from freewheel.engines.embedded.engine import EmbeddedEngine
 from freewheel.engines.held_prompts import Continuation, HeldPrompts
 from freewheel.engines.protocol import Completion, Request
@@ -37,10 +37,13 @@ class EngineFactory:
             spec.max_episode_tokens,
             spec.section,
         )
+        self._settings = spec.settings
+        if policy.plain:
+            self._settings = plain_settings(spec.settings, self._capacity, spec.max_episode_tokens)
 
     def build(self, version: int) -> EmbeddedEngine:
         seed = hash((self._spec.seed, version))
-        engine = EmbeddedEngine(self._policy, self._spec.settings, self._capacity, seed, self._dtype)
+        engine = EmbeddedEngine(self._policy, self._settings, self._capacity, seed, self._dtype)
         engine.version = version
         return engine
 

@@ -103,6 +103,9 @@ class TrainerService(GenerationService, TrainerApi):
     async def logprobs(self, trace: Trace, temperature: float) -> list[float]:
         return self._trainer.score(trace, temperature)
 
+    async def notices(self) -> dict[str, str]:
+        return self._trainer.notices
+
     @activity("checkpointing")
     async def restore(self, checkpoint: Path) -> None:
         self._trainer.restore(checkpoint)
