@@ -26,8 +26,12 @@ class Supports:
 
 
 def log_distribution(policy: Policy, hidden_RW: Tensor, temperature: float | Tensor) -> Tensor:
+    return tempered_logits(policy, policy.head(hidden_RW), temperature).log_softmax(-1)
+
+
+def tempered_logits(policy: Policy, raw_RV: Tensor, temperature: float | Tensor) -> Tensor:
     """The one definition of the policy's distribution, for the engine and the trainer alike."""
-    return _log_softmax(policy, policy.head(hidden_RW), temperature)
+    return policy.finish_logits(raw_RV) / temperature
 
 
 def token_logprobs(
@@ -91,7 +95,7 @@ def _chunked_logprobs(
 def _select(
     raw_CV: Tensor, policy: Policy, indices: Tensor, temperature: float, entropy_grad: bool
 ) -> tuple[Tensor, Tensor]:
-    logprobs_CV = _log_softmax(policy, raw_CV, temperature)
+    logprobs_CV = tempered_logits(policy, raw_CV, temperature).log_softmax(-1)
     if entropy_grad:
         entropy_C = -(logprobs_CV.exp() * logprobs_CV).sum(-1)
     else:
@@ -102,10 +106,6 @@ def _select(
 @cache
 def _compiled_select() -> Callable[..., tuple[Tensor, Tensor]]:
     return compile_function(_select)
-
-
-def _log_softmax(policy: Policy, raw_RV: Tensor, temperature: float | Tensor) -> Tensor:
-    return (policy.finish_logits(raw_RV) / temperature).log_softmax(-1)
 
 
 def _support_logsumexp(logprobs_S: Tensor, actions_S: Tensor, count: int) -> Tensor:

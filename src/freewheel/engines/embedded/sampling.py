@@ -1,10 +1,11 @@
 """Samples the next token of every ready sequence at once.
 
-Tensor names end in their shape: N inputs, R distinct inputs, D draws from each, V the vocabulary,
-C the rows that are truncated, B blocks, K the tokens of a top-k or of a block.
+Tensor names end in their shape: R distinct inputs, D draws from each, V the vocabulary, B blocks,
+K the tokens of a top-k or of a block.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from freewheel.engines.embedded.kv_cache import KVCache
 from freewheel.errors import RunError
-from freewheel.model.head import log_distribution
+from freewheel.model.head import tempered_logits
 from freewheel.model.policy import Policy
 
 BLOCK = 128
@@ -27,6 +28,10 @@ class SamplingInput(NamedTuple):
     top_k: int | None
     top_p: float
 
+    @property
+    def is_truncated(self) -> bool:
+        return bool(self.top_k and self.temperature)
+
 
 class SampledToken(NamedTuple):
     """A token, with what the trainer needs to reproduce its probability."""
@@ -37,68 +42,83 @@ class SampledToken(NamedTuple):
     """What it was drawn from, or empty for every token."""
 
 
+class _Draws(NamedTuple):
+    """The tokens drawn from each distinct input, and the support of each if it is truncated."""
+
+    tokens_RD: Tensor
+    logprobs_RD: Tensor
+    supports: Sequence[Sequence[int]]
+
+
 def sample(
     policy: Policy, cache: KVCache, inputs: Sequence[SamplingInput], generator: torch.Generator
 ) -> list[SampledToken]:
     """One token for each input. Equal inputs share a row of logits, and get independent draws from it."""
-    draw_counts: dict[SamplingInput, int] = {}
-    columns = []
-    for item in inputs:
-        column = draw_counts.get(item, 0)
-        columns.append(column)
-        draw_counts[item] = column + 1
-    distinct = list(draw_counts)
-    row_of = {item: row for row, item in enumerate(distinct)}
-    rows = [row_of[item] for item in inputs]
-    # A blocking copy would wait for the forward pass, and only then could the rest be launched.
-    rows_N, columns_N = torch.tensor([rows, columns]).to(policy.device, non_blocking=True)
-    temperatures = [item.temperature for item in distinct]
-    divisors_R1 = torch.tensor([temperature or 1.0 for temperature in temperatures])[:, None]
-    divisors_R1 = divisors_R1.to(policy.device, non_blocking=True)
-    hidden = cache.hidden([item.slot for item in distinct])
-    logprobs_RV = log_distribution(policy, hidden, divisors_R1)
-    support_of_row = _truncate(logprobs_RV, distinct)
-
+    draw_counts = Counter(inputs)
     most_draws = max(draw_counts.values())
-    if not any(temperatures):
-        tokens_RD = logprobs_RV.argmax(-1, keepdim=True).expand(-1, most_draws)
-    else:
-        tokens_RD = _draw(logprobs_RV, most_draws, generator)
-        greedy_rows = [row for row, temperature in enumerate(temperatures) if not temperature]
-        if greedy_rows:
-            tokens_RD[greedy_rows] = logprobs_RV[greedy_rows].argmax(-1, keepdim=True)
-    tokens_N = tokens_RD[rows_N, columns_N].clamp_(max=policy.vocabulary_size - 1)
-    logprobs = logprobs_RV[rows_N, tokens_N].tolist()
-    if not math.isfinite(sum(logprobs)):
+    whole = [item for item in draw_counts if not item.is_truncated]
+    truncated = [item for item in draw_counts if item.is_truncated]
+    raw_RV = policy.head(cache.hidden([item.slot for item in whole + truncated]))
+    parts = []
+    if whole:
+        parts.append(_draw_from_all(policy, raw_RV[: len(whole)], whole, most_draws, generator))
+    if truncated:
+        parts.append(_draw_from_top(policy, raw_RV[len(whole) :], truncated, most_draws, generator))
+    rows: list[tuple[list[int], list[float], Sequence[int]]] = []
+    for part in parts:
+        rows += zip(part.tokens_RD.tolist(), part.logprobs_RD.tolist(), part.supports, strict=True)
+    row_of = dict(zip(whole + truncated, rows, strict=True))
+    samples = []
+    for item in inputs:
+        tokens, logprobs, support = row_of[item]
+        samples.append(SampledToken(tokens.pop(), logprobs.pop(), support))
+    if not math.isfinite(sum(drawn.logprob for drawn in samples)):
         raise RunError(
             "The model's logits are not finite. Its weights have diverged: lower the learning rate."
         )
-    supports = [support_of_row.get(row, ()) for row in rows]
-    return list(map(SampledToken, tokens_N.tolist(), logprobs, supports))
+    return samples
 
 
-def _truncate(logprobs_RV: Tensor, inputs: Sequence[SamplingInput]) -> dict[int, list[int]]:
-    """Top-k, and then top-p of what is left, in place. Returns the support of each row that is truncated."""
-    rows = [row for row, item in enumerate(inputs) if item.top_k and item.temperature]
-    if not rows:
-        return {}
-    vocabulary_size = logprobs_RV.shape[1]
-    top_ks = [min(inputs[row].top_k or 0, vocabulary_size) for row in rows]
-    top_ps = [inputs[row].top_p for row in rows]
-    top_k_C1, top_p_C1 = logprobs_RV.new_tensor([top_ks, top_ps])[..., None]
-    top_CK, tokens_CK = logprobs_RV[rows].topk(max(top_ks))
-    ranks_K = torch.arange(max(top_ks), device=top_CK.device)
-    is_past_top_k_CK = ranks_K >= top_k_C1
-    probabilities_CK = top_CK.masked_fill(is_past_top_k_CK, -torch.inf).softmax(-1)
-    mass_before_CK = probabilities_CK.cumsum(-1) - probabilities_CK
-    is_past_top_p_CK = (mass_before_CK >= top_p_C1) & (top_p_C1 < 1)
-    is_cut_CK = is_past_top_k_CK | is_past_top_p_CK
-    kept_CK = top_CK.masked_fill(is_cut_CK, -torch.inf).log_softmax(-1)
-    truncated_CV = kept_CK.new_full((len(rows), vocabulary_size), -torch.inf)
-    logprobs_RV[rows] = truncated_CV.scatter_(1, tokens_CK, kept_CK)
-    sizes = (~is_cut_CK).sum(-1).tolist()
-    tokens = tokens_CK[:, : max(sizes)].cpu().numpy()
-    return {row: tokens[index, : sizes[index]].tolist() for index, row in enumerate(rows)}
+def _draw_from_all(
+    policy: Policy, raw_RV: Tensor, inputs: Sequence[SamplingInput], count: int, generator: torch.Generator
+) -> _Draws:
+    logprobs_RV = tempered_logits(policy, raw_RV, _divisors(inputs, raw_RV.device)).log_softmax(-1)
+    greedy_rows = [row for row, item in enumerate(inputs) if not item.temperature]
+    if len(greedy_rows) == len(inputs):
+        tokens_RD = logprobs_RV.argmax(-1, keepdim=True).expand(-1, count)
+    else:
+        tokens_RD = _draw(logprobs_RV, count, generator).clamp_(max=policy.vocabulary_size - 1)
+        if greedy_rows:
+            tokens_RD[greedy_rows] = logprobs_RV[greedy_rows].argmax(-1, keepdim=True)
+    return _Draws(tokens_RD, logprobs_RV.gather(1, tokens_RD), [()] * len(inputs))
+
+
+def _draw_from_top(
+    policy: Policy, raw_RV: Tensor, inputs: Sequence[SamplingInput], count: int, generator: torch.Generator
+) -> _Draws:
+    """Top-k, and then top-p of what is left. Only the top-k reads the whole vocabulary."""
+    top_ks = [min(item.top_k or 0, policy.vocabulary_size) for item in inputs]
+    top_ps = [item.top_p for item in inputs]
+    top_k_R1, top_p_R1 = torch.tensor([top_ks, top_ps])[..., None].to(raw_RV.device, non_blocking=True)
+    raw_RK, tokens_RK = raw_RV.topk(max(top_ks))
+    logits_RK = tempered_logits(policy, raw_RK, _divisors(inputs, raw_RV.device))
+    is_past_top_k_RK = torch.arange(max(top_ks), device=raw_RV.device) >= top_k_R1
+    probabilities_RK = logits_RK.masked_fill(is_past_top_k_RK, -torch.inf).softmax(-1)
+    mass_before_RK = probabilities_RK.cumsum(-1) - probabilities_RK
+    is_past_top_p_RK = (mass_before_RK >= top_p_R1) & (top_p_R1 < 1)
+    is_cut_RK = is_past_top_k_RK | is_past_top_p_RK
+    logprobs_RK = logits_RK.masked_fill(is_cut_RK, -torch.inf).log_softmax(-1)
+    ranks_RD = _draw_indices(logprobs_RK.exp(), count, generator)
+    sizes = (~is_cut_RK).sum(-1).tolist()
+    candidates = tokens_RK[:, : max(sizes)].cpu().numpy()
+    supports = [tokens[:size].tolist() for tokens, size in zip(candidates, sizes, strict=True)]
+    return _Draws(tokens_RK.gather(1, ranks_RD), logprobs_RK.gather(1, ranks_RD), supports)
+
+
+def _divisors(inputs: Sequence[SamplingInput], device: torch.device) -> Tensor:
+    divisors_R1 = torch.tensor([item.temperature or 1.0 for item in inputs])[:, None]
+    # A blocking copy would wait for the forward pass, and only then could the rest be launched.
+    return divisors_R1.to(device, non_blocking=True)
 
 
 def _draw(logprobs_RV: Tensor, count: int, generator: torch.Generator) -> Tensor:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from freewheel.model.attention.options import AttentionOptions
 from freewheel.model.attention.tree import Tree, Window
 
-TILE_QUERIES = 256
+TILE_QUERIES = 128
 # In pairs of a query and a key: what one more call costs, and what gathering one more key costs.
 CALL_COST = 8192
 GATHER_COST = 8
