@@ -68,6 +68,9 @@ class Secrets:
         both.add(values)
         return both
 
+    def joined_with(self, other: "Secrets") -> "Secrets":
+        return self.including(other._values)
+
     def spans(self, text: str) -> list[tuple[int, int]]:
         return [found.span() for found in self._pattern.finditer(text)] if self._pattern else []
 

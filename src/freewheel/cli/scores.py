@@ -23,13 +23,19 @@ def recipe_to_score(
     """
     recipe = load_recipe(reference, overrides)
     renamed = any(override.partition("=")[0].strip() == "model.name" for override in overrides)
-    if not renamed and RunFolder(Path(reference)).is_run:
+    if RunFolder(Path(reference)).is_evaluation:
+        if not (renamed or checkpoint):
+            raise InputError(
+                f"{reference} holds an evaluation, and no model. The command that began it resumes it. "
+                "To score another model in the same way, add --checkpoint, --url or model.name."
+            )
+    elif not renamed and RunFolder(Path(reference)).is_run:
         recipe = as_trained(recipe, RunFolder(Path(reference)))
         checkpoint = checkpoint or Path(reference)
     model = Path(recipe.model.name) if checkpoint is None else checkpoint.absolute()
     is_named = checkpoint is not None or renamed
     if is_named and RunFolder(model).is_run:
-        chosen = choose_checkpoint(RunFolder(model), step)
+        chosen = choose_checkpoint(RunFolder.existing(model), step)
         model = RunFolder(model).checkpoints.find(chosen.step)
         print(printable(f"Scoring {model}. {chosen.reason}".strip()), file=sys.stderr)
     elif step is not None:

@@ -16,6 +16,7 @@ from freewheel.records import Snapshot
 from freewheel.rollout.runner import RolloutRunner
 from freewheel.rollout.task_source import TaskSources
 from freewheel.runtime.concurrency import run_concurrently
+from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.worker import Client
 from freewheel.startup.starting_model import ModelInfo, StartingModel
 from freewheel.store.checkpoints import keep_checkpoint
@@ -35,6 +36,7 @@ class FrozenModel:
     router: Router
     concurrency: int
     progress: Progress
+    logs: WorkerLogs
 
     async def serve(self, work: Coroutine[Any, Any, Result]) -> Result:
         """Await `work`, unless a worker dies first."""
@@ -71,4 +73,5 @@ async def frozen_model(
                 for worker in workers
             )
         )
-    return FrozenModel(model, runners, workers, router, recipe.evaluator.max_running * len(workers), progress)
+    concurrency = recipe.evaluator.max_running * len(workers)
+    return FrozenModel(model, runners, workers, router, concurrency, progress, manager.logs)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import get_args
 
@@ -45,6 +45,16 @@ def batch_metrics(rollout_batch: RolloutBatch, record: StepRecord, usage: UsageC
 
 
 def episode_metrics(episodes: list[Episode]) -> dict[str, float]:
+    by_group = defaultdict(list)
+    for episode in episodes:
+        by_group[episode.group].append(episode.reward or 0.0)
+    audits = [episode.audit for episode in episodes if episode.audit is not None]
+    failed_audits = sum(episode.audit_error is not None for episode in episodes)
+    spread = reward_spread(list(by_group.values()))
+    return episode_means(episodes) | spread | audit_metrics(audits, failed_audits)
+
+
+def episode_means(episodes: list[Episode]) -> dict[str, float]:
     """Means over scored episodes, for training and evaluation alike."""
     endings = Counter(episode.ending for episode in episodes)
     parts = sorted({name for episode in episodes for name in episode.reward_parts})
@@ -57,18 +67,13 @@ def episode_metrics(episodes: list[Episode]) -> dict[str, float]:
         "tool_calls": valid_calls / len(episodes),
         "invalid_calls": (len(calls) - valid_calls) / len(episodes),
     }
-    metrics |= _spread(episodes) | _audits(episodes)
     metrics |= {f"ending/{ending}": endings[ending] / len(episodes) for ending in get_args(Ending)}
     for name in parts:
         metrics[f"reward_parts/{name}"] = fmean(episode.reward_parts.get(name, 0.0) for episode in episodes)
     return metrics
 
 
-def _spread(episodes: list[Episode]) -> dict[str, float]:
-    by_group = defaultdict(list)
-    for episode in episodes:
-        by_group[episode.group].append(episode.reward or 0.0)
-    groups = list(by_group.values())
+def reward_spread(groups: Sequence[Sequence[float]]) -> dict[str, float]:
     std, error = _std_and_error(groups)
     informative = fmean(min(group) < max(group) for group in groups)
     metrics = {"reward_std": std, "reward_error": error, "informative_groups": informative}
@@ -84,20 +89,18 @@ def _spread(episodes: list[Episode]) -> dict[str, float]:
     return metrics
 
 
-def _clip(rewards: list[float], low: float, high: float) -> list[float]:
+def _clip(rewards: Sequence[float], low: float, high: float) -> list[float]:
     return [min(max(reward, low), high) for reward in rewards]
 
 
-def _std_and_error(groups: list[list[float]]) -> tuple[float, float]:
+def _std_and_error(groups: Sequence[Sequence[float]]) -> tuple[float, float]:
     std = _deviation([reward for group in groups for reward in group])
     # By groups, since the episodes of one task are far from independent.
     error = _deviation([*map(fmean, groups)]) / math.sqrt(len(groups) - 1) if len(groups) > 1 else std
     return std, error
 
 
-def _audits(episodes: list[Episode]) -> dict[str, float]:
-    audits = [episode.audit for episode in episodes if episode.audit is not None]
-    failed = sum(episode.audit_error is not None for episode in episodes)
+def audit_metrics(audits: list[float], failed: int) -> dict[str, float]:
     metrics: dict[str, float] = {}
     if audits or failed:
         metrics |= {"audited": len(audits), "audit_failed": failed}

@@ -73,8 +73,8 @@ class Progress:
         line = f"warm start {step}/{steps}  {_duration(left)} left  loss {loss:.4f}"
         self._show(line, step, steps, logged=step % max(1, steps // 10) == 0)
 
-    def on_count(self, line: str, done: int, total: int) -> None:
-        self._show(line, done, total, logged=done % max(1, total // 20) == 0)
+    def on_count(self, line: str, done: int, total: int, *, is_overdue: bool = False) -> None:
+        self._show(line, done, total, logged=is_overdue or done % max(1, total // 20) == 0)
 
     def on_metrics(self, row: dict[str, Any]) -> None:
         step = row["step"]

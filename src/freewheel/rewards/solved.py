@@ -44,14 +44,17 @@ class SolvedRule:
         self._values: dict[str, set[float]] = {}
         """For each part, only the values that `_extremes` keeps."""
 
+    def observe(self, parts: Parts) -> None:
+        for name, value in parts.items():
+            seen = self._values.get(name, set())
+            if value not in seen:
+                self._values[name] = _extremes(seen | {value})
+
     def judge(self, rewards: Iterable[Parts]) -> list[bool]:
         """An episode that lacks the deciding part is unsolved. Raises SolvedUnclear."""
         rewards = list(rewards)
         for parts in rewards:
-            for name, value in parts.items():
-                seen = self._values.get(name, set())
-                if value not in seen:
-                    self._values[name] = _extremes(seen | {value})
+            self.observe(parts)
         if self._reward.solved_at is None and not any(map(_high_values, self._values.values())):
             return [False] * len(rewards)
         part = self._deciding_part()

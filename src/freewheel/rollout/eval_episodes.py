@@ -1,6 +1,7 @@
 """Plays an evaluation's tasks under one set of weights, and again those whose episodes fail."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from freewheel.config.sections.rollout import EvalSettings
 from freewheel.records import Episode
@@ -8,6 +9,7 @@ from freewheel.rollout.recorded import RecordedReplies, Sampler
 from freewheel.rollout.runner import PromptTooLong, RolloutRunner
 from freewheel.runtime.concurrency import run_concurrently
 
+Item = TypeVar("Item")
 CONTROLS = 2
 """How many episodes that worked are played again, to see whether an environment is down."""
 
@@ -20,7 +22,7 @@ async def play_all(
         for group, task in enumerate(runner.task_source.tasks)
         for _ in range(settings.samples)
     ]
-    await _for_each(episodes, lambda episode: _play(episode, runner, router), concurrency)
+    await for_each(episodes, lambda episode: play_once(episode, runner, router), concurrency)
     return await replay_failed(episodes, runner, router, concurrency)
 
 
@@ -29,10 +31,10 @@ async def replay_failed(
 ) -> list[Episode]:
     by_id = {episode.id: episode for episode in episodes}
 
-    async def replay(episode: Episode) -> None:
-        by_id[episode.id] = await _replay(episode, runner, router)
+    async def replace(episode: Episode) -> None:
+        by_id[episode.id] = await replay(episode, runner, router)
 
-    await _for_each([episode for episode in episodes if episode.has_failed], replay, concurrency)
+    await for_each([episode for episode in episodes if episode.has_failed], replace, concurrency)
     return list(by_id.values())
 
 
@@ -44,7 +46,7 @@ async def is_down(
     callers = [episode for episode in scored if _calls_any(episode, failed_tools)]
     controls = (callers or scored)[:CONTROLS]
     for control in controls:
-        if not (await _replay(control, runner, router)).has_failed:
+        if not (await replay(control, runner, router)).has_failed:
             return False
     return bool(controls)
 
@@ -53,28 +55,26 @@ def _calls_any(episode: Episode, tools: set[str]) -> bool:
     return any(call.name in tools for call in episode.tool_calls)
 
 
-async def _replay(first: Episode, runner: RolloutRunner, router: Sampler) -> Episode:
+async def replay(first: Episode, runner: RolloutRunner, router: Sampler) -> Episode:
     again = Episode(first.task, first.id, first.source, first.group)
-    await _play(again, runner, RecordedReplies(first.traces, router))
+    await play_once(again, runner, RecordedReplies(first.traces, router))
     again.restarts += first.restarts + 1
     return again
 
 
-async def _play(episode: Episode, runner: RolloutRunner, router: Sampler) -> None:
+async def play_once(episode: Episode, runner: RolloutRunner, router: Sampler) -> None:
     try:
         await runner.play(episode, router)
     except PromptTooLong as error:
         episode.error = str(error)
 
 
-async def _for_each(
-    episodes: Sequence[Episode], work: Callable[[Episode], Awaitable[None]], concurrency: int
-) -> None:
-    left = iter(episodes)
+async def for_each(items: Iterable[Item], work: Callable[[Item], Awaitable[None]], concurrency: int) -> None:
+    """An item is taken only when there is room for it, so `items` may be lazy."""
+    left = iter(items)
 
     async def work_on_some() -> None:
-        for episode in left:
-            await work(episode)
+        for item in left:
+            await work(item)
 
-    if episodes:
-        await run_concurrently(*(work_on_some() for _ in range(min(concurrency, len(episodes)))))
+    await run_concurrently(*(work_on_some() for _ in range(concurrency)))

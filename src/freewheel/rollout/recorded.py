@@ -1,11 +1,17 @@
 """Lets an episode be played again with the replies that the model gave the first time."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+import msgspec
+
 from freewheel.engines.protocol import Completion, Request
+from freewheel.gateway.request import ChatRequest
 from freewheel.records import Trace
+from freewheel.rollout.assistant import Assistant, AssistantTurn
 
 
 class Sampler(Protocol):
@@ -24,7 +30,7 @@ class RecordedReplies:
 
     def __init__(self, traces: Sequence[Trace], model: Sampler) -> None:
         self._model = model
-        self._turns = [(trace, start, end) for trace in traces for start, end in _turn_spans(trace)]
+        self._turns = [(trace, start, end) for trace in traces for start, end in turn_spans(trace)]
 
     def episode(self, key: int) -> AbstractContextManager[None]:
         return self._model.episode(key)
@@ -43,7 +49,26 @@ class RecordedReplies:
         return await self._model.generate(key, request)
 
 
-def _turn_spans(trace: Trace) -> Iterator[tuple[int, int]]:
+class RecordedTurns:
+    """The same for an assistant. It adds each new turn to `turns`, as JSON that can be stored."""
+
+    def __init__(self, turns: dict[str, str], assistant: Assistant) -> None:
+        self._turns = turns
+        self._assistant = assistant
+        self._times_asked: Counter[str] = Counter()
+
+    async def reply(self, request: ChatRequest) -> AssistantTurn:
+        digest = hashlib.sha256(repr([request.messages, request.tools]).encode()).hexdigest()[:16]
+        self._times_asked[digest] += 1  # an agent may ask for several samples
+        key = f"{digest}/{self._times_asked[digest]}"
+        if key in self._turns:
+            return msgspec.json.decode(self._turns[key], type=AssistantTurn)
+        turn = await self._assistant.reply(request)
+        self._turns[key] = msgspec.json.encode(turn).decode()
+        return turn
+
+
+def turn_spans(trace: Trace) -> Iterator[tuple[int, int]]:
     """Where each sampled turn starts and ends."""
     previous_end = 0
     for end in trace.turn_ends:

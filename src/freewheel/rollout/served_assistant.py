@@ -42,16 +42,20 @@ class ServedModel:
     name: str | None = None
     """None if the server has only one model."""
     api_key_env: str | None = None
+    concurrency: int = 16
+    """How many episodes `eval` plays at once."""
 
 
 class ModelServer:
     """A connection to a served model. An outage raises `RunError`, so it never counts against the model."""
 
-    def __init__(self, client: httpx2.AsyncClient, url: str, name: str, owner: str) -> None:
+    def __init__(self, client: httpx2.AsyncClient, url: str, name: str, card: dict[str, Any]) -> None:
         self.url = url
         self.name = name
+        self.root = str(card.get("root", ""))
+        """Where the server got the weights from, if it says."""
         self._client = client
-        self._owner = owner
+        self._returns_tokens = _returns_tokens(card)
         self._limit_field = "max_tokens"
 
     def assistant(self, sampling: SamplingSettings) -> "ServedAssistant":
@@ -74,16 +78,15 @@ class ModelServer:
             raise RequestError(f"the answer is no chat completion: {_excerpt(response)}") from None
 
     def _body(self, request: ChatRequest, sampling: SamplingSettings) -> dict[str, Any]:
-        returns_tokens = self._owner in TOKEN_SERVERS
         body: dict[str, Any] = {
             "model": self.name,
-            "messages": _as_sent(request.messages, is_strict=not returns_tokens),
+            "messages": _as_sent(request.messages, is_strict=not self._returns_tokens),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p if sampling.top_p < 1 else None,
             "top_k": sampling.top_k,
             "stop": list(request.stop) or None,
         }
-        if returns_tokens:  # they would take what is left out from the model's generation_config.json
+        if self._returns_tokens:  # they would take what is left out from generation_config.json
             body |= {"top_p": sampling.top_p, "top_k": sampling.support_limit or 0, "return_token_ids": True}
         if request.tools:
             body["tools"] = request.tools
@@ -151,11 +154,15 @@ async def connect(served: ServedModel) -> AsyncIterator[ModelServer]:
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
         trust_env=not is_loopback(url.host),
     ) as client:
-        owners = await _list_models(client, shown)
-        name = served.name or _only_model(owners, shown)
-        if name not in owners and set(owners.values()) & set(TOKEN_SERVERS):  # others have unlisted aliases
-            raise InputError(f"{shown} has no model named '{name}'. {suggest(name, owners)}")
-        yield ModelServer(client, shown, name, owners.get(name, ""))
+        cards = await _list_models(client, shown)
+        name = served.name or _only_model(list(cards), shown)
+        if name not in cards and any(map(_returns_tokens, cards.values())):  # others have unlisted aliases
+            raise InputError(f"{shown} has no model named '{name}'. {suggest(name, cards)}")
+        yield ModelServer(client, shown, name, cards.get(name, {}))
+
+
+def _returns_tokens(card: dict[str, Any]) -> bool:
+    return card.get("owned_by") in TOKEN_SERVERS
 
 
 def _base_url(text: str) -> httpx2.URL:
@@ -176,8 +183,8 @@ def _authorization(api_key_env: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"}
 
 
-async def _list_models(client: httpx2.AsyncClient, url: str) -> dict[str, str]:
-    """Each model's owner, by its name. Empty if the server has no such list."""
+async def _list_models(client: httpx2.AsyncClient, url: str) -> dict[str, dict[str, Any]]:
+    """What the server says of each model, by its name. Empty if the server has no such list."""
     try:
         response = await client.get("models", timeout=CONNECT_SECONDS)
     except httpx2.HTTPError as error:
@@ -185,15 +192,15 @@ async def _list_models(client: httpx2.AsyncClient, url: str) -> dict[str, str]:
     if response.status_code == 401:
         raise _setup_error(url, response)
     with suppress(ValueError, LookupError, TypeError):
-        return {str(model["id"]): str(model.get("owned_by")) for model in response.json()["data"]}
+        return {str(model["id"]): dict(model) for model in response.json()["data"]}
     return {}
 
 
-def _only_model(owners: dict[str, str], url: str) -> str:
-    if len(owners) == 1:
-        return next(iter(owners))
-    names = ", ".join(sorted(owners)[:10])
-    found = f"serves {len(owners)} models, such as {names}" if owners else "doesn't list its models"
+def _only_model(names: list[str], url: str) -> str:
+    if len(names) == 1:
+        return names[0]
+    examples = ", ".join(sorted(names)[:10])
+    found = f"serves {len(names)} models, such as {examples}" if names else "doesn't list its models"
     raise InputError(f"{url} {found}. Name one with --model.")
 
 

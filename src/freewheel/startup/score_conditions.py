@@ -44,7 +44,7 @@ class ScoreConditions:
         self._recipe = recipe
         self._task_sources = task_sources
         self._fingerprints = {
-            _scope(task_source): _fingerprint(recipe, task_source) for task_source in task_sources
+            _scope(task_source): fingerprint_of(recipe, task_source) for task_source in task_sources
         }
         total = sum(source.weight for source in recipe.source)
         mix = {
@@ -109,7 +109,7 @@ def _scope(task_source: TaskSource[PlaySettings]) -> str:
     return task_source.settings.key.replace(".", "/", 1)
 
 
-def _fingerprint(recipe: Recipe, task_source: TaskSource[PlaySettings]) -> str:
+def fingerprint_of(recipe: Recipe, task_source: TaskSource[PlaySettings]) -> str:
     """Files count by their content, so a project that has moved is the same."""
     settings = task_source.settings
     reward = settings.reward

@@ -19,6 +19,9 @@ class RunFolder:
         self.recipe = path / "recipe.toml"
         self.resolved = path / "resolved.json"
         self.fork = path / "fork.json"
+        self.evaluation = path / "evaluation.json"
+        self.tokenizer = path / "tokenizer.json"
+        """Only a folder of `freewheel eval` has these two."""
         self.metrics = path / "metrics.jsonl"
         self.events = path / "events.jsonl"
         self.spans = path / "spans.jsonl"
@@ -33,8 +36,13 @@ class RunFolder:
         self._reserve = path / ".reserve"
 
     @classmethod
-    def existing(cls, path: Path) -> "RunFolder":
+    def existing(cls, path: Path, *, or_evaluation: bool = False) -> "RunFolder":
         folder = cls(path)
+        if folder.is_evaluation and not or_evaluation:
+            raise InputError(
+                f"{path} holds an evaluation, and not a run. `episodes`, `compare` and `dashboard` open it, "
+                "and the command that began it resumes it."
+            )
         if not folder.is_run:
             problem = "is not a run folder: it has no episodes.db" if path.exists() else "does not exist"
             raise InputError(f"{path} {problem}. Name the folder that `freewheel train` printed.")
@@ -44,9 +52,19 @@ class RunFolder:
     def is_run(self) -> bool:
         return self.episodes.is_file()
 
+    @property
+    def is_evaluation(self) -> bool:
+        return self.evaluation.is_file()
+
+    def find_tokenizer(self) -> Path | None:
+        """Its own, or that of its newest checkpoint."""
+        checkpoints = map(self.checkpoints.path, reversed(self.checkpoints.steps()))
+        files = [folder / self.tokenizer.name for folder in (self.path, *checkpoints)]
+        return next(filter(Path.is_file, files), None)
+
     def check_unused(self, key: str = "run.dir") -> None:
         """Errors name the folder as `key`."""
-        if self.is_run:
+        if self.is_run and not self.is_evaluation:
             raise InputError(
                 f"{key}: {self.path} is already in use and won't be overwritten. "
                 f"Choose another, or go on with `freewheel resume {self.path}`."

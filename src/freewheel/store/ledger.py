@@ -62,6 +62,12 @@ class Ledger:
             for episode in episodes:
                 self._insert(evaluation, episode, EVALUATED, step)
 
+    def put_evaluated(self, episode: Episode, state: str, step: int, evaluation: str) -> None:
+        """Store one episode of an evaluation, in place of any with its id."""
+        with self._db.transaction() as db:
+            db.execute("DELETE FROM episodes WHERE evaluation = ? AND id = ?", (evaluation, episode.id))
+            self._insert(evaluation, episode, state, step)
+
     def next_evaluated_id(self) -> int:
         query = "SELECT coalesce(max(id) + 1, 0) FROM episodes WHERE evaluation > ''"
         return int(self._db.execute(query).fetchone()[0])

@@ -18,3 +18,12 @@ RunArgument = Annotated[Path, typer.Argument(help="A run folder.")]
 StepOption = Annotated[
     int | None, typer.Option(help="Use the checkpoint of this step. Default: the best healthy one.")
 ]
+UrlOption = Annotated[
+    str | None,
+    typer.Option(help="Use the model at this OpenAI-compatible API, such as http://127.0.0.1:8000/v1."),
+]
+ModelOption = Annotated[str | None, typer.Option(help="The model's name at --url, if it has several.")]
+ApiKeyEnvOption = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The environment variable that holds the API key for --url."),
+]

@@ -52,7 +52,7 @@ def episodes(
         ),
     ] = None,
 ) -> None:
-    """Print a run's episodes."""
+    """Print the episodes of a run or an evaluation."""
     from freewheel.cli.chat_rows import print_chat_rows
     from freewheel.cli.transcripts import print_episodes, print_episodes_as_json
     from freewheel.store.episodes import EpisodeReader
@@ -67,6 +67,9 @@ def episodes(
     _check_range("--step", step, "--step", step)
     _check_range("--from-step", from_step, "--to-step", to_step)
     _check_range("--min-reward", min_reward, "--max-reward", max_reward)
+    folder = RunFolder.existing(run, or_evaluation=True)
+    if folder.is_evaluation and not evaluation:
+        evaluation = _only_evaluation(run, EpisodeReader(folder.episodes).names("evaluation"))
     if step is not None and not evaluation:
         state = state or "trained"
     filters = Filter(
@@ -82,7 +85,6 @@ def episodes(
         tool=tool,
         complete=chat and ending is None,
     )
-    folder = RunFolder.existing(run)
     with closing(EpisodeReader(folder.episodes)) as reader:
         if evaluation:
             check_name(run, "an evaluation", evaluation, reader.names("evaluation"))
@@ -112,6 +114,12 @@ def episodes(
 def check_name(run: Path, kind: str, name: str, names: list[str]) -> None:
     if name not in names:
         raise InputError(f"{run} has no episodes of {kind} '{name}'. {suggest(name, names)}")
+
+
+def _only_evaluation(folder: Path, names: list[str]) -> str:
+    if len(names) > 1:
+        raise InputError(f"{folder} has several evaluations. Name one with --eval: {', '.join(names)}.")
+    return names[0] if names else ""
 
 
 def _check_range(low_flag: str, low: float | None, high_flag: str, high: float | None) -> None:

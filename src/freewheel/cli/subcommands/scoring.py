@@ -1,14 +1,33 @@
-"""The commands that run episodes or rewards without training: `eval`, `check`, `curate` and `rescore`."""
+"""The commands that score without training: `eval`, `compare`, `check`, `curate` and `rescore`."""
 
 import json
+import shlex
+import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from freewheel.cli.subcommands.arguments import OverridesArgument, RecipeArgument, RunArgument, StepOption
-from freewheel.errors import RunError
-from freewheel.terminal import printable_json
+from freewheel.cli.subcommands.arguments import (
+    ApiKeyEnvOption,
+    ModelOption,
+    OverridesArgument,
+    RecipeArgument,
+    RunArgument,
+    StepOption,
+    UrlOption,
+)
+from freewheel.errors import InputError, RunError
+from freewheel.terminal import printable, printable_json
+
+EvalOption = Annotated[
+    list[str] | None, typer.Option("--eval", metavar="NAME", help="Only this evaluation. It may be repeated.")
+]
+ByOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COLUMN", help="Break the scores down by this task column, in place of eval.by."),
+]
 
 
 def evaluate(
@@ -18,14 +37,75 @@ def evaluate(
         Path | None, typer.Option(help="Score this checkpoint, exported model or run.")
     ] = None,
     step: StepOption = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A new folder for the episodes, or one to resume. Default: in evals/.")
+    ] = None,
+    names: EvalOption = None,
+    by: ByOption = None,
+    url: UrlOption = None,
+    model: ModelOption = None,
+    api_key_env: ApiKeyEnvOption = None,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(min=1, max=4096, help="With --url, how many episodes run at once. Default: 16."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every score as JSON.")] = False,
 ) -> None:
-    """Score a model on a recipe's evaluations. Given a run folder, score its best healthy checkpoint."""
-    from freewheel.cli.scores import format_scores, recipe_to_score
-    from freewheel.commands.evaluate import run_evaluation
+    """Score a model on a recipe's evaluations, and keep the episodes.
 
-    scores = run_evaluation(recipe_to_score(recipe, overrides or [], checkpoint, step))
-    print(json.dumps(scores, indent=2) if as_json else format_scores(scores))
+    Given a run folder, score its best healthy checkpoint.
+    """
+    from freewheel.cli.scores import format_scores, recipe_to_score
+    from freewheel.commands.evaluate.overrides import check_overrides
+    from freewheel.commands.evaluate.run import chosen_evaluations, run_evaluation
+    from freewheel.config.loading import load_recipe
+    from freewheel.rollout.served_assistant import ServedModel
+
+    overrides = overrides or []
+    if url is None and (model or api_key_env or concurrency):
+        raise InputError(
+            "--model, --api-key-env and --concurrency need --url. For a local model, set model.name."
+        )
+    if url is not None and (checkpoint or step is not None):
+        raise InputError("With --url the server has the model, so leave out --checkpoint and --step.")
+    if url is None:
+        loaded = recipe_to_score(recipe, overrides, checkpoint, step)
+        served = None
+    else:
+        loaded = load_recipe(recipe, overrides)
+        served = ServedModel(url, model, api_key_env, concurrency or ServedModel.concurrency)
+    if by:
+        evaluations = [settings.model_copy(update={"by": by}) for settings in loaded.eval]
+        loaded = loaded.model_copy(update={"eval": evaluations})
+    chosen = chosen_evaluations(loaded, names or ())
+    for note in check_overrides(loaded, overrides, chosen, is_served=url is not None, checkpoint=checkpoint):
+        print(printable(note), file=sys.stderr)
+    result = run_evaluation(loaded, chosen, out, served)
+    if result.scores:
+        print(json.dumps(result.scores, indent=2) if as_json else format_scores(result.scores))
+    reading = f"freewheel episodes {shlex.quote(str(result.folder))}"
+    if result.failures:
+        raise RunError(f"{' '.join(result.failures)}\nTo see why: {reading} --state failed")
+    print(printable(f"To read the episodes: {reading}"), file=sys.stderr)
+
+
+def compare(
+    a: Annotated[str, typer.Argument(help="A folder of `eval`, a run, or a run's step as RUN@STEP.")],
+    b: Annotated[
+        str | None, typer.Argument(help="Another. Without it, a run's first and last steps are compared.")
+    ] = None,
+    names: EvalOption = None,
+    by: ByOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it all as JSON, with every task.")] = False,
+) -> None:
+    """Compare two evaluations task by task: the difference, its interval, and the tasks won and lost."""
+    from freewheel.cli.comparisons import compare_named, format_comparison
+
+    comparisons = compare_named(a, b, names or (), by)
+    if as_json:
+        print(printable_json({comparison.evaluation: asdict(comparison) for comparison in comparisons}))
+    else:
+        print("\n\n".join(map(format_comparison, comparisons)))
 
 
 def check(
