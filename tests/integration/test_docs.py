@@ -86,7 +86,7 @@ def test_recipe_keys_that_pages_mention_exist():
     mentions = 0
     for span in manual.inline_code():
         found = re.fullmatch(r"([a-z_.]+)\.([a-z_0-9]+)( ?=.*)?", span.text)
-        is_file_name = Path(span.text).suffix in (".py", ".safetensors")
+        is_file_name = Path(span.text).suffix in (".py", ".safetensors", ".jsonl")
         if found and found[1] in tables and not is_file_name:
             assert found[2] in tables[found[1]].model_fields, f"{span}: {span.text}"
             mentions += 1

@@ -68,6 +68,7 @@ def rewrite_paths(table: dict[str, Any], relocate: Callable[[str], str]) -> None
     rewrite(table.get("algorithm"), "value_head", relocate)
     rewrite(table.get("algorithm"), "reference", model_name)
     rewrite(table.get("warm_start"), "data", relocate)
+    rewrite(table.get("warm_start"), "validation_data", relocate)
     for worker in ("engine", "evaluator"):
         rewrite(table.get(worker), "program", lambda name: file_argument(name) if "/" in name else name)
     envs: dict[object, object] = {

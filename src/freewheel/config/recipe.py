@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Annotated, Self
 
-from pydantic import Field, PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from freewheel.config.sections.algorithm import AlgorithmSettings, is_plugin
 from freewheel.config.sections.base import Section
@@ -20,7 +20,7 @@ from freewheel.config.sections.rollout import (
 from freewheel.config.sections.run import CheckpointSettings, CheckSettings, RunSettings, StoreSettings
 from freewheel.config.sections.schedule import ScheduleSettings
 from freewheel.config.sections.trackers import TrackerSettings
-from freewheel.config.sections.warm_start import WarmStartSettings
+from freewheel.config.sections.warm_start import SHARE_WHEN_ALONE, WarmStartSettings
 from freewheel.config.sections.workers import EngineSettings, EvaluatorSettings, TrainerSettings
 from freewheel.errors import suggest
 
@@ -50,6 +50,17 @@ class Recipe(Section):
     trackers: TrackerSettings = TrackerSettings()
     _variables: dict[tuple[str | int, ...], str] = PrivateAttr(default_factory=dict)
     """For each setting that was given as `"$NAME"`, that name."""
+
+    @field_validator("warm_start")
+    @classmethod
+    def _validates_when_alone(
+        cls, settings: WarmStartSettings | None, info: ValidationInfo
+    ) -> WarmStartSettings | None:
+        """The share is then stored, so a resume with more steps still describes the same starting model."""
+        is_alone = "run" in info.data and info.data["run"].steps == 0
+        if settings and is_alone and settings.validation_share is None and settings.validation_data is None:
+            return settings.model_copy(update={"validation_share": SHARE_WHEN_ALONE})
+        return settings
 
     @model_validator(mode="after")
     def _batch_holds_whole_groups(self) -> Self:

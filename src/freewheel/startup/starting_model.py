@@ -34,6 +34,7 @@ from freewheel.rollout.demonstrations import Conversation, demonstrate_all, read
 from freewheel.rollout.runner import NO_PEERS, RolloutRunner
 from freewheel.rollout.task_source import TaskSource
 from freewheel.startup.warm_start import WarmStartBatches, run_warm_start
+from freewheel.startup.warm_start_validation import VALIDATION_KEYS, hold_out
 from freewheel.store.checkpoints import STATE_FILE
 from freewheel.store.files import atomic_folder
 from freewheel.store.folder import RunFolder
@@ -88,6 +89,14 @@ def kept_start(run: RunFolder) -> Path | None:
     return base if base.is_dir() else None
 
 
+def gets_warm_start(recipe: Recipe) -> bool:
+    if recipe.warm_start is None:
+        return False
+    name = recipe.model.name
+    is_trained = name not in (TINY, TINY_MOE) and _is_from_a_run(find_model(name, recipe.model.revision))
+    return recipe.warm_start.on_checkpoints or not is_trained
+
+
 def _is_from_a_run(folder: Path) -> bool:
     """Whether it is a checkpoint, an export, a run's copy of its start, or a cached warm start."""
     card = folder / "README.md"
@@ -113,11 +122,14 @@ class StartingModel:
         self._published = (
             None if is_built else ModelInfo.read(find_model(name, recipe.model.revision), recipe)
         )
-        is_trained = self._published is not None and _is_from_a_run(self._published.folder)
-        if settings and is_trained and not settings.on_checkpoints:
+        if not gets_warm_start(recipe):
             settings = None
         self._settings = settings
         self._conversations = read_conversations(Path(settings.data)) if settings and settings.data else []
+        self._validation: list[Conversation] = []
+        if settings and settings.validation_data:
+            rows = read_conversations(Path(settings.validation_data))
+            self._validation = rows[: settings.validation_episodes]
         self._demonstrators = [
             source for source in sources if settings and source.settings.name in settings.sources
         ]
@@ -153,12 +165,20 @@ class StartingModel:
         conversations = self._conversations[:count]
         for source in self._demonstrators:
             conversations += await demonstrate_all(source, count)
+        conversations, held_out = hold_out(conversations, self._settings, self._seed)
         with tempfile.TemporaryDirectory(dir=destination) as scratch:
             try:
                 origin = self._published or await self._build_tiny(Path(scratch), conversations, manager)
                 limits = [source.settings.max_episode_tokens for source in self._demonstrators]
                 limit = min(origin.context, max(limits, default=self._recipe.rollout.max_episode_tokens))
-                batches = WarmStartBatches(self._settings, conversations, origin.renderer, limit, self._seed)
+                batches = WarmStartBatches(
+                    self._settings,
+                    conversations,
+                    origin.renderer,
+                    limit,
+                    self._seed,
+                    held_out or self._validation,
+                )
                 await run_warm_start(manager, self._recipe, batches, origin.folder, destination, progress)
             except TemplateError as error:
                 raise InputError(f"warm_start: the chat template refused a conversation: {error}") from None
@@ -191,12 +211,15 @@ class StartingModel:
             template = self._published.renderer.template
             parts += [template.tool_format, template.uses_built_in_format]
         if self._settings:
-            parts += [self._settings.model_dump(exclude={"data", "seed", "on_checkpoints"})]
+            parts += [self._settings.model_dump(exclude={"data", "seed", "on_checkpoints", *VALIDATION_KEYS})]
             parts.append(recipe.trainer.dtype)
             parts += [
                 recipe.rollout.max_episode_tokens,
                 [vars(conversation) for conversation in self._conversations],
             ]
+            if self._settings.validation_share or self._validation:
+                parts += [self._settings.validation_share, self._settings.validation_episodes]
+                parts.append([vars(conversation) for conversation in self._validation])
         for source in self._demonstrators:
             parts += [
                 source.settings.model_dump(include=DEMONSTRATION_KEYS),

@@ -1,6 +1,8 @@
 """Supervised training before the reinforcement learning, through the same trainer."""
 
+import math
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,9 +15,15 @@ from freewheel.errors import InputError, RunError
 from freewheel.monitoring.progress import Progress
 from freewheel.records import StepRecord, StepResult, Trace
 from freewheel.rollout.demonstrations import Conversation
+from freewheel.startup.warm_start_validation import validation_loss
+from freewheel.store.files import write_lines
+from freewheel.store.folder import WARM_START_LOG
 from freewheel.trainer.plan import partition_micro_batches
 from freewheel.workers.api import TrainerApi
 from freewheel.workers.manager import WorkerManager
+
+VALIDATIONS = 10
+"""How often a warm start computes its validation loss, after the first time."""
 
 
 class WarmStartBatches:
@@ -28,12 +36,18 @@ class WarmStartBatches:
         renderer: Renderer,
         limit: int,
         seed: int,
+        held_out: Sequence[Conversation] = (),
     ) -> None:
         self._settings = settings
         self._conversations = conversations
         self._renderer = renderer
         self._limit = limit
         self._random = random.Random(seed)
+        self.validation = [trace for conversation in held_out for trace in self._transcribe(conversation)]
+        if held_out and not self.validation:
+            raise InputError(
+                f"warm_start: no validation conversation has a turn that fits in {limit} tokens."
+            )
 
     def __iter__(self) -> Iterator[list[list[Trace]]]:
         settings = self._settings
@@ -49,14 +63,7 @@ class WarmStartBatches:
             self._random.shuffle(order)
             fitted = 0
             for conversation in order:
-                traces = transcribe(
-                    self._renderer,
-                    conversation.messages,
-                    conversation.schemas,
-                    self._limit,
-                    conversation.keep_tool_results,
-                    conversation.added_tools,
-                )
+                traces = self._transcribe(conversation)
                 if traces:
                     fitted += 1
                     yield traces
@@ -64,6 +71,16 @@ class WarmStartBatches:
                 raise InputError(
                     f"warm_start: no conversation has a first turn that fits in {self._limit} tokens."
                 )
+
+    def _transcribe(self, conversation: Conversation) -> list[Trace]:
+        return transcribe(
+            self._renderer,
+            conversation.messages,
+            conversation.schemas,
+            self._limit,
+            conversation.keep_tool_results,
+            conversation.added_tools,
+        )
 
     def _excerpt(self) -> list[Trace]:
         """A few consecutive turns, each with what the model saw just before it, and nothing earlier."""
@@ -90,6 +107,12 @@ async def run_warm_start(
     threads = settings.threads or (await manager.placement(origin)).threads_alone
     steps = settings.excerpt_steps + settings.steps
     stepping = None
+    log: dict[int, dict[str, float]] = defaultdict(dict)
+
+    async def validate(step: int) -> None:
+        loss = await validation_loss(trainer, batches.validation)
+        log[step]["validation_loss"] = loss
+        progress.say(f"warm start {step}/{steps}  validation loss {loss:.4f}")
 
     async def finish(step: int) -> None:
         if stepping is not None:
@@ -97,7 +120,10 @@ async def run_warm_start(
             if result.non_finite_updates:
                 raise RunError(f"The warm start diverged at step {step}. Lower warm_start.lr.")
             progress.on_warm_start(step, steps, result.metrics["loss"])
+            log[step]["loss"] = result.metrics["loss"]
 
+    if batches.validation:
+        await validate(0)
     for step, traces in enumerate(batches, start=1):
         episodes = list(range(len(traces)))
         scale = settings.lr_scale(step, steps)
@@ -126,6 +152,11 @@ async def run_warm_start(
             queued.cancel()
             raise
         stepping = queued
+        if batches.validation and (step % math.ceil(steps / VALIDATIONS) == 0 or step == steps):
+            await finish(step)
+            stepping = None
+            await validate(step)
     await finish(steps)
+    write_lines(destination / WARM_START_LOG, ({"step": step} | losses for step, losses in log.items()))
     await trainer.call(TrainerApi.save_policy, destination)
     await manager.stop(*trainer.ranks)

@@ -9,6 +9,8 @@ from freewheel.store.checkpoints import Checkpoints
 from freewheel.store.files import LOCK_FILE
 
 RESERVE_BYTES = 2**22
+WARM_START_LOG = "warm_start.jsonl"
+"""In a cached warm start, and in each run that starts from it."""
 
 
 class RunFolder:
@@ -24,6 +26,7 @@ class RunFolder:
         """Only a folder of `freewheel eval` has these two."""
         self.metrics = path / "metrics.jsonl"
         self.events = path / "events.jsonl"
+        self.warm_start = path / WARM_START_LOG
         self.spans = path / "spans.jsonl"
         self.summary = path / "summary.json"
         self.usage = path / "usage.json"

@@ -21,6 +21,7 @@ from freewheel.model.policy import Policy
 from freewheel.startup.task_state import TASK_STATE_FILE, save_task_state
 from freewheel.store.files import append_lines, write_json
 from freewheel.store.folder import RunFolder
+from freewheel.store.format import FORMAT
 from freewheel.store.reading import open_to_read
 from freewheel.store.run_store import RunStore
 from freewheel.trainer.trainer import Trainer
@@ -37,7 +38,7 @@ def parent(tmp_path_factory):
     recipe = write_recipe(
         folder,
         algorithm={"name": "ppo", "objective": "ewma", "kl_weight": 0.1},
-        trainer={"warmup_steps": 4, "threads": 1},
+        trainer={"warmup_steps": 4, "threads": 1, "dtype": "float32"},
         schedule={"mode": "sync"},
         engine={"workers": 0},
         tools={"workers": 0},
@@ -73,6 +74,26 @@ def tasks_of(run, step):
     return [episode["task_id"] for episode in run.episodes(step=step)]
 
 
+def assert_takes_the_parents_steps(parent, fork, files):
+    """The parent's own recipe, starting model and checkpoint, on the episodes that the fork sampled."""
+    recipe = load_recipe(parent.path)
+    policy = Policy(parent.path / "base", torch.device("cpu"), torch.float32, recipe.lora)
+    trainer = Trainer(policy, recipe.trainer, recipe.algorithm, torch.float32)
+    trainer.restore(parent.checkpoints.find(STEP))
+    with closing(RunStore(RunFolder(fork.path))) as run_store:
+        for step in (3, 4):
+            episodes = run_store.ledger.episodes(run_store.steps.find(step).episodes)
+            trainer.step(plan_step(recipe, step, episodes, 1, 1.0), [episode.traces for episode in episodes])
+    expected = fork.path.with_name("expected")
+    trainer.copy_state().write(expected)
+    for name in files:
+        folders = (expected, fork.checkpoints.find(4), fork.checkpoints.find(STEP))
+        wanted, found, before = (load_file(folder / f"{name}.safetensors") for folder in folders)
+        assert wanted.keys() == found.keys()
+        assert all(torch.equal(wanted[key], found[key]) for key in wanted), name
+        assert not all(torch.equal(before[key], found[key]) for key in wanted), name
+
+
 def test_a_fork_takes_its_parents_step_though_the_parent_is_gone(parent, copy, tmp_path, monkeypatch):
     def delete_then_train(*arguments, **options):
         shutil.rmtree(copy.path)
@@ -94,23 +115,7 @@ def test_a_fork_takes_its_parents_step_though_the_parent_is_gone(parent, copy, t
     assert [row["train/lr"] for row in fork.steps] == [row["train/lr"] for row in parent.steps]
     assert fork.summary["episodes"]["trained"] == fork.summary["episodes"]["started"] == 16
 
-    # The parent's own recipe, reference and checkpoint, on the episodes that the fork sampled.
-    recipe = load_recipe(parent.path)
-    policy = Policy(parent.path / "base", torch.device("cpu"), torch.float32)
-    trainer = Trainer(policy, recipe.trainer, recipe.algorithm, torch.float32)
-    trainer.restore(parent.checkpoints.find(STEP))
-    with closing(RunStore(RunFolder(fork.path))) as run_store:
-        for step in (3, 4):
-            episodes = run_store.ledger.episodes(run_store.steps.find(step).episodes)
-            trainer.step(plan_step(recipe, step, episodes, 1, 1.0), [episode.traces for episode in episodes])
-    expected = tmp_path / "expected"
-    trainer.copy_state().write(expected)
-    for name in ("model", "optimizer", "value_head", "average"):
-        folders = (expected, fork.checkpoints.find(4), fork.checkpoints.find(STEP))
-        wanted, found, before = (load_file(folder / f"{name}.safetensors") for folder in folders)
-        assert wanted.keys() == found.keys()
-        assert all(torch.equal(wanted[key], found[key]) for key in wanted), name
-        assert not all(torch.equal(before[key], found[key]) for key in wanted), name
+    assert_takes_the_parents_steps(parent, fork, ["model", "optimizer", "value_head", "average"])
     assert export_policy(fork.path, tmp_path / "export", 4).step == 4
 
 
@@ -123,7 +128,7 @@ def test_the_parent_is_untouched_and_the_changes_are_named(copy):
     assert contents() == before
     (event,) = RunFiles(fork.path).event_rows("forked")
     assert "trainer.lr is 0.0001, and was 0.003." in event["changes"]
-    assert json.loads(fork.fork.read_text()) == {"format": 1, "parent": str(copy.path), "step": STEP}
+    assert json.loads(fork.fork.read_text()) == {"format": FORMAT, "parent": str(copy.path), "step": STEP}
     assert load_recipe(fork.path).run.dir == str(fork.path)
     assert fork.checkpoints.steps() == [STEP] and fork.checkpoints.find_damage(STEP) is None
     assert table(fork, "SELECT max(step), sum(episodes) FROM attempts") == table(
@@ -218,6 +223,15 @@ def test_a_folder_that_is_in_use_is_refused(parent, copy):
         fw.fork(parent.path, copy.path, step=STEP)
     with pytest.raises(fw.InputError, match="is inside the run that it forks"):
         fw.fork(copy.path, copy.path / "new", step=STEP)
+
+
+@pytest.mark.long
+def test_a_lora_fork_takes_its_parents_step(tmp_path):
+    sections = {"schedule": {"mode": "sync"}, "engine": {"workers": 0}, "checkpoint": {"every": STEP}}
+    fw.train(write_recipe(tmp_path, lora={"rank": 2}, trainer={"threads": 1, "dtype": "float32"}, **sections))
+    fw.fork(tmp_path / "run", tmp_path / "new", step=STEP)
+    runs = (RunFiles(tmp_path / name) for name in ("run", "new"))
+    assert_takes_the_parents_steps(*runs, ["adapter_model", "optimizer"])
 
 
 @pytest.mark.long

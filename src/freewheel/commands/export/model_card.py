@@ -58,10 +58,11 @@ def _origin(recipe: Recipe, base: HubModel, step: int, dtype: str) -> str:
     name = _escape_markdown(base.name)
     commit = f" at commit `{base.revision}`" if base.revision else ""
     warm_start = ", after a supervised warm start" if recipe.warm_start else ""
+    method = f"reinforcement learning{warm_start}" if step or not warm_start else "supervised fine-tuning"
     sources = ", ".join(_escape_markdown(source.name) for source in recipe.source)
     return (
         f"# {name}, trained on {sources}\n\n"
-        f"The base model is {name}{commit}. Freewheel trained it by reinforcement learning{warm_start}, "
+        f"The base model is {name}{commit}. Freewheel trained it by {method}, "
         f"computing in {dtype}. These are the weights of step {step}."
     )
 

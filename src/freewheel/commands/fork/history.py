@@ -41,6 +41,8 @@ def copy_logs(parent: RunFolder, fork: RunFolder, step: int) -> None:
     """With these, the fork's alarms know what is normal, and its learning rate counts earlier rollbacks."""
     metrics = [row for row in read_lines(parent.metrics) if row["step"] <= step]
     write_lines(fork.metrics, metrics)
+    if parent.warm_start.is_file():
+        shutil.copyfile(parent.warm_start, fork.warm_start)
     events = []
     for event in read_lines(parent.events):
         if event["step"] <= step and event["kind"] in INHERITED_EVENTS:

@@ -23,6 +23,8 @@ from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.interrupts import run_interruptibly
 from freewheel.runtime.worker import WorkerDied
 from freewheel.startup.pinned_model import as_trained, needs_the_hub, pin_revision
+from freewheel.startup.starting_model import gets_warm_start
+from freewheel.startup.warm_start_validation import keep_losses
 from freewheel.store.files import locked
 from freewheel.store.folder import RunFolder
 from freewheel.store.run_store import RunStore
@@ -33,6 +35,11 @@ def run_training(recipe: Recipe) -> dict[str, Any]:
     assert recipe.run.dir is not None
     folder = RunFolder(Path(recipe.run.dir))
     folder.check_unused()
+    if recipe.run.steps == 0 and not gets_warm_start(recipe):
+        raise InputError(
+            "run.steps is 0, which runs only the warm start. Add [warm_start], with on_checkpoints = true "
+            "if the model comes from a run, or raise run.steps."
+        )
     with unfailing_output(), ExitStack() as until_exit:
         return train_in(pin_revision(recipe), folder, None, until_exit)
 
@@ -103,6 +110,9 @@ async def _prepare_and_train(
             run_store = resumed or create_run(folder, recipe, recipe_text, until_exit)
             if not resumed:
                 run_store.journal.on_event.append(progress.on_event)
+                validation = keep_losses(context.model.folder, run_store)
+                if validation:
+                    progress.say(validation, "bold")
             progress.say(f"Run folder: {folder.path}")
         progress.on_folder(folder.path)
         await store_inputs(run_store, context)

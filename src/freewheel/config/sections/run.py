@@ -28,8 +28,9 @@ class RunSettings(Section):
     dir: str | None = None
     """The [run folder](runs.md). The default is `runs/<recipe>-<time>-<id>`. A folder that already holds a
     run is rejected."""
-    steps: Positive = 150
-    """The number of steps. Each step trains on one batch."""
+    steps: Count = 150
+    """The number of steps. Each step trains on one batch. With 0, only the
+    [warm start](supervised.md#training-with-a-warm-start) runs."""
     seed: Seed = 0
     """Seeds the order of tasks, the sampling and the tiny model's weights. Two runs with the same seed can
     still differ, because of timing."""

@@ -1,12 +1,14 @@
 """The `[warm_start]` section."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from freewheel.config.sections.base import Amount, Count, Positive
 from freewheel.config.sections.run import Seed
 from freewheel.config.sections.workers import OptimizerSettings
+
+SHARE_WHEN_ALONE = 0.1
 
 
 class WarmStartSettings(OptimizerSettings):
@@ -20,6 +22,14 @@ class WarmStartSettings(OptimizerSettings):
     covers the assistant's turns, except those with `"weight": 0`."""
     episodes: Positive | None = None
     """How many conversations to use from each source. The default is all."""
+    validation_share: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of the conversations that is held out for a
+    [validation loss](supervised.md#training-with-a-warm-start). The default is 0.1 if `run.steps` is 0, and
+    otherwise 0."""
+    validation_data: str | None = None
+    """A file like `data`, to compute the validation loss on instead."""
+    validation_episodes: Positive = 256
+    """The most conversations on which the validation loss is computed."""
     steps: Positive = 100
     """The number of steps on whole conversations."""
     batch_size: Positive = 8
@@ -49,4 +59,6 @@ class WarmStartSettings(OptimizerSettings):
     def _has_one_origin(self) -> Self:
         if bool(self.sources) == (self.data is not None):
             raise ValueError("set either 'source' (its demonstrations) or 'data' (a chat JSON Lines file)")
+        if self.validation_share and self.validation_data is not None:
+            raise ValueError("set either 'validation_share' or 'validation_data', not both")
         return self
