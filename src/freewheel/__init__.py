@@ -5,7 +5,7 @@ This module is the public API. To write an environment, start at `envs/env.py`. 
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ __all__ = [
     "ToolError",
     "Unscored",
     "fork",
+    "play",
     "resume",
     "tool",
     "train",
@@ -80,3 +81,77 @@ def fork(
     from freewheel.commands.fork.run import fork_run
 
     return fork_run(Path(run), Path(new), step, overrides)
+
+
+def play(
+    recipe: str | os.PathLike[str] | type[Env],
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    *,
+    source: str | None = None,
+    evaluation: str | None = None,
+    task: str | int | Mapping[str, Any] | None = None,
+    turns: Iterable[Any] | None = None,
+    demonstrate: bool = False,
+    human: bool = False,
+    episode: int | None = None,
+    url: str | None = None,
+    model: str | None = None,
+    api_key_env: str | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    step: int | None = None,
+    chat: bool = False,
+    time_limits: bool = False,
+    show: bool = True,
+) -> Episode:
+    """Play one episode as `freewheel play` does, and return it. If it fails, it has an `error` and no reward.
+
+    The recipe's model plays, unless `turns`, `demonstrate`, `human`, `episode` or `url` is given.
+
+    Args:
+        recipe: A recipe file, the name of a built-in recipe, a run's folder, or an environment class.
+        overrides: Changes to the recipe, as for `train`.
+        source: The source to play, if there are several.
+        evaluation: The evaluation to play, in place of a source.
+        task: A task's id, its position from 0, or a row. The default is the first task.
+        turns: The assistant's turns, each as `Env.demonstrate` would yield it.
+        demonstrate: Play the environment's demonstration.
+        human: Read the assistant's turns from the keyboard.
+        episode: Repeat the task and the turns of the run's episode with this id.
+        url: Have the model at this OpenAI-compatible API play.
+        model: The model's name at `url`, if it has several.
+        api_key_env: The environment variable that holds the API key for `url`.
+        checkpoint: Have this checkpoint, export or run play.
+        step: The step of the run's checkpoint. The default is the best healthy one.
+        chat: Read the user's messages from the keyboard. The episode gets no reward.
+        time_limits: Apply the recipe's timeouts. By default a call may wait at a breakpoint for ever.
+        show: Print the episode as it happens.
+
+    Raises:
+        InputError: An argument, the recipe, or something it names, is wrong.
+        RunError: The model or its server failed.
+    """
+    from freewheel.cli.live_transcript import LiveTranscript
+    from freewheel.cli.playing import PlayOptions
+    from freewheel.commands.play.observer import Observer
+    from freewheel.commands.play.run import run_play
+
+    options = PlayOptions(
+        recipe=recipe,
+        overrides=overrides,
+        source=source,
+        evaluation=evaluation,
+        task=task,
+        turns=turns,
+        demonstrate=demonstrate,
+        human=human,
+        episode=episode,
+        url=url,
+        model=model,
+        api_key_env=api_key_env,
+        checkpoint=checkpoint,
+        step=step,
+        chat=chat,
+        time_limits=time_limits,
+    )
+    observer = LiveTranscript() if show else Observer()
+    return run_play(options.resolve(observer), observer)

@@ -5,7 +5,7 @@ import os
 import select
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 
 from freewheel.redaction import KNOWN
@@ -73,6 +73,26 @@ def unfailing_output() -> Iterator[None]:
         for name, stream in replaced.items():
             getattr(sys, name).flush()
             setattr(sys, name, stream)
+
+
+@contextmanager
+def stdout_reserved(is_reserved: bool) -> Iterator[None]:
+    """Sends what the block prints to standard error, so that a report in JSON can follow it alone.
+
+    That includes what users' code prints, and the programs that it starts.
+    """
+    if not is_reserved:
+        yield
+        return
+    with unfailing_output():
+        original = os.dup(1)
+        os.dup2(2, 1)
+        try:
+            with redirect_stdout(sys.stderr):
+                yield
+        finally:
+            os.dup2(original, 1)
+            os.close(original)
 
 
 def _fill_closed_descriptors() -> None:

@@ -150,6 +150,15 @@ def run_agent(block, monkeypatch):
     assert episode.reward == 1
 
 
+def run_tutor(block, monkeypatch):
+    episode = fw.play(recipe_with(agent="agent.py:run", env="tutor.py:Tutor"), demonstrate=True)
+    assert episode.reward_parts == {"correct": 1}
+
+
+def run_test_till(block, monkeypatch):
+    runpy.run_path(block.file_name)["test_the_right_sum_is_rewarded"]()
+
+
 def run_plugins(block, monkeypatch):
     """Loading one calls it, and checks its result."""
     algorithm = {"advantage": "mine.py:rank", "objective": "mine.py:reinforce"}
@@ -236,6 +245,8 @@ RUNNERS = {
     "capitals.py": run_capitals,
     "essay.py": run_essay,
     "agent.py": run_agent,
+    "tutor.py": run_tutor,
+    "test_till.py": run_test_till,
     "mine.py": run_plugins,
     "experiment.py": run_experiment,
     "finetune.py": run_trl_example,
@@ -285,6 +296,9 @@ def commands_in(snippets):
 
 
 def assert_is_valid(name, *arguments):
+    if name.startswith("--"):
+        assert any(name in option.opts for option in get_command(app).params)
+        return
     command = get_command(app).commands[name]
     parameters = command.make_context(name, list(arguments)).params
     overrides = list(parameters.get("overrides") or ())

@@ -94,7 +94,7 @@ def play_all(agents, turns, template="qwen2_5", command=None, **settings):
             **inherited_limits({}) | limits | {"episode_timeout": 60.0} | settings,
         )
         async with AsyncExitStack() as cleanup:
-            agent = command_agent(*command) if command else function_agent(run)
+            agent = command_agent(tuple(command)) if command else function_agent(run)
             host = await cleanup.enter_async_context(EnvHost(agent, source).running())
             runner = RolloutRunner(
                 TaskSource(source, host, []), renderer, 10**6, SamplingSettings(temperature=0.8)

@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from freewheel.config.loading import load_recipe
+from freewheel.config.overrides import Overrides
 from freewheel.config.recipe import Recipe
 from freewheel.errors import InputError
 from freewheel.monitoring.stored_health import choose_checkpoint
@@ -15,7 +16,7 @@ from freewheel.terminal import printable
 
 
 def recipe_to_score(
-    reference: str, overrides: list[str], checkpoint: Path | None, step: int | None = None
+    reference: str, overrides: Overrides, checkpoint: Path | None, step: int | None = None
 ) -> Recipe:
     """The recipe, with the model to score.
 
@@ -37,7 +38,7 @@ def recipe_to_score(
     if is_named and RunFolder(model).is_run:
         chosen = choose_checkpoint(RunFolder.existing(model), step)
         model = RunFolder(model).checkpoints.find(chosen.step)
-        print(printable(f"Scoring {model}. {chosen.reason}".strip()), file=sys.stderr)
+        print(printable(f"Using {model}. {chosen.reason}".strip()), file=sys.stderr)
     elif step is not None:
         raise InputError("--step needs a run folder, in place of the recipe or as --checkpoint.")
     if not is_named:

@@ -19,6 +19,17 @@ def format_curated(curated: "CurationResult", samples: int, out: Path) -> str:
     return "\n".join(map(printable, lines))
 
 
+def curated_as_json(curated: "CurationResult", samples: int) -> dict[str, Any]:
+    return {
+        "tasks": curated.tasks,
+        "swept": curated.by_passes.total(),
+        "by_passes": [curated.by_passes[passes] for passes in range(samples + 1)],
+        "unscored": dict(curated.unscored),
+        "kept": curated.kept,
+        "model": str(curated.model),
+    }
+
+
 def format_task(row: dict[str, Any]) -> str:
     if not row["episodes"]:
         return printable(f"{row['source']} {row['task_id']}: no pass rate; set reward.solved or solved_at")

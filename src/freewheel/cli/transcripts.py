@@ -3,7 +3,7 @@
 import json
 import sys
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rich.console import Console
@@ -27,19 +27,27 @@ def print_episodes(rows: Iterable[dict[str, Any]]) -> None:
         if added:
             console.print(Text(printable(f"{'tools':{MARGIN}}{', '.join(added)}"), "dim"))
         for message in row["messages"]:
-            # Indented, so that nothing a model writes can pose as another role or episode.
-            body = textwrap.indent(printable(_body(message)), " " * MARGIN, lambda _: True)[MARGIN:]
-            role = printable(message["role"])
-            console.print(Text.assemble((role.ljust(MARGIN), ROLE_STYLES.get(role, "")), body))
-        if row["error"]:
-            console.print(Text(printable(f"{'error':{MARGIN}}{row['error']}"), "red"))
-        if row["audit_error"]:
-            console.print(Text(printable(f"{'audit':{MARGIN}}{row['audit_error']}"), "red"))
-        if row.get("traceback"):
-            console.print(Text(textwrap.indent(printable(row["traceback"]), " " * MARGIN).rstrip(), "red"))
+            print_message(console, message)
+        print_failure(console, row)
         console.print()
     if not shown:
         console.print("No episode matches.")
+
+
+def print_labelled(console: Console, label: str, text: str, style: str) -> None:
+    # Indented, so that nothing a model writes can pose as another role or episode.
+    body = textwrap.indent(printable(text), " " * MARGIN, lambda _: True)[MARGIN:]
+    console.print(Text.assemble((printable(label).ljust(MARGIN), style), body))
+
+
+def print_message(console: Console, message: Message) -> None:
+    print_labelled(console, message["role"], _body(message), ROLE_STYLES.get(message["role"], ""))
+
+
+def print_failure(console: Console, episode: Mapping[str, Any]) -> None:
+    for label, key in (("error", "error"), ("audit", "audit_error"), ("traceback", "traceback")):
+        if episode.get(key):
+            print_labelled(console, label, episode[key].rstrip(), "red")
 
 
 def print_episodes_as_json(rows: Iterable[dict[str, Any]]) -> None:

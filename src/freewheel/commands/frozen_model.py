@@ -46,7 +46,11 @@ class FrozenModel:
 
 
 async def frozen_model(
-    recipe: Recipe, targets: Sequence[tuple[PlaySettings, SamplingSettings]], cleanup: AsyncExitStack
+    recipe: Recipe,
+    targets: Sequence[tuple[PlaySettings, SamplingSettings]],
+    cleanup: AsyncExitStack,
+    *,
+    with_tasks: bool = True,
 ) -> FrozenModel:
     """Start the model that training would start from, with a runner for each of `targets`."""
     cleanup.enter_context(keep_checkpoint(Path(recipe.model.name)))
@@ -55,7 +59,9 @@ async def frozen_model(
     sources = [
         await task_sources.load(settings) for settings in recipe.source if settings.name in warm_start_sources
     ]
-    loaded = [(await task_sources.load(settings), sampling) for settings, sampling in targets]
+    loaded = [
+        (await task_sources.load(settings, with_tasks=with_tasks), sampling) for settings, sampling in targets
+    ]
     starting_model = StartingModel(recipe, sources)
     manager = await cleanup.enter_async_context(open_workers(recipe, inference_only=True))
     await task_sources.start(cleanup, manager.open_runtime, trial=recipe.check.enabled)

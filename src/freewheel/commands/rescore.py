@@ -5,16 +5,17 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, closing
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 
+from freewheel.config.loading import load_recipe
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.rollout import PlaySettings
+from freewheel.envs.loading import overrides
 from freewheel.envs.runtime.episode_state import state_read_by_reward
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.session import Session
 from freewheel.errors import InputError, RunError
-from freewheel.records import Episode
+from freewheel.records import Episode, total_reward
 from freewheel.rollout.task_source import TaskSource, TaskSources
 from freewheel.rollout.turns import score
 from freewheel.runtime.concurrency import run_concurrently
@@ -23,6 +24,10 @@ from freewheel.store.episodes import EpisodeReader
 from freewheel.store.folder import RunFolder
 
 GROUPS_AT_ONCE = 8
+CHANGED_AGENT = (
+    "the agent computes its own reward, and has changed since. "
+    'Move the reward to a class beside it (env = "file.py:Class")'
+)
 
 
 @dataclass
@@ -96,6 +101,7 @@ async def _rescore(folder: RunFolder, recipe: Recipe, only: str | None) -> Resco
             raise InputError(f"The recipe has no source named {' or '.join(wanted) or 'as in the run'}.")
         await loader.start(cleanup, trial=False)
         episodes = _scorable(reader.scored(), task_sources, result)
+        episodes = _of_unchanged_agents(episodes, task_sources, folder, result)
         groups = (list(group) for _, group in itertools.groupby(episodes, lambda episode: episode.group))
 
         async def work() -> None:
@@ -107,9 +113,12 @@ async def _rescore(folder: RunFolder, recipe: Recipe, only: str | None) -> Resco
 
         await run_concurrently(*(work() for _ in range(GROUPS_AT_ONCE)))
     if not result.episodes and result.unscored:
+        cause = result.unscored.most_common(1)[0][0]
+        advice = (
+            " `reset` and the tools don't run here, so `reward` must read only `episode` and `self.info`."
+        )
         raise RunError(
-            f"No episode could be scored again: {result.unscored.most_common(1)[0][0]}. "
-            "`reset` and the tools don't run here, so `reward` must read only `episode` and `self.info`."
+            f"No episode could be scored again: {cause}.{'' if cause == CHANGED_AGENT else advice}"
         )
     if not result.episodes:
         raise InputError(f"{folder.path} holds no scored episode.")
@@ -132,6 +141,38 @@ def _scorable(
             yield episode
 
 
+def _of_unchanged_agents(
+    episodes: Iterable[Episode],
+    task_sources: Mapping[str, TaskSource[PlaySettings]],
+    folder: RunFolder,
+    result: Rescoring,
+) -> Iterator[Episode]:
+    """The parts that an agent returned can be given new weights, as long as it would still return them."""
+    versions = {}
+    for name, task_source in task_sources.items():
+        if _scores_itself(task_source):
+            versions[name] = _versions_under_stored_weights(task_source, folder)
+    for episode in episodes:
+        if episode.source in versions and episode.reward_version not in versions[episode.source]:
+            result.unscored[CHANGED_AGENT] += 1
+        else:
+            yield episode
+
+
+def _scores_itself(task_source: TaskSource[PlaySettings]) -> bool:
+    return not overrides(task_source.host.env, "reward")
+
+
+def _versions_under_stored_weights(task_source: TaskSource[PlaySettings], folder: RunFolder) -> set[str]:
+    versions = set()
+    for stored in load_recipe(folder.recipe, runs_episodes=False).source:
+        if stored.name == task_source.settings.name:
+            settings = task_source.settings.model_copy(update={"reward": stored.reward})
+            as_stored = replace(task_source, settings=settings)
+            versions = {as_stored.own_version, as_stored.version_at({})}
+    return versions
+
+
 async def _score_again(
     episode: Episode, task_sources: Mapping[str, TaskSource[PlaySettings]], result: Rescoring
 ) -> tuple[Episode, float, float] | None:
@@ -140,9 +181,7 @@ async def _score_again(
     assert old is not None
     episode.reward = None
     try:
-        new = await task_source.host.play(
-            partial(_reward, episode, task_source.settings), task_source.settings.episode_timeout
-        )
+        new = await _reward(episode, task_source)
     except EnvFault as fault:
         result.unscored[str(fault)] += 1
         return None
@@ -151,6 +190,13 @@ async def _score_again(
     return episode, old, new
 
 
-async def _reward(episode: Episode, settings: PlaySettings, session: Session) -> float:
-    await session.restore(episode)
-    return await score(session, episode, settings.reward.weights)
+async def _reward(episode: Episode, task_source: TaskSource[PlaySettings]) -> float:
+    weights = task_source.settings.reward.weights
+    if _scores_itself(task_source):
+        return total_reward([value * weights.get(name, 1.0) for name, value in episode.reward_parts.items()])
+
+    async def ask_environment(session: Session) -> float:
+        await session.restore(episode)
+        return await score(session, episode, weights)
+
+    return await task_source.host.play(ask_environment, task_source.settings.episode_timeout)

@@ -12,7 +12,7 @@ from freewheel.errors import InputError, suggest
 def name_entries(table: dict[str, Any]) -> None:
     """Name the sources after their environments, and the evaluations `val`, where the file doesn't."""
     for source in entries(table, "source"):
-        reference = str(source.get("env", "agent" if "agent" in source else "source"))
+        reference = "agent" if source.get("agent") else str(source.get("env", "source"))
         last_word = Path(reference).name.rpartition(":")[2]
         source.setdefault("name", re.sub(r"^\d|[^\w-]", "_", last_word.lower()) or "source")
     for evaluation in entries(table, "eval"):

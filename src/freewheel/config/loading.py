@@ -34,34 +34,48 @@ def load_recipe(
     text = read_text(path)
     try:
         table = _parse(text, path.absolute().parent)
-        model = copy.copy(table.get("model"))
-        checkpoint = copy.copy(table.get("checkpoint"))
-        apply_overrides(table, overrides)
-        table = variables.expand(table)
-        _forget_revision(model, table.get("model"))
-        variables.require(table, None if runs_episodes else ("model",))
-        name_entries(table)
-        # What is still relative came from an override, and so from the user's shell.
-        anchor_paths(table, Path.cwd())
-        inherit(table)
-        if table.get("warm_start") is False:  # the one way for an override to take a section away
-            del table["warm_start"]
-        run = table.setdefault("run", {})
-        if isinstance(run, dict):
-            run.setdefault("dir", _fresh_run_dir(path.stem))
-        recipe = _validate(table)
         is_stored = (path.parent / "episodes.db").is_file()
-        if not is_stored:
-            check_call_limits(recipe)
-        # A run must open whatever its stored recipe names. Its usual reward then ranks the checkpoints.
-        is_as_written = isinstance(checkpoint, dict) and recipe.checkpoint.best == checkpoint.get("best")
-        if not (is_as_written and is_stored):
-            check_best_metric(recipe)
-        return recipe
+        return recipe_from_table(
+            table, overrides, path.stem, runs_episodes=runs_episodes, is_stored=is_stored
+        )
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{reference} is not valid TOML: {error}.") from None
     except InputError as error:
         raise InputError(KNOWN.hide(f"{reference}: {error}")) from None
+
+
+def recipe_from_table(
+    table: dict[str, Any],
+    overrides: Overrides,
+    name: str,
+    *,
+    runs_episodes: bool = True,
+    is_stored: bool = False,
+) -> Recipe:
+    """`name` is for the run's folder. A recipe that `is_stored` in a run is checked less strictly."""
+    model = copy.copy(table.get("model"))
+    checkpoint = copy.copy(table.get("checkpoint"))
+    apply_overrides(table, overrides)
+    table = variables.expand(table)
+    _forget_revision(model, table.get("model"))
+    variables.require(table, None if runs_episodes else ("model",))
+    name_entries(table)
+    # What is still relative came from an override, and so from the user's shell.
+    anchor_paths(table, Path.cwd())
+    inherit(table)
+    if table.get("warm_start") is False:  # the one way for an override to take a section away
+        del table["warm_start"]
+    run = table.setdefault("run", {})
+    if isinstance(run, dict):
+        run.setdefault("dir", _fresh_run_dir(name))
+    recipe = _validate(table)
+    if not is_stored:
+        check_call_limits(recipe)
+    # A run must open whatever its stored recipe names. Its usual reward then ranks the checkpoints.
+    is_as_written = isinstance(checkpoint, dict) and recipe.checkpoint.best == checkpoint.get("best")
+    if not (is_as_written and is_stored):
+        check_best_metric(recipe)
+    return recipe
 
 
 def _parse(text: str, folder: Path) -> dict[str, Any]:

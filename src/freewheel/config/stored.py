@@ -1,5 +1,6 @@
 """The recipe in a run folder: how it is written, and how it is read wherever the folder now is."""
 
+import itertools
 import os
 import sys
 import tomllib
@@ -71,8 +72,9 @@ def find_modules(table: dict[str, Any], run: Path) -> None:
     if not _is_run(run):
         return
     parents = [str(folder) for folder in run.resolve().parents]
-    for entry in entries(table, "source") + entries(table, "eval"):
-        module, colon, _ = str(entry.get("env") or entry.get("agent")).rpartition(":")
+    played = entries(table, "source") + entries(table, "eval")
+    for entry, key in itertools.product(played, ("env", "agent")):
+        module, colon, _ = str(entry.get(key)).rpartition(":")
         package = module.partition(".")[0]
         if not colon or module.endswith(".py") or not package.isidentifier():
             continue

@@ -16,29 +16,33 @@ from freewheel.redaction import redacted_command
 
 
 class Agent(Env):
-    """Has `run` in place of hooks. `AgentInstance` calls it once for each episode."""
+    """Has `run` in place of `reset` and tools. `AgentInstance` calls it once for each episode."""
 
     run: ClassVar[Callable[[Task, Endpoint], Any]]
 
 
 @cache
-def function_agent(function: Callable[..., Any]) -> type[Agent]:
+def function_agent(function: Callable[..., Any], *hooks: type[Env]) -> type[Agent]:
+    """`hooks` is the source's class, if it has one."""
     try:
         inspect.signature(function).bind("task", "endpoint")
     except (TypeError, ValueError):
         raise InputError("an agent has the wrong signature. Write `async def run(task, endpoint)`.") from None
     # Its module is the function's, so that the function's files are the ones that are pinned and sent.
     members = {"run": staticmethod(function), "__module__": function.__module__}
-    return type(getattr(function, "__name__", "agent"), (Agent,), members)
+    return type(getattr(function, "__name__", "agent"), (*hooks, Agent), members)
 
 
 @cache
-def command_agent(*command: str, variables: tuple[str, ...] = ()) -> type[Agent]:
+def command_agent(
+    command: tuple[str, ...], *hooks: type[Env], variables: tuple[str, ...] = ()
+) -> type[Agent]:
     if not shutil.which(command[0]):
         raise InputError(f"the agent's program '{command[0]}' is not found, or can't be run. Give its path.")
     for name in variables:
         if name not in os.environ:
             raise InputError(f"variables: {name} is not set. Export it, or take it off the list.")
-    run = partial(run_command, command, passed=variables)
+    prints_reward = all(hook.reward is Env.reward for hook in hooks)
+    run = partial(run_command, command, passed=variables, prints_reward=prints_reward)
     name = redacted_command([os.path.basename(command[0]), *command[1:]])
-    return type(name, (Agent,), {"run": staticmethod(run)})
+    return type(name, (*hooks, Agent), {"run": staticmethod(run)})

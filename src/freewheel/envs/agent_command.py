@@ -18,10 +18,22 @@ GRACE_SECONDS = 2.0
 STDIN, STDOUT, STDERR = range(3)
 
 
+class ProgramFailed(RuntimeError):
+    """The end of the program's standard error stands in for its traceback."""
+
+    def __init__(self, message: str, errors: str) -> None:
+        super().__init__(message)
+        self.errors = errors
+
+
 async def run_command(
-    command: tuple[str, ...], task: Task, endpoint: Endpoint, passed: tuple[str, ...] = ()
+    command: tuple[str, ...],
+    task: Task,
+    endpoint: Endpoint,
+    passed: tuple[str, ...] = (),
+    prints_reward: bool = True,
 ) -> Any:
-    """The last line that it prints is its reward. `passed` names the variables that the recipe gives it."""
+    """The last line that it prints has its reward and `info`. `passed` names the variables that it gets."""
     transport = None
     try:
         with ProcessGuard() as guard:
@@ -42,8 +54,23 @@ async def run_command(
             transport.close()
     status = transport.get_returncode()
     if status:
-        raise RuntimeError(f"it exited with status {status}: {child.last_line(STDERR)[:SHOWN_CHARACTERS]}")
-    return _parse_reward(child.last_line(STDOUT))
+        raise ProgramFailed(
+            f"it exited with status {status}: {child.last_line(STDERR)[:SHOWN_CHARACTERS]}",
+            child.tail(STDERR),
+        )
+    line = child.last_line(STDOUT)
+    try:
+        result = json.loads(line)
+    except ValueError:
+        if not prints_reward:
+            return None
+        problem = f"its last line must be its reward, as a number or a JSON object, and is {line!r:.80}"
+        raise ProgramFailed(problem, child.tail(STDERR)) from None
+    if isinstance(result, dict) and isinstance(result.get("info"), dict):
+        endpoint.info.update(result.pop("info"))
+        if prints_reward and not result:
+            raise ProgramFailed('its last line has only info. Add "reward" to it', child.tail(STDERR))
+    return result
 
 
 def _environment(endpoint: Endpoint, passed: tuple[str, ...]) -> dict[str, str]:
@@ -55,14 +82,6 @@ def _environment(endpoint: Endpoint, passed: tuple[str, ...]) -> dict[str, str]:
     }
 
 
-def _parse_reward(line: str) -> Any:
-    try:
-        return json.loads(line)
-    except ValueError:
-        problem = f"its last line must be its reward, as a number or a JSON object, and is {line!r:.80}"
-        raise RuntimeError(problem) from None
-
-
 class _Child(asyncio.SubprocessProtocol):
     """Tells a program's exit from the end of its output, since what it started may hold the pipes."""
 
@@ -71,8 +90,11 @@ class _Child(asyncio.SubprocessProtocol):
         self.is_drained = asyncio.Event()
         self._tails = {STDOUT: b"", STDERR: b""}
 
+    def tail(self, fd: int) -> str:
+        return self._tails[fd].decode(errors="replace")
+
     def last_line(self, fd: int) -> str:
-        return self._tails[fd].decode(errors="replace").strip().rpartition("\n")[2]
+        return self.tail(fd).strip().rpartition("\n")[2]
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self._tails[fd] = (self._tails[fd] + data)[-KEPT_BYTES:]

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import sys
 import traceback
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +16,7 @@ from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.agent import command_agent, function_agent
 from freewheel.envs.env import TOOL_MARK, Env
 from freewheel.envs.source_files import LIBRARIES, has_source, import_from, read_source
-from freewheel.envs.tools import describe_validation_error
+from freewheel.envs.tools import describe_validation_error, find_tools
 from freewheel.errors import InputError, suggest
 from freewheel.extras import check_extra
 from freewheel.network import exempt_from_proxy
@@ -36,6 +37,7 @@ ADAPTERS = {
 """Each is named as its extra is."""
 GEM_DATA_SETS = ("math:", "qa:", "logic:", "code:", "eval:")
 GEM_DATA_SET_ADAPTER = "freewheel.envs.adapters.gem_data_sets:GemDataSet"
+NOT_FOR_AGENTS = ("reset", "respond", "setup", "close")
 CALLERS = (str(Path(__file__).with_name("runtime")), __file__)
 
 
@@ -47,8 +49,9 @@ def load_env(settings: PlaySettings) -> type[Env]:
 def _load_agent(settings: PlaySettings) -> type[Env]:
     assert settings.agent
     exempt_from_proxy(settings.gateway_host)  # before its file makes a client
+    hooks = [_load_agent_hooks(settings.env)] if settings.env else []
     if isinstance(settings.agent, list):
-        return command_agent(*settings.agent, variables=tuple(settings.variables))
+        return command_agent(tuple(settings.agent), *hooks, variables=tuple(settings.variables))
     origin, colon, name = settings.agent.rpartition(":")
     if not colon:
         raise InputError(
@@ -58,10 +61,22 @@ def _load_agent(settings: PlaySettings) -> type[Env]:
     if not callable(members.get(name)):
         functions = [key for key, member in members.items() if inspect.isfunction(member)]
         raise InputError(f"{origin} has no function '{name}'. {suggest(name, functions)}")
-    return function_agent(members[name])
+    return function_agent(members[name], *hooks)
 
 
-def load_env_class(reference: str) -> type[Env]:
+def _load_agent_hooks(reference: str) -> type[Env]:
+    env = load_env_class(reference, required=())
+    unused = [hook for hook in NOT_FOR_AGENTS if overrides(env, hook)]
+    unused += [tool.method for tool in find_tools(env).values()]
+    if unused:
+        raise InputError(
+            f"an agent has its own prompt, loop and tools, so {env.__name__}.{unused[0]} would never run. "
+            "Beside `agent`, name a class with only reward, audit, demonstrate or tasks. Or remove `agent`."
+        )
+    return env
+
+
+def load_env_class(reference: str, required: Collection[str] = ("reset", "reward")) -> type[Env]:
     """Load a built-in's name, `module:Class` or `file.py:Class`."""
     collection, _, id = reference.partition(":")
     if collection in ADAPTERS:
@@ -79,7 +94,7 @@ def load_env_class(reference: str) -> type[Env]:
         raise InputError(f"{origin} has no class '{class_name}'. {suggest(class_name, classes)}")
     if not _is_env(found):
         raise InputError(f"{reference} is not an environment. Write `class {class_name}(fw.Env):`.")
-    _check_hooks(found)
+    _check_hooks(found, required)
     return found  # type: ignore[no-any-return]
 
 
@@ -147,7 +162,7 @@ def _is_env(member: object) -> bool:
     return isinstance(member, type) and issubclass(member, Env)
 
 
-def _check_hooks(env: type[Env]) -> None:
+def _check_hooks(env: type[Env], required: Collection[str]) -> None:
     signatures = {
         "__init__": "self",
         "reset": "self, task",
@@ -166,7 +181,7 @@ def _check_hooks(env: type[Env]) -> None:
         if hasattr(getattr(env, hook), TOOL_MARK):
             continue  # find_tools has better advice
         if not overrides(env, hook):
-            if hook in ("reset", "reward"):
+            if hook in required:
                 raise InputError(f"{env.__name__} has no {hook} method. Add {wanted}.")
             continue
         try:

@@ -1,6 +1,7 @@
 """What an agent is given to reach the policy."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 MODEL = "policy"
 """The name under which the policy is served."""
@@ -13,3 +14,5 @@ class Endpoint:
     base_url: str
     api_key: str = field(repr=False)
     model: str
+    info: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """JSON that is stored with the episode, as an environment's `self.info` is."""

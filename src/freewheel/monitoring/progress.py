@@ -53,6 +53,9 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         with suppress(OSError):  # the terminal may have been closed
             self._live.stop()
 

@@ -86,7 +86,7 @@ class AgentConversations:
     async def respond(self, request: ChatRequest) -> ChatResponse:
         """Calls of this must begin in the order in which the requests were made."""
         shared = request.shared_messages
-        history = [*self._latest_history[:shared], *map(_match_key, request.messages[shared:])]
+        history = [*self._latest_history[:shared], *map(match_key, request.messages[shared:])]
         self._latest_history = history
         turn = self._start_turn(request, history)
         context = turn.context()
@@ -112,7 +112,7 @@ class AgentConversations:
         exchange = _Exchange(
             request=request,
             turn=turn,
-            history=[*history, _match_key(message)],
+            history=[*history, match_key(message)],
             reply=reply,
             message=message,
             is_truncated=completion.finish == "length",
@@ -290,7 +290,7 @@ def _ids_and_reasonings(messages: list[Message]) -> set[str]:
     return ids | {message["reasoning_content"] for message in messages if "reasoning_content" in message}
 
 
-def _match_key(message: Message) -> object:
+def match_key(message: Message) -> object:
     """What stays the same when a client stores a message and sends it back in its own way."""
     if message["role"] != "assistant":
         return message["role"], message["content"]

@@ -43,7 +43,7 @@ class Assistant(Protocol):
 async def play_episode(task_source: TaskSource[PlaySettings], episode: Episode, assistant: Assistant) -> None:
     """Fill in `episode`. If the environment goes wrong it gets an `error`, and never a reward."""
     settings = task_source.settings
-    conversation = _AgentEpisode if settings.agent else _EnvEpisode
+    conversation = AgentEpisode if settings.agent else _EnvEpisode
 
     async def play(session: Session) -> float:
         await conversation(session, episode, assistant, settings).play()
@@ -125,7 +125,7 @@ class _EnvEpisode(_Conversation):
         return "max_tokens" if is_oversized(response.messages, settings.max_episode_tokens) else None
 
 
-class _AgentEpisode(_Conversation):
+class AgentEpisode(_Conversation):
     """An agent has its own loop, and each of its requests is passed on to the assistant."""
 
     async def play(self) -> None:

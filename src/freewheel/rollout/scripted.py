@@ -1,16 +1,16 @@
 """Plays an episode whose turns come from a script instead of a model."""
 
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, field
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from freewheel.chat.reply import parse_reply
+from freewheel.chat.reply import Reply, parse_reply
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.session import Session
-from freewheel.gateway.request import ChatRequest, ChatResponse
-from freewheel.records import Episode
-from freewheel.rollout.agent_requests import max_turns_error, serve_agent
+from freewheel.gateway.request import ChatRequest
+from freewheel.records import Episode, Message
+from freewheel.rollout.assistant import AgentEpisode, AssistantTurn
 from freewheel.rollout.task_source import TaskSource
 from freewheel.rollout.turns import add_intermediate_rewards, as_context, score, step_env
 
@@ -26,20 +26,12 @@ class ScriptContext(Protocol):
     async def demonstrate(self, result: Any, /) -> str | None: ...
 
 
-@dataclass
-class _AgentContext:
-    """An agent has no demonstrations, and its tools are those of its latest request."""
-
-    schemas: list[dict[str, Any]] = field(default_factory=list)
-
-    async def demonstrate(self, result: Any, /) -> None:
-        return None
-
-
 NextTurn: TypeAlias = Callable[[Any], Awaitable[str | None]]
 """From the last turn's result to the next turn's text, or to None when the script has ended."""
 Script: TypeAlias = Callable[[ScriptContext], NextTurn]
 """Makes the function that writes an episode's turns. It is called again if the episode restarts."""
+OnAgentTurn: TypeAlias = Callable[[ChatRequest, Reply], None]
+"""Is told each request of an agent that the script answers, and the answer."""
 
 
 def demonstration(context: ScriptContext) -> NextTurn:
@@ -63,14 +55,22 @@ def saying(turns: Iterable[str]) -> Script:
 
 
 async def play_script(
-    task_source: TaskSource[PlaySettings], episode: Episode, script: Script, *, scored: bool
+    task_source: TaskSource[PlaySettings],
+    episode: Episode,
+    script: Script,
+    *,
+    scored: bool,
+    on_agent_turn: OnAgentTurn = lambda request, reply: None,
 ) -> None:
     """Fill in `episode`. If the environment goes wrong it gets an `error`."""
     settings = task_source.settings
-    play_turns = _play_agent if settings.agent else _play_env
 
     async def play(session: Session) -> float | None:
-        await play_turns(session, episode, script, settings.max_turns)
+        if settings.agent:
+            assistant = _ScriptedAssistant(session, script, on_agent_turn)
+            await AgentEpisode(session, episode, assistant, settings).play()
+        else:
+            await _play_env(session, episode, script, settings.max_turns)
         return await score(session, episode, settings.reward.weights) if scored else None
 
     try:
@@ -97,31 +97,47 @@ async def _play_env(session: Session, episode: Episode, script: Script, max_turn
         episode.final_text = reply.text
         episode.ending = response.ending
         add_intermediate_rewards(episode, session.take_intermediate_rewards())
-        results = [message["content"] for message in response.messages]
-        result = results[0] if len(results) == 1 else results
+        result = _as_result(response.messages)
     if not episode.turns:
         raise EnvFault("demonstrate yielded no turn")
     episode.ending = episode.ending or "max_turns"
 
 
-async def _play_agent(session: Session, episode: Episode, script: Script, max_turns: int) -> None:
-    await session.reset(episode)
-    context = _AgentContext()
-    next_turn = script(context)
-    call_count = 0
+class _ScriptedAssistant:
+    """Answers an agent's requests from a script. It is also that script's context."""
 
-    async def respond(request: ChatRequest) -> ChatResponse:
-        nonlocal call_count
-        if episode.turns >= max_turns:
-            raise max_turns_error(max_turns)
-        episode.turn_rewards.append(0.0)
-        context.schemas = [] if request.max_tool_calls == 0 else request.tools
-        text = await next_turn(request.messages[-1]["content"])
-        reply = parse_reply(FALLBACK_REPLY if text is None else text)
-        episode.messages[:] = [*request.messages, reply.as_message(call_count)]
-        episode.final_text = reply.text
-        call_count += len(reply.calls)
-        return ChatResponse(episode.messages[-1])
+    def __init__(self, session: Session, script: Script, on_turn: OnAgentTurn) -> None:
+        self.schemas: list[dict[str, Any]] = []
+        """The tools of the agent's latest request."""
+        self._session = session
+        self._next_turn = script(self)
+        self._on_turn = on_turn
+        self._has_begun = False
+        self._one_at_a_time = asyncio.Lock()
 
-    await serve_agent(session, respond)
-    episode.ending = "answered"
+    async def demonstrate(self, result: Any, /) -> str | None:
+        return await self._session.demonstrate(result)
+
+    async def reply(self, request: ChatRequest) -> AssistantTurn:
+        async with self._one_at_a_time:  # an agent may make requests side by side
+            self.schemas = [] if request.max_tool_calls == 0 else request.tools
+            result = _as_result(after_last_turn(request.messages)) if self._has_begun else None
+            self._has_begun = True
+            text = await self._next_turn(result)
+        if text is None:
+            return AssistantTurn(parse_reply(FALLBACK_REPLY))
+        reply = parse_reply(text)
+        self._on_turn(request, reply)
+        return AssistantTurn(reply)
+
+
+def after_last_turn(messages: Sequence[Message]) -> list[Message]:
+    """The messages that follow the assistant's last, or all of them if it has none."""
+    turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return list(messages[max(turns, default=-1) + 1 :])
+
+
+def _as_result(messages: Sequence[Message]) -> Any:
+    """What a script's `yield` gives back."""
+    results = [message["content"] for message in messages]
+    return results[0] if len(results) == 1 else results

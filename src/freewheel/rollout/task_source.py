@@ -153,7 +153,9 @@ class TaskSources:
     async def load(self, settings: Loaded, *, with_tasks: bool = True) -> TaskSource[Loaded]:
         with _errors_under_key(settings):
             env = load_env(settings)
-            if settings.tool_workers and f"{settings.env}{settings.agent}".startswith("__main__:"):
+            if settings.tool_workers and any(
+                str(name).startswith("__main__:") for name in (settings.env, settings.agent)
+            ):
                 raise InputError("a worker can't import __main__. Name the file, or set tools.workers = 0.")
             key = _host_key(settings)
             if key not in self.hosts:

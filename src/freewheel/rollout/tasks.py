@@ -72,7 +72,7 @@ def _read_tasks(path: str, settings: PlaySettings, count: int) -> list[Task]:
 
 
 async def _generate_tasks(settings: PlaySettings, env: type[Env], count: int) -> list[Task]:
-    if settings.agent:
+    if not settings.env:
         raise InputError('there are no tasks. Set tasks = "file.jsonl".')
     if not overrides(env, "tasks"):
         raise InputError(

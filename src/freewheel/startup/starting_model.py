@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -108,6 +109,13 @@ def _is_from_a_run(folder: Path) -> bool:
     )
 
 
+def _command_contents(agent: str | list[str]) -> list[str]:
+    """An agent's program writes the prompts of its demonstrations, so its arguments' files count too."""
+    words = agent if isinstance(agent, list) else []
+    files = {word: Path(word).read_bytes() for word in words[1:] if os.path.isfile(word)}
+    return [*words, *hashes(files)]
+
+
 class StartingModel:
     """Making one checks everything that it needs, with no worker. `prepare` then does the work."""
 
@@ -136,9 +144,10 @@ class StartingModel:
         for source in self._demonstrators:
             env = source.host.env
             if not overrides(env, "demonstrate"):
+                where = "" if source.settings.env else ' to a class beside the agent (env = "file.py:Class")'
                 raise InputError(
                     f"warm_start.source: {env.__name__} has no demonstrations. "
-                    "Add `def demonstrate(self, task)`, or use warm_start.data."
+                    f"Add `def demonstrate(self, task)`{where}, or use warm_start.data."
                 )
 
     async def prepare(self, manager: WorkerManager, progress: Progress) -> ModelInfo:
@@ -228,4 +237,6 @@ class StartingModel:
                 source.host.env.__name__,
                 hashes(source.host.sources),
             ]
+            if source.settings.agent:
+                parts += [source.settings.tool_schemas, _command_contents(source.settings.agent)]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]

@@ -88,13 +88,14 @@ def test_an_example_passes_the_check(name):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ({"agent": "a.py:run"}, "set either env"),
+        ({"agent": ["true"]}, "Letters.reset would never run"),
+        ({"env": ""}, "set either env"),
         ({"env": "", "agent": f"{EXAMPLES / 'mcp_env.py'}:runs"}, "has no function 'runs'"),
         ({"env": "", "agent": "json:loads"}, "wrong signature"),
         ({"env": "", "agent": "python agent.py"}, "a command as a list of words"),
         ({"env": "", "agent": ["no-such-program"]}, "'no-such-program' is not found"),
         ({"env": "", "agent": ["true"]}, 'Set tasks = "file.jsonl"'),
-        ({"env": "", "agent": ["true"], "options": {"a": 1}}, "takes no mcp, options"),
+        ({"env": "", "agent": ["true"], "options": {"a": 1}}, "takes no options or judge"),
         ({"mcp": [{}]}, "give either command"),
         ({"env": "gem:game:GuessTheNumbr-v0-easy"}, "Did you mean 'game:GuessTheNumber-v0-easy'"),
         ({"env": "gem:rg:leg_counting"}, "reasoning-gym:leg_counting"),

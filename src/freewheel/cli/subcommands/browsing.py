@@ -15,6 +15,7 @@ def tasks(
     run: RunArgument,
     source: Annotated[str | None, typer.Option(help="Only this source.")] = None,
     jsonl: Annotated[bool, typer.Option("--jsonl", help="Print a JSON row per task.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print those rows as one JSON list.")] = False,
 ) -> None:
     """Print each task's pass rate, and the step at which it was first solved."""
     from freewheel.cli.task_lists import format_task
@@ -24,8 +25,12 @@ def tasks(
     with closing(EpisodeReader(RunFolder.existing(run).episodes)) as reader:
         if source:
             check_name(run, "a source", source, reader.names("source"))
-        for row in reader.tasks(source):
-            print(json.dumps(row) if jsonl else format_task(row))
+        rows = list(reader.tasks(source))
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    for row in rows:
+        print(json.dumps(row) if jsonl else format_task(row))
 
 
 def dashboard(

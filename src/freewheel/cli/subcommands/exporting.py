@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from freewheel.cli.subcommands.arguments import RunArgument, StepOption
+from freewheel.terminal import printable_json
 
 
 def export(
@@ -18,13 +19,19 @@ def export(
     merge: Annotated[
         bool, typer.Option("--merge", help="Merge LoRA adapters into their base model.")
     ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the step and the reason as JSON.")] = False,
 ) -> None:
     """Write a run's policy as a folder that transformers and vLLM load."""
     from freewheel.commands.export.run import export_policy
     from freewheel.store.folder import RunFolder
 
     choice = export_policy(run, out, step, best=best, merge=merge)
-    print(f"Exported {RunFolder(run).checkpoints.path(choice.step)} to {out}")
+    checkpoint = RunFolder(run).checkpoints.path(choice.step)
+    if as_json:
+        paths = {"checkpoint": str(checkpoint), "out": str(out)}
+        print(printable_json({"step": choice.step, "reason": choice.reason} | paths))
+        return
+    print(f"Exported {checkpoint} to {out}")
     if choice.reason:
         print(choice.reason)
 

@@ -141,9 +141,10 @@ def curate(
         int | None, typer.Option("--keep", min=1, help="Stop once this many are kept.")
     ] = None,
     source: Annotated[str | None, typer.Option(help="The source to sweep, if there are several.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the counts as JSON.")] = False,
 ) -> None:
     """Keep the tasks that the starting model solves only sometimes, as train.jsonl and val.jsonl."""
-    from freewheel.cli.task_lists import format_curated
+    from freewheel.cli.task_lists import curated_as_json, format_curated
     from freewheel.commands import curate as curation
     from freewheel.config.loading import load_recipe
 
@@ -155,8 +156,12 @@ def curate(
         curated = curation.curate(loaded, out.absolute(), source, selection)
     except KeyboardInterrupt:
         raise RunError("The sweep was stopped. Run the same command to resume it.") from None
-    print(format_curated(curated, samples, out))
-    if loaded.warm_start and loaded.warm_start.sources:
+    print(
+        printable_json(curated_as_json(curated, samples))
+        if as_json
+        else format_curated(curated, samples, out)
+    )
+    if loaded.warm_start and loaded.warm_start.sources and not as_json:
         print(
             "The kept tasks would give a different warm start. To train the model that was swept, add: "
             f"model.name={curated.model} warm_start=false"

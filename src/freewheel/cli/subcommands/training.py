@@ -1,15 +1,20 @@
 """`init`, `train`, `resume` and `fork`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import freewheel
 from freewheel.cli.subcommands.arguments import OverridesArgument, RecipeArgument, RunArgument, StepOption
 from freewheel.errors import RunError
+from freewheel.output import stdout_reserved
+from freewheel.terminal import printable_json
+
+SummaryOption = Annotated[
+    bool, typer.Option("--json", help="Print the run's summary as JSON, and the progress on standard error.")
+]
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the files.")]) -> None:
@@ -22,16 +27,16 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to wr
     )
 
 
-def train(recipe: RecipeArgument, overrides: OverridesArgument = None) -> None:
+def train(
+    recipe: RecipeArgument, overrides: OverridesArgument = None, as_json: SummaryOption = False
+) -> None:
     """Train a model from a recipe."""
-    with _stoppable():
-        freewheel.train(recipe, overrides or ())
+    _run(lambda: freewheel.train(recipe, overrides or ()), as_json)
 
 
-def resume(run: RunArgument, overrides: OverridesArgument = None) -> None:
+def resume(run: RunArgument, overrides: OverridesArgument = None, as_json: SummaryOption = False) -> None:
     """Continue a run that was stopped, crashed or needs more steps."""
-    with _stoppable():
-        freewheel.resume(run, overrides or ())
+    _run(lambda: freewheel.resume(run, overrides or ()), as_json)
 
 
 def fork(
@@ -39,15 +44,17 @@ def fork(
     new: Annotated[Path, typer.Argument(help="The folder of the new run.")],
     overrides: OverridesArgument = None,
     step: StepOption = None,
+    as_json: SummaryOption = False,
 ) -> None:
     """Train a new run on from a checkpoint of another, with its optimiser state."""
-    with _stoppable():
-        freewheel.fork(run, new, overrides or (), step=step)
+    _run(lambda: freewheel.fork(run, new, overrides or (), step=step), as_json)
 
 
-@contextmanager
-def _stoppable() -> Iterator[None]:
+def _run(training: Callable[[], dict[str, Any]], as_json: bool) -> None:
     try:
-        yield
+        with stdout_reserved(as_json):
+            summary = training()
     except KeyboardInterrupt:
         raise RunError("The run was stopped before its last step.") from None
+    if as_json:
+        print(printable_json(summary))

@@ -165,7 +165,8 @@ class PlaySettings(Section):
     an evaluation is named `"val"`."""
     env: str = ""
     """The environment: a built-in name, `module:Class`, `file.py:Class`, or [`gem:<id>` or
-    `reasoning-gym:<name>`](agents.md#public-collections). A source must set either this or `agent`."""
+    `reasoning-gym:<name>`](agents.md#public-collections). A source must set this or `agent`. Beside
+    `agent`, it names [a class](agents.md#a-class-beside-the-agent) that scores or demonstrates."""
     agent: str | list[str] = ""
     """An [external agent](agents.md#the-gateway): `file.py:function`, `module:function`, or a command as a
     list of words."""
@@ -207,17 +208,20 @@ class PlaySettings(Section):
 
     @model_validator(mode="after")
     def _has_env_or_agent(self) -> Self:
-        if bool(self.env) == bool(self.agent):
+        if not (self.env or self.agent):
             raise ValueError('set either env = "file.py:Class" or agent = "file.py:function".')
         if self.variables and not isinstance(self.agent, list):
             raise ValueError(
                 'variables is only for an agent that is a command, such as ["node", "agent.js"].'
             )
         judges = self.reward.judge or self.reward.audit_judge
-        if self.agent and (self.mcp or self.options or judges or self.keep_tool_results):
+        if self.agent and (self.mcp or self.keep_tool_results):
             raise ValueError(
-                "an agent brings its own tools, context and reward, "
-                "so it takes no mcp, options, judge or keep_tool_results."
+                "an agent brings its own tools and context, so it takes no mcp or keep_tool_results."
+            )
+        if not self.env and (self.options or judges):
+            raise ValueError(
+                'an agent takes no options or judge. They are for a class beside it: env = "file.py:Class".'
             )
         return self
 

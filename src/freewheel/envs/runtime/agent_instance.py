@@ -3,9 +3,11 @@
 import asyncio
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from freewheel.envs.agent import Agent
+from freewheel.envs.loading import overrides
 from freewheel.envs.runtime.conversions import to_reward_parts
 from freewheel.envs.runtime.faults import EnvFault, as_fault
 from freewheel.envs.runtime.instance import EnvInstance, request
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class AgentInstance(EnvInstance):
-    """The agent runs as one long task from `reset` on, and what it returns is the reward."""
+    """The agent runs as one long task from `reset` on, and returns the reward unless a class gives that."""
 
     def __init__(self, prepared: PreparedEnv, on_busy: Callable[[bool], None]) -> None:
         super().__init__(prepared, on_busy)
@@ -33,9 +35,8 @@ class AgentInstance(EnvInstance):
         """Start the agent, and return the messages of its first request."""
         agent = self._prepared.env
         assert issubclass(agent, Agent)
-        self._running = asyncio.create_task(
-            self.caller.call(agent.run, copy.deepcopy(task), self._channel.endpoint)
-        )
+        endpoint = replace(self._channel.endpoint, info=self._env.info)
+        self._running = asyncio.create_task(self.caller.call(agent.run, copy.deepcopy(task), endpoint))
         self._running.add_done_callback(self._on_agent_ended)
         await self._channel.changed.wait()
         if not self._channel.unsent:
@@ -58,11 +59,13 @@ class AgentInstance(EnvInstance):
     async def send_response(self, number: int, response: ChatResponse | RequestError) -> None:
         self._channel.respond(number, response)
 
-    @request
-    async def reward(self, episode: Episode) -> RewardParts:
-        if self._running is None:
-            raise EnvFault("an agent's reward comes only from running it")
+    async def _score(self, episode: Episode) -> RewardParts:
+        if overrides(self._prepared.env, "reward"):
+            return await super()._score(episode)
         return to_reward_parts("the agent", self._agent_result())
+
+    async def _advance_script(self, send: Callable[[], Any]) -> Any:
+        return send()  # a plain agent holds the episode's thread while it waits for this turn
 
     async def _close(self) -> None:
         self._gateway.close_channel(self._channel)

@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 import queue
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -20,6 +22,9 @@ class Caller:
         self._on_busy = on_busy
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] | None = None
         self._last_job: Future[Any] | None = None
+        self._thread: threading.Thread | None = None
+        self.interrupted_stack: str | None = None
+        """Where the latest call was when it was cancelled, as at a time-out."""
 
     @property
     def has_thread(self) -> bool:
@@ -38,6 +43,7 @@ class Caller:
             finally:
                 self._on_busy(False)
 
+        self.interrupted_stack = None
         try:
             is_async = inspect.iscoroutinefunction(function)
             result = function(*args, **kwargs) if is_async else await self._on_thread(run_plain)
@@ -51,6 +57,7 @@ class Caller:
         except (SystemExit, asyncio.CancelledError) as error:
             task = asyncio.current_task()
             if task and task.cancelling():
+                self.interrupted_stack = self._describe_stack(error)
                 raise
             # Nobody cancelled us, so this is the function's own doing and must not end the run.
             raise _as_exception(error) from None
@@ -65,10 +72,24 @@ class Caller:
                 return False
         return True
 
+    def _describe_stack(self, cancellation: BaseException) -> str | None:
+        frames = traceback.extract_tb(cancellation.__traceback__)
+        running = (
+            sys._current_frames().get(self._thread.ident or 0) if self._thread and self.is_busy else None
+        )
+        if running:
+            frames = traceback.extract_stack(running)
+        own = [index for index, frame in enumerate(frames) if frame.filename == __file__]
+        called = frames[max(own, default=-1) + 1 :]
+        if not called:
+            return None
+        return "It was interrupted here (most recent call last):\n" + "".join(traceback.format_list(called))
+
     def _on_thread(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
-            threading.Thread(target=_run_jobs, args=(self._jobs,), daemon=True).start()
+            self._thread = threading.Thread(target=_run_jobs, args=(self._jobs,), daemon=True)
+            self._thread.start()
         self._last_job = Future()
         self._jobs.put((function, self._last_job))
         return asyncio.wrap_future(self._last_job)

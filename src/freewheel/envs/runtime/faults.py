@@ -1,5 +1,8 @@
 """The error that fails an episode, and how an exception in the user's code becomes one."""
 
+from bdb import BdbQuit
+
+from freewheel.envs.agent_command import ProgramFailed
 from freewheel.envs.loading import describe_fault, format_traceback
 from freewheel.errors import Unscored
 from freewheel.records import Exceeded
@@ -25,6 +28,11 @@ class EnvFault(Exception):
 
 
 def as_fault(where: str, error: Exception) -> EnvFault:
+    if isinstance(error, ProgramFailed):
+        return EnvFault(f"{where} failed: {error}", traceback=error.errors or None)
+    if isinstance(error, BdbQuit):  # which is also what `breakpoint()` raises in a worker
+        advice = "Only `freewheel play` gives breakpoint() a terminal"
+        return EnvFault(f"the debugger quit in {where}. {advice}", traceback=format_traceback(error))
     if isinstance(error, Unscored):
         return EnvFault(f"unscored: {error}", _exceeded_limit(error))
     return EnvFault(

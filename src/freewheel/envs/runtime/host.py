@@ -14,7 +14,7 @@ from freewheel.envs.runtime.handler import RequestHandler
 from freewheel.envs.runtime.instance import EnvInstance
 from freewheel.envs.runtime.pool import SETUP, WorkerPool
 from freewheel.envs.runtime.prepared import PreparedEnv, prepare
-from freewheel.envs.runtime.protocol import EnvResult, Link, Params, Request, Value
+from freewheel.envs.runtime.protocol import EnvResult, Interruption, Link, Params, Request, Value
 from freewheel.envs.runtime.session import Session
 from freewheel.envs.runtime.throttle import Throttle
 from freewheel.envs.runtime.worker_link import ISOLATING_SUSPICION, WorkerLost
@@ -42,6 +42,8 @@ class EnvHost:
         """The names of those that an agent has offered the model so far."""
         self.sources = find_sources(env)
         self.pool: WorkerPool | _InProcess
+        self.new_session: Callable[..., Session] = Session
+        """`play` replaces it with a subclass that shows the episode."""
         self.logs: WorkerLogs | None = None
         """Where a run keeps its episodes' tracebacks."""
         self._loss_listeners: list[Callable[[str], None]] = []
@@ -99,7 +101,9 @@ class EnvHost:
             async with asyncio.timeout_at(deadline) as timeout:
                 while True:
                     link = await self.pool.link(isolated=suspicion >= ISOLATING_SUSPICION)
-                    session = Session(link, self.env, self.tools, self.settings, self._throttle, deadline)
+                    session = self.new_session(
+                        link, self.env, self.tools, self.settings, self._throttle, deadline
+                    )
                     try:
                         async with session:
                             return await work(session)
@@ -138,9 +142,10 @@ class _InProcessLink(RequestHandler, Link):
         pending: Awaitable[EnvResult[Value]] = handle(0, *args, **kwargs)
         return pending
 
-    async def interrupt(self) -> bool:
+    async def interrupt(self) -> Interruption:
+        caller = self._own_instance.caller
         # A thread can't be stopped, only left behind.
-        return await self._own_instance.caller.wait_until_idle(0)
+        return Interruption(await caller.wait_until_idle(0), caller.interrupted_stack)
 
     async def close(self, seconds: float) -> EnvResult[None]:
         return await self._own_instance.close()

@@ -119,8 +119,7 @@ class EnvInstance:
             if inspect.isasyncgen(self._demonstration):
                 turn = await self._demonstration.asend(last_result)
             else:
-                # A script beside plain hooks may use what they hold, so it runs on their thread.
-                turn = await self.caller.call(send) if self.caller.has_thread else send()
+                turn = await self._advance_script(send)
         except StopAsyncIteration:
             return None
         except Exception as error:
@@ -133,11 +132,9 @@ class EnvInstance:
 
     @request
     async def reward(self, episode: Episode) -> RewardParts:
-        episode.info = self._env.info
-        episode.touched = self._env._touched
-        score = await self._call_hook("reward", episode)
+        parts = await self._score(episode)
         self._sends_info = True
-        return to_reward_parts("reward", score)
+        return parts
 
     @request
     async def audit(self, episode: Episode) -> float:
@@ -166,6 +163,15 @@ class EnvInstance:
         self._sends_info = True
         self._take_notes(result)
         return result
+
+    async def _score(self, episode: Episode) -> RewardParts:
+        episode.info = self._env.info
+        episode.touched = self._env._touched
+        return to_reward_parts("reward", await self._call_hook("reward", episode))
+
+    async def _advance_script(self, send: Callable[[], Any]) -> Any:
+        # A script beside plain hooks may use what they hold, so it runs on their thread.
+        return await self.caller.call(send) if self.caller.has_thread else send()
 
     async def _close(self) -> None:
         seconds = self._prepared.settings.tool_timeout

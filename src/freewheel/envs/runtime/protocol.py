@@ -33,6 +33,14 @@ class EnvResult(Struct, Generic[Value]):
     """Sent only when the episode may be over, since it can be large."""
 
 
+class Interruption(Struct):
+    """What became of a request that timed out."""
+
+    has_stopped: bool
+    stack: str | None = None
+    """Where the user's code was at that moment."""
+
+
 class AgentUpdate(Struct):
     """What an agent has done since it was last polled: it has made requests, or it has ended."""
 
@@ -101,8 +109,8 @@ class Link(Protocol):
         self, method: Request[Params, Value], /, *args: Params.args, **kwargs: Params.kwargs
     ) -> Awaitable[EnvResult[Value]]: ...
 
-    async def interrupt(self) -> bool:
-        """End the request that has just timed out. Returns whether it stopped."""
+    async def interrupt(self) -> Interruption:
+        """End the request that has just timed out."""
 
     async def close(self, seconds: float) -> EnvResult[None]:
         """A request that is still running has `seconds` left before it counts as stuck."""

@@ -18,7 +18,7 @@ from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.handler import RequestHandler
 from freewheel.envs.runtime.instance import EnvInstance
 from freewheel.envs.runtime.prepared import prepare
-from freewheel.envs.runtime.protocol import EnvResult, EpisodeApi, Value
+from freewheel.envs.runtime.protocol import EnvResult, EpisodeApi, Interruption, Value
 from freewheel.envs.source_files import pin_sources
 from freewheel.envs.tools import Tool
 from freewheel.runtime.service import Callback, Service, ServiceType
@@ -27,8 +27,8 @@ from freewheel.runtime.service import Callback, Service, ServiceType
 class EnvApi(EpisodeApi, Protocol):
     """The calls to an environment's worker: its episodes' requests, and these. They run side by side."""
 
-    async def interrupt(self, episode_id: int, seconds: float) -> bool:
-        """End what an episode is doing. If that won't stop, return False and report the worker as stuck."""
+    async def interrupt(self, episode_id: int, seconds: float) -> Interruption:
+        """End what an episode is doing. If that won't stop, report the worker as stuck."""
 
     async def close(self, episode_id: int, seconds: float) -> EnvResult[None]: ...
 
@@ -92,17 +92,18 @@ class EnvService(Service, RequestHandler, EnvApi):
             if self._requests.get(episode_id) is task:
                 del self._requests[episode_id]
 
-    async def interrupt(self, episode_id: int, seconds: float) -> bool:
+    async def interrupt(self, episode_id: int, seconds: float) -> Interruption:
         task = self._requests.pop(episode_id, None)
         if task:
             task.cancel()
             await asyncio.wait([task], timeout=seconds)
         has_stopped = task is None or task.done()
-        if has_stopped and episode_id in self._instances:
-            has_stopped = await self._instances[episode_id].caller.wait_until_idle(seconds)
+        instance = self._instances.get(episode_id)
+        if has_stopped and instance:
+            has_stopped = await instance.caller.wait_until_idle(seconds)
         if not has_stopped:
             self._on_stuck(episode_id)
-        return has_stopped
+        return Interruption(has_stopped, instance.caller.interrupted_stack if instance else None)
 
     async def close(self, episode_id: int, seconds: float) -> EnvResult[None]:
         if not self._settings.agent:  # an agent is always running, and closing is what stops it

@@ -16,6 +16,7 @@ from freewheel.envs.runtime.protocol import (
     EnvResult,
     EpisodeApi,
     EpisodeWithoutTraces,
+    Interruption,
     Link,
     Params,
     Request,
@@ -56,7 +57,7 @@ class Session:
         self._episode = Episode(Task({}))
         self._episode_deadline = deadline
         self._request_deadline: float | None = None
-        self._is_stuck = False
+        self._interruption = Interruption(has_stopped=True)
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
@@ -115,7 +116,8 @@ class Session:
                     await self._try_call(call, tool.mark.timeout or self._settings.tool_timeout)
                 return
             except EnvFault:
-                if not tool.mark.idempotent or self._is_stuck or call.retries >= self._settings.tool_retries:
+                can_repeat = tool.mark.idempotent and self._interruption.has_stopped
+                if not can_repeat or call.retries >= self._settings.tool_retries:
                     raise
             # The jitter keeps the episodes that an outage hit from all coming back at once.
             await asyncio.sleep(self._settings.tool_retry_wait * 2**call.retries * random.uniform(0.5, 1.5))
@@ -129,7 +131,9 @@ class Session:
         except TimeoutError:
             call.fault = "timeout"
             call.seconds = timeout
-            raise EnvFault(f"the tool {call.name} took over {timeout:g} s", "time") from None
+            raise EnvFault(
+                f"the tool {call.name} took over {timeout:g} s", "time", self._interruption.stack
+            ) from None
         except EnvFault as fault:
             call.fault = "timeout" if fault.exceeded == "time" else "crash"
             call.seconds = time.monotonic() - started
@@ -150,7 +154,7 @@ class Session:
             async with asyncio.timeout_at(self._request_deadline):
                 yield
         except TimeoutError:
-            self._is_stuck = not await self._link.interrupt()
+            self._interruption = await self._link.interrupt()
             self._request_deadline = None
             raise
         except EnvFault:
@@ -191,6 +195,7 @@ class Session:
                 )
         except TimeoutError:
             self._episode.audit_error = f"the audit took over {seconds:g} s"
+            self._episode.traceback = self._interruption.stack
         except EnvFault as fault:
             self._episode.audit_error = str(fault)
             self._episode.traceback = fault.traceback

@@ -6,7 +6,7 @@ from typing import Concatenate
 
 from freewheel.envs.runtime.env_worker import EnvWorker, WorkerBlocked
 from freewheel.envs.runtime.faults import EnvFault
-from freewheel.envs.runtime.protocol import EnvResult, EpisodeApi, Link, Params, Request, Value
+from freewheel.envs.runtime.protocol import EnvResult, EpisodeApi, Interruption, Link, Params, Request, Value
 from freewheel.envs.runtime.service import EnvApi
 from freewheel.errors import InputError, RunError
 from freewheel.runtime.service import Method
@@ -58,15 +58,15 @@ class WorkerLink(Link):
         self._activity = f"the tool {args[0]}" if is_tool else method.__name__
         return self._call_service(method, *args, **kwargs)
 
-    async def interrupt(self) -> bool:
+    async def interrupt(self) -> Interruption:
         # A call that never began, or that another's blocking held up, did not time out by its own fault.
         suspects = list(self._worker.executing)
         if self._worker.client.result().silence > BLOCKED_SECONDS:
             suspects = suspects[-1:]
-        has_stopped = await self._call_service(EnvApi.interrupt, STOP_SECONDS)
+        interruption = await self._call_service(EnvApi.interrupt, STOP_SECONDS)
         if self._episode_id not in suspects and not self._is_isolated:
             raise WorkerLost(BYSTANDER_SUSPICION)
-        return has_stopped
+        return interruption
 
     async def close(self, seconds: float) -> EnvResult[None]:
         closing = asyncio.create_task(self._close(max(seconds, STOP_SECONDS)))

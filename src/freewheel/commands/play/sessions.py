@@ -1,0 +1,162 @@
+"""Sessions that report what passes through them, so that `play` can use the very loops that training does."""
+
+import math
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from freewheel.commands.play.keyboard import read_entry
+from freewheel.commands.play.observer import Observer
+from freewheel.envs.runtime.protocol import AgentUpdate, RewardParts
+from freewheel.envs.runtime.session import Session
+from freewheel.errors import RunError
+from freewheel.gateway.request import ChatRequest, ChatResponse, RequestError
+from freewheel.records import Episode, Message, ToolCall
+
+
+@dataclass(frozen=True)
+class Viewing:
+    """How an episode is watched."""
+
+    observer: Observer
+    has_time_limits: bool
+    shows_prompts: bool
+    """False if a model's prompts are shown as its template renders them."""
+
+
+class ObservedSession(Session):
+    """Without time limits, a call may stay at a breakpoint for as long as the user likes."""
+
+    def __init__(self, viewing: Viewing, *args: Any) -> None:
+        super().__init__(*args)
+        self._viewing = viewing
+        self._observer = viewing.observer
+        self._turns_shown = 0
+        self._calls_shown = 0
+
+    async def __aexit__(self, error_type: type[BaseException] | None, *rest: object) -> None:
+        self._show_turn()
+        await super().__aexit__(error_type, *rest)
+
+    async def reset(self, episode: Episode) -> list[Message]:
+        messages = await super().reset(episode)
+        if not self._settings.agent:  # whose first request comes again from `poll_agent`
+            messages = await self._open_conversation(messages)
+        return messages
+
+    async def respond(self, text: str) -> list[Message]:
+        self._show_turn()
+        messages = await super().respond(text)
+        self._observer.on_messages(messages)
+        return messages
+
+    async def call_tool(self, call: ToolCall) -> None:
+        self._show_turn()
+        self._show_results(len(self._episode.tool_calls) - 1)
+        await super().call_tool(call)
+        self._show_results(len(self._episode.tool_calls))
+        tool = self._tools.get(call.name)
+        limit = (tool and tool.mark.timeout) or self._settings.tool_timeout
+        if call.seconds > limit:
+            self._observer.on_warning(
+                f"That took {call.seconds:.1f} s. In training it times out at {limit:g} s."
+            )
+
+    def offer_new_tools(self) -> None:
+        """It ends each turn, including one with no call that could be read."""
+        if self._episode.turns:
+            self._show_turn()
+            self._show_results(len(self._episode.tool_calls))
+            self._observer.on_tools([tool.schema for tool in self._new_tools])
+        super().offer_new_tools()
+
+    def take_intermediate_rewards(self) -> RewardParts:
+        self._show_turn()  # one that was cut off reaches no other method
+        parts = super().take_intermediate_rewards()
+        for name, value in parts:
+            self._observer.on_intermediate_reward(name, value)
+        return parts
+
+    async def poll_agent(self) -> AgentUpdate:
+        update = await super().poll_agent()
+        for request in update.requests:
+            self._show_request(request)
+        return update
+
+    async def send_response(self, number: int, response: ChatResponse | RequestError) -> None:
+        if isinstance(response, RequestError):
+            self._observer.on_warning(f"The agent's request was refused: {response.message}")
+        else:
+            self._observer.on_messages([response.message])
+        await super().send_response(number, response)
+
+    def _timeout(self, seconds: float) -> AbstractAsyncContextManager[None]:  # type: ignore[override]
+        return super()._timeout(seconds if self._viewing.has_time_limits else math.inf)
+
+    async def _open_conversation(self, prompt: list[Message]) -> list[Message]:
+        self._show_prompt(prompt, self.schemas)
+        return prompt
+
+    def _show_prompt(self, messages: list[Message], schemas: list[dict[str, Any]]) -> None:
+        if self._viewing.shows_prompts:
+            self._observer.on_tools(schemas)
+            self._observer.on_messages(messages)
+
+    def _show_request(self, request: ChatRequest) -> None:
+        """A request travels without the messages that it shares with the one before."""
+        if request.shared_messages and request.messages and request.messages[0]["role"] == "assistant":
+            self._observer.on_messages(request.messages[1:])  # that turn was shown as the response
+            return
+        if request.shared_messages and self._viewing.shows_prompts:
+            self._observer.on_hint(f"The agent goes back to message {request.shared_messages}, and sends:")
+        self._show_prompt(request.messages, request.tools)
+
+    def _show_turn(self) -> None:
+        """Every loop stores a turn before it asks anything of the environment."""
+        episode = self._episode
+        if not self._settings.agent and episode.turns > self._turns_shown:
+            self._turns_shown = episode.turns
+            self._observer.on_messages(episode.messages[-1:])
+
+    def _show_results(self, count: int) -> None:
+        """Of the episode's first `count` calls. One that could not be read has its result from the start."""
+        calls = self._episode.tool_calls[self._calls_shown : count]
+        self._calls_shown += len(calls)
+        self._observer.on_messages([{"role": "tool", "content": call.result} for call in calls])
+
+
+class ChatSession(ObservedSession):
+    """The person at the keyboard writes the user's messages. The environment gives the prompt and tools."""
+
+    @property
+    def only_responds(self) -> bool:
+        return False
+
+    async def respond(self, text: str) -> list[Message]:
+        self._show_turn()
+        entry = await read_entry("user")
+        return [] if entry is None else [{"role": "user", "content": entry}]
+
+    def offer_new_tools(self) -> None:
+        super().offer_new_tools()
+        self.finishes_after_turn = False
+        self.ends_without_valid_call = False
+
+    async def reward(self) -> RewardParts:
+        """The task's answer is not the answer to what the person asked."""
+        return []
+
+    async def _open_conversation(self, prompt: list[Message]) -> list[Message]:
+        """The person's first message takes the place of the task's."""
+        has_question = bool(prompt) and prompt[-1]["role"] == "user"
+        opening = prompt[:-1] if has_question else prompt
+        self._show_prompt(opening, self.schemas)
+        self._observer.on_hint(
+            "You are the user. End a line with \\ to go on in the next. Ctrl-D ends the chat."
+        )
+        if has_question:
+            self._observer.on_hint(f"Press Enter to ask what the task asks: {prompt[-1]['content']}")
+        entry = await read_entry("user")
+        if entry is None:
+            raise RunError("The chat ended before its first message.")
+        return prompt if has_question and not entry else [*opening, {"role": "user", "content": entry}]
