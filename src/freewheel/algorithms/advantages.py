@@ -42,8 +42,10 @@ def leave_one_out(rewards_G: Tensor, settings: AlgorithmSettings) -> Tensor:
 
 def maxrl(rewards_G: Tensor, settings: AlgorithmSettings) -> Tensor:
     """Each reward minus its group's mean, over that mean. It maximises the log of each task's pass rate."""
+    # With a negative reward the mean could be near 0, and the advantages of any size or sign.
+    rewards_G = rewards_G - rewards_G.min().clamp(max=0)
     mean = rewards_G.double().mean()
-    if mean <= 0:
+    if mean == 0:
         return torch.zeros_like(rewards_G, dtype=torch.float32)
     return (centered(rewards_G, settings) / mean).float()
 

@@ -1,6 +1,7 @@
 """Hands each new version of the weights to the engines, and to the evaluation loop when it is due."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -63,6 +64,11 @@ class WeightPublisher:
     async def wait_until_synced(self) -> None:
         if self._sync is not None:
             await self._sync
+
+    def when_synced(self, callback: Callable[[], None]) -> None:
+        """Calls back, without blocking, once the dedicated engines have the published version."""
+        assert self._sync is not None
+        self._sync.add_done_callback(lambda _: callback())
 
     def add_engine(self, worker: Client[WeightReceiverApi], engine: WorkerEngine) -> None:
         """`engine` is how the router sees `worker`."""

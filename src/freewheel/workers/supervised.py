@@ -78,9 +78,11 @@ class SupervisedWorkers:
             for engine in started.engines
         ]
         self.colocation = Colocation(
+            recipe,
             self._colocated_engines(restarts),
             self.router,
-            enabled=recipe.colocates,
+            self.publisher,
+            run_store.journal,
             is_only_engine=not self.engines,
         )
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from pytest import approx
 
-from freewheel.algorithms.advantages import gae, group, leave_one_out, whiten
+from freewheel.algorithms.advantages import gae, group, leave_one_out, maxrl, whiten
 from freewheel.config.sections.algorithm import AlgorithmSettings
 from freewheel.records import total_reward
 
@@ -41,3 +41,19 @@ def test_leave_one_out_and_whitening_by_hand():
     # Tokens [0.5, -0.5, -0.5, -0.5]: mean -0.25, deviation sqrt(3) / 4.
     assert whiten(torch.tensor([0.5, -0.5]), torch.tensor([1, 3])).tolist() == approx([3**0.5, -(3**-0.5)])
     assert whiten(torch.zeros(2), torch.tensor([1, 3])).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "expected"),
+    [
+        ([1, 0, 0, 0], [3, -1, -1, -1]),
+        ([1, 1, 1, 0], [1 / 3, 1 / 3, 1 / 3, -1]),
+        ([1, -1, -1, -1], [3, -1, -1, -1]),
+        ([1, -0.999], [1, -1]),
+        ([0, 0], [0, 0]),
+        ([-2, -2], [0, 0]),
+    ],
+)
+def test_maxrl_by_hand(rewards, expected):
+    advantages = maxrl(torch.tensor(rewards, dtype=torch.float64), AlgorithmSettings(name="maxrl"))
+    assert advantages.tolist() == approx(expected)

@@ -58,6 +58,15 @@ def test_running_side_by_side_costs_the_slower_side_unless_the_trainer_helps(
     assert seconds_per_step(tmp_path, costs, ("hybrid", 1, 1))[0] == approx(hybrid, rel=0.1)
 
 
+def test_hybrid_stops_lending_when_switching_costs_more_than_it_gains(tmp_path):
+    costs = Costs(
+        decode_seconds=4.0, token_seconds=0, prefill_seconds=0, train_seconds=0.01, switch_seconds=5
+    )
+    asynchronous, _ = seconds_per_step(tmp_path, costs, ("async", 1, 1))
+    hybrid, _ = seconds_per_step(tmp_path, costs, ("hybrid", 1, 1))
+    assert asynchronous / hybrid >= 0.97
+
+
 @pytest.mark.parametrize("stragglers", ["retry", "wait", "trim"])
 @pytest.mark.parametrize("mode", ["async", "hybrid"])
 def test_stragglers_and_filters_neither_stall_a_simulation_nor_break_the_bound(tmp_path, mode, stragglers):

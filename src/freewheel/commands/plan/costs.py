@@ -61,11 +61,13 @@ def measure(run: RunFolder) -> tuple[dict[str, float], Workload]:
     occupied = fmean(row["time/step"] - row["time/wait"] for row in rows)
     episode_counts = ("train/episodes", "schedule/stale", "schedule/filtered")
     turns = sum((row.get("train/turns", 0) + 1) * row[count] for row in rows for count in episode_counts)
+    # Switching back delays a step, and the simulation adds that itself.
+    explained = per_step["training"] + per_step["syncing"] + per_step["switching"] / 2
     costs = {
         "train_seconds": fmean(training),
         "sync_seconds": per_step["syncing"],
         "switch_seconds": per_step["switching"],
-        "overhead_seconds": max(0.0, occupied - per_step["training"] - per_step["syncing"]),
+        "overhead_seconds": max(0.0, occupied - explained),
         "turn_seconds": summary["workers"]["controller"]["busy"] * elapsed / max(1, turns),
         "cores": summary.get("cores", 0),
     }

@@ -77,6 +77,7 @@ class SimulatedEngine:
         self.version = 0
         self.episodes = 0
         self.busy_seconds = 0.0
+        self.sampled = 0.0
 
     def submit(self, rollout: SimulatedRollout) -> None:
         self._advance()
@@ -123,7 +124,9 @@ class SimulatedEngine:
         self._pause_left -= paused
         self.busy_seconds += elapsed if self._running else paused
         if self._running:
-            self._decode_steps += (elapsed - paused) / self._seconds_per_token
+            decode_steps = (elapsed - paused) / self._seconds_per_token
+            self._decode_steps += decode_steps
+            self.sampled += decode_steps * len(self._running)
 
     def _admit(self) -> None:
         while self._waiting and len(self._running) < self._limit:

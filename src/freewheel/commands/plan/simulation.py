@@ -12,6 +12,7 @@ from freewheel.commands.plan.workload import Workload
 from freewheel.config.recipe import Recipe
 from freewheel.schedule.colocation_policy import ColocationPolicy
 from freewheel.schedule.groups import Slot
+from freewheel.schedule.lending_trials import StepMeasurement
 from freewheel.schedule.scheduler import Batch, RunShape, Scheduler
 
 Mode = Literal["sync", "async", "hybrid"]
@@ -50,11 +51,11 @@ class Simulation:
         self._split = split
         self._steps = steps
         self._clock = Clock()
-        self._policy = ColocationPolicy()
         shape = RunShape(
             steps, recipe.groups_per_batch, recipe.rollout.group_size, recipe.algorithm.filter_groups
         )
         settings = recipe.schedule.model_copy(update={"mode": split.mode})
+        self._policy = ColocationPolicy(settings, has_engines=split.engines > 0)
         self._scheduler = Scheduler(settings, shape, {"all": 1.0}, lambda: self._clock.now)
         self._trains_on_ties = recipe.algorithm.learns_from_ties
         self._most_turns = max(2, TURNS_SIMULATED // (steps * recipe.trainer.batch_size))
@@ -78,6 +79,11 @@ class Simulation:
         self._started = 0
         self._stale = 0
         self._is_waiting = False
+        self._lends = False
+        self._waited = 0.0
+        self._published_at = 0.0
+        self._sampled_before = 0.0
+        self._switched_at = 0.0
         self._staleness: list[int] = []
         self._training_seconds = 0.0
         self._step_ends_at = 0.0
@@ -117,6 +123,7 @@ class Simulation:
         for engine in self._dedicated + self._colocated:
             engine.version = version
             engine.episodes = 0
+        self._start_measuring()
         if version < self._steps:
             self._scheduler.publish(version)
             # The ranks write the weights out, and only then can they generate or step.
@@ -124,6 +131,18 @@ class Simulation:
             if not self._dedicated or not (self._policy.delay or self._scheduler.has_batch):
                 self._colocate()  # before the requests that the sync aborted are sent out again
             self._apply_scheduler()
+
+    def _start_measuring(self) -> None:
+        """As in a run, the next step's choice is made before the last step's tokens are all counted."""
+        sampled = sum(engine.sampled for engine in self._dedicated + self._colocated)
+        seconds = self._clock.now - self._published_at
+        tokens = sampled - self._sampled_before
+        step = StepMeasurement(self._lends, seconds, self._waited, tokens, self._steps - self._version)
+        self._lends = self._policy.lends
+        self._published_at = self._clock.now
+        self._sampled_before = sampled
+        if self._policy.trials and seconds:
+            self._policy.trials.note_step(step)
 
     def _wait_for_batch(self, _: None) -> None:
         self._is_waiting = True
@@ -135,10 +154,11 @@ class Simulation:
             self._colocate()
 
     def _colocate(self) -> None:
-        if self._colocated and self._serving is self._dedicated:
+        if self._lends and self._serving is self._dedicated:
             self._serving = self._dedicated + self._colocated
             for engine in self._colocated:
-                engine.interrupt(self._costs.switch_seconds)
+                engine.interrupt(self._costs.switch_seconds / 2)
+            self._switched_at = self._clock.now + self._costs.switch_seconds / 2
             share = len(self._colocated) / len(self._serving)
             groups = [group for index, group in enumerate(self._engine_of_group) if index * share % 1 < share]
             self._unassign(groups)
@@ -260,7 +280,10 @@ class Simulation:
     def _train(self, batch: Batch) -> None:
         costs = self._costs
         self._is_waiting = False
+        self._waited = batch.waited
+        starts_at = self._clock.now
         if self._serving is not self._dedicated:
+            starts_at = max(starts_at, self._switched_at) + costs.switch_seconds / 2
             self._serving = self._dedicated
             colocated = set(self._colocated)
             self._unassign([group for group, engine in self._engine_of_group.items() if engine in colocated])
@@ -288,5 +311,5 @@ class Simulation:
         # No rank can take less than one episode.
         share = max(tokens / self._split.trainers, longest) + (self._workload.preamble if tokens else 0)
         self._training_seconds += share * costs.train_seconds + costs.sync_seconds
-        self._step_ends_at = self._clock.now + share * costs.train_seconds + costs.overhead_seconds
+        self._step_ends_at = starts_at + share * costs.train_seconds + costs.overhead_seconds
         self._clock.at(self._step_ends_at, self._publish, self._version + 1)

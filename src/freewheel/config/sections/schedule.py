@@ -12,8 +12,8 @@ class ScheduleSettings(Section):
 
     mode: Literal["async", "sync", "hybrid"] = "async"
     """The [scheduling mode](scheduling.md#modes). `"async"` generates while it trains. `"hybrid"` also
-    generates on the trainer's devices while they have no batch. `"sync"` alternates between generating and
-    training, and is on-policy."""
+    generates on the trainer's devices while they have no batch, for as long as that makes the run faster.
+    `"sync"` alternates between generating and training, and is on-policy."""
     max_staleness: Count = 4
     """A trained token may have been sampled by weights that are at most this many versions old."""
     stragglers: Literal["wait", "retry", "trim"] = "wait"
