@@ -399,6 +399,9 @@ class StepRecord:
     """The recipe's `trainer` and `algorithm` sections, which a resume may change."""
     restores: int | None = None
     """Set for a rollback, which trains on nothing: the version whose weights it puts back."""
+    observations: list[int] | None = None
+    """If the advantage needs it: for each turn, a number that it shares with the turns of its group that
+    answered the same messages."""
 
     def total_reward(self, episode: int) -> float:
         return total_reward(self.rewards[episode])

@@ -272,6 +272,11 @@ def make_record(traces, rewards, groups=None, budget=4096, temperature=1.0, **ch
         "seed": 0,
         "threads": 1,
     }
+    fields["observations"] = [
+        1000 * group + turn
+        for group, count in zip(fields["groups"], turns, strict=True)
+        for turn in range(count)
+    ]
     return StepRecord(**fields | changes)
 
 

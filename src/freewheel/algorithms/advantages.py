@@ -26,12 +26,12 @@ def find_advantage(name: str) -> GroupAdvantage:
 
 def group(rewards_G: Tensor, settings: AlgorithmSettings) -> Tensor:
     """GRPO's: each reward minus its group's mean, optionally over the group's sample deviation."""
-    return _subtract_mean(rewards_G, divide_by_std=settings.divide_by_std)
+    return subtract_mean(rewards_G, divide_by_std=settings.divide_by_std)
 
 
 def centered(rewards_G: Tensor, settings: AlgorithmSettings) -> Tensor:
     """Each reward minus its group's mean."""
-    return _subtract_mean(rewards_G, divide_by_std=False)
+    return subtract_mean(rewards_G, divide_by_std=False)
 
 
 def leave_one_out(rewards_G: Tensor, settings: AlgorithmSettings) -> Tensor:
@@ -59,7 +59,7 @@ def whiten(advantages_E: Tensor, counts_E: Tensor) -> Tensor:
 
 
 def gae(rewards_A: Tensor, values_A: Tensor, *, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
-    """Advantages and value targets over one episode's action tokens. The value after the last is 0."""
+    """Advantages and value targets over one episode's tokens, or its turns. The value after the last is 0."""
     advantages = []
     advantage = 0.0
     next_value = 0.0
@@ -71,7 +71,7 @@ def gae(rewards_A: Tensor, values_A: Tensor, *, gamma: float, lam: float) -> tup
     return advantages_A, advantages_A + values_A
 
 
-def _subtract_mean(rewards_G: Tensor, *, divide_by_std: bool) -> Tensor:
+def subtract_mean(rewards_G: Tensor, *, divide_by_std: bool) -> Tensor:
     # Rounding would leave equal rewards a tiny difference, which the division would blow up.
     if rewards_G.max() == rewards_G.min():
         return torch.zeros_like(rewards_G, dtype=torch.float32)

@@ -15,6 +15,8 @@ from freewheel.algorithms.sequences import Sequences
 from freewheel.config.algorithm_registry import OBJECTIVES
 from freewheel.config.sections.algorithm import AlgorithmSettings
 
+DPPO_LIMITS = {"tv": 0.15, "kl": 0.05}
+
 
 @dataclass(frozen=True)
 class ObjectiveInputs:
@@ -68,6 +70,33 @@ def cispo(tokens: ObjectiveInputs, settings: AlgorithmSettings) -> tuple[Tensor,
     ratio_A = bounded_exp(tokens.log_ratio_A.detach())
     objective_A = ratio_A.clamp(max=settings.cispo_cap) * tokens.advantages_A * tokens.logprobs_A
     return objective_A, ratio_A > settings.cispo_cap
+
+
+def dppo(tokens: ObjectiveInputs, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+    """A trust region on how far a token's probability has moved, where PPO's is on the ratio.
+
+    So a rare token may grow many times over, while a likely one is stopped before it loses much.
+    """
+    log_ratio_A = tokens.log_ratio_A.detach()
+    policy_A = tokens.logprobs_A.detach().exp()
+    sampler_A = tokens.old_logprobs_A.exp()
+    if settings.dppo_divergence == "tv":
+        divergence_A = (policy_A - sampler_A).abs()
+    else:
+        sampler_rest_A = 1 - sampler_A
+        policy_rest_A = (1 - policy_A).clamp(min=1e-8)
+        divergence_A = torch.xlogy(sampler_rest_A, sampler_rest_A / policy_rest_A) - sampler_A * log_ratio_A
+    limit = settings.dppo_limit or DPPO_LIMITS[settings.dppo_divergence]
+    dropped_A = (divergence_A > limit) & (log_ratio_A * tokens.advantages_A > 0)
+    weights_A = bounded_exp(log_ratio_A).clamp(max=settings.dppo_cap) * ~dropped_A
+    return weights_A * tokens.advantages_A * tokens.logprobs_A, dropped_A
+
+
+def sapo(tokens: ObjectiveInputs, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+    """A smooth gate in place of clipping: a token's gradient fades as its ratio leaves 1."""
+    tau_A = torch.where(tokens.advantages_A > 0, settings.sapo_tau_positive, settings.sapo_tau_negative)
+    gate_A = 4 / tau_A * torch.sigmoid(tau_A * (bounded_exp(tokens.log_ratio_A) - 1))
+    return gate_A * tokens.advantages_A, torch.zeros_like(gate_A, dtype=torch.bool)
 
 
 def clipped_value_loss(values_A: Tensor, old_values_A: Tensor, targets_A: Tensor, clip: float) -> Tensor:

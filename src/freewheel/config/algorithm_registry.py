@@ -5,6 +5,7 @@ by its import path, because it needs torch and the process that reads recipes ne
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class ObjectiveSpec:
     """The proximal policy is a moving average of the weights, which the trainer must then keep."""
     has_sequence_ratio: bool = False
     """The objective has one ratio for a whole sequence, so per-token advantages and masks don't fit it."""
+    needs_sampler: bool = False
+    """Its trust region is defined around the sampler, so no correction may move it to a proximal policy."""
     zero_on_ties: bool = False
     """An advantage of zero gives no gradient, so such episodes need no pass."""
 
@@ -30,11 +33,13 @@ class AdvantageSpec:
     """What a recipe's checks and a step's plan must know of an advantage, without importing it."""
 
     function: str | None
-    """`module:name` of an `algorithms.advantages.GroupAdvantage`. None for those that use a critic, which
-    `trainer/advantages.py` computes."""
+    """`module:name` of an `algorithms.advantages.GroupAdvantage`, or of a `turn_advantages.TurnAdvantage` if
+    `unit` is a turn. None for those that use a critic, which `trainer/advantages.py` computes."""
     keys: tuple[str, ...] = ()
-    is_per_token: bool = False
-    """With a critic: GAE over a whole episode's tokens. Otherwise the critic gives each segment one value."""
+    unit: Literal["sequence", "turn", "token"] = "sequence"
+    """What has an advantage of its own. A sequence is an episode, or under compaction a segment."""
+    needs_observations: bool = False
+    """A step's record must say which turns answered the same messages."""
     whitens: bool = False
     """The function's results are then whitened over the batch's action tokens."""
     zero_on_ties: bool = False
@@ -55,6 +60,15 @@ OBJECTIVES = {
         "freewheel.algorithms.objectives:gspo", _CLIP_KEYS, has_sequence_ratio=True, zero_on_ties=True
     ),
     "cispo": ObjectiveSpec("freewheel.algorithms.objectives:cispo", ("cispo_cap",), zero_on_ties=True),
+    "dppo": ObjectiveSpec(
+        "freewheel.algorithms.objectives:dppo",
+        ("dppo_divergence", "dppo_limit", "dppo_cap"),
+        needs_sampler=True,
+        zero_on_ties=True,
+    ),
+    "sapo": ObjectiveSpec(
+        "freewheel.algorithms.objectives:sapo", ("sapo_tau_positive", "sapo_tau_negative"), zero_on_ties=True
+    ),
 }
 
 ADVANTAGES = {
@@ -64,6 +78,14 @@ ADVANTAGES = {
     ),
     "reinforce++": AdvantageSpec("freewheel.algorithms.advantages:centered", whitens=True, zero_on_ties=True),
     "maxrl": AdvantageSpec("freewheel.algorithms.advantages:maxrl", zero_on_ties=True),
-    "gae": AdvantageSpec(None, ("gamma", "gae_lambda"), is_per_token=True),
+    "gigpo": AdvantageSpec(
+        "freewheel.algorithms.turn_advantages:gigpo",
+        ("gamma", "gigpo_weight", "divide_by_std"),
+        unit="turn",
+        needs_observations=True,
+    ),
+    "rebn": AdvantageSpec("freewheel.algorithms.turn_advantages:rebn", ("gamma",), unit="turn"),
+    "gae": AdvantageSpec(None, ("gamma", "gae_lambda"), unit="token"),
+    "turn-gae": AdvantageSpec(None, ("gamma", "gae_lambda"), unit="turn"),
     "segment-value": AdvantageSpec(None),
 }

@@ -77,7 +77,7 @@ class Recipe(Section):
                 f"trainer.minibatches ({self.trainer.minibatches}) is more than the "
                 f"{self.groups_per_batch} groups of a batch. Lower it, or raise trainer.batch_size."
             )
-        compares = not (self.algorithm.has_critic or is_plugin(self.algorithm.advantage))
+        compares = self.algorithm.compares_within_groups and not is_plugin(self.algorithm.advantage)
         if group == 1 and (compares or self.algorithm.filter_groups or self.curriculum.enabled):
             raise ValueError(
                 "this algorithm or curriculum compares the episodes of a group, "

@@ -4,6 +4,7 @@ import random
 from collections.abc import Collection, Sequence
 
 from freewheel.algorithms.lengths import overlong_share
+from freewheel.algorithms.observations import label_observations
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.algorithm import AlgorithmSettings
 from freewheel.records import Episode, SequenceId, StepRecord, Trace, total_reward
@@ -30,6 +31,7 @@ def plan_step(
     algorithm = recipe.algorithm.model_dump()
     if recipe.algorithm.normalizer == "constant":
         algorithm["normalizer_tokens"] = recipe.algorithm.normalizer_tokens or recipe.rollout.max_turn_tokens
+    needs_observations = recipe.algorithm.advantage_spec.needs_observations
     return StepRecord(
         step=step,
         episodes=[episode.id for episode in episodes],
@@ -44,6 +46,7 @@ def plan_step(
         threads=threads,
         probe=_choose_probe(updates, episodes, version=step - 1),
         settings={"trainer": settings.model_dump(), "algorithm": algorithm},
+        observations=label_observations(episodes) if needs_observations else None,
     )
 
 

@@ -61,7 +61,7 @@ class RewardSignalMonitor:
                 by_group[episode.group].add(episode.reward)
                 self._rewards.add(episode.reward)
         # A critic compares episodes across groups; a group advantage only within one.
-        compared = [self._rewards] if self._recipe.algorithm.has_critic else by_group.values()
+        compared = by_group.values() if self._recipe.algorithm.compares_within_groups else [self._rewards]
         self._seen_signal = any(len(rewards) > 1 for rewards in compared)
         if self._seen_signal:
             self._database.set_note(SEEN_SIGNAL, True)

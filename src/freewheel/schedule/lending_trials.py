@@ -44,7 +44,7 @@ class LendingTrials:
     def __init__(self, max_staleness: int) -> None:
         # Episodes that start together end together, so speed rises and falls with this period.
         self._steps_compared = max(MIN_STEPS_COMPARED, max_staleness + 1)
-        self._start_up_steps = self._steps_compared
+        self._start_up_steps = max(1, max_staleness)  # until then the buffer is still filling
         self._recent: deque[StepMeasurement] = deque(maxlen=self._steps_compared)
         """The latest steps under the faster choice."""
         self._trial: list[StepMeasurement] | None = None

@@ -11,6 +11,7 @@ from torch import Tensor
 from freewheel.algorithms.advantages import GroupAdvantage, find_advantage, gae, whiten
 from freewheel.algorithms.lengths import segment_sizes
 from freewheel.algorithms.sequences import Sequences
+from freewheel.algorithms.turn_advantages import Turns, find_turn_advantage
 from freewheel.config.sections.algorithm import AlgorithmSettings
 from freewheel.records import SequenceId, StepRecord, Trace, TraceOutline
 from freewheel.trainer.packing import action_positions
@@ -20,7 +21,7 @@ from freewheel.trainer.shares import Traces
 class Advantages:
     """Applies the algorithm's advantage to a whole batch, and keeps the result for each sequence.
 
-    Group advantages are known at once. Those that need a critic are computed by `add_values`.
+    Those that need a critic are computed by `add_values`. The others are known at once.
     """
 
     def __init__(
@@ -48,23 +49,27 @@ class Advantages:
         self.metrics: dict[str, float] = {}
         if traces and settings.segment_tokens:
             self.metrics["segments"] = fmean(self._segment_counts)
-        if traces and not settings.has_critic:
+        if not traces or settings.has_critic:
+            return
+        if settings.advantage_spec.unit == "turn":
+            self._compute_by_turn()
+        else:
             self._compute_by_group(advantage or find_advantage(settings.advantage))
 
     def add_values(self, values: Mapping[SequenceId, Tensor]) -> None:
         """Compute advantages and targets from the critic's values for all the traces of some episodes."""
+        unit = self._settings.advantage_spec.unit
         by_episode = defaultdict(list)
         for episode, index in sorted(values):
             by_episode[episode].append((episode, index))
         for episode, sequence_ids in by_episode.items():
             values_A = torch.cat([values[sequence_id] for sequence_id in sequence_ids])
-            if self._settings.advantage_spec.is_per_token:
-                rewards_A = self._token_rewards(episode)
-                advantages_A, targets_A = gae(
-                    rewards_A, values_A, gamma=self._settings.gamma, lam=self._settings.gae_lambda
-                )
+            values_A = self.used_values(sequence_ids, values_A)
+            if unit == "token":
+                advantages_A, targets_A = self._gae(self._token_rewards(episode), values_A)
+            elif unit == "turn":
+                advantages_A, targets_A = self._gae_over_turns(episode, sequence_ids, values_A)
             else:
-                values_A = Sequences.of(self.segment_sizes(sequence_ids)).first(values_A)
                 targets_A = torch.full_like(values_A, self._record.total_reward(episode))
                 advantages_A = (targets_A - values_A) * self._segment_scale(episode)
             counts = [len(values[sequence_id]) for sequence_id in sequence_ids]
@@ -75,6 +80,40 @@ class Advantages:
     def segment_sizes(self, sequence_ids: Sequence[SequenceId]) -> list[int]:
         """The number of action tokens in each segment of these sequences, as one list."""
         return [size for sequence_id in sequence_ids for size in self.segments[sequence_id]]
+
+    def used_values(self, sequence_ids: Sequence[SequenceId], values_A: Tensor) -> Tensor:
+        """For each token, the critic's value at the start of the turn or segment that has one advantage."""
+        unit = self._settings.advantage_spec.unit
+        if unit == "token":
+            return values_A
+        sizes = self._turn_sizes(sequence_ids) if unit == "turn" else self.segment_sizes(sequence_ids)
+        return Sequences.of(sizes, values_A.device).first(values_A)
+
+    def _turn_sizes(self, sequence_ids: Sequence[SequenceId]) -> list[int]:
+        sizes = []
+        for episode, index in sequence_ids:
+            sizes += self._traces[episode][index].turn_sizes
+        return sizes
+
+    def _gae(self, rewards: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return gae(rewards, values, gamma=self._settings.gamma, lam=self._settings.gae_lambda)
+
+    def _gae_over_turns(
+        self, episode: int, sequence_ids: Sequence[SequenceId], values_A: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """In tensor names, N is the episode's turns."""
+        sizes_N = torch.tensor(self._turn_sizes(sequence_ids), device=values_A.device)
+        values_N = values_A[sizes_N.cumsum(0) - 1]
+        advantages_N, targets_N = self._gae(torch.tensor(self._record.rewards[episode]), values_N)
+        return advantages_N.repeat_interleave(sizes_N), targets_N.repeat_interleave(sizes_N)
+
+    def _compute_by_turn(self) -> None:
+        advantage = find_turn_advantage(self._settings.advantage)
+        advantages_N = advantage(Turns.of(self._record, self._settings.gamma), self._settings)
+        sequence_ids = list(self.segments)
+        advantages_A = advantages_N.repeat_interleave(torch.tensor(self._turn_sizes(sequence_ids)))
+        counts = [sum(sizes) for sizes in self.segments.values()]
+        self.per_token.update(zip(sequence_ids, advantages_A.split(counts), strict=True))
 
     def _compute_by_group(self, advantage: GroupAdvantage) -> None:
         members = defaultdict(list)

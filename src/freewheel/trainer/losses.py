@@ -106,9 +106,7 @@ class PolicyLoss:
         if predictions.values_A is None:
             losses_A = torch.zeros_like(predictions.logprobs_A)
         else:
-            losses_A = settings.value_weight * self._value_loss(
-                pack, predictions.values_A, sequences, columns
-            )
+            losses_A = settings.value_weight * self._value_loss(pack, predictions.values_A, columns)
         if not self._trains_policy:
             return losses_A, columns
         losses_A = losses_A - self._corrected_objective(pack, predictions.logprobs_A, sequences, columns)
@@ -157,11 +155,10 @@ class PolicyLoss:
         token_counts = [len(logprobs_A) for logprobs_A in logprobs.values()]
         self._outliers = dict(zip(logprobs, dropped_A.split(token_counts), strict=True))
 
-    def _value_loss(self, pack: Pack, values_A: Tensor, sequences: Sequences, columns: Columns) -> Tensor:
+    def _value_loss(self, pack: Pack, values_A: Tensor, columns: Columns) -> Tensor:
         if pack.sequence_ids[0] not in self.advantages.per_token:
             self.advantages.add_values(pack.by_sequence(values_A))
-        if not self._settings.advantage_spec.is_per_token:
-            values_A = sequences.first(values_A)
+        values_A = self.advantages.used_values(pack.sequence_ids, values_A)
         old_values_A = pack.concatenate(self.advantages.old_values)
         targets_A = pack.concatenate(self.advantages.targets)
         value_loss_A = clipped_value_loss(values_A, old_values_A, targets_A, self._settings.value_clip)

@@ -38,6 +38,8 @@ def plain_advantages(settings, traces, rewards):
         advantages.append(
             (reward - baseline) / (torch.tensor(own).std().item() if settings.divide_by_std else 1)
         )
+        if settings.advantage == "maxrl":
+            advantages[-1] /= baseline
     if settings.advantage == "reinforce++":
         tokens = torch.tensor(
             [
@@ -115,6 +117,12 @@ def plain_loss(settings, traces, model, proximal, reference, critic=None):
         gain = {"unclipped": ratio * A, "cispo": ratio.detach().clamp(max=settings.cispo_cap) * A * pi}.get(
             settings.objective, gain
         )
+        if settings.objective == "sapo":
+            tau = 1 if A > 0 else 1.05
+            gain = 4 / tau * torch.sigmoid(tau * (ratio - 1)) * A
+        if settings.objective == "dppo":
+            moved = (pi.exp() - mu.exp()) * (1 if A > 0 else -1)
+            gain = (moved <= (settings.dppo_limit or 0.15)) * ratio.detach() * A * pi
         kl = (ref - pi).exp() - 1 - (ref - pi)
         losses = value_loss + settings.kl_weight * kl - weight * gain - settings.entropy_bonus * entropy
         tokens = sum(len(example[0]) for example in examples)
@@ -124,7 +132,8 @@ def plain_loss(settings, traces, model, proximal, reference, critic=None):
 
 
 COMBINATIONS = [
-    *({"name": name} for name in PRESETS if name != "ppo"),
+    *({"name": name} for name in PRESETS if AlgorithmSettings(name=name).advantage_spec.unit == "sequence"),
+    {"name": "dppo", "dppo_limit": 2e-4},
     {"name": "cispo", "cispo_cap": 1.1},
     {"name": "grpo", "correction": "truncate", "correction_high": 1.1},
     {"name": "ppo-ewma", "correction": "truncate", "correction_level": "sequence"},

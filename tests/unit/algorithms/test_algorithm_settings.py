@@ -18,6 +18,9 @@ def test_the_presets():
     [
         ("name=gspo advantage=gae", "one advantage for a sequence"),
         ("name=gspo correction=m2po", "drops single tokens"),
+        ("name=gspo advantage=rebn", "one for each turn"),
+        ("name=gigpo segment_tokens=9", "can't be cut"),
+        ("name=dppo correction=truncate", "from the sampler"),
         ("name=ppo segment_tokens=9", "compacted PPO"),
         ("advantage=segment-value", "needs segments"),
         ("name=cispo clip_high=0.28", 'only for objective "clipped" or "decoupled" or "ewma" or "gspo"'),

@@ -1,5 +1,6 @@
 import math
 
+import pytest
 import torch
 from pytest import approx
 
@@ -8,8 +9,10 @@ from freewheel.algorithms.objectives import (
     cispo,
     clipped,
     clipped_value_loss,
+    dppo,
     gspo,
     reference_kl,
+    sapo,
     unclipped,
 )
 from freewheel.algorithms.sequences import Sequences
@@ -62,3 +65,28 @@ def test_cispo_caps_the_weight_and_keeps_every_gradient():
 
 def test_the_kl_to_the_reference_by_hand():
     assert reference_kl(logs(0.2, 0.3), logs(0.4, 0.3)).tolist() == approx([1 - math.log(2), 0])
+
+
+@pytest.mark.parametrize("divergence", ["tv", "kl"])
+def test_dppo_lets_a_rare_token_grow_and_stops_a_likely_one_from_falling(divergence):
+    logprobs = logs(0.05, 0.8, 0.8, 1.0, 0.9).requires_grad_()
+    sampled = logs(0.01, 0.99, 0.99, 0.5, 1.0)
+    tokens = ObjectiveInputs(logprobs, sampled, torch.tensor([1.0, -1, 1, 1, 1]), Sequences.of([5]))
+    gain, cut = dppo(tokens, AlgorithmSettings(name="dppo", dppo_divergence=divergence))
+    gain.sum().backward()
+    assert cut.tolist() == [False, True, False, True, False]
+    assert logprobs.grad.tolist() == approx([5, 0, 0.8 / 0.99, 0, 0.9])
+
+
+@pytest.mark.parametrize(("divergence", "distance"), [("tv", 0.19), ("kl", 0.181)])
+def test_dppos_divergences_by_hand(divergence, distance):
+    tokens = ObjectiveInputs(logs(0.8), logs(0.99), -torch.ones(1), Sequences.of([1]))
+    for limit in (distance - 0.001, distance + 0.001):
+        _, cut = dppo(tokens, AlgorithmSettings(name="dppo", dppo_divergence=divergence, dppo_limit=limit))
+        assert cut.item() == (limit < distance)
+
+
+def test_sapo_by_hand():
+    gain, gradient, _ = gain_and_gradient(sapo, [1.5, 1, 1], [1.0, 1, -1], [3], name="sapo")
+    assert gain == approx([2.490, 2, -2 / 1.05], abs=1e-3)
+    assert gradient == approx([0.940 * 1.5, 1, -1], abs=1e-3)

@@ -21,6 +21,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dapo": _GRPO | {"clip_high": 0.28, "filter_groups": True, "overlong_penalty": 1.0},
     "gspo": _GRPO | {"objective": "gspo", "clip_low": 3e-4, "clip_high": 4e-4, "normalizer": "sequence"},
     "cispo": _GRPO | {"objective": "cispo"},
+    "dppo": {"advantage": "group", "objective": "dppo"},
+    "sapo": _GRPO | {"objective": "sapo", "normalizer": "sequence"},
+    "gigpo": {"advantage": "gigpo", "gamma": 0.95},
+    "rebn": {"advantage": "rebn"},
     "decoupled-ppo": _GRPO | {"objective": "decoupled"},
     "ppo-ewma": _GRPO | {"objective": "ewma"},
     "m2po": _GRPO | {"objective": "unclipped", "correction": "m2po"},
@@ -54,11 +58,14 @@ class AlgorithmSettings(Section):
     divide_by_std: bool = False
     """Divide a group's advantages by the sample standard deviation of its rewards."""
     gamma: Share = 1.0
-    """For `"gae"`: the discount per action token."""
+    """The discount: per action token for `"gae"`, and per turn for the
+    [advantages by turn](algorithms.md#advantages-by-turn)."""
+    gigpo_weight: Amount = 1.0
+    """For `"gigpo"`: the weight of the term that compares turns, against the one that compares episodes."""
     gae_lambda: Share = 1.0
     """For `"gae"`: a reward's weight in the advantage of the token n positions earlier is this value to the
     power n. [A value below 1](algorithms.md#credit-for-early-turns) gives little signal to the early turns of
-    a long episode."""
+    a long episode. For `"turn-gae"`, n counts turns."""
 
     objective: str = "clipped"
     """The name of an [objective](algorithms.md#objectives), or your own as `file.py:function`."""
@@ -68,6 +75,18 @@ class AlgorithmSettings(Section):
     """The importance ratio is clipped from above at `1 + clip_high`."""
     cispo_cap: Annotated[float, Field(ge=1)] = 5.0
     """For `"cispo"`: the cap on the importance ratio."""
+    dppo_divergence: Literal["tv", "kl"] = "tv"
+    """For `"dppo"`: how a token's change is measured, as binary total variation or binary KL divergence."""
+    dppo_limit: PositiveAmount | None = None
+    """For `"dppo"`: the divergence past which a token is dropped. The default is 0.15 for `"tv"` and 0.05 for
+    `"kl"`."""
+    dppo_cap: Annotated[float, Field(ge=1)] = 10_000.0
+    """For `"dppo"`: the cap on the importance ratio."""
+    sapo_tau_positive: PositiveAmount = 1.0
+    """For `"sapo"`: how quickly the gradient of a token with a positive advantage fades as its ratio leaves
+    1."""
+    sapo_tau_negative: PositiveAmount = 1.05
+    """For `"sapo"`: the same for the other tokens."""
     ewma_beta: Annotated[float, Field(ge=0, lt=1)] = 0.889
     """For `"ewma"`: the decay of the weights' moving average."""
 
@@ -153,11 +172,11 @@ class AlgorithmSettings(Section):
     @model_validator(mode="after")
     def _check_parts_fit(self) -> Self:
         has_sequence_ratio = self.objective_spec.has_sequence_ratio
-        is_per_token = self.advantage_spec.is_per_token
-        if has_sequence_ratio and is_per_token:
+        unit = self.advantage_spec.unit
+        if has_sequence_ratio and unit != "sequence":
             raise ValueError(
                 f'objective "{self.objective}" has one advantage for a sequence, '
-                f'but "{self.advantage}" has one for each token. '
+                f'but "{self.advantage}" has one for each {unit}. '
                 'Use a group advantage, or objective = "clipped".'
             )
         if has_sequence_ratio and self.correction == "m2po":
@@ -165,12 +184,17 @@ class AlgorithmSettings(Section):
                 'correction "m2po" drops single tokens by their own ratio, '
                 f'which "{self.objective}" never uses. Use objective = "unclipped".'
             )
-        if is_per_token and self.segment_tokens is not None:
+        if self.objective_spec.needs_sampler and self.weighs_by_correction:
+            raise ValueError(
+                f'objective "{self.objective}" measures its trust region from the sampler, '
+                f'but correction "{self.correction}" moves it to a proximal policy. Leave the correction out.'
+            )
+        if unit != "sequence" and self.segment_tokens is not None:
             raise ValueError(
                 f'"{self.advantage}" runs across a whole episode, so it can\'t be cut by segment_tokens. '
                 'For compacted PPO, set advantage = "segment-value".'
             )
-        if self.has_critic and not is_per_token and self.segment_tokens is None:
+        if self.has_critic and unit == "sequence" and self.segment_tokens is None:
             raise ValueError(f'advantage "{self.advantage}" needs segments. Set segment_tokens.')
         return self
 
@@ -195,6 +219,11 @@ class AlgorithmSettings(Section):
     @property
     def has_critic(self) -> bool:
         return self.advantage_spec.function is None
+
+    @property
+    def compares_within_groups(self) -> bool:
+        """Whether its baseline comes from an episode's group, and not from a critic or the whole batch."""
+        return not self.has_critic and self.advantage != "rebn"
 
     @property
     def weighs_by_correction(self) -> bool:
