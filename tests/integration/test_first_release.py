@@ -132,6 +132,17 @@ def test_a_run_of_a_built_in_environment_resumes_to_the_same_weights(vault_run, 
     assert len({episode["reward_version"] for episode in run.episodes(state="trained")}) == 1
 
 
+@pytest.mark.long
+def test_a_fork_goes_on_in_the_tasks_and_its_scores_still_compare(vault_run, tmp_path):
+    fw.fork(vault_run.path, tmp_path / "fork", {"run.steps": 4}, step=2)
+    fork = RunFiles(tmp_path / "fork")
+    assert [row["step"] for row in fork.steps] == [1, 2, 3, 4]
+    assert "estimated" in fork.events("forked")[0]
+    assert not any("health/conditions_changed" in row for row in [*fork.steps, *fork.evaluations])
+    first_tasks = {episode["task_id"] for episode in vault_run.episodes(step=1)}
+    assert first_tasks and not first_tasks & {episode["task_id"] for episode in fork.episodes(step=3)}
+
+
 REWARD_VERSIONS = """
 import asyncio, sys
 from freewheel.recipe.loading import load_recipe

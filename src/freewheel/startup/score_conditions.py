@@ -105,6 +105,11 @@ class ScoreConditions:
         return self._fingerprints | dict.fromkeys(edited, "")
 
 
+def are_in_format_1(database: Database) -> bool:
+    """Whether the first release noted the conditions, and no score has been stored since."""
+    return database.note(NOTE) is None and database.note(FORMAT_1_NOTE) is not None
+
+
 def _scope(task_source: TaskSource[PlaySettings]) -> str:
     return task_source.settings.key.replace(".", "/", 1)
 

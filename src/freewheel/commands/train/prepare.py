@@ -15,7 +15,7 @@ from freewheel.rollout.task_source import TaskSource, TaskSources
 from freewheel.startup.best_metric import check_named_metric
 from freewheel.startup.pinned_model import PinnedModel
 from freewheel.startup.run_context import RunContext
-from freewheel.startup.score_conditions import ScoreConditions
+from freewheel.startup.score_conditions import ScoreConditions, are_in_format_1
 from freewheel.startup.starting_model import ModelInfo, StartingModel, kept_start
 from freewheel.store.checkpoints import keep_checkpoint
 from freewheel.store.run_store import RunStore
@@ -110,7 +110,9 @@ def _earlier_versions(resumed: RunStore, task_sources: Sequence[TaskSource[PlayS
     """
     folder = resumed.folder
     old_paths = {new: old for old, new in moved_paths(folder.path).items()}
-    is_first_release = is_from_first_release(folder.recipe.read_text(encoding="utf-8"))
+    # A fork's recipe is always new, but the scores that it inherits may not be.
+    has_old_parent = folder.fork.is_file() and are_in_format_1(resumed.database)
+    is_first_release = has_old_parent or is_from_first_release(folder.recipe.read_text(encoding="utf-8"))
     versions = dict(resumed.database.note(VERSIONS_NOTE, {}))
     if not (is_first_release or old_paths):
         return versions
