@@ -62,7 +62,9 @@ def test_two_evaluations_are_paired_by_task_and_by_category(recipe):
         "odd": -0.25,
     }
     assert [task["task"] for task in result["won"]] == ["q2", "q4", "q6"]
-    assert result["lost"] == [{"task": "q1", "a": 1, "b": 0, "a_episode": 1, "b_episode": 1}]
+    assert result["lost"] == [
+        {"task": "q1", "a": 1, "b": 0, "a_episode": 1, "b_episode": 1, "by": {"kind": "odd"}}
+    ]
     assert (result["notes"], result["prompts"]) == ([], None)
     text = command("compare", "a", "b").stdout
     assert "+0.250  -0.220 to +0.620" in text and "No clear difference" in text
@@ -91,7 +93,7 @@ def test_a_runs_steps_are_compared_and_a_failure_counts_as_the_worst_answer(reci
     write_run({0: [[0.1, 0.2, 0.3], [1, -1]], 5: [[1], [1]], 10: [[0.3, 0.2, 0.1], [None, -1]]})
     result = compared("run")
     assert (result["a"], result["b"], result["won"]) == ("run@0", "run@10", [])
-    assert result["lost"] == [{"task": "q1", "a": 0, "b": -1, "a_episode": 3, "b_episode": 10}]
+    assert result["lost"] == [{"task": "q1", "a": 0, "b": -1, "a_episode": 3, "b_episode": 10, "by": {}}]
     assert compared("run@5", "run")["overall"]["difference"] == pytest.approx(-1.4)
     with pytest.raises(InputError, match="The steps that it has: 0, 5, 10"):
         compared("run@7", "run")

@@ -12,6 +12,7 @@ from freewheel.commands.compare.sides import Side, TaskSamples
 from freewheel.config.sections.rollout import SamplingSettings
 from freewheel.errors import InputError
 from freewheel.records import PASSING_REWARD, Task, total_reward
+from freewheel.redaction import Secrets
 from freewheel.rollout.breakdown import check_columns, value_of
 from freewheel.startup.score_conditions import SCORING_KEYS
 
@@ -44,6 +45,8 @@ class ChangedTask:
     b: float
     a_episode: int
     b_episode: int
+    by: dict[str, str]
+    """Its value in each column."""
 
 
 @dataclass(frozen=True)
@@ -100,10 +103,10 @@ def compare(a: Side, b: Side, columns: Sequence[str] | None = None) -> Compariso
     for column in columns:
         parts = defaultdict(list)
         for pair in pairs:
-            parts[secrets.hide(unquote(value_of(pair.task, column)))].append(pair)
+            parts[_shown_value(pair.task, column, secrets)].append(pair)
         by[column] = {value: _difference(parts[value], reward_range) for value in sorted(parts)}
     largest_first = sorted(pairs, key=lambda pair: -abs(pair.change))
-    changed = [_changed(pair, secrets.hide(pair.task.id), lowest) for pair in largest_first if pair.change]
+    changed = [_changed(pair, lowest, columns, secrets) for pair in largest_first if pair.change]
     task_ids = [pair.task.id for pair in pairs]
     overall = _difference(pairs, reward_range)
     return Comparison(
@@ -158,11 +161,16 @@ def _calling_share(task: TaskSamples) -> float:
     return fmean(sample.calls_a_tool for sample in task.samples)
 
 
-def _changed(pair: _Pair, task_id: str, lowest: float) -> ChangedTask:
+def _shown_value(task: Task, column: str, secrets: Secrets) -> str:
+    return secrets.hide(unquote(value_of(task, column)))
+
+
+def _changed(pair: _Pair, lowest: float, columns: Sequence[str], secrets: Secrets) -> ChangedTask:
     is_won = pair.change > 0
     a_episode = pair.samples_a.episode_id(min if is_won else max, lowest)
     b_episode = pair.samples_b.episode_id(max if is_won else min, lowest)
-    return ChangedTask(task_id, pair.a, pair.b, a_episode, b_episode)
+    values = {column: _shown_value(pair.task, column, secrets) for column in columns}
+    return ChangedTask(secrets.hide(pair.task.id), pair.a, pair.b, a_episode, b_episode, values)
 
 
 def _notes(a: Side, b: Side, pairs: Sequence[_Pair], lowest: float) -> Iterator[str]:

@@ -64,6 +64,10 @@ def evaluated_steps(reader: FolderReader) -> dict[str, list[int]]:
     return steps
 
 
+def side_label(reader: FolderReader, step: int) -> str:
+    return reader.name if reader.folder.is_evaluation else f"{reader.name}@{step}"
+
+
 class Side:
     """Making one reads a few numbers for each episode."""
 
@@ -71,7 +75,7 @@ class Side:
         self.reader = reader
         self.evaluation = evaluation
         self.step = step
-        self.label = reader.name if reader.folder.is_evaluation else f"{reader.name}@{step}"
+        self.label = side_label(reader, step)
         self.metrics = self._read_metrics()
         """Empty until it has finished. It is read first, since an evaluation may finish meanwhile."""
         self.tasks: dict[str, TaskSamples] = {}

@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import AsyncExitStack, ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -70,14 +70,15 @@ def _status(folder: RunFolder) -> str | None:
 class EvaluationFolder:
     """Each episode is committed as it ends, so a crash loses only those that were running."""
 
-    def __init__(self, path: Path, header: Header, until_exit: ExitStack) -> None:
+    def __init__(self, path: Path, header: Header, until_exit: ExitStack, cleanup: AsyncExitStack) -> None:
+        """`cleanup` closes the database, which only the event loop's thread may do. `end` comes after it."""
         self.path = path
         self._step = header.step
         self._folder = RunFolder(path)
         until_exit.enter_context(locked(path))
         check_usable(path)
         self._check_header(header)
-        self._database = until_exit.enter_context(closing(Database(self._folder.episodes)))
+        self._database = cleanup.enter_context(closing(Database(self._folder.episodes)))
         self._ledger = Ledger(self._database)
 
     def begin(self, recipe: Recipe, model: ScoredModel) -> None:
@@ -139,7 +140,6 @@ class EvaluationFolder:
         write_lines(self._folder.metrics, [row])
 
     def end(self, status: str, error: str | None = None) -> None:
-        self._database.flush()
         summary = {"format": FORMAT, "status": status}
         write_json(self._folder.summary, summary | ({"error": KNOWN.hide(error)} if error else {}))
 

@@ -83,7 +83,7 @@ class _Evaluator:
                 model = await start_served(self._recipe, self._evaluations, served, cleanup)
             else:
                 model = await start_own(self._recipe, self._evaluations, cleanup)
-            folder = self._open_folder(out, model)
+            folder = self._open_folder(out, model, cleanup)
             started = time.monotonic()
             first_id = 0
             results: dict[str, Scores] = {}
@@ -105,11 +105,11 @@ class _Evaluator:
             self._folder.end("stopped", reason)
         return RunError(f"{reason} {self._folder.path} has the episodes so far. {RESUME_ADVICE}")
 
-    def _open_folder(self, out: Path | None, model: ScoredModel) -> EvaluationFolder:
+    def _open_folder(self, out: Path | None, model: ScoredModel, cleanup: AsyncExitStack) -> EvaluationFolder:
         conditions = {"its model": model.identity} | self._conditions(model.players)
         label, step = _label_and_step(model)
         header = Header(label, step, model.identity.get("url"), conditions)
-        folder = EvaluationFolder(out or default_path(label, header), header, self._until_exit)
+        folder = EvaluationFolder(out or default_path(label, header), header, self._until_exit, cleanup)
         folder.begin(self._recipe, model)
         self._folder = folder
         model.progress.say(f"Evaluation folder: {shlex.quote(str(folder.path))}")
