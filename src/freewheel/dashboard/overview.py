@@ -23,6 +23,7 @@ def describe(run: RunReader) -> dict[str, Any]:
         return {
             "name": run.name,
             "status": run.status(),
+            "evaluation": _evaluation(run),
             "error": run.secrets().hide_in(summary.get("error")),
             "step": int(steps.max(initial=0)),
             "seconds": seconds,
@@ -39,3 +40,9 @@ def describe(run: RunReader) -> dict[str, Any]:
             "events": [*map(shareable, events.newest)],
             "faults": run.faults(),
         }
+
+
+def _evaluation(run: RunReader) -> dict[str, Any] | None:
+    """What a folder of `freewheel eval` scored. None for a run."""
+    header = run.evaluation()
+    return {"model": header.get("model"), "names": header.get("evaluations")} if header else None

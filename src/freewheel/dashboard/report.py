@@ -2,11 +2,12 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from freewheel.dashboard.comparison import episodes_to_report
 from freewheel.dashboard.episodes import evenly_spaced, summarize
 from freewheel.dashboard.page import as_json_text, build_page
 from freewheel.dashboard.routes import run_query
@@ -26,8 +27,13 @@ def save_report(runs: Sequence[RunReader], out: Path) -> None:
             raise InputError(
                 f"--html: {out} exists and is not a report, so it won't be overwritten. Choose another."
             )
-        saved = [_RunSampler(run, EPISODE_BYTES // len(runs)).save() for run in runs]
-        out.write_text(build_page({"time": time.time(), "runs": saved}), encoding="utf-8")
+        comparison = run_query(runs, "comparison", {})
+        saved = [
+            _RunSampler(run, EPISODE_BYTES // len(runs)).save(episodes_to_report(comparison, index))
+            for index, run in enumerate(runs)
+        ]
+        report = {"time": time.time(), "runs": saved, "comparison": comparison}
+        out.write_text(build_page(report), encoding="utf-8")
     except OSError as error:
         raise InputError(f"--html: {out} can't be written: {error.strerror}.") from None
 
@@ -41,7 +47,7 @@ class _RunSampler:
         self._about = self._query("run")
         self._episodes: dict[tuple[bool, int], dict[str, Any]] = {}
 
-    def save(self) -> dict[str, Any]:
+    def save(self, compared: Iterable[int]) -> dict[str, Any]:
         about = self._about
         sources = {name: {"source": name} if name else {} for name in ("", *self._names("source"))}
         recent = max(0, about["step"] - TIMELINE_STEPS + 1)
@@ -58,6 +64,8 @@ class _RunSampler:
             saved["audits"] = {name: self._query("audits", **filters) for name, filters in sources.items()}
             for evaluated, number in self._episodes_to_keep():
                 self._keep_group(evaluated, number)
+            for number in compared:
+                self._keep_group(True, number)
         return saved | {"episodes": [*self._episodes.values()]}
 
     def _episodes_to_keep(self) -> Iterator[tuple[bool, int]]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError
 
 from freewheel.dashboard import episodes
+from freewheel.dashboard.comparison import compare_sides
 from freewheel.dashboard.devices import device_usage
 from freewheel.dashboard.overview import describe
 from freewheel.dashboard.run_reader import RunReader
@@ -42,6 +43,10 @@ class QueryParameters(BaseModel):
     evaluated: bool = False
     top: Index = 0
     bottom: Index | None = None
+    a: str = ""
+    b: str = ""
+    by: str = ""
+    value: str | None = None
 
     @property
     def filter(self) -> Filter:
@@ -78,13 +83,15 @@ QUERIES: dict[str, Callable[[RunReader, QueryParameters], Any]] = {
 def run_query(runs: Sequence[RunReader], name: str, parameters: Mapping[str, Any]) -> Any:
     if name == "changes":
         return [run.change_markers() for run in runs]
-    if name not in QUERIES:
+    if name not in QUERIES and name != "comparison":
         raise InputError(f"There is no query '{name}'. {suggest(name, QUERIES)}")
     try:
         query = QueryParameters.model_validate(dict(parameters))
     except ValidationError as error:
         problems = (f"{problem['loc'][0]}: {problem['msg']}." for problem in error.errors())
         raise InputError(" ".join(problems)) from None
+    if name == "comparison":
+        return compare_sides(runs, query.evaluation, query.a, query.b, query.by, query.value)
     if query.run >= len(runs):
         raise InputError(f"run: there is no run {query.run}. The last is {len(runs) - 1}.")
     return QUERIES[name](runs[query.run], query)

@@ -91,6 +91,9 @@ class RunReader:
     def summary(self) -> dict[str, Any]:
         return self._read_dict(self.folder.summary, _parse_json)
 
+    def evaluation(self) -> dict[str, Any]:
+        return self._read_dict(self.folder.evaluation, _parse_json)
+
     def usage(self) -> dict[str, Any]:
         return self._read_dict(self.folder.usage, _parse_json)
 

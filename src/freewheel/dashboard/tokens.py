@@ -5,7 +5,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -50,9 +49,7 @@ def _decode(trace: Trace, tokenizer: Tokenizer | None, secrets: Secrets) -> dict
 
 @lru_cache(maxsize=1)  # a large vocabulary takes over 100 MB
 def _tokenizer(run: RunReader) -> Tokenizer:
-    checkpoints = run.folder.checkpoints
-    files = [checkpoints.path(step) / "tokenizer.json" for step in reversed(checkpoints.steps())]
-    file = next(filter(Path.is_file, files), None)
+    file = run.folder.find_tokenizer()
     if not file:
         raise InputError("The run has no checkpoint with a tokenizer.json.")
     run.check_inside(file)

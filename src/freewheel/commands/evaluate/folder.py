@@ -36,6 +36,7 @@ class Header:
     model: str
     step: int
     url: str | None
+    evaluations: list[str]
     conditions: dict[str, Any]
     """By what a message calls each of them."""
 

@@ -108,7 +108,8 @@ class _Evaluator:
     def _open_folder(self, out: Path | None, model: ScoredModel, cleanup: AsyncExitStack) -> EvaluationFolder:
         conditions = {"its model": model.identity} | self._conditions(model.players)
         label, step = _label_and_step(model)
-        header = Header(label, step, model.identity.get("url"), conditions)
+        names = [settings.name for settings in self._evaluations]
+        header = Header(label, step, model.identity.get("url"), names, conditions)
         folder = EvaluationFolder(out or default_path(label, header), header, self._until_exit, cleanup)
         folder.begin(self._recipe, model)
         self._folder = folder

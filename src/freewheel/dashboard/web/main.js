@@ -7,6 +7,7 @@ import { Run } from "data/run";
 import { freeCharts } from "ui/chart";
 import { choice, notice, withCode } from "ui/components";
 import { fill, h, hideTip, printable } from "ui/dom";
+import * as compare from "views/compare";
 import * as devices from "views/devices";
 import * as episodes from "views/episodes/list";
 import * as overview from "views/overview";
@@ -14,7 +15,8 @@ import * as rewards from "views/rewards";
 import { statusPill } from "views/status";
 import * as tools from "views/tools";
 
-const VIEWS = { overview, episodes, tools, rewards, devices };
+const VIEWS = { overview, episodes, tools, rewards, devices, compare };
+const OF_ALL_RUNS = ["overview", "compare"];
 const POLL_SECONDS = 2;
 const views = document.getElementById("views");
 const corner = document.getElementById("corner");
@@ -42,17 +44,19 @@ async function refreshRuns() {
   );
   changeMarkers = now;
   const { name, run } = currentState();
-  return (name === "overview" ? runs : [run]).some(
+  return (OF_ALL_RUNS.includes(name) ? runs : [run]).some(
     ({ index }) => hasChanged(index, "logs") || (name === "devices" && hasChanged(index, "spans")),
   );
 }
 
 function currentState(isRefresh) {
   const { view, params } = currentRoute();
+  const run = runs[Number(params.run)] ?? runs[0];
+  if (view === "episodes" && run?.evaluation) params.evaluation ??= run.evaluations[0]; // it has no others
   return {
     name: Object.hasOwn(VIEWS, view) ? view : "overview",
     runs,
-    run: runs[Number(params.run)] ?? runs[0],
+    run,
     params,
     isRefresh,
   };
@@ -96,7 +100,7 @@ async function drawView(state, address) {
 function drawHeader({ name, run, params, isRefresh }) {
   const title = (text) => text[0].toUpperCase() + text.slice(1);
   document.title = printable(
-    `${name === "overview" && runs.length > 1 ? `${runs.length} runs` : run.name} · ${title(name)} · Freewheel`,
+    `${OF_ALL_RUNS.includes(name) && runs.length > 1 ? `${runs.length} runs` : run.name} · ${title(name)} · Freewheel`,
   );
   if (isRefresh && corner.querySelector("select:focus")) return;
   const kept = { run: params.run, source: params.source };
@@ -115,7 +119,7 @@ function drawHeader({ name, run, params, isRefresh }) {
   );
   fill(
     corner,
-    name !== "overview" && [runs.length > 1 ? picker : h("b", run.name), statusPill(run)],
+    !OF_ALL_RUNS.includes(name) && [runs.length > 1 ? picker : h("b", run.name), statusPill(run)],
     report &&
       h(
         "span.note.saved",

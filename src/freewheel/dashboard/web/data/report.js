@@ -52,6 +52,7 @@ const QUERIES = {
   run: (run) => run.run,
   curves: (run, query) => run.curves[query.first ?? 0] ?? run.curves[0],
   tools: (run) => run.tools,
+  comparison: () => report.comparison,
   devices: (run, query) => run.devices[query.first ?? 0] ?? run.devices[0],
   map: (run, query) => run.map[query.source ?? ""],
   audits: (run, query) => run.audits[query.source ?? ""] ?? [],

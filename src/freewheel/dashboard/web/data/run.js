@@ -9,7 +9,7 @@ export class Run {
     Object.assign(this, about, { index });
     this.steps = about.settings["run.steps"] ?? about.step;
     this.sources = this.#named("source");
-    this.evaluations = this.#named("eval");
+    this.evaluations = about.evaluation?.names ?? this.#named("eval");
     this.tools = this.between("tools/", "/calls");
   }
 

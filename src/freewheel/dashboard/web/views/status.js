@@ -6,6 +6,7 @@ import { color } from "ui/chart";
 import { fold, meter, notice, pill, rewardPill, stat, swatch, table, withCode } from "ui/components";
 import { h } from "ui/dom";
 import { NONE, counted, duration, number, score, short, words } from "ui/format";
+import { EVALUATION_CRASH, evaluationSummary } from "views/evaluation";
 
 const TONES = { running: "live", finished: "good", stopped: "plain", failed: "bad", crashed: "bad" };
 const ALERT_STEPS = 3;
@@ -19,7 +20,7 @@ export function statusSection(runs, shown, params) {
     const name = runs.length > 1 && h("b", `${run.name}: `);
     const crash =
       "It ended without a summary, so it was killed or its machine went down. `freewheel resume` continues it.";
-    const error = run.status === "crashed" ? withCode(crash) : run.error;
+    const error = run.status === "crashed" ? withCode(run.evaluation ? EVALUATION_CRASH : crash) : run.error;
     return [error && notice("bad", name, error), run.faults.map((fault) => notice("warn", name, fault))];
   });
   return [runs.length > 1 ? runTable(runs, shown, params) : runSummary(runs[0], params), problems];
@@ -32,6 +33,7 @@ function timeLeft(run) {
 }
 
 function runSummary(run, { source }) {
+  if (run.evaluation) return evaluationSummary(run, statusPill(run));
   const [model, ...more] = ["model.name", "algorithm.name", "schedule.mode"].map((key) => run.settings[key]);
   const facts = [model && String(model).replace(/^\/.*\//, ""), ...more];
   const { trained, ...dropped } = run.episodes;
@@ -95,11 +97,13 @@ function runTable(runs, shown, { source }) {
       h("b", run.name),
     ),
     statusPill(run),
-    h(
-      "span.line.unbroken",
-      meter(run.step / run.steps, color(run.index)),
-      `${number(run.step)} of ${number(run.steps)}`,
-    ),
+    run.evaluation
+      ? "an evaluation"
+      : h(
+          "span.line.unbroken",
+          meter(run.step / run.steps, color(run.index)),
+          `${number(run.step)} of ${number(run.steps)}`,
+        ),
     score(run.latest[`${metricPrefix(source)}reward`]),
     score(run.latest[`eval/${run.evaluationsOf(source)[0]}/reward`]),
     h("span.unbroken", duration(run.seconds), timeLeft(run) && h("span.note", `, ${timeLeft(run)}`)),

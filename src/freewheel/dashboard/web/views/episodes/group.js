@@ -65,7 +65,7 @@ export async function groupView({ run, episode, address, params }) {
   ];
 }
 
-function sharedMessages([first, ...others]) {
+export function sharedMessages([first, ...others]) {
   const differs = (message, index) =>
     others.some((other) => JSON.stringify(other.messages[index]) !== JSON.stringify(message));
   const index = first.messages.findIndex(differs);

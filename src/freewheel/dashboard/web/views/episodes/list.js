@@ -38,7 +38,8 @@ export function controls({ run, params }) {
         ),
       ),
     );
-  const sets = [["", "Training"], ...run.evaluations.map((name) => [name, `Evaluation: ${name}`])];
+  const sets = run.evaluations.map((name) => [name, `Evaluation: ${name}`]);
+  if (!run.evaluation) sets.unshift(["", "Training"]);
   return [
     field("Search the text", "text", params, { type: "search" }, CLEAR_SELECTION),
     run.evaluations.length > 0 &&
@@ -49,6 +50,7 @@ export function controls({ run, params }) {
     choice("Ending", "ending", anyOf("Any ending", ENDINGS), params, CLEAR_SELECTION),
     run.tools.length > 0 && choice("Tool", "tool", anyOf("Any tool", run.tools), params, CLEAR_SELECTION),
     !params.evaluation && choice("State", "state", anyOf("Any state", STATES), params, CLEAR_SELECTION),
+    run.evaluation && choice("State", "state", anyOf("Any state", ["failed"]), params, CLEAR_SELECTION),
     choice("Order", "order", ORDERS, params, CLEAR_SELECTION),
     params.task && h("a.chip", { href: linkWith({ task: null }) }, `Task ${params.task}`, h("b", "×")),
     [...FILTERS, "text"].some((name) => params[name]) &&
