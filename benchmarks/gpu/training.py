@@ -70,9 +70,9 @@ def needed_work(policy: Policy, traces: list[list[Trace]]) -> tuple[int, float]:
     sequences = {(index, 0): episode[0] for index, episode in enumerate(traces)}
     tokens = 0
     pairs = 0
-    for _, sequence, shared in in_prefix_order(sequences):
-        tokens += len(sequence) - shared
-        pairs += (len(sequence) * (len(sequence) + 1) - shared * (shared + 1)) // 2
+    for _, length, shared in in_prefix_order(sequences):
+        tokens += length - shared
+        pairs += (length * (length + 1) - shared * (shared + 1)) // 2
     weights = 0.0
     for name, parameter in policy.model.get_decoder().layers.named_parameters():
         used = config.num_experts_per_tok / config.num_experts if ".experts." in name else 1

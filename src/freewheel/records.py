@@ -68,7 +68,8 @@ class Trace:
     parent: "Trace | None" = field(default=None, repr=False, compare=False)
     """An earlier trace of the same episode, if this one inherits any tokens."""
     inherited: int = 0
-    """How many of the parent's first tokens it begins with. Here they are context, even if sampled there."""
+    """How many of the parent's first tokens it begins with. Here they are context, even if sampled there.
+    They end before the parent's last action."""
     own_tokens: "array[int]" = field(default_factory=lambda: array("i"))
     own_mask: "array[int]" = field(default_factory=lambda: array("b"))
     own_logprobs: "array[float]" = field(default_factory=lambda: array("f"))

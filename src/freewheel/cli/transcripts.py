@@ -3,7 +3,7 @@
 import json
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rich.console import Console
@@ -53,7 +53,7 @@ def print_failure(console: Console, episode: Mapping[str, Any]) -> None:
 def print_episodes_as_json(rows: Iterable[dict[str, Any]]) -> None:
     redacted = 0
     for row in rows:
-        print(json.dumps(row))
+        sys.stdout.writelines(_json_line(row))
         redacted += row["redacted"]
     if redacted:
         print(
@@ -61,6 +61,18 @@ def print_episodes_as_json(rows: Iterable[dict[str, Any]]) -> None:
             "For the text as stored, add --raw.",
             file=sys.stderr,
         )
+
+
+def _json_line(row: dict[str, Any]) -> Iterator[str]:
+    """A trace at a time, since a long episode's traces can be a hundred times its size when written out."""
+    fields = json.dumps({name: value for name, value in row.items() if name != "traces"})
+    if "traces" not in row:
+        yield f"{fields}\n"
+        return
+    yield f'{fields.removesuffix("}")}, "traces": ['
+    for index, trace in enumerate(row["traces"]):
+        yield f"{', ' if index else ''}{json.dumps(trace)}"
+    yield "]}\n"
 
 
 def _heading(row: dict[str, Any]) -> str:

@@ -42,7 +42,7 @@ class MismatchProbe:
         first = trace.action_mask.index(1)
         count = min(PROBE_TOKENS, trace.turn_ends[0] - first)
         # Recorded routes and supports are those of older weights, so no engine could match them.
-        self.goes_first = bool(trace.routes or trace.supports)
+        self.goes_first = bool(trace.route_width or trace.supports)
         if self.goes_first:
             request = runners[episode.source].request(trace.tokens[:first], count, priority=-1)
             work = self._sample_again(request)

@@ -4,6 +4,7 @@ import json
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
@@ -33,6 +34,7 @@ SECRETS = "secrets"
 ROWS_AT_ONCE = 64
 LOWEST_REWARD = "SELECT coalesce(min(reward), 0.0) FROM episodes WHERE evaluation = ?"
 """The lowest reward that an evaluation has given, or 0 if it has given none."""
+_TRACE_FIELDS = ("tokens", "action_mask", "logprobs", "versions")
 _COLUMNS = ("id", "source", "group", "ending", "reward", "audit")
 
 
@@ -87,6 +89,19 @@ def without_secrets(episode: dict[str, Any], secrets: Secrets) -> dict[str, Any]
     return episode | {name: secrets.hide_in(episode[name]) for name in _FREE_TEXT if name in episode}
 
 
+@dataclass(frozen=True)
+class TraceRows:
+    """An episode's traces as plain JSON. Each is made when it is asked for, since it repeats its prefix."""
+
+    traces: list[Trace]
+
+    def __len__(self) -> int:
+        return len(self.traces)
+
+    def __getitem__(self, index: int) -> dict[str, list[Any]]:
+        return {name: getattr(self.traces[index], name).tolist() for name in _TRACE_FIELDS}
+
+
 class EpisodeReader:
     """Reads a run, finished or not, without changing it."""
 
@@ -110,11 +125,13 @@ class EpisodeReader:
         last: int | None = None,
         raw: bool = False,
         secrets: Collection[str] = (),
+        traces: bool = True,
     ) -> Iterator[dict[str, Any]]:
         """Episodes as plain JSON, in order. `step` is the step that trained on them or was evaluated.
 
         Unless `raw`, the secrets that a row quotes are hidden, and its `redacted` is then true.
         So are `secrets`, since a row that an earlier release stored doesn't list its own.
+        Without `traces`, the rows lack that key. With it, it holds a `TraceRows`.
         """
         filters = {"evaluation": evaluation, "step" if evaluation else "trained_step": step}
         filters |= {"source": source, "state": state, "id": id}
@@ -127,11 +144,13 @@ class EpisodeReader:
             where = f"rowid IN (SELECT rowid FROM episodes WHERE {where} ORDER BY id DESC LIMIT {int(last)})"
         known = Secrets(secrets)
         for row in self._episodes(f"{where} ORDER BY id", [*given.values()]):
-            traces = [_trace_as_json(trace) for trace in unpack_traces(row["traces"])]
             stored = self._with_tools(_stored_row(row))
             quoted = stored.pop(SECRETS, ())
             shown = stored if raw else without_secrets(stored, known.including(quoted))
-            yield shown | {"redacted": shown != stored, "traces": traces}
+            shown = shown | {"redacted": shown != stored}
+            if traces:
+                shown["traces"] = TraceRows(unpack_traces(row["traces"]))
+            yield shown
 
     def scored(self) -> Iterator[Episode]:
         """The training episodes that their environment gave a reward, with each group's together."""
@@ -179,7 +198,3 @@ def _details(episode: Episode, tools_note: str) -> str:
         return json.dumps(details, allow_nan=False)
     except (TypeError, ValueError, RuntimeError):
         return json.dumps({name: as_json(value) for name, value in details.items()})
-
-
-def _trace_as_json(trace: Trace) -> dict[str, list[Any]]:
-    return {name: list(getattr(trace, name)) for name in ("tokens", "action_mask", "logprobs", "versions")}

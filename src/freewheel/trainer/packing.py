@@ -46,10 +46,10 @@ class PassInput:
         for trace, segment in traced_segments:
             end = len(segment.path)
             start = end - segment.queries
-            tokens.append(model_input(trace)[start:end])
+            tokens.append(model_input(trace, start, end))
             positions.append(np.arange(start, end))
-            if trace.routes:
-                routes.append(route_rows(trace)[start:end])
+            if trace.route_width:
+                routes.append(route_rows(trace, start, end))
         self.tokens_T = _tensor(tokens, device)
         self.positions_T = _tensor(positions, device)
         self.routes_TB = torch.from_numpy(np.concatenate(routes)).to(device) if routes else None
@@ -83,18 +83,19 @@ class Pack(PassInput):
         actions = []
         path = np.empty(0, dtype=np.int64)
         next_row = cached_rows
-        for sequence_id, sequence, shared in in_prefix_order(traces):
+        for sequence_id, length, shared in in_prefix_order(traces):
+            trace = traces[sequence_id]
             path = path[:shared]
             if cached_paths and len(cached_paths[sequence_id]) > shared:
                 path = cached_paths[sequence_id]
-            added = len(sequence) - len(path)
+            added = length - len(path)
             path = np.concatenate([path, np.arange(next_row, next_row + added)])
             next_row += added
             if added:
-                traced_segments.append((traces[sequence_id], Segment(added, path)))
-            positions = action_positions(traces[sequence_id])
+                traced_segments.append((trace, Segment(added, path)))
+            positions = action_positions(trace)
             predictors.append(path[positions - 1])
-            actions.append(np.frombuffer(traces[sequence_id].tokens, dtype=np.int32)[positions])
+            actions.append(np.frombuffer(trace.own_tokens, dtype=np.int32)[positions - trace.inherited])
             self.sequence_ids.append(sequence_id)
             self.action_counts.append(len(positions))
         super().__init__(traced_segments, device)

@@ -70,8 +70,8 @@ def cut_micro_batches(
     """
     micro_batches: list[list[SequenceId]] = []
     computed = 0
-    for sequence_id, tokens, shared in in_prefix_order(_traces_with_actions(traces, episodes)):
-        added = len(tokens) - shared
+    for sequence_id, length, shared in in_prefix_order(_traces_with_actions(traces, episodes)):
+        added = length - shared
         computed += added
         if not micro_batches or (added and computed > budget):
             micro_batches.append([])
@@ -123,7 +123,7 @@ def _assign_to_least_loaded(bundles: Sequence[_Bundle], ranks: int) -> list[_Ran
 def _make_bundle(traces: Sequence[Sequence[Trace]], episodes: list[int]) -> _Bundle:
     """A bundle's episodes come in prefix order, so that each half of it shares as much as it can."""
     ordered = list(in_prefix_order(_traces_with_actions(traces, episodes)))
-    unique_tokens = sum(len(tokens) - shared for _, tokens, shared in ordered)
+    unique_tokens = sum(sequence.length - sequence.shared for sequence in ordered)
     ordered_episodes = dict.fromkeys(episode for (episode, _), _, _ in ordered)
     return _Bundle(unique_tokens, list(ordered_episodes))
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from freewheel.records import SequenceId, Trace
-from freewheel.trainer.prefixes import in_prefix_order, model_input, shared_length
+from freewheel.trainer.prefixes import in_prefix_order, input_length, shared_length
 
 PASSES_PER_BUDGET = 16
 """A chunk takes a pass of its own, so it is kept only if that saves the budget divided by this."""
@@ -92,7 +92,7 @@ def branch_lengths(plans: Sequence[PrefixPlan], start: int, end: int) -> set[int
 
 def _reusable_length(first: Trace, second: Trace) -> int:
     # Each micro-batch keeps a token of its own, since every rank's pass must run the model.
-    longest = min(len(model_input(first)), len(model_input(second))) - 1
+    longest = min(input_length(first), input_length(second)) - 1
     return min(shared_length(first, second), longest)
 
 

@@ -1,8 +1,9 @@
 """The order in which sequences share the most, and how much each shares."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,39 +11,114 @@ from numpy.typing import NDArray
 from freewheel.model.attention.tree import common_length
 from freewheel.records import SequenceId, Trace
 
-Tokens: TypeAlias = NDArray[np.int32]
+Keys: TypeAlias = NDArray[np.integer]
 
 
-def model_input(trace: Trace) -> Tokens:
-    """The tokens that the model must read: all before the last action, which predicts nothing."""
-    return np.frombuffer(trace.tokens, dtype=np.int32)[: trace.turn_ends[-1] - 1]
+class OrderedSequence(NamedTuple):
+    """A sequence's place in prefix order."""
+
+    id: SequenceId
+    length: int
+    """Of the model's input."""
+    shared: int
+    """How many of those tokens it shares with the sequence before."""
 
 
-def route_rows(trace: Trace) -> NDArray[np.uint8]:
-    """The bytes of each input token's recorded routes."""
-    return np.frombuffer(trace.routes, dtype=np.uint8).reshape(trace.turn_ends[-1] - 1, -1)
+def input_length(trace: Trace) -> int:
+    """The model must read all the tokens before the last action, which predicts nothing."""
+    return trace.turn_ends[-1] - 1
 
 
-def in_prefix_order(traces: Mapping[SequenceId, Trace]) -> Iterator[tuple[SequenceId, Tokens, int]]:
-    """Each sequence's input, sorted, with the length of the prefix that it shares with the one before."""
-    keys = {sequence_id: _token_keys(trace) for sequence_id, trace in traces.items()}
-    previous: NDArray[np.integer] = np.empty(0, dtype=np.int32)
-    for sequence_id in sorted(keys, key=lambda sequence_id: keys[sequence_id].tobytes()):
-        shared = common_length(previous, keys[sequence_id])
-        yield sequence_id, model_input(traces[sequence_id]), shared
-        previous = keys[sequence_id]
+def model_input(trace: Trace, start: int = 0, end: int | None = None) -> NDArray[np.int32]:
+    tokens = trace.tokens_between(start, input_length(trace) if end is None else end)
+    return np.frombuffer(tokens, dtype=np.int32)
+
+
+def route_rows(trace: Trace, start: int, end: int) -> NDArray[np.uint8]:
+    """The bytes of each of these tokens' recorded routes."""
+    return np.frombuffer(trace.routes_between(start, end), dtype=np.uint8).reshape(-1, trace.route_width)
+
+
+def in_prefix_order(traces: Mapping[SequenceId, Trace]) -> Iterator[OrderedSequence]:
+    """Sorted by the bytes of their inputs. What a trace inherits from another of them is not read again."""
+    root = _Node(None, 0, np.empty(0, dtype=np.int32))
+    ends: dict[int, _Node] = {}
+    for sequence_id, trace in sorted(traces.items(), key=lambda item: item[1].inherited):
+        parent_end = ends.get(id(trace.parent))
+        node = parent_end.ancestor_ending_at(trace.inherited) if parent_end else root
+        node = node.insert(_token_keys(trace, node.end))
+        node.sequence_ids.append(sequence_id)
+        ends[id(trace)] = node
+    shared = 0
+    unvisited = [root]
+    while unvisited:
+        node = unvisited.pop()
+        shared = min(shared, node.start)
+        for sequence_id in node.sequence_ids:
+            yield OrderedSequence(sequence_id, node.end, shared)
+            shared = node.end
+        unvisited += [node.children[key] for key in sorted(node.children, reverse=True)]
 
 
 def shared_length(first: Trace, second: Trace) -> int:
     return common_length(_token_keys(first), _token_keys(second))
 
 
-def _token_keys(trace: Trace) -> NDArray[np.integer]:
+@dataclass(eq=False, slots=True)
+class _Node:
+    """A run of tokens in a radix tree, inside which no sequence ends or branches off."""
+
+    parent: "_Node | None"
+    start: int
+    keys: Keys
+    children: "dict[bytes, _Node]" = field(default_factory=dict)
+    """By their first key."""
+    sequence_ids: list[SequenceId] = field(default_factory=list)
+    """The sequences that end where it does."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.keys)
+
+    def insert(self, keys: Keys) -> "_Node":
+        """The node that ends with `keys`, which follow this one."""
+        node = self
+        while len(keys):
+            child = node.children.get(keys[:1].tobytes())
+            if child is None:
+                return node._add_child(keys)
+            shared = common_length(child.keys, keys)
+            node = child.ancestor_ending_at(child.start + shared)
+            keys = keys[shared:]
+        return node
+
+    def ancestor_ending_at(self, position: int) -> "_Node":
+        """A node that goes past `position` is split. It keeps its end, so references to it stay right."""
+        node = self
+        while node.parent and node.start >= position:
+            node = node.parent
+        if node.end == position:
+            return node
+        assert node.parent is not None
+        upper = node.parent._add_child(node.keys[: position - node.start])
+        node.keys = node.keys[position - node.start :]
+        node.start = position
+        node.parent = upper
+        upper.children[node.keys[:1].tobytes()] = node
+        return upper
+
+    def _add_child(self, keys: Keys) -> "_Node":
+        child = _Node(self, self.end, keys)
+        self.children[keys[:1].tobytes()] = child
+        return child
+
+
+def _token_keys(trace: Trace, start: int = 0) -> Keys:
     """What must be equal for a token to be shared: its id, or with routes a 64-bit hash of both."""
-    tokens = model_input(trace)
-    if not trace.routes:
+    tokens = model_input(trace, start)
+    if not trace.route_width:
         return tokens
-    rows = route_rows(trace)
+    rows = route_rows(trace, start, input_length(trace))
     hashes: NDArray[np.uint64] = np.einsum("tb,b->t", rows, _multipliers(rows.shape[1]), dtype=np.uint64)
     return hashes + tokens.astype(np.uint64)
 

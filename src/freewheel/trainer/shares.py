@@ -11,15 +11,18 @@ Traces: TypeAlias = Sequence[Sequence[Trace | TraceOutline]]
 
 
 def split_batch(record: StepRecord, traces: Sequence[Sequence[Trace]], ranks: int) -> list[Traces]:
-    """Each rank's share: its own traces in full, and outlines of the rest."""
+    """Each rank's share: in full the episodes that it has a trace of, and outlines of the rest.
+
+    An episode's traces go together, since they inherit tokens from each other.
+    """
     if ranks == 1:
         return [traces]
     outlines = [list(map(TraceOutline.of, episode_traces)) for episode_traces in traces]
     shares: list[Traces] = []
     for rank in range(ranks):
-        share: list[list[Trace | TraceOutline]] = [list(episode_outlines) for episode_outlines in outlines]
-        for episode, index in _computed_by(rank, ranks, record):
-            share[episode][index] = traces[episode][index]
+        share: list[Sequence[Trace | TraceOutline]] = list(outlines)
+        for episode, _ in _computed_by(rank, ranks, record):
+            share[episode] = traces[episode]
         shares.append(share)
     return shares
 

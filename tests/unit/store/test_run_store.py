@@ -45,7 +45,7 @@ def test_an_episode_is_stored_as_valid_json_whatever_its_info_holds(run_store):
     run_store.ledger.start(episodes)
     run_store.ledger.end([(episode, WAITING) for episode in episodes], step=0)
     with closing(EpisodeReader(run_store.folder.episodes)) as reader:
-        first, second = json.loads(json.dumps(list(reader.rows()), allow_nan=False))
+        first, second = json.loads(json.dumps(list(reader.rows(traces=False)), allow_nan=False))
     assert (first["info"], first["task_id"]) == ({"loss": None, "seen": "{1}"}, task.id)
     assert "self" in second["info"]
 

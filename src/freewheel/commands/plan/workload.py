@@ -4,8 +4,10 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
+
+from freewheel.records import SequenceId, Trace
+from freewheel.trainer.prefixes import in_prefix_order
 
 SYNTHETIC_GROUPS = 256
 
@@ -99,15 +101,20 @@ def _common_prefix_length(sequences: Sequence[list[int]]) -> int:
 
 def _group_shape(rows: list[dict[str, Any]], prompt: int, preamble: int) -> GroupShape:
     episodes = []
-    for row in rows:
-        sampled = sum(trace["action_mask"].count(1) for trace in row["traces"])
-        observed = max(0, sum(len(trace["tokens"]) for trace in row["traces"]) - sampled - prompt)
+    sequences: dict[SequenceId, Trace] = {}
+    for number, row in enumerate(rows):
+        traces: list[Trace] = row["traces"].traces
+        sampled = sum(trace.action_tokens for trace in traces)
+        observed = max(0, sum(len(trace.own_tokens) for trace in traces) - sampled - prompt)
         waited = sum(call["seconds"] for call in row["tool_calls"])
         episodes.append(EpisodeShape(len(row["turn_rewards"]), sampled, observed, waited, row["reward"]))
-    ordered = sorted(trace["tokens"] for row in rows for trace in row["traces"])
-    distinct = sum(map(len, ordered)) - sum(map(_common_prefix_length, pairwise(ordered))) - prompt
+        sequences |= {(number, index): trace for index, trace in enumerate(traces) if trace.turn_ends}
+    distinct = -prompt
+    for _, length, shared in in_prefix_order(sequences):
+        if length > shared:
+            distinct += length - shared + 1  # with its last token, which is no input
     return GroupShape(
         prompt - preamble,
         episodes,
-        min(1.0, distinct / sum(episode.sampled + episode.observed for episode in episodes)),
+        min(1.0, max(1, distinct) / sum(episode.sampled + episode.observed for episode in episodes)),
     )

@@ -1,0 +1,165 @@
+"""Reads the JSON bodies of one episode's requests, without parsing the messages that an earlier one had.
+
+An agent sends its whole history each time. The last body of each of a few conversations is kept, so that the
+agent can alternate with its sub-agents, and a new body is compared with those as text.
+"""
+
+import json
+import re
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from typing import Any
+
+from freewheel.common_prefix import common_prefix_length
+
+MAX_CONVERSATIONS = 8
+_SPACE = re.compile(r"[ \t\n\r]*")
+
+
+@dataclass
+class History:
+    """The list of messages in one body, as text."""
+
+    conversation: int
+    text: str = ""
+    """From just after the opening bracket, to the end of the last message."""
+    ends: list[int] = field(default_factory=list)
+    """Where each message ends in `text`."""
+
+    def count_shared(self, text: str) -> int:
+        """How many of its messages `text` begins with."""
+        if text.startswith(self.text):
+            return len(self.ends)
+        return bisect_right(self.ends, common_prefix_length(self.text, text))
+
+
+@dataclass
+class Body:
+    """A request's fields. If `messages` is a list, it lacks the first `shared` messages."""
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    history: History = field(default_factory=lambda: History(0))
+    shared: int = 0
+    """How many messages are those of the conversation's last request. At least one message is left."""
+
+
+class BodyReader:
+    """Assigns each body to the conversation that it continues or rewrites, or else to the least recent."""
+
+    def __init__(self) -> None:
+        self._newest_first: list[History] = []
+
+    def read(self, content: bytes) -> Body:
+        """Raises ValueError or RecursionError unless it is a JSON object. It changes nothing."""
+        scanner = _Scanner(content.decode(json.detect_encoding(content), "surrogatepass"))
+        if not scanner.take("{"):
+            raise ValueError("it must be an object")
+        body = Body()
+        has_more = not scanner.take("}")
+        while has_more:
+            name = scanner.name()
+            if name == "messages" and scanner.take("["):
+                body.fields[name] = self._read_messages(scanner, body)
+            else:
+                body.fields[name] = scanner.value()
+            has_more = scanner.continues("}")
+        scanner.end()
+        return body
+
+    def remember(self, body: Body) -> None:
+        """Call this for a body whose request is passed on, before the next is read."""
+        history = body.history
+        others = [other for other in self._newest_first if other.conversation != history.conversation]
+        self._newest_first = [history, *others]
+
+    def _read_messages(self, scanner: "_Scanner", body: Body) -> list[Any]:
+        start = scanner.position
+        earlier, shared = self._match(scanner.text[start:])
+        ends = earlier.ends[:shared]
+        if ends:
+            scanner.position = start + ends[-1]
+            if scanner.take("]"):
+                ends.pop()  # it has nothing new, so its last message is read again
+        body.shared = len(ends)
+        scanner.position = start + ends[-1] if ends else start
+        messages = []
+        has_more = scanner.continues("]") if ends else not scanner.take("]")
+        while has_more:
+            messages.append(scanner.value())
+            ends.append(scanner.position - start)
+            has_more = scanner.continues("]")
+        text = scanner.text[start : start + ends[-1]] if ends else ""
+        body.history = History(earlier.conversation, text, ends)
+        return messages
+
+    def _match(self, text: str) -> tuple[History, int]:
+        """The history that `text` is to replace, and how many messages they share."""
+        best = None
+        most_shared = 0
+        for history in self._newest_first:
+            if len(history.ends) > most_shared:
+                shared = history.count_shared(text)
+                # With less than half in common, it is another conversation, and that one may go on.
+                if shared > most_shared and 2 * shared >= len(history.ends):
+                    best = history
+                    most_shared = shared
+        if best:
+            return best, most_shared
+        if len(self._newest_first) < MAX_CONVERSATIONS:
+            return History(len(self._newest_first)), 0
+        oldest = self._newest_first[-1]
+        return oldest, oldest.count_shared(text)
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is no number")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+
+
+class _Scanner:
+    """Steps through the outer levels of a JSON text, and leaves each value in them to the `json` module."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.position = 0
+
+    def take(self, character: str) -> bool:
+        """Step over `character` if it comes next."""
+        self._skip_space()
+        is_next = self.text.startswith(character, self.position)
+        self.position += is_next
+        return is_next
+
+    def value(self) -> Any:
+        self._skip_space()
+        value, self.position = _DECODER.raw_decode(self.text, self.position)
+        return value
+
+    def name(self) -> str:
+        name = self.value()
+        if not (isinstance(name, str) and self.take(":")):
+            raise self._error("Expecting a name in double quotes, and ':'")
+        return name
+
+    def continues(self, closing: str) -> bool:
+        """After an item, whether another follows."""
+        if self.take(","):
+            return True
+        if self.take(closing):
+            return False
+        raise self._error(f"Expecting ',' or '{closing}'")
+
+    def end(self) -> None:
+        self._skip_space()
+        if self.position < len(self.text):
+            raise self._error("Extra data")
+
+    def _skip_space(self) -> None:
+        space = _SPACE.match(self.text, self.position)
+        assert space is not None
+        self.position = space.end()
+
+    def _error(self, message: str) -> ValueError:
+        return json.JSONDecodeError(message, self.text, self.position)
