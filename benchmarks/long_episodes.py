@@ -332,7 +332,11 @@ def counting_tokenised() -> Iterator[list[int]]:
 
 def episode_size(episode: Episode, renderer: Renderer) -> int:
     """Its tokens if nothing had been hidden or dropped."""
-    reasoning = "".join(f"<think>\n{message['reasoning_content']}\n</think>\n\n" for message in episode.messages if "reasoning_content" in message)
+    reasoning = "".join(
+        f"<think>\n{message['reasoning_content']}\n</think>\n\n"
+        for message in episode.messages
+        if "reasoning_content" in message
+    )
     return len(renderer.prompt(episode.messages, TOOLS)) + len(renderer.vocabulary.encode(reasoning))
 
 
@@ -351,7 +355,9 @@ def computed_tokens(model: Path, recipe: Recipe, episode: Episode) -> list[int]:
     from freewheel.trainer.trainer import Trainer
 
     torch.set_num_threads(1)
-    save_tiny_weights(model, TinySettings(layers=1, width=8, heads=1, mlp_width=8, context=LIMIT), 0, has_experts=False)
+    save_tiny_weights(
+        model, TinySettings(layers=1, width=8, heads=1, mlp_width=8, context=LIMIT), 0, has_experts=False
+    )
     policy = Policy(model, torch.device("cpu"), torch.float32)
     # Less than the distinct tokens, so that the cache has to evict.
     engine = EmbeddedEngine(policy, InferenceSettings(), CACHE_TOKENS, 0, torch.float32)

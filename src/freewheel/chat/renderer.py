@@ -1,7 +1,8 @@
 """Turns messages into tokens one turn at a time, without ever encoding sampled text again."""
 
-from collections.abc import Collection, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -96,9 +97,29 @@ class Renderer:
         except (TemplateError, ValueError, OSError) as error:
             raise InputError(f"The tokenizer or chat template of {name} can't be used: {error}.") from None
 
-    def prompt(self, messages: Sequence[Message], schemas: Schemas) -> list[int]:
-        """A whole conversation, up to where the assistant's next turn begins."""
-        return self._encode_prompt(self.template.render(messages, schemas)).copy()
+    def prompt(
+        self,
+        messages: Sequence[Message],
+        schemas: Schemas,
+        encode: Callable[[str], list[int]] | None = None,
+    ) -> list[int]:
+        """A whole conversation, up to where the assistant's next turn begins.
+
+        `encode` is a faster way to get what the vocabulary gives.
+        """
+        return (encode or self._encode_prompt)(self.template.render(messages, schemas)).copy()
+
+    @cached_property
+    def turn_markers(self) -> list[str]:
+        """The special tokens that follow turns, if a text can be cut before them and encoded in pieces."""
+        encode = self.vocabulary.encode
+        markers = []
+        for marker, token in self.vocabulary.special.items():
+            if token in (self._before_user, self._before_results):
+                pieces = ["a ", f"{marker} b\n", f"{marker}c", marker]
+                if encode("".join(pieces)) == list(chain.from_iterable(map(encode, pieces))):
+                    markers.append(marker)
+        return markers
 
     def bridge(
         self,

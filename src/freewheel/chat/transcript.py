@@ -36,12 +36,15 @@ class Transcript:
         self.call_count = 0
         """How many calls have been parsed, whether or not they ran. It numbers the calls' ids."""
         self._keep_results = keep_results
+        self._shown_messages = list(messages)
+        """The conversation as the model sees it."""
         self._shown_results: list[int] = []
-        self._hidden_results: set[int] = set()
 
     @property
     def context(self) -> Sequence[int]:
-        return self._traces[-1].own_tokens
+        """That of the latest turn."""
+        assert self._turn is not None and self._turn.cached_context is not None
+        return self._turn.cached_context
 
     @property
     def room(self) -> int:
@@ -59,11 +62,15 @@ class Transcript:
         self._messages.extend(as_stored(messages, self._limit))
         if is_oversized(messages, self._limit):
             return False
+        self._shown_messages += messages
         has_hidden_more = self._turn is not None and self._hide_old_results(len(messages))
-        earlier = None if has_hidden_more or self._prompt_is_outdated else self._turn
         schemas = self._schemas if self._shows_schemas else ()
-        turn = self._builder.next_turn(earlier, messages, self._shown_messages, schemas, calls)
-        if turn.context_length >= self._limit:
+        earlier = self._turn if self._turn and self._turn.sampled else None
+        turn = None
+        if earlier and not (has_hidden_more or self._prompt_is_outdated):
+            turn = self._builder.appended_turn(earlier, messages, schemas, calls)
+        turn = turn or self._builder.rendered_turn(self._shown_messages, schemas, earlier)
+        if turn.length >= self._limit:
             return False
         self._builder.write_context(turn)
         turn.parent = None  # this conversation never branches, so only the trace has to keep earlier turns
@@ -73,7 +80,9 @@ class Transcript:
 
     @property
     def routed_tokens(self) -> int:
-        return self._traces[-1].routed_tokens
+        """How many tokens of the context have their routes already."""
+        assert self._turn is not None
+        return self._turn.shared
 
     def add_sampled(
         self,
@@ -88,6 +97,7 @@ class Transcript:
         self._turn.set_sampled(SampledTokens(tokens, logprobs, versions, supports, routes), reply.thinking)
         self._builder.write_sampled(self._turn)
         self._messages.append(reply.as_message(self.call_count))
+        self._shown_messages.append(self._messages[-1])
         self.call_count += len(reply.calls)
         return reply
 
@@ -103,18 +113,13 @@ class Transcript:
         """Says whether the context changed. The prompt's results stay, as do the `new` messages."""
         if self._keep_results is None:
             return False
-        indices = range(len(self._messages) - new, len(self._messages))
-        fresh = [index for index in indices if self._messages[index]["role"] == "tool"]
+        shown = self._shown_messages
+        fresh = [index for index in range(len(shown) - new, len(shown)) if shown[index]["role"] == "tool"]
         old = self._shown_results[: max(0, len(self._shown_results) + len(fresh) - self._keep_results)]
         self._shown_results = self._shown_results[len(old) :] + fresh
-        self._hidden_results.update(old)
+        for index in old:
+            shown[index] = shown[index] | {"content": HIDDEN_RESULT}
         return bool(old)
-
-    def _shown_messages(self) -> list[Message]:
-        return [
-            message | {"content": HIDDEN_RESULT} if index in self._hidden_results else message
-            for index, message in enumerate(self._messages)
-        ]
 
 
 def transcribe(

@@ -12,7 +12,7 @@ from typing import Any
 
 from freewheel.common_prefix import common_prefix_length
 
-MAX_CONVERSATIONS = 8
+MAX_CONVERSATIONS = 16
 _SPACE = re.compile(r"[ \t\n\r]*")
 
 

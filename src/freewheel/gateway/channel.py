@@ -1,7 +1,6 @@
 """One episode's requests, between the HTTP server that takes them and the controller that answers them."""
 
 import asyncio
-import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -34,11 +33,11 @@ class Channel:
         """The numbers of the requests whose responses reached the agent."""
         self._parser = RequestParser(ignored_fields)
         self._by_number: dict[int, PendingRequest] = {}
-        self._by_digest: dict[bytes, PendingRequest] = {}
+        self._by_digest: dict[int, PendingRequest] = {}
 
     def submit(self, body: bytes, *, is_retry: bool) -> PendingRequest:
         """A client that retries, or that disconnected before, gets the response to its first try."""
-        digest = hashlib.blake2b(body, digest_size=16).digest()
+        digest = hash(body)  # 64 bits of SipHash, which takes a fraction of the time of a longer digest
         earlier = self._by_digest.get(digest)
         if earlier and (is_retry or earlier.is_abandoned):
             earlier.is_abandoned = False

@@ -1,15 +1,14 @@
 """OpenAI's chat completions: parses their requests, and formats responses and errors."""
 
-import json
-import operator
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import count, takewhile
+from itertools import count
 from typing import Any
 
 from freewheel.chat.messages import as_messages
 from freewheel.datafiles.json_rows import check_nesting
+from freewheel.gateway.bodies import BodyReader
 from freewheel.gateway.endpoint import MODEL
 from freewheel.gateway.openai_fields import why_refused
 from freewheel.gateway.request import ChatRequest, ChatResponse, RequestError
@@ -28,39 +27,43 @@ class StreamOptions:
 
 
 class RequestParser:
-    """Parses one episode's requests. Each repeats the whole history, so only its new messages are checked."""
+    """Parses one episode's requests. Each repeats the whole history, so only its new messages are read."""
 
     def __init__(self, ignored_fields: Collection[str] = ()) -> None:
         self._ignored_fields = ignored_fields
         self._numbers = count()
-        self._messages: list[Any] = []
-        self._tools: list[dict[str, Any]] = []
+        self._bodies = BodyReader()
+        self._tools: dict[int, list[dict[str, Any]]] = {}
+        """Those of each conversation's last request."""
 
     def parse(self, content: bytes) -> tuple[ChatRequest, StreamOptions]:
-        body = _parse_body(content, self._ignored_fields)
-        messages = body.get("messages")
-        if not isinstance(messages, list):
-            raise RequestError("messages: expected a list of chat messages.", param="messages")
-        is_same = map(operator.eq, self._messages, messages[:-1])
-        shared = sum(takewhile(bool, is_same))
-        new_messages = _parse_messages(messages, shared)
-        max_tokens = _parse_max_tokens(body)
-        stop = _parse_stop(body)
-        tools = body.get("tools") or []
-        if tools != self._tools:
-            self._tools = _parse_tools(tools)
-        self._messages = messages
+        try:
+            body = self._bodies.read(content)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"The body is not valid JSON: {error}.", "invalid_json") from None
+        fields = _served_fields(body.fields, self._ignored_fields)
+        messages = _parse_messages(fields.get("messages"), body.shared)
+        max_tokens = _parse_max_tokens(fields)
+        stop = _parse_stop(fields)
+        conversation = body.history.conversation
+        tools = fields.get("tools") or []
+        repeats_tools = tools == self._tools.get(conversation)
+        if not repeats_tools:
+            self._tools[conversation] = _parse_tools(tools)
+        self._bodies.remember(body)
         request = ChatRequest(
             number=next(self._numbers),
-            messages=new_messages,
-            tools=self._tools,
+            messages=messages,
+            tools=[] if repeats_tools else self._tools[conversation],
             max_tokens=max_tokens,
             stop=stop,
-            seed=str(body.get("seed")),
-            shared_messages=shared,
-            max_tool_calls=_parse_max_tool_calls(body),
+            seed=str(fields.get("seed")),
+            shared_messages=body.shared,
+            max_tool_calls=_parse_max_tool_calls(fields),
+            conversation=conversation,
+            repeats_tools=repeats_tools,
         )
-        return request, _parse_stream_options(body)
+        return request, _parse_stream_options(fields)
 
 
 def completion(id: str, response: ChatResponse) -> dict[str, Any]:
@@ -90,13 +93,7 @@ def error_body(error: RequestError) -> dict[str, Any]:
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
-def _parse_body(content: bytes, ignored_fields: Collection[str]) -> dict[str, Any]:
-    try:
-        body = json.loads(content, parse_constant=_refuse_constant)
-        if not isinstance(body, dict):
-            raise ValueError("it must be an object")
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"The body is not valid JSON: {error}.", "invalid_json") from None
+def _served_fields(body: dict[str, Any], ignored_fields: Collection[str]) -> dict[str, Any]:
     body = {name: value for name, value in body.items() if name not in ignored_fields}
     for name, value in body.items():
         reason = why_refused(name, value)
@@ -105,13 +102,12 @@ def _parse_body(content: bytes, ignored_fields: Collection[str]) -> dict[str, An
     return body
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is no number")
-
-
-def _parse_messages(messages: list[Any], skipped: int) -> list[Message]:
+def _parse_messages(messages: Any, skipped: int) -> list[Message]:
+    """`skipped` messages came before these in the request."""
+    if not isinstance(messages, list):
+        raise RequestError("messages: expected a list of chat messages.", param="messages")
     try:
-        normalized = [_normalize_message(message) for message in messages[skipped:]]
+        normalized = [_normalize_message(message) for message in messages]
         return as_messages(normalized, first_number=skipped + 1)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"messages: {error}.", param="messages") from None

@@ -21,14 +21,17 @@ class ChatRequest:
     seed: str = ""
     """The seed changes no sample, but tells a request for a second sample from a retry."""
     shared_messages: int = field(default=0, compare=False)
-    """How many first messages it shares with the request before. It travels without them."""
+    """How many first messages it shares with its conversation's previous request. It travels without them."""
     max_tool_calls: int | None = None
+    conversation: int = field(default=0, compare=False)
+    """A small number that it has in common with the earlier request that it is most like."""
+    repeats_tools: bool = field(default=False, compare=False)
+    """Whether its tools are those of that request, in which case it travels without them."""
 
     def with_history(self, previous: "ChatRequest") -> "ChatRequest":
-        """The request with its shared messages put back."""
+        """The request with what it shares with its conversation's previous request put back."""
         messages = previous.messages[: self.shared_messages] + self.messages
-        tools = previous.tools if self.tools == previous.tools else self.tools  # one copy for all the turns
-        return replace(self, messages=messages, tools=tools)
+        return replace(self, messages=messages, tools=previous.tools if self.repeats_tools else self.tools)
 
     def limited_to(self, max_tokens: int) -> "ChatRequest":
         return replace(self, max_tokens=min(max_tokens, self.max_tokens or max_tokens))

@@ -1,32 +1,35 @@
 """Answers an agent's requests with the policy, and turns them into the episode's messages and traces.
 
 An agent sends its whole history each time, and may branch, retry or run sub-agents. A request whose messages
-continue an earlier request and its response continues that turn's tokens. Any other is rendered afresh.
+continue an earlier request and its response continues that turn's tokens. Any other is rendered afresh,
+and shares what it can with an earlier turn. Either way a request costs, and leaves behind, only what is new.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass
-from itertools import takewhile
+from dataclasses import dataclass, field, replace
+from itertools import islice, takewhile
 from typing import TypeAlias
 
 from freewheel.chat.formats.reasoning import THINK
-from freewheel.chat.messages import call_arguments
 from freewheel.chat.renderer import Renderer
 from freewheel.chat.reply import Reply, call_id
 from freewheel.chat.trace_builder import SampledTokens, TraceBuilder, Turn, split_into_branches
 from freewheel.config.sections.rollout import PlaySettings
-from freewheel.engines.protocol import Completion
+from freewheel.engines.protocol import Completion, Conversation
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.errors import InputError
 from freewheel.gateway.request import ChatRequest, ChatResponse, RequestError
 from freewheel.records import Ending, Episode, Message, ToolCall
 from freewheel.rollout.agent_requests import MAX_TURNS_EXCEEDED, max_turns_error
+from freewheel.rollout.message_tree import MessageNode, MessagePath
 from freewheel.rollout.stop_texts import cut_at_stop_text
 from freewheel.rollout.turns import as_context
 
-Generate: TypeAlias = Callable[[Sequence[int], int, int], Awaitable[Completion]]
-"""Takes a context, the most tokens to sample, and how many of the context's tokens have their routes."""
+Generate: TypeAlias = Callable[[Sequence[int], int, int, Conversation], Awaitable[Completion]]
+"""Takes a context, the most tokens to sample, how many of the context's tokens have their routes, and the
+engine's conversation."""
 CHARACTERS_PER_TOKEN = 8
 """More than ordinary text has."""
 
@@ -36,9 +39,13 @@ class _Exchange:
     """One request and its response, kept so that a later request can be matched to it."""
 
     request: ChatRequest
+    """Without the messages that it `repeats`."""
+    repeats: "_Repeat"
+    earlier: "_Exchange | None"
+    """The exchange with the longest history that the request continued."""
     turn: Turn
-    history: list[object]
-    """The match key of each of the request's messages, and then of the response."""
+    history: "MessageNode[_Exchange]"
+    """The request's messages, and then the response."""
     reply: Reply
     message: Message
     is_truncated: bool
@@ -46,6 +53,23 @@ class _Exchange:
     """Whether its tokens say just what the agent was told, so that a later turn can extend them."""
     has_follow_up: bool = False
     """Whether a later request continued from its response, with its tokens or not."""
+
+
+@dataclass(frozen=True)
+class _Repeat:
+    """So many of a request's first messages are those of an earlier exchange."""
+
+    exchange: _Exchange | None = None
+    count: int = 0
+
+
+@dataclass
+class _ConversationState:
+    """Where one of the agent's conversations has got to. Its requests have one `ChatRequest.conversation`."""
+
+    path: MessagePath[_Exchange]
+    latest: _Exchange | None = None
+    on_engine: Conversation = field(default_factory=Conversation)
 
 
 class AgentConversations:
@@ -66,7 +90,10 @@ class AgentConversations:
         self._generate = generate
         self._builder = TraceBuilder(renderer, episode.traces)
         self._exchanges: list[_Exchange] = []
-        self._latest_history: list[object] = []
+        root: MessageNode[_Exchange] = MessageNode()
+        self._states: dict[int, _ConversationState] = defaultdict(
+            lambda: _ConversationState(MessagePath(root))
+        )
         self._turns_started = 0
         self._call_count = 0
         self._awaiting_result: dict[str, tuple[ToolCall, float]] = {}
@@ -85,16 +112,19 @@ class AgentConversations:
 
     async def respond(self, request: ChatRequest) -> ChatResponse:
         """Calls of this must begin in the order in which the requests were made."""
-        shared = request.shared_messages
-        history = [*self._latest_history[:shared], *map(match_key, request.messages[shared:])]
-        self._latest_history = history
-        turn = self._start_turn(request, history)
-        context = turn.context()
+        state = self._states[request.conversation]
+        state.path.move_to(request.messages, request.shared_messages)
+        history = state.path.end
+        earlier = _choose_earlier(state.path.last_answers(), request)
+        similar = self._find_similar(request, state)
+        turn = self._start_turn(request, history, earlier, similar)
+        repeats = _find_repeat(request, state.path, earlier, None if turn.is_appended else similar)
+        context = turn.tokens()
         room = self._token_limit - len(context)
         max_tokens = min(self._settings.max_turn_tokens, room, request.max_tokens or room)
-        completion = await self._generate(context, max_tokens, turn.routed_tokens)
+        completion = await self._generate(context, max_tokens, turn.shared, state.on_engine)
         completion, cut_text = cut_at_stop_text(
-            self._renderer, completion, request.stop, context, turn.routed_tokens
+            self._renderer, completion, request.stop, context, turn.shared
         )
         may_call = request.max_tool_calls != 0
         reply = self._renderer.parse(context, completion.tokens, request.tools, cut_text, may_call=may_call)
@@ -110,16 +140,27 @@ class AgentConversations:
         )
         turn.set_sampled(sampled, reply.thinking)
         exchange = _Exchange(
-            request=request,
+            request=replace(request, messages=request.messages[repeats.count :]),
+            repeats=repeats,
+            earlier=earlier,
             turn=turn,
-            history=[*history, match_key(message)],
+            history=history.child(message),
             reply=reply,
             message=message,
             is_truncated=completion.finish == "length",
             can_continue=cut_text is None and not dropped_calls,
         )
         self._exchanges.append(exchange)
+        exchange.history.answers.append(exchange)
+        if state.latest:
+            state.latest.turn.cached_context = None
+        state.latest = exchange
         return ChatResponse(message, exchange.is_truncated, len(context), len(completion.tokens))
+
+    def close(self) -> None:
+        """Call this once no request is being answered."""
+        for state in self._states.values():
+            state.on_engine.close()
 
     def fill_in_episode(self, delivered: Collection[int] | None) -> None:
         """`delivered` has the requests whose responses the agent got. It is None if the agent was cut off."""
@@ -135,42 +176,46 @@ class AgentConversations:
         self._episode.final_text = exchanges[-1].reply.text
         self._episode.ending = self._ending(exchanges[-1])
 
-    def _start_turn(self, request: ChatRequest, history: list[object]) -> Turn:
+    def _find_similar(self, request: ChatRequest, state: _ConversationState) -> _Exchange | None:
+        """The exchange whose tokens are likeliest to begin as the request's do."""
+        if state.latest and request.shared_messages:
+            return state.latest
+        return self._exchanges[-1] if self._exchanges else None
+
+    def _start_turn(
+        self,
+        request: ChatRequest,
+        history: MessageNode[_Exchange],
+        earlier: _Exchange | None,
+        similar: _Exchange | None,
+    ) -> Turn:
         """Raises RequestError if the request is past a limit, or the template refuses it."""
-        earlier = self._find_earlier(request, history)
         self._record_results(request, earlier)
         if earlier:
             earlier.has_follow_up = True
         if self._turns_started >= self._settings.max_turns:
             self.limit_error = max_turns_error(self._settings.max_turns)
             raise self.limit_error
-        if self._is_far_too_long(request):
+        if self._is_far_too_long(request, history):
             raise self._context_error("far more")
-        turn = self._render(request, earlier)
-        if turn.context_length >= self._token_limit:
-            raise self._context_error(str(turn.context_length))
+        turn = self._render(request, earlier, similar)
+        if turn.length >= self._token_limit:
+            raise self._context_error(str(turn.length))
         self._turns_started += 1
         self.limit_error = None
         return turn
 
-    def _find_earlier(self, request: ChatRequest, history: list[object]) -> _Exchange | None:
-        """The longest exchange that this request continues."""
-        matches = [item for item in self._exchanges if item.history == history[: len(item.history)]]
-        if not matches:
-            return None
-        longest = max(len(match.history) for match in matches)
-        newest_first = [match for match in reversed(matches) if len(match.history) == longest]
-        if len(newest_first) == 1:
-            return newest_first[0]
-        return max(newest_first, key=lambda match: (_count_echoes(match, request), not match.has_follow_up))
-
-    def _render(self, request: ChatRequest, earlier: _Exchange | None) -> Turn:
+    def _render(self, request: ChatRequest, earlier: _Exchange | None, similar: _Exchange | None) -> Turn:
         schemas = request.tools if self._settings.tool_schemas else []
-        new_messages = request.messages[len(earlier.history) :] if earlier else []
-        parent = earlier.turn if earlier and self._can_extend(earlier, request, new_messages) else None
-        calls = request.messages[len(earlier.history) - 1].get("tool_calls", ()) if earlier else ()
+        new_messages = request.messages[earlier.history.length :] if earlier else []
         try:
-            return self._builder.next_turn(parent, new_messages, lambda: request.messages, schemas, calls)
+            turn = None
+            if earlier and self._can_extend(earlier, request, new_messages):
+                calls = request.messages[earlier.history.length - 1].get("tool_calls", ())
+                turn = self._builder.appended_turn(earlier.turn, new_messages, schemas, calls)
+            return turn or self._builder.rendered_turn(
+                request.messages, schemas, similar.turn if similar else None, request.conversation
+            )
         except InputError:
             raise  # the recipe's fault, and not the agent's
         except Exception as error:  # a template can raise anything on a client's data
@@ -185,10 +230,10 @@ class AgentConversations:
         # A template may treat a system or assistant message by what came long before it.
         return all(message["role"] in ("user", "tool") for message in new_messages)
 
-    def _is_far_too_long(self, request: ChatRequest) -> bool:
+    def _is_far_too_long(self, request: ChatRequest, history: MessageNode[_Exchange]) -> bool:
         """Encodes only its beginning, since encoding megabytes would hold up every other episode."""
         size = CHARACTERS_PER_TOKEN * self._token_limit
-        if sum(len(message["content"]) for message in request.messages) <= size:
+        if history.characters <= size:
             return False
         text = "".join(map(_content_without_reasoning, request.messages))
         while size < len(text):
@@ -218,7 +263,7 @@ class AgentConversations:
         latest = list(takewhile(lambda message: message["role"] != "assistant", reversed(request.messages)))
         results = [message for message in reversed(latest) if message["role"] == "tool"]
         expected_ids = []
-        if earlier and len(earlier.history) + len(latest) == len(request.messages):
+        if earlier and earlier.history.length + len(latest) == len(request.messages):
             expected_ids = [call["id"] for call in earlier.message.get("tool_calls", ())]
         for index, result in enumerate(results):
             id = result.get("tool_call_id", "")
@@ -234,7 +279,7 @@ class AgentConversations:
         episode = self._episode
         if exchanges and self._settings.tool_schemas:
             episode.tools = list(exchanges[-1].request.tools)
-        exchange_of = {exchange.turn: exchange for exchange in self._exchanges}
+        exchange_of = {exchange.turn: exchange for exchange in exchanges}
         branches = split_into_branches(exchange.turn for exchange in exchanges)
         # The reward goes to the last turn of the last trace, which must not be a sub-agent's.
         branches.sort(key=lambda branch: branch[-1] is exchanges[-1].turn)
@@ -243,8 +288,7 @@ class AgentConversations:
                 self._builder.write_context(turn)
                 self._builder.write_sampled(turn)
                 exchange = exchange_of[turn]
-                inherited = len(exchange_of[turn.parent].history) if turn.parent else 0
-                episode.messages += as_context(exchange.request.messages[inherited:])
+                episode.messages += as_context(_messages_to_list(exchange, exchange_of))
                 episode.messages.append(exchange.message)
                 episode.tool_calls += exchange.reply.calls
                 episode.turn_rewards.append(0.0)
@@ -267,35 +311,66 @@ def _drop_extra_calls(reply: Reply, limit: int | None) -> bool:
     return True
 
 
+def _choose_earlier(matches: list[_Exchange], request: ChatRequest) -> _Exchange | None:
+    """Of the exchanges with one history, the one that the request continues."""
+    if len(matches) <= 1:
+        return matches[0] if matches else None
+    echoed = _ids_and_reasonings(request.messages)
+    return max(reversed(matches), key=lambda match: (_count_echoes(match, echoed), not match.has_follow_up))
+
+
+def _find_repeat(
+    request: ChatRequest, path: MessagePath[_Exchange], earlier: _Exchange | None, similar: _Exchange | None
+) -> _Repeat:
+    """The messages that the episode needn't list again. A new conversation is listed with its prompt."""
+    continued = _Repeat(earlier, earlier.history.length if earlier else 0)
+    count = min(path.shared_with(similar.history), len(request.messages) - 1) if similar else 0
+    if count <= continued.count:
+        return continued
+    has_turn = any(message["role"] == "assistant" for message in islice(request.messages, count))
+    return _Repeat(similar, count) if has_turn else continued
+
+
+def _messages_to_list(exchange: _Exchange, kept_turns: Collection[Turn]) -> list[Message]:
+    """Its request's new messages, after any that it repeats of exchanges which the episode leaves out."""
+    pieces = [exchange.request.messages]
+    missing = exchange.repeats.count
+    source = exchange.repeats.exchange
+    while source and source.turn not in kept_turns:
+        pieces.append([*source.request.messages, source.message][: max(0, missing - source.repeats.count)])
+        missing = min(missing, source.repeats.count)
+        source = source.repeats.exchange
+    return [message for piece in reversed(pieces) for message in piece]
+
+
 def _without_retries(exchanges: list[_Exchange]) -> list[_Exchange]:
     """Of several responses to one request, keeps those that the agent continued, or else the last."""
+    by_messages = defaultdict(list)
+    for exchange in exchanges:
+        by_messages[exchange.history.parent, exchange.earlier].append(exchange)
+    superseded = set()
+    for alike in by_messages.values():
+        options = [replace(exchange.request, messages=[]) for exchange in alike]
+        for position, exchange in enumerate(alike):
+            rivals = (index for index, other in enumerate(alike) if other.has_follow_up or index > position)
+            if not exchange.has_follow_up and any(options[index] == options[position] for index in rivals):
+                superseded.add(exchange)
+    return [exchange for exchange in exchanges if exchange not in superseded]
 
-    def is_superseded(exchange: _Exchange, position: int) -> bool:
-        return not exchange.has_follow_up and any(
-            (other.has_follow_up or index > position) and other.request == exchange.request
-            for index, other in enumerate(exchanges)
-        )
 
-    return [exchange for position, exchange in enumerate(exchanges) if not is_superseded(exchange, position)]
-
-
-def _count_echoes(exchange: _Exchange, request: ChatRequest) -> int:
+def _count_echoes(last: _Exchange, echoed: set[str]) -> int:
     """How many of its call ids and reasonings came back, which tells apart samples that say the same."""
-    sent = _ids_and_reasonings([*exchange.request.messages, exchange.message])
-    return len(sent & _ids_and_reasonings(request.messages))
+    answers = []
+    exchange: _Exchange | None = last
+    while exchange:
+        answers.append(exchange.message)
+        exchange = exchange.earlier
+    return len(_ids_and_reasonings(answers) & echoed)
 
 
 def _ids_and_reasonings(messages: list[Message]) -> set[str]:
     ids = {str(call.get("id")) for message in messages for call in message.get("tool_calls", ())}
     return ids | {message["reasoning_content"] for message in messages if "reasoning_content" in message}
-
-
-def match_key(message: Message) -> object:
-    """What stays the same when a client stores a message and sends it back in its own way."""
-    if message["role"] != "assistant":
-        return message["role"], message["content"]
-    calls = [(call["function"]["name"], call_arguments(call)) for call in message.get("tool_calls", ())]
-    return message["role"], message["content"].strip(), calls
 
 
 def _content_without_reasoning(message: Message) -> str:

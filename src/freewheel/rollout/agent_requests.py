@@ -1,6 +1,7 @@
 """The controller's side of the gateway: takes an agent's requests from its worker, and sends responses."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -26,7 +27,7 @@ async def serve_agent(
             response = error
         await session.send_response(request.number, response)
 
-    latest = ChatRequest(0, [], [])
+    latest: dict[int, ChatRequest] = defaultdict(lambda: ChatRequest(0, [], []))
     polling = asyncio.ensure_future(session.poll_agent())
     pending: set[asyncio.Future[Any]] = {polling}
     try:
@@ -41,8 +42,9 @@ async def serve_agent(
             if update.delivered is not None:
                 return update.delivered
             for request in update.requests:
-                latest = request.with_history(latest)
-                pending.add(asyncio.ensure_future(serve(latest)))
+                whole = request.with_history(latest[request.conversation])
+                latest[request.conversation] = whole
+                pending.add(asyncio.ensure_future(serve(whole)))
             polling = asyncio.ensure_future(session.poll_agent())
             pending.add(polling)
     finally:

@@ -15,7 +15,7 @@ from freewheel.datafiles.json_rows import read_json_lines
 from freewheel.errors import InputError
 from freewheel.gateway.request import ChatRequest
 from freewheel.records import AddedTool, Episode, Message, Task
-from freewheel.rollout.agent_conversations import match_key
+from freewheel.rollout.message_tree import match_key
 from freewheel.rollout.scripted import demonstration, play_script
 from freewheel.rollout.task_source import TaskSource
 from freewheel.rollout.turns import as_context

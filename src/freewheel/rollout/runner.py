@@ -184,9 +184,11 @@ class RolloutRunner:
     async def _play_agent(self, episode: Episode, session: Session, router: Sampler) -> None:
         was_truncated = False
 
-        async def generate(context: Sequence[int], budget: int, routed: int) -> Completion:
+        async def generate(
+            context: Sequence[int], budget: int, routed: int, conversation: Conversation
+        ) -> Completion:
             nonlocal was_truncated
-            request = self.request(context, budget, routed, priority=episode.group)
+            request = self.request(context, budget, routed, priority=episode.group, conversation=conversation)
             completion = await router.generate(episode.group, request)
             was_truncated = completion.finish == "length"
             return completion
@@ -209,6 +211,7 @@ class RolloutRunner:
                 limit: Exceeded = "max_turns" if conversations.is_out_of_turns else "max_tokens"
                 raise EnvFault(f"{fault}. {advice}", limit) from None
         finally:
+            conversations.close()
             self.task_source.host.agent_tools |= conversations.tool_names
             conversations.fill_in_episode(delivered)
         if conversations.prompt_never_fit:

@@ -62,10 +62,10 @@ def test_the_parts_of_a_message_are_kept_or_refused():
 def test_only_what_is_new_in_a_request_is_sent_on_and_the_controller_makes_it_whole():
     rng = random.Random(0)
     parser = RequestParser()
-    latest = ChatRequest(0, [], [])
+    latest = {}
     messages = []
-    sent = 0
     for _ in range(300):
+        length_before = len(messages)
         kept = len(messages) if rng.random() < 0.8 else rng.randint(0, len(messages))
         new = [{"role": "user", "content": rng.choice("ab")} for _ in range(rng.randint(not kept, 2))]
         messages = messages[:kept] + new
@@ -73,7 +73,7 @@ def test_only_what_is_new_in_a_request_is_sent_on_and_the_controller_makes_it_wh
         with pytest.raises(RequestError, match=f"message {len(messages) + 1} needs a 'role'"):
             parser.parse(json.dumps({"messages": [*messages, {}]}).encode())
         request, _ = parser.parse(json.dumps({"messages": messages, "tools": tools}).encode())
-        latest = request.with_history(latest)
-        sent = max(sent, len(request.messages))
-        assert (latest.messages, latest.tools) == (messages, tools)
-    assert sent == 2
+        previous = latest.get(request.conversation, ChatRequest(0, [], []))
+        whole = latest[request.conversation] = request.with_history(previous)
+        assert (whole.messages, whole.tools) == (messages, tools)
+        assert len(request.messages) <= 2 or 2 * kept < length_before
