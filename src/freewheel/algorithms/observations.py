@@ -19,7 +19,7 @@ def label_observations(episodes: Sequence[Episode]) -> list[int]:
 def _observations(episode: Episode) -> list[Hashable]:
     """For each turn, the messages since the turn before it. The ids of calls differ, and so are left out."""
     found: list[Hashable] = []
-    unanswered = []
+    unanswered: list[tuple[str, object]] = []
     for message in episode.messages:
         if message["role"] == "assistant":
             found.append(json.dumps(unanswered, sort_keys=True))
