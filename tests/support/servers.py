@@ -51,23 +51,31 @@ def serving(answer, models=None):
 
 
 @contextmanager
-def describing(routes):
-    """The URL of a server that answers each GET with the value for its path, or with 404."""
+def routing(routes):
+    """Gives each path's statuses and values in turn, then repeats the last. It has `url` and `paths`."""
 
     class Handler(_QuietHandler):
-        """Replies from `routes`."""
+        """Replies from `routes`, whatever the method."""
 
         def do_GET(self):
+            self.rfile.read(int(self.headers["Content-Length"] or 0))
             path = self.path.partition("?")[0]
-            self.send_response(200 if path in routes else 404)
+            answers = routes.get(path, [(404, None)])
+            status, value = answers[min(server.paths.count(path), len(answers) - 1)]
+            server.paths.append(path)
+            self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
-            self.wfile.write(json.dumps(routes.get(path)).encode())
+            self.wfile.write(json.dumps(value).encode())
+
+        do_POST = do_GET
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.paths = []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield server
         finally:
             server.shutdown()
 

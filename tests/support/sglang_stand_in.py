@@ -54,6 +54,7 @@ class StandIn:
         self.version = "default"
         self.adapters = set()
         self.groups = {}
+        self.aborted = set()
         self.is_paused = False
         self.is_asleep = False
         self.is_updating = False
@@ -67,7 +68,7 @@ class StandIn:
             time.sleep(0.001)  # or no request would get the lock
 
     def server_info(self):
-        limit = {"max_req_input_len": self.flags.context_length - 6, "dp_size": 1}
+        limit = {"max_req_input_len": self.flags.context_length - 6, "dp_size": 1, "version": "1.0.1"}
         return vars(self.flags) | limit | {"schedule_low_priority_values_first": True}
 
     def model_info(self):
@@ -101,6 +102,8 @@ class StandIn:
         )
 
         def on_done(completion):
+            if rid in self.aborted:
+                completion.finish = "abort"
             answer.set_result(completion)
             self.condition.notify_all()
 
@@ -141,7 +144,12 @@ class StandIn:
         return base64.b64encode(table.tobytes()).decode()
 
     def abort_request(self, rid=None, abort_all=False):
-        for request_id in list(self.engine._sequences) if abort_all else [rid]:
+        """A request is decoded once more, and counts as aborted even if that step ends it."""
+        request_ids = list(self.engine._sequences) if abort_all else [rid]
+        self.aborted.update(request_ids)
+        if self.engine.busy:
+            self.engine.step()
+        for request_id in request_ids:
             self.engine.abort(request_id)
 
     def pause_generation(self, mode):
@@ -184,6 +192,7 @@ class StandIn:
         dist.destroy_process_group(self.groups.pop(group_name))
 
     def begin_weight_update(self):
+        assert not self.is_updating
         self.is_updating = True
 
     @torch.no_grad()
@@ -206,6 +215,7 @@ class StandIn:
             targets[name].copy_(content.view(getattr(torch, dtype)))
 
     def end_weight_update(self):
+        assert self.is_updating
         self.is_updating = False
 
     def update_weight_version(self, new_version, abort_all_requests):

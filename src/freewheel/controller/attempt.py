@@ -11,6 +11,7 @@ from freewheel.monitoring.watchdog import LoopGuard, Stalled, Watchdog
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.startup.engine_check import check_engines
 from freewheel.startup.run_context import RunContext
+from freewheel.startup.server_check import check_servers
 from freewheel.store.journal import Row
 from freewheel.store.run_store import RunStore
 
@@ -70,6 +71,7 @@ class RunAttempt:
         await parts.workers.trainer.ready()  # before the lock, or a stop would wait for a whole replay
         for kind, message in (await parts.workers.trainer.notices()).items():
             self._run_store.journal.event(kind, message)
+        await check_servers(self._context, parts.workers, self._run_store.journal)
         async with publisher.stepping:
             await publisher.publish(version, changed=True)
         await publisher.wait_until_synced()

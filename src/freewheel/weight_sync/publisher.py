@@ -61,6 +61,11 @@ class WeightPublisher:
         """Whether the engines' caches hold keys and values from earlier weights."""
         return self._current is not None and self._current.keeps_cache
 
+    def sync_by_disk(self) -> None:
+        """In place of the planned transport. Nothing may have been published yet."""
+        assert self._current is None
+        self._to_engines = "disk"
+
     async def wait_until_synced(self) -> None:
         if self._sync is not None:
             await self._sync

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from freewheel.config.sections.model import TinySettings
 from freewheel.engines.remote import GenerationApi
+from freewheel.engines.servers.api import ServerVersions
 from freewheel.records import StepRecord, StepResult, Trace
 from freewheel.runtime.service import ServiceType
 from freewheel.trainer.shares import Traces
@@ -46,6 +47,8 @@ class EngineApi(WeightReceiverApi, Protocol):
 
 class ServerEngineApi(EngineApi, Protocol):
     """The worker in front of a vLLM or SGLang server."""
+
+    async def versions(self) -> ServerVersions: ...
 
     async def sleep(self) -> None:
         """Abort its requests and free its device. The next `load` wakes it."""

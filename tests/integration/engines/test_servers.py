@@ -20,7 +20,7 @@ from freewheel.workers.specs import EngineSpec
 from support.models import curt_model
 from support.paths import SUPPORT
 from support.runs import RunFiles, Traps, after_more_steps, freewheel, in_background, write_recipe
-from support.servers import describing
+from support.servers import routing
 from support.waiting import eventually
 from support.workers import stand_in_program
 
@@ -85,9 +85,10 @@ def attach(harness, model, kind, url, settings=(), **needs):
     ],
 )
 def test_a_server_that_lacks_a_flag_is_refused_with_its_name(harness, model, kind, routes, needs, flags):
-    with describing(routes) as url, pytest.raises(InputError) as refusal:
-        attach(harness, model, kind, url, **needs)
-    assert url in str(refusal.value) and all(flag in str(refusal.value) for flag in flags)
+    answers = {path: [(200, value)] for path, value in routes.items()}
+    with routing(answers) as server, pytest.raises(InputError) as refusal:
+        attach(harness, model, kind, server.url, **needs)
+    assert server.url in str(refusal.value) and all(flag in str(refusal.value) for flag in flags)
 
 
 def test_a_server_that_is_not_there_or_cannot_start_is_explained(harness, model, tmp_path):

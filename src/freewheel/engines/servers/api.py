@@ -78,11 +78,22 @@ class ServerRequirements:
     """Whether it shares a trainer's device, and so must free its memory during training."""
 
 
+@dataclass(frozen=True)
+class ServerVersions:
+    """What a running server is built on."""
+
+    server: str
+    torch: str | None
+    """None if the server doesn't say."""
+
+
 class ServerApi(ABC):
     """All that differs between inference servers: their flags, routes and message formats."""
 
     title: str
     """The server's name in messages."""
+    tested_release: str
+    """The release whose routes these are, as `release_of` gives it."""
 
     def __init__(self, connections: ConnectionPool, requirements: ServerRequirements) -> None:
         self.http = connections
@@ -104,6 +115,9 @@ class ServerApi(ABC):
     @abstractmethod
     async def missing_flags(self) -> list[str]:
         """The flags that the running server lacks. This also sets `ranks` and notes optional features."""
+
+    @abstractmethod
+    async def versions(self) -> ServerVersions: ...
 
     async def prepare(self) -> None:
         """Make it ready to sample. One that another run left may be paused."""
@@ -166,6 +180,11 @@ class ServerApi(ABC):
 
     @abstractmethod
     async def wake(self) -> None: ...
+
+
+def release_of(version: str) -> str:
+    """The major and minor number: `2.13` of `2.13.0+cu130`."""
+    return ".".join(version.split(".")[:2])
 
 
 def command_line_flags(values: Mapping[str, object], switches: Mapping[str, object]) -> list[str]:

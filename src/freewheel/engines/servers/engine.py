@@ -64,6 +64,12 @@ class ServerEngine:
                 return Completion()
             raise RunError("It left out the routes or the supports of the tokens that it sampled.")
         count = len(completion.tokens)
+        # SGLang decodes an aborted request once more, and reports the abort even if that ended the turn.
+        if completion.finish == "abort" and count:
+            if completion.tokens[-1] in request.stop_tokens:
+                completion.finish = "stop"
+            elif count >= request.max_tokens:
+                completion.finish = "length"
         completion.versions = [version] * count
         seconds = time.monotonic() - started
         mean_batch_size = (self._update_request_seconds() - request_seconds_before) / seconds

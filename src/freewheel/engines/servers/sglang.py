@@ -1,26 +1,32 @@
 """SGLang 1.0's flags and routes."""
 
+import asyncio
 import base64
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any
 
 import numpy as np
 
 from freewheel.engines.protocol import Completion, Request
-from freewheel.engines.servers.api import ServerApi, command_line_flags
+from freewheel.engines.servers.api import ServerApi, ServerVersions, command_line_flags, release_of
 from freewheel.engines.servers.http import ServerError
 from freewheel.records import BroadcastInit
 
 CONTEXT_MARGIN = 8
 """SGLang refuses a prompt that comes within a few tokens of its context length."""
+PINNED_TORCH = "2.15"
+"""What the tested release requires. No route reports it."""
+ASK_AGAIN_SECONDS = 1.0
 
 
 class Sglang(ServerApi):
     """Drives an unpatched SGLang through its native routes, which take and return token ids."""
 
     title = "SGLang"
+    tested_release = "1.0"
     _group: str | None = None
 
     def arguments(self, host: str, port: int) -> list[str]:
@@ -88,9 +94,21 @@ class Sglang(ServerApi):
                 missing.append(f"--max-lora-rank {requirements.lora.rank}")
         return missing
 
+    async def versions(self) -> ServerVersions:
+        info = await self.http.get("/server_info")
+        is_tested = release_of(info["version"]) == self.tested_release
+        return ServerVersions(info["version"], PINNED_TORCH if is_tested else None)
+
     async def progress(self) -> object:
-        await self.http.get("/health_generate")  # it answers only once its scheduler has put something out
-        return time.monotonic()
+        while True:
+            try:
+                await self.http.get("/health_generate")  # it answers once its scheduler has put something out
+                return time.monotonic()
+            except ServerError as error:
+                # It gives up after 20 s, which a long prefill can take. The caller's time-out decides.
+                if error.status != HTTPStatus.SERVICE_UNAVAILABLE:
+                    raise
+            await asyncio.sleep(ASK_AGAIN_SECONDS)
 
     async def sample(self, request_id: str, request: Request) -> tuple[Completion, set[str]]:
         experts = self.requirements.experts if request.routes_from is not None else None

@@ -5,7 +5,7 @@ import io
 import re
 import shlex
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from freewheel.engines.protocol import Completion, Request
-from freewheel.engines.servers.api import ServerApi, command_line_flags
+from freewheel.engines.servers.api import ServerApi, ServerVersions, command_line_flags
 from freewheel.engines.servers.http import ServerError
 from freewheel.engines.servers.untying import untied
 from freewheel.records import BroadcastInit
@@ -32,6 +32,7 @@ class Vllm(ServerApi):
     """Drives an unpatched vLLM through its token-level route, and those of its development mode."""
 
     title = "vLLM"
+    tested_release = "0.32"
     _is_untied = False
 
     def arguments(self, host: str, port: int) -> list[str]:
@@ -122,7 +123,17 @@ class Vllm(ServerApi):
                 missing.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment")
         return missing
 
+    async def versions(self) -> ServerVersions:
+        server = await self.http.get("/version")
+        info = await self.http.get("/server_info")
+        return ServerVersions(server["version"], info["system_env"]["torch_version"])
+
     async def prepare(self) -> None:
+        # A run pauses it only to load weights. Whether a broadcast is still open can be found out only by
+        # provoking an error, and after one rank's error the other ranks' replies go to the wrong calls.
+        state = await self.http.get("/is_paused")
+        if state["is_paused"] and (self.requirements.broadcast or self.ranks > 1):
+            raise ServerError(f"The server at {self.http.url} was left in a weight update. Restart it.")
         if self._is_untied:
             await self.load_folder(str(self.requirements.model))
         await self.resume()
@@ -199,8 +210,6 @@ class Vllm(ServerApi):
         await self.http.post("/v1/unload_lora_adapter", {"lora_name": name})
 
     async def join_broadcast(self, broadcast_init: BroadcastInit) -> None:
-        with suppress(ServerError):  # a broadcast that broke off leaves its session open
-            await self.http.post("/finish_weight_update", {})
         await self.http.post("/shutdown_weight_transfer_engine")
         info = {
             "nccl_unique_id_b64": base64.b64encode(broadcast_init.nccl_id).decode(),

@@ -17,7 +17,7 @@ from freewheel.cache import cache_root
 from freewheel.engines.held_prompts import Continuation, HeldPrompts
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.servers import SERVER_APIS
-from freewheel.engines.servers.api import ExpertLayout, ServerRequirements
+from freewheel.engines.servers.api import ExpertLayout, ServerRequirements, ServerVersions
 from freewheel.engines.servers.engine import ServerEngine
 from freewheel.engines.servers.http import ConnectionPool, ServerError
 from freewheel.engines.servers.process import ServerProcess
@@ -129,6 +129,10 @@ class ServerService(Service, ServerEngineApi):
     async def sleep(self) -> None:
         with self._log_in_errors():
             await self._engine.sleep()
+
+    async def versions(self) -> ServerVersions:
+        with self._log_in_errors():
+            return await self._api.versions()
 
     async def broadcast_ranks(self) -> int:
         return self._api.ranks
