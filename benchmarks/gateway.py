@@ -20,7 +20,7 @@ from measure import print_header, print_row, train
 from freewheel.config.loading import load_recipe
 from freewheel.envs.builtin.calculator import Calculator
 from freewheel.envs.builtin.vault import Vault, world
-from freewheel.gateway.openai_chat import completion
+from freewheel.gateway.openai_replies import ReplyOptions, completion
 from freewheel.gateway.request import ChatResponse
 
 REPEATS = 3
@@ -78,8 +78,9 @@ def client(folder: Path) -> None:
     import vault_agent
 
     look = {"id": "call_0", "type": "function", "function": {"name": "inspect", "arguments": "{}"}}
+    options = ReplyOptions(stream=False, include_usage=False)
     answers = [
-        json.dumps(completion("0", ChatResponse({"role": "assistant", "content": "", "tool_calls": calls})))
+        completion("policy", ChatResponse({"role": "assistant", "content": "", "tool_calls": calls}), options)
         for calls in [*9 * [[look]], []]
     ]
     waiting = []

@@ -17,3 +17,11 @@ def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> i
         else:
             end = middle
     return agreed
+
+
+def unfinished_start(text: str, marker: str) -> int:
+    """Where `text` ends in a beginning of `marker`, which more text could finish. Its length if nowhere."""
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) if start < 0 else start

@@ -1,5 +1,6 @@
 """The manual's Python runs, its TOML loads as a recipe, and its commands parse."""
 
+import asyncio
 import importlib
 import json
 import math
@@ -33,6 +34,7 @@ from freewheel.trainer.plugins import load_advantage, load_objective
 
 from support import manual
 from support.paths import ROOT
+from support.served_models import scripted_server
 from support.servers import serving, verdict
 from support.task_sources import play_sampled, play_turns, with_sources
 from support.trl_example import run_trl_example
@@ -208,6 +210,18 @@ def run_tutorial_client(block, monkeypatch):
         assert runpy.run_path(block.file_name)["message"].content == "120"
 
 
+def run_stream(block, monkeypatch):
+    printed = []
+
+    async def run():
+        async with scripted_server(["It is 120."]) as client:
+            code = block.text.replace("http://127.0.0.1:8000/v1", str(client.base_url))
+            await asyncio.to_thread(exec, code, {"print": lambda text, **_: printed.append(text)})
+
+    asyncio.run(run())
+    assert "".join(printed) == "It is 120."
+
+
 def run_objective(block, monkeypatch):
     """With the registration that follows it on the page."""
     function = run_in_module(block)["reinforce"]
@@ -254,6 +268,7 @@ RUNNERS = {
     "shop/ask.py": run_tutorial_client,
     "In src/freewheel/algorithms/objectives.py": run_objective,
     "In src/freewheel/config/algorithm_registry.py": run_registration,
+    "stream.py": run_stream,
     "compact.py": run_call_format,
 }
 

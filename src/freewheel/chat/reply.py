@@ -90,7 +90,7 @@ def parse_reply(
         start, body_start = found
         prose.append(text[position:start])
         try:
-            calls, position = _read_calls(call_format, text, body_start, schemas)
+            calls, position = read_calls(call_format, text, body_start, schemas)
             reply.calls += calls
         except (ValueError, RecursionError) as error:
             position = call_format.skip(text, body_start)
@@ -101,7 +101,7 @@ def parse_reply(
     return reply
 
 
-def _read_calls(
+def read_calls(
     call_format: CallFormat, text: str, start: int, schemas: Schemas
 ) -> tuple[list[ToolCall], int]:
     calls, end = call_format.read(text, start, schemas)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from freewheel.cli.subcommands import browsing, episodes, exporting, plan, play, scoring, training
+from freewheel.cli.subcommands import browsing, episodes, exporting, plan, play, scoring, serve, training
 
 app = typer.Typer(
     help="Train tool-using language models with asynchronous reinforcement learning.",
@@ -44,6 +44,7 @@ app.command()(plan.plan)
 app.command()(browsing.tasks)
 app.command()(scoring.rescore)
 app.command()(exporting.export)
+app.command()(serve.serve)
 app.command()(episodes.episodes)
 app.command()(browsing.dashboard)
 app.command()(exporting.trace)

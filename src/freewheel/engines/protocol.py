@@ -51,6 +51,8 @@ class Request:
     routes_from: int | None = None
     """The first position whose routes are wanted, if the model is a mixture of experts."""
     conversation: Conversation | None = None
+    seed: int | None = None
+    """Makes the embedded engine's draws repeatable, whatever else is in the batch."""
 
 
 @dataclass

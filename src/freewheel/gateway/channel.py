@@ -5,7 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from freewheel.gateway.endpoint import Endpoint
-from freewheel.gateway.openai_chat import RequestParser, StreamOptions
+from freewheel.gateway.openai_chat import RequestParser
+from freewheel.gateway.openai_replies import ReplyOptions
 from freewheel.gateway.request import ChatRequest, ChatResponse, RequestError
 
 
@@ -14,7 +15,7 @@ class PendingRequest:
     """What the server needs to answer a request, and to give a retry of it the same answer."""
 
     number: int
-    options: StreamOptions
+    options: ReplyOptions
     response: asyncio.Future[ChatResponse | RequestError]
     is_abandoned: bool = False
     """Whether the client disconnected before the response came."""

@@ -1,50 +1,42 @@
-"""OpenAI's chat completions: parses their requests, and formats responses and errors."""
+"""OpenAI's chat completions: parses their requests. `openai_replies.py` formats the responses."""
 
-import time
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection
 from itertools import count
 from typing import Any
 
 from freewheel.chat.messages import as_messages
 from freewheel.datafiles.json_rows import check_nesting
 from freewheel.gateway.bodies import BodyReader
-from freewheel.gateway.endpoint import MODEL
-from freewheel.gateway.openai_fields import why_refused
-from freewheel.gateway.request import ChatRequest, ChatResponse, RequestError
+from freewheel.gateway.openai_fields import TRAINING, FieldRules, parse_sampling
+from freewheel.gateway.openai_replies import ReplyOptions
+from freewheel.gateway.request import ChatRequest, RequestError
 from freewheel.records import Message
 
 TEXT_KEYS = ("reasoning_content", "tool_call_id", "name")
 KEPT_KEYS = ("role", "content", "tool_calls", *TEXT_KEYS)
 
 
-@dataclass(frozen=True)
-class StreamOptions:
-    """How the client wants its response sent. They have no bearing on what is sampled."""
-
-    stream: bool
-    include_usage: bool
-
-
 class RequestParser:
     """Parses one episode's requests. Each repeats the whole history, so only its new messages are read."""
 
-    def __init__(self, ignored_fields: Collection[str] = ()) -> None:
+    def __init__(self, ignored_fields: Collection[str] = (), rules: FieldRules = TRAINING) -> None:
         self._ignored_fields = ignored_fields
+        self._rules = rules
         self._numbers = count()
         self._bodies = BodyReader()
         self._tools: dict[int, list[dict[str, Any]]] = {}
         """Those of each conversation's last request."""
 
-    def parse(self, content: bytes) -> tuple[ChatRequest, StreamOptions]:
+    def parse(self, content: bytes) -> tuple[ChatRequest, ReplyOptions]:
         try:
             body = self._bodies.read(content)
         except (ValueError, RecursionError) as error:
             raise RequestError(f"The body is not valid JSON: {error}.", "invalid_json") from None
-        fields = _served_fields(body.fields, self._ignored_fields)
+        fields = _served_fields(body.fields, self._ignored_fields, self._rules)
         messages = _parse_messages(fields.get("messages"), body.shared)
         max_tokens = _parse_max_tokens(fields)
         stop = _parse_stop(fields)
+        sampling = parse_sampling(fields) if self._rules.obeys_sampling else None
         conversation = body.history.conversation
         tools = fields.get("tools") or []
         repeats_tools = tools == self._tools.get(conversation)
@@ -62,41 +54,17 @@ class RequestParser:
             max_tool_calls=_parse_max_tool_calls(fields),
             conversation=conversation,
             repeats_tools=repeats_tools,
+            sampling=sampling,
         )
-        return request, _parse_stream_options(fields)
+        return request, _parse_reply_options(fields)
 
 
-def completion(id: str, response: ChatResponse) -> dict[str, Any]:
-    message = response.message
-    if not message["content"] and _tool_calls(response):
-        message = message | {"content": None}
-    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(response)}
-    return _header(id, "chat.completion") | {"choices": [choice], "usage": _usage(response)}
-
-
-def chunks(id: str, response: ChatResponse, *, include_usage: bool) -> Iterator[dict[str, Any]]:
-    """A turn is streamed once it is whole, since only then can its calls be told from its text."""
-    header = _header(id, "chat.completion.chunk")
-    message = response.message
-    deltas: list[dict[str, Any]] = [{"role": "assistant", "content": ""}]
-    deltas += [{key: message[key]} for key in ("reasoning_content", "content") if message.get(key)]
-    deltas += [{"tool_calls": [call | {"index": index}]} for index, call in enumerate(_tool_calls(response))]
-    for delta in deltas:
-        yield header | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
-    yield header | {"choices": [{"index": 0, "delta": {}, "finish_reason": _finish_reason(response)}]}
-    if include_usage:
-        yield header | {"choices": [], "usage": _usage(response)}
-
-
-def error_body(error: RequestError) -> dict[str, Any]:
-    kind = "authentication_error" if error.status == 401 else "invalid_request_error"
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-
-
-def _served_fields(body: dict[str, Any], ignored_fields: Collection[str]) -> dict[str, Any]:
+def _served_fields(
+    body: dict[str, Any], ignored_fields: Collection[str], rules: FieldRules
+) -> dict[str, Any]:
     body = {name: value for name, value in body.items() if name not in ignored_fields}
     for name, value in body.items():
-        reason = why_refused(name, value)
+        reason = rules.why_refused(name, value)
         if reason:
             raise RequestError(reason, param=name)
     return body
@@ -171,29 +139,7 @@ def _parse_max_tool_calls(body: dict[str, Any]) -> int | None:
     return None if body.get("parallel_tool_calls") in (None, True) else 1
 
 
-def _parse_stream_options(body: dict[str, Any]) -> StreamOptions:
+def _parse_reply_options(body: dict[str, Any]) -> ReplyOptions:
     options = body.get("stream_options")
     include_usage = isinstance(options, dict) and bool(options.get("include_usage"))
-    return StreamOptions(bool(body.get("stream")), include_usage)
-
-
-def _header(id: str, kind: str) -> dict[str, Any]:
-    return {"id": id, "object": kind, "created": int(time.time()), "model": MODEL}
-
-
-def _tool_calls(response: ChatResponse) -> list[dict[str, Any]]:
-    return list(response.message.get("tool_calls", ()))
-
-
-def _finish_reason(response: ChatResponse) -> str:
-    if response.is_truncated:
-        return "length"
-    return "tool_calls" if _tool_calls(response) else "stop"
-
-
-def _usage(response: ChatResponse) -> dict[str, int]:
-    return {
-        "prompt_tokens": response.prompt_tokens,
-        "completion_tokens": response.completion_tokens,
-        "total_tokens": response.prompt_tokens + response.completion_tokens,
-    }
+    return ReplyOptions(bool(body.get("stream")), include_usage, bool(body.get("return_token_ids")))

@@ -1,11 +1,23 @@
 """The one request, response and error that every wire protocol is translated to and from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from freewheel.records import Message
 
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a request wants its tokens drawn. None leaves a setting to the server."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    """0 is no limit."""
+    seed: int | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,8 @@ class ChatRequest:
     """A small number that it has in common with the earlier request that it is most like."""
     repeats_tools: bool = field(default=False, compare=False)
     """Whether its tools are those of that request, in which case it travels without them."""
+    sampling: Sampling | None = None
+    """None in training, where the recipe decides."""
 
     def with_history(self, previous: "ChatRequest") -> "ChatRequest":
         """The request with what it shares with its conversation's previous request put back."""
@@ -45,6 +59,10 @@ class ChatResponse:
     is_truncated: bool = False
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    cached_tokens: int | None = None
+    """How many of the prompt's tokens did not have to be computed, if that is known."""
+    prompt_ids: Sequence[int] = ()
+    sampled_ids: Sequence[int] = ()
 
 
 @dataclass(eq=False)

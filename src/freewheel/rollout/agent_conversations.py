@@ -128,7 +128,7 @@ class AgentConversations:
         )
         may_call = request.max_tool_calls != 0
         reply = self._renderer.parse(context, completion.tokens, request.tools, cut_text, may_call=may_call)
-        dropped_calls = _drop_extra_calls(reply, request.max_tool_calls)
+        dropped_calls = drop_extra_calls(reply, request.max_tool_calls)
         message = reply.as_message(self._call_count)
         self._record_calls(request, reply)
         sampled = SampledTokens(
@@ -301,7 +301,7 @@ class AgentConversations:
         return "finished" if last.reply.calls else "answered"
 
 
-def _drop_extra_calls(reply: Reply, limit: int | None) -> bool:
+def drop_extra_calls(reply: Reply, limit: int | None) -> bool:
     """Returns whether there were any."""
     if limit is None or len(reply.calls) <= limit:
         return False

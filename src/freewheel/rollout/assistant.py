@@ -105,7 +105,7 @@ class _EnvEpisode(_Conversation):
     async def _play_turn(self, prompt_size: int) -> Ending | None:
         episode = self._episode
         settings = self._settings
-        shown = _hide_old_results(episode.messages, prompt_size, settings.keep_tool_results)
+        shown = hide_old_results(episode.messages, prompt_size, settings.keep_tool_results)
         request = ChatRequest(episode.turns, shown, self._session.schemas, settings.max_turn_tokens)
         try:
             turn = await self._take_turn(request)
@@ -185,7 +185,7 @@ class AgentEpisode(_Conversation):
 _LIMITS: dict[str, Exceeded] = {MAX_TURNS_EXCEEDED: "max_turns", CONTEXT_LENGTH_EXCEEDED: "max_tokens"}
 
 
-def _hide_old_results(messages: Sequence[Message], prompt_size: int, keep: int | None) -> list[Message]:
+def hide_old_results(messages: Sequence[Message], prompt_size: int, keep: int | None) -> list[Message]:
     """As in a `Transcript`, the prompt's results stay, and so do those of the latest turn."""
     shown = list(messages)
     if keep is None:

@@ -2,13 +2,14 @@
 
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from freewheel.config.sections.model import TinySettings
+from freewheel.engines.protocol import Request
 from freewheel.engines.remote import GenerationApi
 from freewheel.engines.servers.api import ServerVersions
 from freewheel.records import StepRecord, StepResult, Trace
-from freewheel.runtime.service import ServiceType
+from freewheel.runtime.service import Callback, ServiceType
 from freewheel.trainer.shares import Traces
 from freewheel.weight_sync.protocol import WeightReceiverApi, WeightSenderApi
 from freewheel.workers.placement import Hardware, WorkerPlacement
@@ -54,6 +55,22 @@ class ServerEngineApi(EngineApi, Protocol):
         """Abort its requests and free its device. The next `load` wakes it."""
 
 
+class NewTokens(NamedTuple):
+    """What one step of the engine sampled for one request."""
+
+    request_id: int
+    tokens: list[int]
+    prefilled: int
+    """How many of its prompt's tokens no cache held."""
+
+
+class StreamingEngineApi(GenerationApi, Protocol):
+    """An embedded engine that reports tokens to a callback, step by step."""
+
+    async def stream(self, request_id: int, request: Request) -> None:
+        """Begin a request. It ends with a stop token, at its `max_tokens`, or with `cancel`."""
+
+
 class ModelToolsApi(Protocol):
     """Small jobs that need torch."""
 
@@ -73,6 +90,9 @@ EMBEDDED_ENGINE: ServiceType[[Path, WorkerPlacement, EngineSpec], EngineApi] = S
 SERVER_ENGINE: ServiceType[[Path, WorkerPlacement, EngineSpec], ServerEngineApi] = ServiceType(
     "freewheel.workers.services.server:ServerService"
 )
+STREAMING_ENGINE: ServiceType[
+    [Path, WorkerPlacement, EngineSpec, Callback[[list[NewTokens]]]], StreamingEngineApi
+] = ServiceType("freewheel.workers.services.streaming:StreamingEngineService")
 MODEL_TOOLS: ServiceType[[], ModelToolsApi] = ServiceType(
     "freewheel.workers.services.model_tools:ModelToolsService"
 )

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import openai
 
-from freewheel.gateway.server import MAX_REQUEST_BYTES
+from freewheel.gateway.routes import MAX_REQUEST_BYTES
 
 from support.chats import call
 from support.gateway_agents import ADD, HELLO, TOOLS, actions, play, play_all

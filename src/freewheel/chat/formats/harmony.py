@@ -7,6 +7,7 @@ from freewheel.chat.formats.parsing import as_arguments, read_json
 from freewheel.chat.formats.protocol import Call, CallFormat, Schemas
 from freewheel.chat.formats.reasoning import ReasoningFormat
 from freewheel.chat.formats.rewriting import for_calling_turns
+from freewheel.common_prefix import unfinished_start
 
 START = "<|start|>assistant"
 BODY = "<|message|>"
@@ -95,6 +96,16 @@ class Channels(ReasoningFormat):
     def answer_start(self, text: str, is_open: bool) -> int:
         starts = (message.body_start for message in _messages(text) if not message.is_reasoning)
         return next(starts, len(text))
+
+    def settled(self, text: str, is_open: bool) -> str:
+        boundaries = list(_NEXT_MESSAGE.finditer(text))
+        start, header_start = boundaries[-1].span() if boundaries else (0, 0)
+        if BODY not in text[header_start:]:  # any text may yet turn out to be a header
+            return text[:start]
+        before_start = text[: unfinished_start(text, START)]
+        if before_start.rstrip().endswith(END):
+            return before_start.rstrip().removesuffix(END)
+        return text[: min(len(before_start), unfinished_start(text, END))]
 
     def write(self, reasoning: str, text: str, calls: str, is_open: bool) -> str:
         messages = [self.opening + reasoning] if reasoning else []

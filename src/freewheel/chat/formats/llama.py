@@ -23,6 +23,9 @@ class Llama(CallFormat):
             return 0, 0
         return super().find(text, position, schemas)
 
+    def undecided_from(self, text: str) -> int:
+        return 0 if text.lstrip().startswith("{") else super().undecided_from(text)
+
     def read(self, text: str, start: int, schemas: Schemas) -> tuple[list[Call], int]:
         body, end = read_json(text, start)
         if text[end:].strip():

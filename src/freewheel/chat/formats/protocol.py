@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
 from freewheel.chat.formats.reasoning import THINK, ReasoningFormat
+from freewheel.common_prefix import unfinished_start
 
 Schemas: TypeAlias = Sequence[dict[str, Any]]
 """The JSON schemas of the tools on offer."""
@@ -15,7 +16,7 @@ Call: TypeAlias = tuple[str, dict[str, Any]]
 class CallFormat(Protocol):
     """Reads one family's tool calls from a turn's text. Writing them is left to the chat template.
 
-    A format that subclasses this sets the first four attributes and defines `read`. The other two methods
+    A format that subclasses this sets the first four attributes and defines `read`. The other methods
     suit any format whose calls begin with a fixed tag.
     """
 
@@ -45,6 +46,10 @@ class CallFormat(Protocol):
         if start < 0:
             return None
         return start, start + len(self.opening)
+
+    def undecided_from(self, text: str) -> int:
+        """In an unfinished turn, where a call may begin that `find` can't yet tell from text."""
+        return unfinished_start(text, self.opening)
 
     def skip(self, text: str, start: int) -> int:
         """The end of a call that can't be read: its closing tag or the next call, whichever comes first."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from freewheel.common_prefix import unfinished_start
+
 
 @dataclass(frozen=True)
 class ReasoningFormat:
@@ -35,6 +37,15 @@ class ReasoningFormat:
         """Where what follows a turn's reasoning begins."""
         reasoning, rest = self.split(text, is_open)
         return 0 if reasoning is None else len(text) - len(rest.lstrip())
+
+    def settled(self, text: str, is_open: bool) -> str:
+        """The beginning of an unfinished turn that `split` reads alike, whatever follows."""
+        stripped = text.lstrip()
+        if len(stripped) < len(self.opening) and self.opening.startswith(stripped):
+            return ""
+        if (is_open or stripped.startswith(self.opening)) and self.closing not in text:
+            return text[: unfinished_start(text, self.closing)]
+        return text
 
     def write(self, reasoning: str, text: str, calls: str, is_open: bool) -> str:
         """A turn as the model would write it. `calls` is their markup."""

@@ -5,9 +5,11 @@ import re
 from freewheel.chat.formats.hermes import CALL_CLOSE, CALL_OPEN
 from freewheel.chat.formats.protocol import Schemas
 from freewheel.chat.formats.tagged import VALUE, TaggedFormat
+from freewheel.common_prefix import unfinished_start
 
 # Qwen3-Coder often leaves the opening tag out.
-_START = re.compile(rf"{CALL_OPEN}|(?=<function=)")
+_FUNCTION_OPEN = "<function="
+_START = re.compile(rf"{CALL_OPEN}|(?={_FUNCTION_OPEN})")
 
 
 class Xml(TaggedFormat):
@@ -25,6 +27,9 @@ class Xml(TaggedFormat):
     def find(self, text: str, position: int, schemas: Schemas) -> tuple[int, int] | None:
         start = _START.search(text, position)
         return start.span() if start else None
+
+    def undecided_from(self, text: str) -> int:
+        return min(super().undecided_from(text), unfinished_start(text, _FUNCTION_OPEN))
 
 
 FORMAT = Xml()

@@ -14,6 +14,9 @@ RecipeArgument = Annotated[
 OverridesArgument = Annotated[
     list[str] | None, typer.Argument(help="Settings to change, such as trainer.lr=3e-6.", show_default=False)
 ]
+BestOption = Annotated[
+    bool, typer.Option("--best", help="Use the highest-scoring step, even if its lead is noise.")
+]
 RunArgument = Annotated[Path, typer.Argument(help="A run folder.")]
 StepOption = Annotated[
     int | None, typer.Option(help="Use the checkpoint of this step. Default: the best healthy one.")

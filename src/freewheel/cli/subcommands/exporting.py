@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from freewheel.cli.subcommands.arguments import RunArgument, StepOption
+from freewheel.cli.subcommands.arguments import BestOption, RunArgument, StepOption
 from freewheel.terminal import printable_json
 
 
@@ -13,9 +13,7 @@ def export(
     run: RunArgument,
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     step: StepOption = None,
-    best: Annotated[
-        bool, typer.Option("--best", help="Use the highest-scoring step, even if its lead is noise.")
-    ] = False,
+    best: BestOption = False,
     merge: Annotated[
         bool, typer.Option("--merge", help="Merge LoRA adapters into their base model.")
     ] = False,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from freewheel.commands.export.model_card import write_model_card
 from freewheel.commands.export.served_model import configure_as_trained
+from freewheel.commands.export.serving_settings import ServingSettings
 from freewheel.config.loading import load_recipe
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.cluster import ClusterSettings
@@ -53,7 +54,9 @@ def export_policy(
             elif base:
                 _copy_adapters(checkpoint, base, partial)
             copy_files((*POLICY_FILES, VALUE_HEAD_FILE), checkpoint, partial)
-            renderer = configure_as_trained(partial, as_trained(recipe, folder), dtype)
+            trained = as_trained(recipe, folder)
+            renderer = configure_as_trained(partial, trained, dtype)
+            ServingSettings.of_recipe(trained, dtype).write(partial)
             card = write_model_card(partial, folder, recipe, choice.step, renderer, dtype)
             for file in partial.iterdir():
                 shutil.copymode(card, file)  # safetensors writes files that only their owner can read

@@ -96,8 +96,11 @@ class EmbeddedEngine:
         request: Request,
         on_done: Callable[[Completion], None],
         conversation: int | None = None,
-    ) -> None:
-        """The owner calls `forget` for a `conversation` after its last request."""
+    ) -> Completion:
+        """Returns the completion that the steps extend.
+
+        The owner calls `forget` for a `conversation` after its last request.
+        """
         self._check_fits(len(request.prompt) + request.max_tokens - 1)
         routes_from = request.routes_from if self._cache.holds_routes else None
         tokens = array("i", request.prompt)
@@ -106,6 +109,7 @@ class EmbeddedEngine:
         )
         if conversation is not None:
             self._last_paths.setdefault(conversation, array("i"))
+        return self._sequences[request_id].completion
 
     def forget(self, conversation: int) -> None:
         self._last_paths.pop(conversation, None)
@@ -168,8 +172,10 @@ class EmbeddedEngine:
         inputs = []
         for sequence in ready.values():
             request = sequence.request
-            for slot in sequence.path[len(sequence.tokens) - 1 :]:
-                inputs.append(SamplingInput(slot, request.temperature, request.top_k, request.top_p))
+            for position in range(len(sequence.tokens) - 1, len(sequence.path)):
+                slot = sequence.path[position]
+                seed = None if request.seed is None else f"{request.seed} {position}"
+                inputs.append(SamplingInput(slot, request.temperature, request.top_k, request.top_p, seed))
         samples = iter(sample(self._policy, self._cache, inputs, self._generator))
         kept = 0
         for request_id, sequence in ready.items():

@@ -5,6 +5,7 @@ K the tokens of a top-k or of a block.
 """
 
 import math
+import random
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,6 +28,8 @@ class SamplingInput(NamedTuple):
     temperature: float
     top_k: int | None
     top_p: float
+    seed: str | None = None
+    """Fixes its random numbers, in place of the generator."""
 
     @property
     def is_truncated(self) -> bool:
@@ -53,7 +56,7 @@ class _Draws(NamedTuple):
 def sample(
     policy: Policy, cache: KVCache, inputs: Sequence[SamplingInput], generator: torch.Generator
 ) -> list[SampledToken]:
-    """One token for each input. Equal inputs share a row of logits, and get independent draws from it."""
+    """One token for each input. Equal inputs share a row of logits, and draw independently unless seeded."""
     draw_counts = Counter(inputs)
     most_draws = max(draw_counts.values())
     whole = [item for item in draw_counts if not item.is_truncated]
@@ -87,7 +90,7 @@ def _draw_from_all(
     if len(greedy_rows) == len(inputs):
         tokens_RD = logprobs_RV.argmax(-1, keepdim=True).expand(-1, count)
     else:
-        tokens_RD = _draw(logprobs_RV, count, generator).clamp_(max=policy.vocabulary_size - 1)
+        tokens_RD = _draw(logprobs_RV, inputs, count, generator).clamp_(max=policy.vocabulary_size - 1)
         if greedy_rows:
             tokens_RD[greedy_rows] = logprobs_RV[greedy_rows].argmax(-1, keepdim=True)
     return _Draws(tokens_RD, logprobs_RV.gather(1, tokens_RD), [()] * len(inputs))
@@ -108,7 +111,7 @@ def _draw_from_top(
     is_past_top_p_RK = (mass_before_RK >= top_p_R1) & (top_p_R1 < 1)
     is_cut_RK = is_past_top_k_RK | is_past_top_p_RK
     logprobs_RK = logits_RK.masked_fill(is_cut_RK, -torch.inf).log_softmax(-1)
-    ranks_RD = _draw_indices(logprobs_RK.exp(), count, generator)
+    ranks_RD = _draw_indices(logprobs_RK.exp(), _uniform(inputs, count, generator, "rank"))
     sizes = (~is_cut_RK).sum(-1).tolist()
     candidates = tokens_RK[:, : max(sizes)].cpu().numpy()
     supports = [tokens[:size].tolist() for tokens, size in zip(candidates, sizes, strict=True)]
@@ -121,22 +124,33 @@ def _divisors(inputs: Sequence[SamplingInput], device: torch.device) -> Tensor:
     return divisors_R1.to(device, non_blocking=True)
 
 
-def _draw(logprobs_RV: Tensor, count: int, generator: torch.Generator) -> Tensor:
+def _draw(
+    logprobs_RV: Tensor, inputs: Sequence[SamplingInput], count: int, generator: torch.Generator
+) -> Tensor:
     """Draws a block of tokens and then one of those, so that no running sum spans the vocabulary."""
     probabilities_RV = logprobs_RV.exp()
     padding = -probabilities_RV.shape[1] % BLOCK
     if padding:
         probabilities_RV = torch.nn.functional.pad(probabilities_RV, (0, padding))
     blocks_RBK = probabilities_RV.unflatten(1, (-1, BLOCK))
-    chosen_RD = _draw_indices(blocks_RBK.sum(-1), count, generator)
+    chosen_RD = _draw_indices(blocks_RBK.sum(-1), _uniform(inputs, count, generator, "block"))
     inside_RDK = blocks_RBK.gather(1, chosen_RD[..., None].expand(-1, -1, BLOCK))
-    return chosen_RD * BLOCK + _draw_indices(inside_RDK, 1, generator)[..., 0]
+    uniform_RD1 = _uniform(inputs, count, generator, "token")[..., None]
+    return chosen_RD * BLOCK + _draw_indices(inside_RDK, uniform_RD1)[..., 0]
 
 
-def _draw_indices(weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
+def _uniform(inputs: Sequence[SamplingInput], count: int, generator: torch.Generator, purpose: str) -> Tensor:
+    """`purpose` keeps apart the numbers that one seed gives."""
+    shape = (len(inputs), count)
+    uniform_RD = torch.rand(shape, generator=generator, dtype=torch.float64, device=generator.device)
+    for row, item in enumerate(inputs):
+        if item.seed is not None:
+            uniform_RD[row] = random.Random(f"{item.seed} {purpose}").random()
+    return uniform_RD
+
+
+def _draw_indices(weights: Tensor, uniform: Tensor) -> Tensor:
     """Inverse transform sampling: one random number a draw, where Gumbel noise needs one for every logit."""
     cumulative = weights.cumsum(-1, dtype=torch.float64)
-    shape = (*weights.shape[:-1], count)
-    uniform = torch.rand(shape, generator=generator, dtype=torch.float64, device=weights.device)
     drawn = torch.searchsorted(cumulative, uniform * cumulative[..., -1:], right=True)
     return drawn.clamp_(max=weights.shape[-1] - 1)  # only NaN goes past the end

@@ -1,0 +1,132 @@
+"""The HTTP routes that a run's gateway and `freewheel serve` have in common, and the server under them."""
+
+import asyncio
+import json
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, TypeAlias
+
+import uvicorn
+from starlette.types import Receive, Scope, Send
+
+from freewheel.gateway.openai_replies import error_body
+from freewheel.gateway.request import RequestError
+
+Headers: TypeAlias = dict[bytes, bytes]
+EVENT_STREAM = b"text/event-stream"
+MAX_REQUEST_BYTES = 16 * 2**20
+TOO_LARGE = RequestError(f"A request may have at most {MAX_REQUEST_BYTES:,} bytes.", "request_too_large", 413)
+UNKNOWN_URL = RequestError(
+    "Only POST /v1/chat/completions and GET /v1/models are served.", "unknown_url", 404
+)
+
+
+class Routes(ABC):
+    """A bare ASGI application, since a framework's routing would cost as much as the rest of a request."""
+
+    def __init__(self, model: str, **details: Any) -> None:
+        """`details` are listed beside the model's name."""
+        self._model = model
+        self._card = {"id": model, "object": "model", "created": 0, "owned_by": "freewheel"} | details
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = dict(scope["headers"])
+        route = (scope["method"], scope["path"])
+        try:
+            self._authorize(headers)
+            if route == ("POST", "/v1/chat/completions"):
+                await self._chat_completion(headers, receive, send)
+            elif route == ("GET", "/v1/models"):
+                await respond(send, 200, json.dumps({"object": "list", "data": [self._card]}))
+            elif route == ("GET", f"/v1/models/{self._model}"):
+                await respond(send, 200, json.dumps(self._card))
+            else:
+                raise UNKNOWN_URL.copy()
+        except RequestError as error:
+            await respond(send, error.status, error_body(error))
+
+    @abstractmethod
+    def _authorize(self, headers: Headers) -> None:
+        """Raises RequestError unless the client is let in."""
+
+    @abstractmethod
+    async def _chat_completion(self, headers: Headers, receive: Receive, send: Send) -> None:
+        """May raise RequestError until it has sent something."""
+
+
+class _Server(uvicorn.Server):
+    """Leaves the process's signal handlers to the command."""
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+@asynccontextmanager
+async def serving(routes: Routes, listener: socket.socket) -> AsyncIterator[None]:
+    # Connections inherit this. Without it, a second write waits for the client's delayed acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    config = uvicorn.Config(
+        routes,
+        interface="asgi3",
+        timeout_keep_alive=600,  # a connection that closed while a tool ran would cost its client a retry
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="critical",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+    )
+    server = _Server(config)
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = server.force_exit = True
+        await task
+
+
+def base_url(host: str, listener: socket.socket) -> str:
+    url_host = f"[{host}]" if ":" in host else host
+    return f"http://{url_host}:{listener.getsockname()[1]}/v1"
+
+
+def api_key(headers: Headers) -> bytes:
+    return headers.get(b"authorization", b"").rpartition(b" ")[2]
+
+
+async def read_body(receive: Receive, headers: Headers) -> bytes | None:
+    """None if the client leaves first."""
+    body = bytearray()
+    if int(headers.get(b"content-length", 0)) > MAX_REQUEST_BYTES:
+        raise TOO_LARGE.copy()
+    while True:
+        message = await receive()
+        if message["type"] != "http.request":
+            return None
+        body += message["body"]
+        if len(body) > MAX_REQUEST_BYTES:
+            raise TOO_LARGE.copy()
+        if not message["more_body"]:
+            return bytes(body)
+
+
+async def disconnects_before(response: asyncio.Future[Any], receive: Receive) -> bool:
+    """Wait for the response or for the client to leave. The body must have been read."""
+    disconnect: asyncio.Future[Any] = asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([response, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        return disconnect.done()
+    finally:
+        disconnect.cancel()
+
+
+async def respond(send: Send, status: int, text: str, content_type: bytes = b"application/json") -> None:
+    body = text.encode()
+    headers = [(b"content-type", content_type), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
