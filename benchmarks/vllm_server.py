@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
-from pathlib import Path
 
 import psutil
 
@@ -26,12 +25,12 @@ ENVIRONMENT = {
 
 
 @contextmanager
-def serving(command: list[str], folder: Path | None = None) -> Iterator[int]:
-    """Runs a `vllm serve` command in `folder`, and gives its port."""
+def serving(command: list[str]) -> Iterator[int]:
+    """Runs a `vllm serve` command, and gives its port."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     command = [*command, "--host", HOST, "--port", str(port)]
-    with psutil.Popen(command, cwd=folder, env=os.environ | ENVIRONMENT, stdout=sys.stderr) as server:
+    with psutil.Popen(command, env=os.environ | ENVIRONMENT, stdout=sys.stderr) as server:
         try:
             while not is_healthy(port):
                 if server.poll() is not None:

@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+from freewheel.store.episodes import EpisodeReader
+
 from support.runs import RunFiles, freewheel, in_background, write_recipe
 from support.waiting import eventually
 
@@ -46,6 +48,13 @@ class Hangs(Base):
         return 1.0
 
 
+class Gated(Base):
+    async def reward(self, episode):
+        while episode.task["number"] >= 10 and not Path(self.options["gate"]).exists():
+            await asyncio.sleep(0.02)
+        return 1 + sum(episode.final_text.encode()) % 7
+
+
 class GoesDown(Base):
     async def reward(self, episode):
         if episode.task.id.startswith("val") and Path(self.options["down"]).exists():
@@ -63,14 +72,18 @@ def recipe_with(folder, env, source=None, **sections):
     return write_recipe(folder, source=source, check={"enabled": False}, **sections)
 
 
+def evaluated(folder):
+    return list(EpisodeReader(folder / "episodes.db").rows(evaluation="val"))
+
+
 def test_eval_exits_1_when_most_episodes_fail(tmp_path):
-    done = freewheel("eval", recipe_with(tmp_path, "MostlyFails", eval=[{}]), status=1)
+    done = freewheel("eval", recipe_with(tmp_path, "MostlyFails", eval=[{}]), status=1, cwd=tmp_path)
     assert "36 of 40 episodes of val failed" in done.stderr and "mean reward" not in done.stdout
 
 
 def test_eval_of_a_run_counts_a_failure_as_the_lowest_reward_that_the_run_has_seen(tmp_path):
     freewheel("train", recipe_with(tmp_path, "FailsWhenWrong", eval=[{"max_tasks": 8}], run={"steps": 1}))
-    done = freewheel("eval", tmp_path / "run", "source.toy.options.broken=true", "--json")
+    done = freewheel("eval", tmp_path / "run", "source.toy.options.broken=true", "--json", cwd=tmp_path)
     scores = json.loads(done.stdout)["val"]
     assert (scores["failed"], scores["reward"]) == (2, 0.5)
     assert "count as -1" in done.stderr
@@ -113,3 +126,25 @@ def test_an_evaluation_waits_for_an_outage_to_end(tmp_path):
         down.unlink()
         assert process.wait(120) == 0
     assert [(row["eval/val/reward"], row["eval/val/failed"]) for row in run.evaluations] == [(0.5, 0)] * 2
+
+
+@pytest.mark.long
+def test_eval_of_a_step_resumes_after_a_kill_and_agrees_with_the_runs_own_evaluation(tmp_path):
+    gate = tmp_path / "gate"
+    gate.touch()
+    source = {"options": {"gate": str(gate)}}
+    sections = {"eval": [{}], "run": {"steps": 1}, "tools": {"workers": 0}}
+    freewheel("train", recipe_with(tmp_path, "Gated", source, **sections))
+    gate.unlink()
+    out = tmp_path / "out"
+    arguments = [tmp_path / "run", "--step=1", "--out", out]
+    with in_background(*arguments, command="eval"):
+        eventually(lambda: (out / "recipe.toml").exists() and len(evaluated(out)) == 10)
+    before = evaluated(out)
+    assert "has not finished" in freewheel("compare", f"{tmp_path}/run@1", out).stdout
+    gate.touch()
+    assert "10 of 40 episodes are stored" in freewheel("eval", *arguments).stderr
+    assert evaluated(out)[:10] == before
+    compared = json.loads(freewheel("compare", f"{tmp_path}/run@1", out, "--json").stdout)["val"]
+    assert (compared["overall"]["tasks"], compared["won"], compared["lost"]) == (40, [], [])
+    assert compared["overall"]["a"] > 0 and compared["notes"] == []

@@ -136,9 +136,11 @@ def test_the_episodes_command(run):
     assert freewheel("episodes", run.path, "--step", 3, "--last", 99).stdout.count("trained at step 3") == 8
 
 
-def test_the_eval_command_scores_the_checkpoint_that_the_run_names(run):
+def test_the_eval_command_scores_the_checkpoint_that_the_run_names(run, tmp_path):
     (evaluation,) = [row for row in run.evaluations if row["step"] == chosen_step(run)]
-    scores = json.loads(freewheel("eval", run.path, "eval.val.samples=2", "--json").stdout)["val"]
+    scores = json.loads(freewheel("eval", run.path, "eval.val.samples=2", "--json", cwd=tmp_path).stdout)[
+        "val"
+    ]
     assert scores["reward_parts/reward"] == approx(evaluation["eval/val/reward_parts/reward"])
     assert scores["episodes"] == 8 and "pass@2" in scores
     assert scores["reward_low"] <= scores["reward"] <= scores["reward_high"]
@@ -350,11 +352,11 @@ def test_a_warm_start_teaches_the_tool_and_is_cached(tmp_path, origin):
     run = RunFiles(tmp_path / "run")
     assert run.evaluations[0]["eval/val/reward"] == 1
     assert (run.steps[0]["tools/shout/calls"], run.steps[0]["tools/shout/errors"]) == (8, 0)
-    again = freewheel("eval", recipe, "trainer.lr=1")
+    again = freewheel("eval", recipe, "trainer.lr=1", cwd=tmp_path)
     assert "cached warm start" in again.stderr and "mean reward 1.000" in again.stdout
     if "data" in origin:
         (tmp_path / "chat.jsonl").write_text(json.dumps(rows[0]))
-        assert "mean reward 0.500" in freewheel("eval", recipe).stdout
+        assert "mean reward 0.500" in freewheel("eval", recipe, cwd=tmp_path).stdout
 
 
 def test_what_init_writes_trains(tmp_path):

@@ -170,7 +170,7 @@ def test_an_attached_server_serves_one_run_after_another_and_needs_its_key(tmp_p
                 "--checkpoint",
                 run.checkpoints.find(0),
             ]
-            printed = freewheel("eval", recipe, *scoring, env=keyed).stdout
+            printed = freewheel("eval", recipe, *scoring, env=keyed, cwd=tmp_path).stdout
         finally:
             server.kill()
     run.assert_each_step_was_done_once()

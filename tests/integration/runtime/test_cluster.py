@@ -157,7 +157,7 @@ def test_an_environment_reaches_the_nodes_and_a_run_there_survives_and_resumes(n
     run.assert_each_step_was_done_once()
     assert run.events("replayed") and run.evaluations[-1]["step"] == run.summary["steps"]
     assert run.worst_mismatch < 1e-6 and not workers_left(nodes)
-    scores = json.loads(freewheel("eval", run.path, "--json", env=environment).stdout)
+    scores = json.loads(freewheel("eval", run.path, "--json", env=environment, cwd=tmp_path).stdout)
     assert scores["val"]["reward"] == pytest.approx(run.evaluations[-1]["eval/val/reward"])
 
 
