@@ -10,6 +10,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal, TypeAlias
 
+from freewheel.image import Image
+
 Message: TypeAlias = dict[str, Any]
 """A chat message in OpenAI's format."""
 
@@ -81,6 +83,8 @@ class Trace:
     """Under top-p or top-k, the tokens that each action was drawn from, one set after another."""
     own_routes: "array[int]" = field(default_factory=lambda: array("B"))
     """Under routing replay, the ids of the experts chosen for each token before the last action, as bytes."""
+    images: Sequence[Image] = field(default=(), compare=False)
+    """Its episode's images, among them all that its tokens stand for. They are stored with the messages."""
 
     def add_context(self, tokens: Sequence[int]) -> None:
         self.own_tokens += array("i", tokens)

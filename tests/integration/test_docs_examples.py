@@ -28,12 +28,14 @@ from freewheel.cli.starter import write_starter
 from freewheel.config.algorithm_registry import OBJECTIVES
 from freewheel.config.loading import BUILT_IN, load_recipe
 from freewheel.config.resuming import load_resumed
+from freewheel.image import images_in
 from freewheel.rollout.scripted import demonstration, play_script
 from freewheel.trainer.algorithm_inputs import AlgorithmInputs
 from freewheel.trainer.plugins import load_advantage, load_objective
 
 from support import manual
 from support.paths import ROOT
+from support.pictures import picture
 from support.served_models import scripted_server
 from support.servers import serving, verdict
 from support.task_sources import play_sampled, play_turns, with_sources
@@ -147,6 +149,13 @@ def run_essay(block, monkeypatch):
     assert episode.reward_parts == {"quality": 0.8, "length": -0.003}
 
 
+def run_chart(block, monkeypatch):
+    picture(0, 99, 99).save("chart.png")
+    Path("train.jsonl").write_text(json.dumps(TASK | {"file": "chart.png"}))
+    episode = play(recipe_with(env="chart.py:Chart"), call("zoom", x=40, y=40), "3.5")
+    assert (episode.reward, len(images_in(episode.messages))) == (1, 2)
+
+
 def run_agent(block, monkeypatch):
     episode = with_sources(recipe_with(agent="agent.py:run"), lambda source: play_sampled(source, ["3.5"]))
     assert episode.reward == 1
@@ -258,6 +267,7 @@ RUNNERS = {
     "maths.py": run_maths,
     "capitals.py": run_capitals,
     "essay.py": run_essay,
+    "chart.py": run_chart,
     "agent.py": run_agent,
     "tutor.py": run_tutor,
     "test_till.py": run_test_till,

@@ -79,7 +79,7 @@ class Tab:
     def wait_until_drawn(self):
         """Wait until the view that the address names is drawn, and return its text."""
         eventually(lambda: self.page.evaluate("document.body.dataset.shown === location.hash"))
-        assert self.find("main img, main script").count() == 0
+        assert self.find("main img:not(.picture), main script").count() == 0
         return self.find("#view").inner_text()
 
     def click(self, selector, **options):

@@ -1,16 +1,19 @@
 """Checks chat messages that come from users' code and files."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 from freewheel.datafiles.json_rows import check_nesting
+from freewheel.image import Content, text_of
 from freewheel.records import Message
+from freewheel.vision.intake import is_image_part, read_image
 
 ROLES = ("system", "user", "assistant", "tool")
 
 
 def as_messages(value: Any, first_number: int = 1) -> list[Message]:
-    """Text as a user message, or a list of messages with text content. Raises ValueError otherwise."""
+    """Text as a user message, or a list of messages with checked content. Raises ValueError otherwise."""
     if isinstance(value, str):
         value = [{"role": "user", "content": value}]
     if not isinstance(value, list | tuple) or not value:
@@ -24,11 +27,12 @@ def _checked(message: Any, number: int) -> Message:
     content = message.get("content")
     if content is None and message.get("tool_calls"):
         content = ""
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content if part["text"])  # as vLLM joins them
-    if not isinstance(content, str):
-        raise ValueError(f"message {number} needs text as its 'content'")
-    content = content.encode(errors="replace").decode()  # half a surrogate pair can't be tokenised
+    try:
+        content = as_content(content)
+    except ValueError as error:
+        raise ValueError(f"message {number} {error}") from None
+    if isinstance(content, list) and message["role"] not in ("user", "tool"):
+        raise ValueError(f"message {number} has an image, which only a user's or a tool's message may have")
     checked: Message = {key: value for key, value in message.items() if value is not None}
     checked["content"] = content
     try:
@@ -47,7 +51,35 @@ def _checked(message: Any, number: int) -> Message:
     return checked
 
 
-def _is_text_part(part: Any) -> bool:
+def as_content(value: Any) -> Content:
+    """Text, unless it holds an image. The ValueError's message follows the name of what had the content."""
+    if isinstance(value, str):
+        return _encodable(value)
+    if not isinstance(value, list) or not all(is_image_part(part) or is_text_part(part) for part in value):
+        raise ValueError("needs text, or a list of text and image parts, as its 'content'")
+    parts: list[dict[str, Any]] = []
+    for is_image, neighbours in groupby(value, is_image_part):
+        if is_image:
+            parts += map(_image_part, neighbours)
+            continue
+        text = "\n".join(part["text"] for part in neighbours if part["text"])  # as vLLM joins them
+        if text:
+            parts.append({"type": "text", "text": _encodable(text)})
+    return parts if any(map(is_image_part, parts)) else text_of(parts)
+
+
+def _image_part(part: Any) -> dict[str, Any]:
+    try:
+        return read_image(part).as_part()
+    except ValueError as error:
+        raise ValueError(f"has an image that can't be used: {error}") from None
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()  # half a surrogate pair can't be tokenised
+
+
+def is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 

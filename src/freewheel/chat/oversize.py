@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from freewheel.image import text_of
 from freewheel.records import Message
 
 MAX_CHARACTERS_PER_TOKEN = 16
@@ -32,11 +33,11 @@ def as_stored(messages: Sequence[Message], token_limit: int) -> Sequence[Message
 
 def _size(message: Message) -> int:
     calls = sum(len(str(call)) for call in message.get("tool_calls") or ())
-    return len(message["content"]) + len(str(message.get("reasoning_content") or "")) + calls
+    return len(text_of(message["content"])) + len(str(message.get("reasoning_content") or "")) + calls
 
 
 def _beginning(message: Message, room: int) -> Message:
-    kept = message | {"content": message["content"][:room]}
+    kept = message | {"content": text_of(message["content"])[:room]}
     reasoning = message.get("reasoning_content")
     if reasoning:
         kept["reasoning_content"] = str(reasoning)[: room - len(kept["content"])]

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from freewheel.chat import probes
 from freewheel.chat.formats import FORMATS
+from freewheel.chat.image_tokens import ImageTokens
 from freewheel.chat.probes import ANSWER, CALLS, ESCAPABLE_RESULT, RESULT, USER
 from freewheel.chat.reply import Calls, Reply, Schemas, Thinking, parse_reply
 from freewheel.chat.template import Template
@@ -24,6 +25,7 @@ from freewheel.chat.tokenizer_files import (
 from freewheel.chat.vocabulary import Vocabulary
 from freewheel.errors import InputError
 from freewheel.records import Message
+from freewheel.vision.processor import NO_TOWER, ImageProcessor
 
 MAX_CACHED_CHARACTERS = 2048
 
@@ -44,10 +46,20 @@ class Renderer:
         *,
         tool_use: str | None = None,
         name: str = "the model",
+        images: ImageProcessor | str = NO_TOWER,
     ) -> None:
+        """`images` is the model's image processor, or else the reason why it can't be given an image."""
+        self._images = ImageTokens(images)
+        self.takes_images = not isinstance(images, str)
         self.vocabulary = Vocabulary(tokenizer)
         self.template = Template(
-            template, variables, self.vocabulary, tool_format, tool_use=tool_use, name=name
+            template,
+            variables,
+            self.vocabulary,
+            tool_format,
+            tool_use=tool_use,
+            name=name,
+            image_placeholder=self._images.placeholder,
         )
         self._special = frozenset(self.vocabulary.special.values())
         at_the_end = self._closing([])
@@ -79,6 +91,7 @@ class Renderer:
         tool_format: str = "auto",
         *,
         default_only: bool = False,
+        images: ImageProcessor | str = NO_TOWER,
     ) -> "Renderer":
         """Read a Hugging Face folder. This avoids AutoTokenizer, which takes seconds to import torch.
 
@@ -93,7 +106,16 @@ class Renderer:
             if default_only:
                 tool_use = None
             variables = special_tokens | options
-            return cls(tokenizer, default, variables, eos_tokens, tool_format, tool_use=tool_use, name=name)
+            return cls(
+                tokenizer,
+                default,
+                variables,
+                eos_tokens,
+                tool_format,
+                tool_use=tool_use,
+                name=name,
+                images=images,
+            )
         except (TemplateError, ValueError, OSError) as error:
             raise InputError(f"The tokenizer or chat template of {name} can't be used: {error}.") from None
 
@@ -107,7 +129,8 @@ class Renderer:
 
         `encode` is a faster way to get what the vocabulary gives.
         """
-        return (encode or self._encode_prompt)(self.template.render(messages, schemas)).copy()
+        text = self.template.render(self._images.for_template(messages), schemas)
+        return self._images.encode(text, messages, encode or self._encode_prompt).copy()
 
     @cached_property
     def turn_markers(self) -> list[str]:
@@ -136,9 +159,10 @@ class Renderer:
         kinds of `thinking` in them. The cost does not depend on how long the conversation already is.
         """
         turn, *messages = self.template.with_stand_in(calls, messages)
-        text = self._bridge_text(messages) if turn is ANSWER else self._render_bridge(messages, turn)
+        shown = self._images.for_template(messages)
+        text = self._bridge_text(shown) if turn is ANSWER else self._render_bridge(shown, turn)
         encode = self._encode_short if len(text) < MAX_CACHED_CHARACTERS else self.vocabulary.encode
-        tokens = encode(text)
+        tokens = self._images.encode(text, messages, encode)
         is_closed = last_token == tokens[0]
         is_closed_wrongly = not is_closed and last_token in self.stop_tokens and last_token in self._special
         roles = {"tool" if message["role"] == "tool" else "user" for message in messages}
@@ -233,4 +257,5 @@ class Renderer:
 
 
 def _is_plain_result(message: Message) -> bool:
-    return message["role"] == "tool" and message.keys() == ESCAPABLE_RESULT.keys()
+    is_text = isinstance(message["content"], str)
+    return is_text and message["role"] == "tool" and message.keys() == ESCAPABLE_RESULT.keys()

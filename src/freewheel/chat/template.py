@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from freewheel.chat import probes
+from freewheel.chat import image_steps, probes
 from freewheel.chat import template_steps as steps
 from freewheel.chat.call_results import pair_results
 from freewheel.chat.formats import FORMATS
@@ -43,10 +43,12 @@ class Template:
         *,
         tool_use: str | None = None,
         name: str = "the model",
+        image_placeholder: str | None = None,
     ) -> None:
         self._variables = _EXPORT_VARIABLES | variables
         self._vocabulary = vocabulary
         self._name = name
+        self._image_placeholder = image_placeholder
         self._source = steps.choose_by_tool_use(source, tool_use) if tool_use else source
         if ANSWER_TEXT not in self._apply([USER, ANSWER]):
             raise ValueError("it leaves out a message whose content is plain text")
@@ -161,7 +163,10 @@ class Template:
         if not self._probe(self._shows_system_message):
             needed += steps.FOLD_SYSTEM_MESSAGE
         if needed:
-            self._source = steps.prepend(steps.JOIN_TEXT_PARTS + needed, self._source)
+            needed = steps.JOIN_TEXT_PARTS + needed
+            if self._image_placeholder:
+                needed = image_steps.around(needed, self._image_placeholder)
+            self._source = steps.prepend(needed, self._source)
         dropped = self._dropped_opening()
         if dropped:
             header, opening = dropped

@@ -14,6 +14,7 @@ from freewheel.chat.renderer import Renderer
 from freewheel.chat.reply import Calls, Schemas, Thinking
 from freewheel.chat.rewrites import PieceEncoder, RewriteRenderer
 from freewheel.common_prefix import common_prefix_length
+from freewheel.image import Image, images_in
 from freewheel.records import Message, Trace
 
 
@@ -100,6 +101,8 @@ class TraceBuilder:
         self._last_written: Turn | None = None
         self._encoder: PieceEncoder | None = None
         self._rewrite_renderers: dict[int, RewriteRenderer] = {}
+        self.images: list[Image] = []
+        """Those of every turn so far. Each trace refers to this list."""
 
     def appended_turn(
         self, earlier: Turn, new_messages: Sequence[Message], schemas: Schemas, calls: Calls = ()
@@ -109,6 +112,7 @@ class TraceBuilder:
         None if the template would now write the earlier turns differently.
         """
         assert earlier.sampled is not None
+        self._add_images(new_messages)
         tokens, is_rewritten = self._renderer.bridge(
             earlier.own_tokens[-1], new_messages, earlier.thinking, shows_schemas=bool(schemas), calls=calls
         )
@@ -122,6 +126,7 @@ class TraceBuilder:
         It costs what differs from the sampled turn `similar`, and from the messages that were last rendered
         for this `conversation`. Neither of those affects its tokens.
         """
+        self._add_images(messages)
         if similar is None:
             return Turn.with_context(array("i", self._renderer.prompt(messages, schemas)), None)
         if conversation not in self._rewrite_renderers:
@@ -134,6 +139,7 @@ class TraceBuilder:
         context_end = len(turn.own_tokens) - (len(turn.sampled.tokens) if turn.sampled else 0)
         if not (turn.is_appended and turn.parent is self._last_written):
             self._traces.append(_trace_before(turn))
+            self._traces[-1].images = self.images
         trace = self._traces[-1]
         trace.add_context(turn.own_tokens[len(trace) - turn.shared : context_end])
         self._last_written = turn
@@ -144,6 +150,11 @@ class TraceBuilder:
         turn.trace = self._traces[-1]
         turn.trace.add_turn(*turn.sampled)
         turn.written = turn.length
+
+    def _add_images(self, messages: Sequence[Message]) -> None:
+        found = images_in(messages) if self._renderer.takes_images else []
+        if found:
+            self.images[:] = dict.fromkeys([*self.images, *found])
 
 
 def _trace_before(turn: Turn) -> Trace:

@@ -7,6 +7,7 @@ from freewheel.chat.renderer import Renderer
 from freewheel.chat.reply import Reply, Schemas
 from freewheel.chat.template_steps import HIDDEN_RESULT
 from freewheel.chat.trace_builder import SampledTokens, TraceBuilder, Turn
+from freewheel.image import Image
 from freewheel.records import AddedTool, Message, Trace
 
 
@@ -45,6 +46,11 @@ class Transcript:
         """That of the latest turn."""
         assert self._turn is not None and self._turn.cached_context is not None
         return self._turn.cached_context
+
+    @property
+    def images(self) -> Sequence[Image]:
+        """All that the context's tokens stand for, and any that are no longer shown."""
+        return self._builder.images
 
     @property
     def room(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from freewheel.image import text_of
 from freewheel.records import Message
 from freewheel.redaction import HIDDEN
 from freewheel.terminal import printable
@@ -94,7 +95,7 @@ def _added_tool(schema: dict[str, Any], turn: int) -> str:
 
 def _body(message: Message) -> str:
     lines = [f"(thinking) {message['reasoning_content']}"] if message.get("reasoning_content") else []
-    lines += [message["content"]] if message["content"] else []
+    lines += [text_of(message["content"])] if message["content"] else []
     lines += [
         f"-> {call['function']['name']} {call['function']['arguments']}"
         for call in message.get("tool_calls", ())

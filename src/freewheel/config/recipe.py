@@ -20,6 +20,7 @@ from freewheel.config.sections.rollout import (
 from freewheel.config.sections.run import CheckpointSettings, CheckSettings, RunSettings, StoreSettings
 from freewheel.config.sections.schedule import ScheduleSettings
 from freewheel.config.sections.trackers import TrackerSettings
+from freewheel.config.sections.vision import DEFAULT_VISION, VisionSettings
 from freewheel.config.sections.warm_start import SHARE_WHEN_ALONE, WarmStartSettings
 from freewheel.config.sections.workers import EngineSettings, EvaluatorSettings, TrainerSettings
 from freewheel.errors import suggest
@@ -31,6 +32,7 @@ class Recipe(Section):
     run: RunSettings = RunSettings()
     model: ModelSettings
     lora: LoraSettings | None = None
+    vision: VisionSettings = DEFAULT_VISION
     rollout: RolloutSettings = RolloutSettings()
     tools: ToolSettings = ToolSettings()
     source: Annotated[list[SourceSettings], Field(min_length=1)]
@@ -123,6 +125,12 @@ class Recipe(Section):
                     f"{url} is named twice in engine.urls and evaluator.urls, but a server holds one version "
                     "at a time. Give each worker its own."
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _tower_can_be_trained(self) -> Self:
+        if self.vision.train_tower and self.lora:
+            raise ValueError("vision.train_tower can't be combined with [lora]. Leave one of them out.")
         return self
 
     @property

@@ -89,6 +89,7 @@ def _fixed_by_checkpoints(recipe: Recipe) -> dict[str, Any]:
         "[model]": recipe.model,
         "[warm_start]": recipe.warm_start,
         "[lora]": recipe.lora,
+        "vision.train_tower": recipe.vision.train_tower,
         "trainer.optimizer": recipe.trainer.optimizer,
         "whether the algorithm has a critic": recipe.algorithm.has_critic,
     }
@@ -101,6 +102,8 @@ def _fixed_by_log(recipe: Recipe) -> dict[str, Any]:
         "run.dir": recipe.run.dir,
         "run.seed": recipe.run.seed,
         "the sources' names": sorted(source.name for source in recipe.source),
+        "vision.max_pixels": recipe.vision.max_pixels,
+        "vision.processor": recipe.vision.processor,
         "rollout.temperature": recipe.rollout.temperature,
         "trainer.routing_replay": recipe.trainer.routing_replay,
         "whether there is a KL term, or its reference": (algorithm.kl_weight > 0, algorithm.reference),

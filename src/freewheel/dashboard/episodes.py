@@ -1,5 +1,6 @@
 """Episodes as the page shows them: in a list, one by one, with their group, and by task."""
 
+import json
 import sqlite3
 from collections import defaultdict
 from typing import Any
@@ -10,6 +11,7 @@ from freewheel.errors import InputError
 from freewheel.records import NOT_SAMPLED
 from freewheel.store.blobs import unpack_traces
 from freewheel.store.episodes import plain_row, quoted_secrets, without_secrets
+from freewheel.store.images import image_urls
 from freewheel.store.search import Cursor, Filter, Order, Phrase, Search, step_of
 
 PAGE = 50
@@ -17,6 +19,7 @@ SIBLINGS = 64
 GROUPS_PER_TASK = 200
 AUDITS = 2000
 EXCERPT = 200
+GROUP_IMAGE_BYTES = 50 * 10**6
 _SUMMARY_KEYS = ("id", "evaluation", "source", "task_id", "group", "state", "ending", "reward", "audit")
 
 
@@ -53,6 +56,7 @@ def details(run: RunReader, number: int, evaluated: bool) -> dict[str, Any]:
         row = _row(db, number, evaluated)
         traces = unpack_traces(row["traces"])
         return _shareable(run, plain_row(row)) | {
+            "images": image_urls(db.execute, row["evaluation"], row["id"], row["details"]),
             "had_gradient": Search(db).had_gradient(row),
             "action_tokens": sum(trace.action_tokens for trace in traces),
             "versions": sorted({version for trace in traces for version in trace.versions} - {NOT_SAMPLED}),
@@ -68,8 +72,18 @@ def tokens(run: RunReader, number: int, evaluated: bool) -> dict[str, Any]:
 
 
 def group(run: RunReader, number: int, evaluated: bool) -> list[dict[str, Any]]:
+    """Each image comes with only the first of the episodes that have it."""
+    sent: dict[str, str] = {}
     with run.database() as db:
         siblings = Search(db).siblings(_row(db, number, evaluated), SIBLINGS)
+        for episode in siblings:
+            if sum(map(len, sent.values())) > GROUP_IMAGE_BYTES:
+                break
+            urls = image_urls(
+                db.execute, episode["evaluation"], episode["id"], json.dumps(episode["messages"])
+            )
+            episode["images"] = {reference: urls[reference] for reference in urls.keys() - sent.keys()}
+            sent |= urls
     return [_shareable(run, episode) for episode in siblings]
 
 

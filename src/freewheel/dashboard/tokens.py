@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from freewheel.dashboard.run_reader import RunReader
 from freewheel.errors import InputError
+from freewheel.image import FIRST_IMAGE_TOKEN
 from freewheel.records import Trace
 from freewheel.redaction import HIDDEN, Secrets
 
@@ -33,6 +34,9 @@ def _decode(trace: Trace, tokenizer: Tokenizer | None, secrets: Secrets) -> dict
     tokens = trace.tokens.tolist()
     pieces = _pieces(tokenizer, tokens) if tokenizer else None
     if pieces:
+        for index, token in enumerate(tokens):
+            if token >= FIRST_IMAGE_TOKEN and token % 2 == 0:  # the rest of its run has no text
+                pieces[index] = "[image]"
         ends = list(accumulate(map(len, pieces)))
         for start, end in secrets.spans("".join(pieces)):
             first = bisect_right(ends, start)

@@ -11,6 +11,7 @@ from typing import Any
 from freewheel.datafiles.json_rows import Rows, check_nesting
 from freewheel.errors import InputError, suggest
 from freewheel.extras import import_extra
+from freewheel.image import Image, file_format
 
 
 def read_parquet(path: Path) -> Rows:
@@ -81,12 +82,25 @@ def _json_rows(batches: Iterable[Any], name: str) -> Rows:
             for column in to_convert:
                 try:
                     check_nesting([row[column]])
-                    row[column] = json.loads(json.dumps(row[column], default=_as_text))
+                    row[column] = json.loads(json.dumps(_with_image_parts(row[column]), default=_as_text))
                 except (TypeError, ValueError) as error:
                     raise InputError(
                         f"{name}, row {number}, column '{column}': {error}. Drop the column."
                     ) from None
             yield number, row
+
+
+def _with_image_parts(value: Any) -> Any:
+    """An image that the file holds becomes a message's part. One that it only names by a path stays text."""
+    if isinstance(value, list):
+        return [_with_image_parts(item) for item in value]
+    is_image_feature = isinstance(value, dict) and value.keys() == {"bytes", "path"}
+    data = value["bytes"] if is_image_feature else value
+    if isinstance(data, bytes) and file_format(data):
+        return Image.of(data).as_part()
+    if isinstance(value, dict):
+        return {key: _with_image_parts(item) for key, item in value.items()}
+    return value
 
 
 def _as_text(value: Any) -> str:

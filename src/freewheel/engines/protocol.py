@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from freewheel.image import Image
 from freewheel.records import Snapshot, Trace
 
 
@@ -26,6 +27,8 @@ class Conversation:
     """The engine that got the last request. It knows the conversation as `id`, and has `prompt`."""
     id: int = 0
     prompt: "array[int]" = field(default_factory=lambda: array("i"))
+    images: set[Image] = field(default_factory=set)
+    """Those that the holder has been sent."""
 
     def close(self) -> None:
         if self.holder:
@@ -53,6 +56,8 @@ class Request:
     conversation: Conversation | None = None
     seed: int | None = None
     """Makes the embedded engine's draws repeatable, whatever else is in the batch."""
+    images: Sequence[Image] = ()
+    """All that the prompt's tokens stand for, and maybe more."""
 
 
 @dataclass
@@ -72,8 +77,8 @@ class Completion:
     routes: bytes = b""
     """From `routes_from` up to the last sampled token, which no layer has seen. Empty if none was sampled."""
 
-    def as_trace(self, prompt: Sequence[int]) -> Trace:
-        trace = Trace()
+    def as_trace(self, prompt: Sequence[int], images: Sequence[Image] = ()) -> Trace:
+        trace = Trace(images=images)
         trace.add_context(prompt)
         trace.add_turn(self.tokens, self.logprobs, self.versions, self.supports, self.routes)
         return trace
@@ -89,7 +94,9 @@ class Engine(Protocol):
     async def generate(self, request: Request) -> Completion:
         """Cancelling the call frees the request's place in the engine."""
 
-    async def score(self, tokens: Sequence[int], count: int, temperature: float) -> list[float]:
+    async def score(
+        self, tokens: Sequence[int], count: int, temperature: float, images: Sequence[Image] = ()
+    ) -> list[float]:
         """The log-probabilities of the last `count` tokens."""
 
     async def load(self, snapshot: Snapshot) -> None:

@@ -10,6 +10,7 @@ from typing import Protocol
 from freewheel.common_prefix import common_prefix_length
 from freewheel.engines.held_prompts import Continuation
 from freewheel.engines.protocol import Completion, EngineLost, Request
+from freewheel.image import Image
 from freewheel.records import Snapshot
 from freewheel.runtime.service import Result
 from freewheel.runtime.worker import Client, WorkerDied
@@ -31,7 +32,12 @@ class GenerationApi(Protocol):
         """Drop the prompts that are held for these conversations."""
 
     async def score(
-        self, request_id: int, tokens: Sequence[int], count: int, temperature: float
+        self,
+        request_id: int,
+        tokens: Sequence[int],
+        count: int,
+        temperature: float,
+        images: Sequence[Image] = (),
     ) -> list[float]:
         """The log-probabilities of the last `count` tokens."""
 
@@ -64,10 +70,12 @@ class WorkerEngine:
             self.worker.tell(GenerationApi.cancel, request_id)
             raise
 
-    async def score(self, tokens: Sequence[int], count: int, temperature: float) -> list[float]:
+    async def score(
+        self, tokens: Sequence[int], count: int, temperature: float, images: Sequence[Image] = ()
+    ) -> list[float]:
         request_id = next(self._request_ids)
         return await _unless_lost(
-            self.worker.call(GenerationApi.score, request_id, tokens, count, temperature)
+            self.worker.call(GenerationApi.score, request_id, tokens, count, temperature, images)
         )
 
     async def load(self, snapshot: Snapshot) -> None:
@@ -91,10 +99,13 @@ class WorkerEngine:
             conversation.close()
             conversation.holder = self
             conversation.id = next(_CONVERSATION_IDS)
+            conversation.images = set()
         prompt = array("i", request.prompt)
         shared = common_prefix_length(conversation.prompt, prompt)
         conversation.prompt = prompt
-        rest = replace(request, prompt=prompt[shared:], conversation=None)
+        new_images = [image for image in request.images if image not in conversation.images]
+        conversation.images.update(new_images)
+        rest = replace(request, prompt=prompt[shared:], conversation=None, images=new_images)
         return rest, Continuation(conversation.id, shared)
 
 

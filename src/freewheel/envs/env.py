@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar, overload
 
+from freewheel.image import text_of
 from freewheel.records import Episode, ProposedTask, Task
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -185,7 +186,7 @@ class Env:
         """
         if self._mcp is None:
             raise RuntimeError("there is no MCP server. Add a [[source.mcp]] table")
-        return str(await self._mcp.call(name, arguments or {}))
+        return text_of(await self._mcp.call(name, arguments or {}))
 
     def request_attempts(self, source: str, task: Mapping[str, Any], samples: int) -> None:
         """Have the policy try a task as another source plays it, before `reward` runs. None is trained on."""

@@ -23,6 +23,7 @@ from freewheel.network import exempt_from_proxy
 
 BUILT_IN = {
     "bfcl": "freewheel.envs.builtin.bfcl.env:Bfcl",
+    "boxes": "freewheel.envs.builtin.boxes:Boxes",
     "calculator": "freewheel.envs.builtin.calculator:Calculator",
     "data": "freewheel.envs.builtin.data.env:Data",
     "python": "freewheel.envs.builtin.python.env:Python",

@@ -13,6 +13,7 @@ from freewheel.envs.json_schema import ArgumentSchema
 from freewheel.envs.tools import Tool
 from freewheel.errors import InputError, suggest
 from freewheel.extras import import_extra
+from freewheel.image import Content
 from freewheel.redaction import redacted_command, redacted_url
 
 INVALID_PARAMS = -32602
@@ -43,7 +44,7 @@ class Connection:
             holder.add_done_callback(self._holders.pop)
         return await asyncio.shield(self._client)
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+    async def call(self, name: str, arguments: dict[str, Any]) -> Content:
         client = await self.client()
         connected = self._client
         try:
@@ -61,6 +62,8 @@ class Connection:
         text = _result_text(result)
         if result.is_error:
             raise ToolError(text)
+        if self.settings.images and any(block.type == "image" for block in result.content):
+            return [_as_part(block) for block in result.content]
         return text
 
     async def close(self) -> None:
@@ -189,7 +192,7 @@ class McpSession:
     async def open(self) -> None:
         await asyncio.gather(*(connection.client() for connection in self._own))
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+    async def call(self, name: str, arguments: dict[str, Any]) -> Content:
         if name not in self._owners:
             raise LookupError(f"no MCP server has a tool '{name}'. {suggest(name, self._owners)}")
         return await self._connections[self._owners[name]].call(name, arguments)
@@ -217,12 +220,19 @@ async def _list_tools(connection: Connection) -> list[Any]:
         raise InputError(f"{_cause(error)}. Check that it runs by itself.") from None
 
 
+def _as_part(block: Any) -> dict[str, Any]:
+    if block.type != "image":
+        return {"type": "text", "text": _block_text(block)}
+    return {"type": "image_url", "image_url": {"url": f"data:{block.mime_type};base64,{block.data}"}}
+
+
+def _block_text(block: Any) -> str:
+    holder = getattr(block, "resource", block)
+    return str(getattr(holder, "text", f"[{block.type}]"))
+
+
 def _result_text(result: Any) -> str:
-    texts = []
-    for block in result.content:
-        holder = getattr(block, "resource", block)
-        texts.append(getattr(holder, "text", f"[{block.type}]"))
-    text = "\n".join(texts)
+    text = "\n".join(map(_block_text, result.content))
     if text or result.structured_content is None:
         return text
     return json.dumps(result.structured_content)

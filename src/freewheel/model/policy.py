@@ -1,6 +1,6 @@
 """A transformers causal model, split into a body that runs on packed tokens and a head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -13,15 +13,16 @@ from transformers import GenerationConfig, GradientCheckpointingLayer
 from transformers.utils import logging
 
 from freewheel.config.sections.model import LoraSettings
+from freewheel.config.sections.vision import DEFAULT_VISION, VisionSettings
 from freewheel.errors import InputError
 from freewheel.model.adapters import Adapters, stored_name
 from freewheel.model.attention.interface import Attend
-from freewheel.model.attention.tree import Window
+from freewheel.model.attention.tree import Segment, Window
 from freewheel.model.body import find_body, freeze_towers
 from freewheel.model.compiling import compile_layers
 from freewheel.model.cpu_linear import FastLinears
 from freewheel.model.experts import autocast_experts
-from freewheel.model.folder import CHAT_FILES, copy_files, unsupported_model
+from freewheel.model.folder import CHAT_FILES, copy_files, read_config, unsupported_model
 from freewheel.model.loading import load_model
 from freewheel.model.plain import PlainPath
 from freewheel.model.ranks import SINGLE_RANK, local_shard
@@ -34,6 +35,8 @@ from freewheel.model.verification import (
     measure_logit_transform,
     without_warnings,
 )
+from freewheel.model.vision.tower import VisionTower
+from freewheel.vision.processor import why_no_images
 
 logging.disable_progress_bar()
 Outputs = TypeVar("Outputs")
@@ -48,7 +51,12 @@ class Policy:
     ranks = SINGLE_RANK
 
     def __init__(
-        self, folder: Path, device: torch.device, dtype: torch.dtype, lora: LoraSettings | None = None
+        self,
+        folder: Path,
+        device: torch.device,
+        dtype: torch.dtype,
+        lora: LoraSettings | None = None,
+        vision: VisionSettings = DEFAULT_VISION,
     ) -> None:
         self.folder = folder
         self.device = device
@@ -58,6 +66,8 @@ class Policy:
         """With its wrapper, if it has one, so that it is saved as it came."""
         self.body: Any = find_body(self.model)
         freeze_towers(self.model)
+        self.vision_settings = vision
+        self.vision = None if why_no_images(read_config(folder)) else VisionTower(self.model, folder, vision)
         if self.body.config.model_type == "rwkv":
             self.body.config.rescale_every = 0  # or its forward pass would divide the weights in place
         self.adapters = Adapters(self.model, lora) if lora else None
@@ -114,7 +124,7 @@ class Policy:
 
     def load_reference(self, folder: Path, dtype: torch.dtype) -> "Policy":
         """Another model, placed in the same way."""
-        return Policy(folder, self.device, dtype)
+        return Policy(folder, self.device, dtype, vision=self.vision_settings.frozen)
 
     def hidden(
         self,
@@ -123,20 +133,32 @@ class Policy:
         attend: Attend,
         recurrence: Recurrence | None,
         routes_TB: Tensor | None = None,
+        segments: Sequence[Segment] = (),
     ) -> Tensor:
-        """The last hidden state of each packed token, through the experts of `routes_TB` if it is given."""
+        """The last hidden state of each packed token, through the experts of `routes_TB` if it is given.
+
+        The pass's `segments` say where its images are.
+        """
         if self.routing:
             self.routing.replay(routes_TB)
-        output = self.body(
-            input_ids=tokens_T[None],
-            position_ids=positions_T[None],
-            use_cache=False,
-            attend=attend,
-            windows=self.windows,
-            recurrence=recurrence,
-        )
+        inputs = {"input_ids": tokens_T[None], "position_ids": positions_T[None], "attend": attend}
+        if self.vision:
+            inputs |= self.vision.body_inputs(tokens_T, attend, segments)
+        output = self.body(**inputs, use_cache=False, windows=self.windows, recurrence=recurrence)
         hidden_TW: Tensor = output.last_hidden_state[0]
         return hidden_TW
+
+    def check_takes_images(self) -> None:
+        """A reference model may lack a tower, and only loading a model shows if it takes the plain path."""
+        if self.plain:
+            reason = f"it takes the plain path, since {self.plain.reason}"
+        elif self.vision is None:
+            reason = str(why_no_images(read_config(self.folder)))
+        else:
+            return
+        raise InputError(
+            f"{self.folder} can't be given images: {reason}. Use a model that docs/vision.md lists."
+        )
 
     def logits(self, hidden_TW: Tensor) -> Tensor:
         """In fp32, whatever the model computes in."""

@@ -21,6 +21,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig
 
 from freewheel.config.sections.model import LoraSettings
+from freewheel.config.sections.vision import DEFAULT_VISION, VisionSettings
 from freewheel.errors import InputError
 from freewheel.model.adapters import initial_value, is_adapter, stored_name
 from freewheel.model.folder import ADAPTER_WEIGHTS, CHAT_FILES, WEIGHTS_FILE, copy_files, refuse_adapters
@@ -55,12 +56,13 @@ class ShardedPolicy(Policy):
         lora: LoraSettings | None,
         ranks: Ranks,
         compute_dtype: torch.dtype,
+        vision: VisionSettings = DEFAULT_VISION,
     ) -> None:
         refuse_adapters(folder, "A sharded trainer")
         self.ranks = ranks
         self._compute_dtype = compute_dtype
         self._mesh = init_device_mesh(device.type, (ranks.count,))
-        super().__init__(folder, device, dtype, lora)
+        super().__init__(folder, device, dtype, lora, vision)
 
     def run(self, work: Callable[[], Outputs]) -> Outputs:
         outputs: Outputs = self._root(work)
@@ -74,7 +76,7 @@ class ShardedPolicy(Policy):
         unit.set_force_sum_reduction_for_comms(True)
 
     def load_reference(self, folder: Path, dtype: torch.dtype) -> Policy:
-        return ShardedPolicy(folder, self.device, dtype, None, self.ranks, dtype)
+        return ShardedPolicy(folder, self.device, dtype, None, self.ranks, dtype, self.vision_settings.frozen)
 
     def copy_weights(self, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
         """Only those that this rank is to write."""

@@ -44,11 +44,15 @@ class MismatchProbe:
         # Recorded routes and supports are those of older weights, so no engine could match them.
         self.goes_first = bool(trace.route_width or trace.supports)
         if self.goes_first:
-            request = runners[episode.source].request(trace.tokens[:first], count, priority=-1)
+            request = runners[episode.source].request(
+                trace.tokens[:first], count, priority=-1, images=trace.images
+            )
             work = self._sample_again(request)
         else:
             tokens = trace.tokens[: first + count]
-            work = router.call_any_engine(lambda engine: engine.score(tokens, count, record.temperature))
+            work = router.call_any_engine(
+                lambda engine: engine.score(tokens, count, record.temperature, trace.images)
+            )
         self.task = asyncio.ensure_future(work)
 
     async def metrics(self, result: StepResult) -> dict[str, float]:
@@ -63,6 +67,6 @@ class MismatchProbe:
         sampled = await self._router.call_any_engine(lambda engine: engine.generate(request))
         if not (sampled and sampled.tokens):
             return None
-        trace = sampled.as_trace(request.prompt)
+        trace = sampled.as_trace(request.prompt, request.images)
         self._by_trainer = await self._trainer.logprobs(trace, request.temperature)
         return sampled.logprobs

@@ -18,6 +18,7 @@ import httpx2
 
 from freewheel.config.sections.rollout import JudgeSettings
 from freewheel.errors import InputError, Unscored
+from freewheel.image import text_of
 from freewheel.network import retry_after_seconds
 from freewheel.records import Episode
 
@@ -165,9 +166,10 @@ def _subsets(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _judge_prompt(rubric: str, episode: Episode, reference: object) -> list[dict[str, str]]:
     conversation = []
     for message in episode.messages:
-        conversation.append(
-            {key: message[key] for key in ("role", "content", "tool_calls") if key in message}
-        )
+        shown = {key: message[key] for key in ("role", "content", "tool_calls") if key in message}
+        if isinstance(shown.get("content"), list):
+            shown["content"] = text_of(shown["content"])
+        conversation.append(shown)
     work: dict[str, Any] = {"conversation": conversation, "final_answer": episode.final_text}
     if reference is not None:
         work["reference_answer"] = reference

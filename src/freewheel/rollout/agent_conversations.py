@@ -21,6 +21,7 @@ from freewheel.engines.protocol import Completion, Conversation
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.errors import InputError
 from freewheel.gateway.request import ChatRequest, ChatResponse, RequestError
+from freewheel.image import Image, text_of
 from freewheel.records import Ending, Episode, Message, ToolCall
 from freewheel.rollout.agent_requests import MAX_TURNS_EXCEEDED, max_turns_error
 from freewheel.rollout.message_tree import MessageNode, MessagePath
@@ -101,6 +102,11 @@ class AgentConversations:
         self.limit_error: RequestError | None = None
         """The last limit that the agent ran into, unless it went on after that."""
         self.tool_names: dict[str, None] = {}
+
+    @property
+    def images(self) -> Sequence[Image]:
+        """Those of every request so far."""
+        return self._builder.images
 
     @property
     def prompt_never_fit(self) -> bool:
@@ -271,7 +277,7 @@ class AgentConversations:
                 id = expected_ids[index]  # the client has renamed it
             if id in self._awaiting_result:
                 call, made_at = self._awaiting_result.pop(id)
-                call.result = result["content"]
+                call.result = text_of(result["content"])
                 call.seconds = (time.monotonic() - made_at) / len(results)
                 call.error |= call.result.lstrip().casefold().startswith("error")
 
@@ -374,5 +380,5 @@ def _ids_and_reasonings(messages: list[Message]) -> set[str]:
 
 
 def _content_without_reasoning(message: Message) -> str:
-    content: str = message["content"]
+    content = text_of(message["content"])
     return content.rpartition(THINK.closing)[2] if message["role"] == "assistant" else content

@@ -12,6 +12,7 @@ from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.session import Session
 from freewheel.gateway.request import CONTEXT_LENGTH_EXCEEDED, ChatRequest, ChatResponse, RequestError
+from freewheel.image import text_of
 from freewheel.records import Ending, Episode, Exceeded, Message, ToolCall, Trace
 from freewheel.rollout.agent_requests import MAX_TURNS_EXCEEDED, max_turns_error, serve_agent
 from freewheel.rollout.task_source import TaskSource
@@ -179,7 +180,7 @@ class AgentEpisode(_Conversation):
         for message in messages:
             call = self._awaiting_result.pop(message.get("tool_call_id", ""), None)
             if call:
-                call.result = message["content"]
+                call.result = text_of(message["content"])
 
 
 _LIMITS: dict[str, Exceeded] = {MAX_TURNS_EXCEEDED: "max_turns", CONTEXT_LENGTH_EXCEEDED: "max_tokens"}

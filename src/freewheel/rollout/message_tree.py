@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Generic, TypeVar
 
 from freewheel.chat.messages import call_arguments
+from freewheel.image import text_of
 from freewheel.records import Message
 
 Answer = TypeVar("Answer")
@@ -30,7 +31,8 @@ class MessageNode(Generic[Answer]):
         for child in self.children:
             if child.key == key:
                 return child
-        child = MessageNode(self, key, self.length + 1, self.characters + len(message["content"]))
+        characters = self.characters + len(text_of(message["content"]))
+        child = MessageNode(self, key, self.length + 1, characters)
         self.children.append(child)
         return child
 

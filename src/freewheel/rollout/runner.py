@@ -17,6 +17,7 @@ from freewheel.engines.protocol import Completion, Conversation, Request
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.session import Session
 from freewheel.errors import suggest
+from freewheel.image import Image
 from freewheel.records import Ending, Episode, Exceeded
 from freewheel.rewards.solved import SolvedRule, SolvedUnclear, parts_of
 from freewheel.rollout.agent_conversations import AgentConversations
@@ -91,6 +92,7 @@ class RolloutRunner:
         *,
         priority: int = 0,
         conversation: Conversation | None = None,
+        images: Sequence[Image] = (),
     ) -> Request:
         """`routed` tokens of the prompt have their routes already."""
         sampling = self._sampling
@@ -104,6 +106,7 @@ class RolloutRunner:
             sampling.top_p,
             routed if self._records_routes else None,
             conversation,
+            images=images,
         )
 
     async def _play(self, episode: Episode, session: Session, router: Sampler, is_attempt: bool) -> float:
@@ -160,6 +163,7 @@ class RolloutRunner:
             transcript.routed_tokens,
             priority=episode.group,
             conversation=conversation,
+            images=transcript.images,
         )
         completion = await router.generate(episode.group, request)
         first_call = transcript.call_count
@@ -188,7 +192,14 @@ class RolloutRunner:
             context: Sequence[int], budget: int, routed: int, conversation: Conversation
         ) -> Completion:
             nonlocal was_truncated
-            request = self.request(context, budget, routed, priority=episode.group, conversation=conversation)
+            request = self.request(
+                context,
+                budget,
+                routed,
+                priority=episode.group,
+                conversation=conversation,
+                images=conversations.images,
+            )
             completion = await router.generate(episode.group, request)
             was_truncated = completion.finish == "length"
             return completion

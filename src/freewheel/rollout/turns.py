@@ -36,9 +36,8 @@ async def _run_calls(session: Session, reply: Reply, episode: Episode, first_cal
     results: list[Message] = []
     for number, call in enumerate(reply.calls, start=first_call):
         episode.tool_calls.append(call)
-        if call.valid:
-            await session.call_tool(call)
-        results.append({"role": "tool", "tool_call_id": call_id(number), "content": call.result})
+        content = await session.call_tool(call) if call.valid else call.result
+        results.append({"role": "tool", "tool_call_id": call_id(number), "content": content})
         if session.finished:
             return EnvResponse(results, "finished")
     if session.ends_without_valid_call and not any(call.valid for call in reply.calls):

@@ -34,6 +34,7 @@ from freewheel.monitoring.progress import Progress
 from freewheel.rollout.demonstrations import Conversation, demonstrate_all, read_conversations
 from freewheel.rollout.runner import NO_PEERS, RolloutRunner
 from freewheel.rollout.task_source import TaskSource
+from freewheel.startup.model_images import image_processor
 from freewheel.startup.warm_start import WarmStartBatches, run_warm_start
 from freewheel.startup.warm_start_validation import VALIDATION_KEYS, hold_out
 from freewheel.store.checkpoints import STATE_FILE
@@ -60,7 +61,11 @@ class ModelInfo:
     @classmethod
     def read(cls, folder: Path, recipe: Recipe) -> "ModelInfo":
         renderer = Renderer.from_folder(
-            folder, recipe.model.template_options, recipe.model.name, recipe.model.tool_format
+            folder,
+            recipe.model.template_options,
+            recipe.model.name,
+            recipe.model.tool_format,
+            images=image_processor(folder, recipe),
         )
         return cls(folder, renderer, context_length(read_config(folder)))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from freewheel.errors import InputError
+from freewheel.store import images
 from freewheel.store.disks import is_local
 from freewheel.store.files import make_private
 from freewheel.store.format import FORMAT, check_format
@@ -90,6 +91,7 @@ class Database:
                 self._db.executescript(_SCHEMA)
             elif version < FORMAT:  # its rows stay as they are, but an older release can't read the new ones
                 self._db.execute(f"PRAGMA user_version = {FORMAT}")
+            self._db.executescript(images.SCHEMA)
         except sqlite3.OperationalError:
             raise  # the disk's fault, not the file's
         except sqlite3.DatabaseError as error:

@@ -9,11 +9,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+from freewheel.image import images_in
 from freewheel.jsonable import as_json
 from freewheel.records import AddedTool, Episode, Task, ToolCall, Trace
 from freewheel.redaction import KNOWN, Secrets
 from freewheel.store import offered_tools
 from freewheel.store.blobs import pack_traces, unpack_traces
+from freewheel.store.images import Query, put_back_images, take_out_images
 from freewheel.store.reading import open_to_read
 
 WAITING = "waiting"
@@ -40,7 +42,7 @@ _COLUMNS = ("id", "source", "group", "ending", "reward", "audit")
 
 def episode_columns(episode: Episode) -> dict[str, Any]:
     tools_note = offered_tools.note_of(episode)
-    details = _details(episode, tools_note[offered_tools.NOTE_KEY])
+    details, images = take_out_images(_details(episode, tools_note[offered_tools.NOTE_KEY]))
     secrets = KNOWN.found_in_json(details + tools_note["tools_text"])
     if secrets:
         details = json.dumps(json.loads(details) | {SECRETS: secrets})
@@ -50,6 +52,7 @@ def episode_columns(episode: Episode) -> dict[str, Any]:
         "details": details,
         "traces": pack_traces(episode.traces),
         "tools": "".join(map(tool_entry, tool_names)),
+        "images": images,
         SECRETS: secrets,
         **tools_note,
     }
@@ -60,14 +63,22 @@ def tool_entry(name: str) -> str:
     return f"\n{json.dumps(name)}"
 
 
-def read_episode(row: sqlite3.Row) -> Episode:
-    details = json.loads(row["details"])
+def details_with_images(row: sqlite3.Row, query: Query) -> dict[str, Any]:
+    return dict(json.loads(put_back_images(query, row["evaluation"], row["id"], row["details"])))
+
+
+def read_episode(row: sqlite3.Row, query: Query) -> Episode:
+    details = details_with_images(row, query)
     details["task"] = Task(details["task"], row["task_id"])
     details.pop(SECRETS, None)
     details.pop(offered_tools.NOTE_KEY, None)
     details["tool_calls"] = [ToolCall(**call) for call in details["tool_calls"]]
     details["added_tools"] = [AddedTool(**tool) for tool in details.get("added_tools", ())]
-    return Episode(**details, **{name: row[name] for name in _COLUMNS}, traces=unpack_traces(row["traces"]))
+    traces = unpack_traces(row["traces"])
+    images = images_in(details["messages"])
+    for trace in traces:
+        trace.images = images
+    return Episode(**details, **{name: row[name] for name in _COLUMNS}, traces=traces)
 
 
 def plain_row(row: sqlite3.Row) -> dict[str, Any]:
@@ -144,7 +155,7 @@ class EpisodeReader:
             where = f"rowid IN (SELECT rowid FROM episodes WHERE {where} ORDER BY id DESC LIMIT {int(last)})"
         known = Secrets(secrets)
         for row in self._episodes(f"{where} ORDER BY id", [*given.values()]):
-            stored = self._with_tools(_stored_row(row))
+            stored = self._with_tools(_stored_row(row) | details_with_images(row, self._query))
             quoted = stored.pop(SECRETS, ())
             shown = stored if raw else without_secrets(stored, known.including(quoted))
             shown = shown | {"redacted": shown != stored}
@@ -155,7 +166,8 @@ class EpisodeReader:
     def scored(self) -> Iterator[Episode]:
         """The training episodes that their environment gave a reward, with each group's together."""
         rows = self._episodes("""evaluation = '' AND reward NOT NULL ORDER BY "group", id""")
-        return (episode for episode in map(read_episode, rows) if not episode.error)
+        episodes = (read_episode(row, self._query) for row in rows)
+        return (episode for episode in episodes if not episode.error)
 
     def tasks(self, source: str | None) -> Iterator[dict[str, Any]]:
         """In the order in which they were first solved."""

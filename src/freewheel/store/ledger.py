@@ -2,6 +2,7 @@
 
 import json
 import math
+import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,16 @@ from typing import get_args
 from freewheel.records import Episode, FinalState, Task
 from freewheel.store import offered_tools
 from freewheel.store.database import Database
-from freewheel.store.episodes import EVALUATED, LOWEST_REWARD, SECRETS, WAITING, episode_columns, read_episode
+from freewheel.store.episodes import (
+    EVALUATED,
+    LOWEST_REWARD,
+    SECRETS,
+    WAITING,
+    details_with_images,
+    episode_columns,
+    read_episode,
+)
+from freewheel.store.images import add_images
 
 _TRAINING = "evaluation = ''"
 
@@ -93,7 +103,7 @@ class Ledger:
                     " AND state = 'unused' AND reward NOT NULL RETURNING *",
                     (WAITING, group),
                 ).fetchall()
-                finished = sorted(map(read_episode, rows), key=lambda episode: episode.id)
+                finished = sorted(map(self._read, rows), key=lambda episode: episode.id)
                 groups.append(OpenGroup(group, source, _task_from_json(task), finished))
         return groups
 
@@ -109,7 +119,7 @@ class Ledger:
 
     def episodes(self, ids: Iterable[int]) -> list[Episode]:
         query = f"SELECT * FROM episodes WHERE {_TRAINING} AND id = ?"
-        return [read_episode(self._db.execute(query, (episode,)).fetchone()) for episode in ids]
+        return [self._read(self._db.execute(query, (episode,)).fetchone()) for episode in ids]
 
     def sample(self, first: int, last: int, count: int, source: str | None, evaluation: str) -> list[Episode]:
         """Up to `count` episodes, spread evenly over those that ended from step `first` to `last`."""
@@ -118,7 +128,7 @@ class Ledger:
         rows = self._db.execute(query, (first, last, evaluation, source)).fetchall()
         stride = max(1, math.ceil(len(rows) / count))
         query = "SELECT * FROM episodes WHERE rowid = ?"
-        return [read_episode(self._db.execute(query, tuple(row)).fetchone()) for row in rows[::stride]]
+        return [self._read(self._db.execute(query, tuple(row)).fetchone()) for row in rows[::stride]]
 
     def last_reward_version(self, source: str) -> str | None:
         """The reward version of the source's latest scored episode."""
@@ -131,14 +141,15 @@ class Ledger:
 
     def last_scored(self, evaluation: str, count: int) -> list[Episode]:
         query = "SELECT * FROM episodes WHERE evaluation = ? AND reward NOT NULL ORDER BY id DESC LIMIT ?"
-        return [*map(read_episode, self._db.execute(query, (evaluation, count)))]
+        return [*map(self._read, self._db.execute(query, (evaluation, count)))]
 
     def last_played_tasks(self, name: str, *, of_evaluation: bool) -> Iterator[Task]:
         """Each task of a source or an evaluation, as it was in its latest scored episode."""
         scope = "evaluation = ?" if of_evaluation else f"{_TRAINING} AND source = ?"
         latest = f"SELECT max(rowid) FROM episodes WHERE {scope} AND reward NOT NULL GROUP BY task_id"
-        query = f"SELECT details FROM episodes WHERE rowid IN ({latest})"
-        return (Task(json.loads(details)["task"]) for (details,) in self._db.execute(query, (name,)))
+        query = f"SELECT evaluation, id, details FROM episodes WHERE rowid IN ({latest})"
+        rows = self._db.execute(query, (name,))
+        return (Task(details_with_images(row, self._db.execute)["task"]) for row in rows)
 
     def skipped_tasks(self) -> set[tuple[str, str]]:
         query = "SELECT DISTINCT source, task_id FROM episodes WHERE state = 'filtered' AND reward IS NULL"
@@ -175,6 +186,9 @@ class Ledger:
         counts["unused"] += self._db.execute("SELECT count(*) FROM running").fetchone()[0]
         return {"started": self.started} | {state: counts[state] for state in get_args(FinalState)}
 
+    def _read(self, row: sqlite3.Row) -> Episode:
+        return read_episode(row, self._db.execute)
+
     def _insert(self, evaluation: str, episode: Episode, state: str, step: int) -> None:
         columns = episode_columns(episode)
         if columns[SECRETS]:
@@ -185,6 +199,7 @@ class Ledger:
             " :step, NULL, :reward, :audit, :tools, :details, :traces)",
             columns | {"evaluation": evaluation, "state": state, "step": step},
         )
+        add_images(self._db.execute, evaluation, episode.id, columns["images"])
 
 
 def _task_to_json(task: Task) -> str:

@@ -5,6 +5,7 @@ B bytes.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from freewheel.model.attention.layout import Layout
 from freewheel.model.attention.tree import Segment
 from freewheel.model.head import Supports
+from freewheel.model.vision.spans import find_spans
 from freewheel.records import SequenceId, Trace, TraceOutline
 from freewheel.trainer.prefixes import in_prefix_order, model_input, route_rows
 
@@ -36,6 +38,10 @@ def _supports(traces: list[Trace], device: torch.device) -> Supports | None:
     return Supports(tokens_S.to(device, torch.int64), actions_S.to(device, torch.int64))
 
 
+def _with_images(segment: Segment, trace: Trace) -> Segment:
+    return replace(segment, images=find_spans(trace.tokens, trace.images)) if trace.images else segment
+
+
 class PassInput:
     """The tokens of one forward pass. Their keys are numbered after those of the cached prefixes."""
 
@@ -53,7 +59,7 @@ class PassInput:
         self.tokens_T = _tensor(tokens, device)
         self.positions_T = _tensor(positions, device)
         self.routes_TB = torch.from_numpy(np.concatenate(routes)).to(device) if routes else None
-        self.segments = [segment for _, segment in traced_segments]
+        self.segments = [_with_images(segment, trace) for trace, segment in traced_segments]
         self.layout = Layout(self.segments)
 
 

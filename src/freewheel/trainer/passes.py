@@ -147,6 +147,8 @@ class PassRunner:
     def _run_backbone(self, context: PassContext, stops: Collection[int] = ()) -> Tensor:
         self.on_pass()
         inputs = context.inputs
+        if any(segment.images for segment in inputs.segments):
+            self.policy.check_takes_images()
         routes_TB = inputs.routes_TB if self.replays_routes else None
         recurrence = context.recurrence(stops) if self.policy.state_shapes else None
         with self._policy_gradients(), self.policy.computing_in(self.dtype):
@@ -156,7 +158,7 @@ class PassRunner:
                     self.policy.routing.replay(routes_TB)
                 return self.policy.plain.hidden(inputs.tokens_T[None])[0]
             return self.policy.hidden(
-                inputs.tokens_T, inputs.positions_T, context.attend, recurrence, routes_TB
+                inputs.tokens_T, inputs.positions_T, context.attend, recurrence, routes_TB, inputs.segments
             )
 
     def _run_heads(self, hidden_RW: Tensor, pack: Pack) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -42,7 +42,7 @@ class InferenceCopy:
     """The engine can't compute from shards. This copy has memory only between `fill` and `empty`."""
 
     def __init__(self, sharded: Policy, dtype: torch.dtype, lora: LoraSettings | None) -> None:
-        self.policy = Policy(sharded.folder, sharded.device, dtype, lora)
+        self.policy = Policy(sharded.folder, sharded.device, dtype, lora, sharded.vision_settings)
         self._ranks = sharded.ranks
         sources = dict(sharded.model.named_parameters())
         self._pairs = [(parameter, sources[name]) for name, parameter in self.policy.model.named_parameters()]

@@ -127,6 +127,7 @@ class WorkerManager:
             colocated_share=recipe.engine.lent_share,
             algorithm_inputs=algorithm_inputs,
             lora=recipe.lora if algorithm else None,
+            vision=recipe.vision,
             broadcast=recipe.engine if broadcasts else None,
         )
         self._restart_trainer = partial(self._start_ranks, model, spec, max_episode_tokens)
@@ -165,7 +166,13 @@ class WorkerManager:
         if settings.is_server:  # it sizes its cache by the memory that is free, so its neighbours go first
             engines = [worker for worker in self.workers if "engine" in worker.name]
             await asyncio.gather(*(engine.ping() for engine in engines), return_exceptions=True)
-        spec = EngineSpec(settings, max_episode_tokens, seed=0, lora=None if alone else self._recipe.lora)
+        spec = EngineSpec(
+            settings,
+            max_episode_tokens,
+            seed=0,
+            lora=None if alone else self._recipe.lora,
+            vision=self._recipe.vision,
+        )
         return await self._start_engines("evaluator", _engine_type(settings), places, model, spec)
 
     async def replace_engine(self, engine: Client[Api], *, wait_forever: bool = False) -> Client[Api]:
@@ -189,6 +196,7 @@ class WorkerManager:
             max_episode_tokens,
             seed=0,
             lora=recipe.lora,
+            vision=recipe.vision,
             routes=recipe.trainer.routing_replay,
             supports=recipe.rollout.support_limit is not None,
         )

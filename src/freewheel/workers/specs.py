@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from freewheel.config.sections.algorithm import AlgorithmSettings
 from freewheel.config.sections.model import LoraSettings
+from freewheel.config.sections.vision import DEFAULT_VISION, VisionSettings
 from freewheel.config.sections.workers import (
     EngineSettings,
     EvaluatorSettings,
@@ -22,6 +23,7 @@ class EngineSpec:
     max_episode_tokens: int
     seed: int
     lora: LoraSettings | None = None
+    vision: VisionSettings = DEFAULT_VISION
     snapshot_dtype: str = "float32"
     routes: bool = False
     """This and the rest are what a server has to be started with."""
@@ -50,6 +52,7 @@ class TrainerSpec:
     """The share of its device that it may generate with."""
     algorithm_inputs: AlgorithmInputs | None = None
     lora: LoraSettings | None = None
+    vision: VisionSettings = DEFAULT_VISION
     broadcast: EngineSettings | None = None
     """The settings of the engines that it broadcasts to."""
     rank: int = 0

@@ -13,11 +13,13 @@ import freewheel as fw
 from freewheel.chat.formats.hermes import format_call
 from freewheel.config.sections.rollout import McpSettings
 from freewheel.envs.mcp import Connection
+from freewheel.image import images_in
 from freewheel.network import LOOPBACK, free_port
 from freewheel.rollout.scripted import play_script, saying
 
 from support.chats import make_task_source
 from support.paths import SUPPORT
+from support.pictures import picture
 from support.waiting import eventually
 
 COMMAND = [sys.executable, str(SUPPORT / "counter_server.py")]
@@ -140,3 +142,22 @@ def test_a_server_is_reached_over_http_and_mistakes_in_naming_one_are_explained(
                 play_each([], {"url": url}, Clashing)
         finally:
             process.kill()
+
+
+class Looking(fw.Env):
+    def reset(self, task):
+        return "Look."
+
+    async def reward(self, episode):
+        return float(await self.call_mcp("screenshot") == "The screen:\n[image]")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("images", [False, True])
+def test_a_result_s_image_is_shown_only_if_the_recipe_asks(images, tmp_path):
+    file = tmp_path / "screen.png"
+    picture(0).save(file)
+    server = {"command": [sys.executable, str(SUPPORT / "picture_server.py"), str(file)], "images": images}
+    _, (episode,) = play_each([[format_call("screenshot", {})]], server, Looking)
+    assert (results(episode), episode.reward) == (["The screen:\n[image]"], 1)
+    assert [image.data for image in images_in(episode.messages)] == [file.read_bytes()] * images

@@ -98,6 +98,15 @@ def test_a_bad_row_is_named_by_file_and_line(read, name, text, words):
         read(name, text)
 
 
+def test_images_in_parquet_become_parts_and_a_path_stays_text(tmp_path):
+    path = str(tmp_path / "a.parquet")
+    held = {"bytes": b"\x89PNG..", "path": "a.png"}
+    named = {"bytes": None, "path": "a.png"}
+    pq.write_table(pa.Table.from_pylist([{"images": [held, named], "raw": held["bytes"]}]), path)
+    part = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORy4u"}}
+    assert list(read_rows(path)) == [(1, {"images": [part, named], "raw": part})]
+
+
 def test_parquet_gives_what_json_can_hold(tmp_path, monkeypatch):
     path = str(tmp_path / "a.parquet")
     row = {

@@ -14,6 +14,7 @@ from freewheel.commands.check.generated_calls import generated_script
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.config.sections.run import FindingKind
 from freewheel.envs.loading import overrides
+from freewheel.image import images_in, text_of
 from freewheel.records import Episode, Task
 from freewheel.rollout.scripted import Script, demonstration, play_script, saying
 from freewheel.rollout.task_source import TaskSource
@@ -93,4 +94,6 @@ async def _play(task_source: TaskSource[PlaySettings], case: Case) -> Episode:
 
 def _observations(episode: Episode) -> list[str]:
     tools = f"the tools {json.dumps([tool.schema for tool in episode.added_tools])}"
-    return [tools, *(message["content"] for message in episode.messages), f"a reward of {episode.reward}"]
+    texts = [text_of(message["content"]) for message in episode.messages]
+    images = f"the images {[image.digest[:12] for image in images_in(episode.messages)]}"
+    return [tools, *texts, images, f"a reward of {episode.reward}"]

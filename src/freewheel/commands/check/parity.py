@@ -10,6 +10,7 @@ from freewheel.commands.check.findings import Finding
 from freewheel.config.sections.rollout import EvalSettings, PlaySettings
 from freewheel.datafiles.rows import READERS
 from freewheel.envs.runtime.faults import EnvFault
+from freewheel.image import text_of
 from freewheel.records import Message, Task
 from freewheel.rollout.task_source import TaskSource, first_messages
 
@@ -136,7 +137,7 @@ async def _fixed_prompt(task_source: TaskSource[PlaySettings]) -> list[Message] 
 
 
 def _brief(messages: list[Message]) -> str:
-    return f"{' | '.join(message['content'] for message in messages)!r:.120}"
+    return f"{' | '.join(text_of(message['content']) for message in messages)!r:.120}"
 
 
 def _content(task: Task, ignored: Sequence[str]) -> str:

@@ -15,6 +15,7 @@ from freewheel.envs.loading import overrides
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.session import Session
 from freewheel.errors import suggest
+from freewheel.image import text_of
 from freewheel.records import PASSING_REWARD, Episode, Task
 from freewheel.rollout.scripted import demonstration, play_script, saying
 from freewheel.rollout.task_source import TaskSource
@@ -117,7 +118,7 @@ async def _try_on(
 
 async def _question_and_schemas(task: Task, session: Session) -> tuple[str, Schemas]:
     messages = await session.reset(Episode(task))
-    return messages[-1]["content"], session.schemas
+    return text_of(messages[-1]["content"]), session.schemas
 
 
 def last_assistant_turn(episode: Episode) -> str | None:

@@ -129,7 +129,7 @@ class EvaluationFolder:
             if row is None:
                 return
             last = row["id"]
-            yield read_episode(row), self._database.note(f"turns/{last}", {})
+            yield read_episode(row, self._database.execute), self._database.note(f"turns/{last}", {})
 
     def episodes(self, evaluation: str) -> "_StoredEpisodes":
         return _StoredEpisodes(self._database, evaluation)
@@ -172,7 +172,7 @@ class _StoredEpisodes:
     def __iter__(self) -> Iterator[Episode]:
         query = "SELECT * FROM episodes WHERE evaluation = ? ORDER BY id"
         for row in self.database.execute(query, (self.evaluation,)):
-            episode = read_episode(row)
+            episode = read_episode(row, self.database.execute)
             if episode.error and row["state"] != FAILED:
                 # An agent raised at a limit. Which limit is not stored, and makes no difference to a score.
                 episode = replace(episode, exceeded="max_turns")

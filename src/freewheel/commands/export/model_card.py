@@ -35,7 +35,7 @@ def write_model_card(
         published = HubModel(recipe.model.name, recipe.model.revision)
     shared = shareable_settings(recipe.model_dump(exclude_none=True))
     sections = [
-        _metadata(published, has_adapters),
+        _metadata(published, has_adapters, renderer.takes_images),
         _origin(recipe, published or HubModel(shared["model.name"]), step, dtype),
         _scores(run, step),
         _serving(folder, recipe, renderer, dtype),
@@ -46,10 +46,10 @@ def write_model_card(
     return card
 
 
-def _metadata(published: HubModel | None, has_adapters: bool) -> str:
+def _metadata(published: HubModel | None, has_adapters: bool, takes_images: bool) -> str:
     fields: dict[str, Any] = {"base_model": published.name} if published else {}
     fields["library_name"] = "peft" if has_adapters else "transformers"
-    fields["pipeline_tag"] = "text-generation"
+    fields["pipeline_tag"] = "image-text-to-text" if takes_images else "text-generation"
     fields["tags"] = ["freewheel", "reinforcement-learning"]
     return "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in fields.items()), "---"])
 

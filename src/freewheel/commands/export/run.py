@@ -55,7 +55,7 @@ def export_policy(
                 _copy_adapters(checkpoint, base, partial)
             copy_files((*POLICY_FILES, VALUE_HEAD_FILE), checkpoint, partial)
             trained = as_trained(recipe, folder)
-            renderer = configure_as_trained(partial, trained, dtype)
+            renderer = configure_as_trained(partial, checkpoint, trained, dtype)
             ServingSettings.of_recipe(trained, dtype).write(partial)
             card = write_model_card(partial, folder, recipe, choice.step, renderer, dtype)
             for file in partial.iterdir():

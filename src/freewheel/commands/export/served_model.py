@@ -8,14 +8,20 @@ from freewheel.chat.renderer import Renderer
 from freewheel.chat.template_files import TEMPLATE_FILE, TOOL_USE_FILE
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.rollout import SourceSettings
-from freewheel.model.folder import read_json
+from freewheel.model.folder import read_config, read_json
 from freewheel.store.files import write_json, write_text
+from freewheel.vision.processor import ImageProcessor, find_processor
 
 
-def configure_as_trained(folder: Path, recipe: Recipe, dtype: str) -> Renderer:
-    """`folder` holds a checkpoint's files. Returns the renderer that training used."""
+def configure_as_trained(folder: Path, checkpoint: Path, recipe: Recipe, dtype: str) -> Renderer:
+    """`folder` holds the checkpoint's files. Returns the renderer that training used."""
     model = recipe.model
-    renderer = Renderer.from_folder(folder, model.template_options, model.name, model.tool_format)
+    images = find_processor(checkpoint, read_config(checkpoint), recipe.vision)
+    renderer = Renderer.from_folder(
+        folder, model.template_options, model.name, model.tool_format, images=images
+    )
+    if isinstance(images, ImageProcessor) and recipe.vision.processor:
+        _write_processor_settings(folder, recipe.vision.processor, images)
     _write_template(folder, recipe, renderer)
     stop_tokens = [renderer.end_of_turn, *sorted(renderer.stop_tokens - {renderer.end_of_turn})]
     if (folder / "config.json").is_file():  # adapters have none
@@ -45,12 +51,25 @@ def _write_template(folder: Path, recipe: Recipe, renderer: Renderer) -> None:
     write_text(folder / TEMPLATE_FILE, template)
     # Any other template would be taken in its place by some program.
     shutil.rmtree((folder / TOOL_USE_FILE).parent, ignore_errors=True)
+    (folder / "chat_template.json").unlink(missing_ok=True)
     settings = _read_if_present(folder / "tokenizer_config.json")
     settings.pop("chat_template", None)
     if (folder / "tokenizer.json").is_file():
         # Training read that file as it is. A model's own class would replace its rules for splitting text.
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     write_json(folder / "tokenizer_config.json", settings)
+
+
+def _write_processor_settings(folder: Path, options: dict[str, Any], images: ImageProcessor) -> None:
+    """So that an image gets as many tokens as it had in training."""
+    whole = _read_if_present(folder / "processor_config.json") | images.family.text_settings(images.load())
+    if "image_processor" in whole:  # newer checkpoints have it here, and older ones in a file of its own
+        whole["image_processor"] |= options
+    if whole:
+        write_json(folder / "processor_config.json", whole)
+    own_file = folder / "preprocessor_config.json"
+    if own_file.is_file():
+        write_json(own_file, read_json(own_file) | options)
 
 
 def _write_generation_config(folder: Path, recipe: Recipe, stop_tokens: list[int]) -> None:

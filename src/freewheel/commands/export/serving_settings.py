@@ -9,6 +9,7 @@ from freewheel.config.recipe import Recipe
 from freewheel.config.sections.base import Positive, Section
 from freewheel.config.sections.model import CallFormatName, LoraSettings
 from freewheel.config.sections.rollout import RolloutSettings, SamplingSettings
+from freewheel.config.sections.vision import DEFAULT_VISION, VisionSettings
 from freewheel.errors import InputError
 from freewheel.model.folder import read_json
 from freewheel.store.files import write_json
@@ -32,6 +33,7 @@ class ServingSettings(Section):
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     tool_format: Literal["auto", CallFormatName, "built-in"] = "auto"
     lora: LoraSettings | None = None
+    vision: VisionSettings = DEFAULT_VISION
     sampling: SamplingSettings = SamplingSettings(temperature=1.0)
     context: Positive = RolloutSettings().max_episode_tokens
     sources: dict[str, SourceFormat] = Field(default={"default": SourceFormat()}, min_length=1)
@@ -42,6 +44,7 @@ class ServingSettings(Section):
             "dtype": dtype,
             "tool_format": recipe.model.tool_format,
             "lora": recipe.lora,
+            "vision": recipe.vision.frozen,
             "sampling": recipe.rollout.model_dump(include=set(SamplingSettings.model_fields)),
             "context": max(settings.max_episode_tokens for settings in (*recipe.source, *recipe.eval)),
             "sources": {

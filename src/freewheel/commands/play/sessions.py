@@ -11,6 +11,7 @@ from freewheel.envs.runtime.protocol import AgentUpdate, RewardParts
 from freewheel.envs.runtime.session import Session
 from freewheel.errors import RunError
 from freewheel.gateway.request import ChatRequest, ChatResponse, RequestError
+from freewheel.image import Content, text_of
 from freewheel.records import Episode, Message, ToolCall
 
 
@@ -50,10 +51,10 @@ class ObservedSession(Session):
         self._observer.on_messages(messages)
         return messages
 
-    async def call_tool(self, call: ToolCall) -> None:
+    async def call_tool(self, call: ToolCall) -> Content:
         self._show_turn()
         self._show_results(len(self._episode.tool_calls) - 1)
-        await super().call_tool(call)
+        content = await super().call_tool(call)
         self._show_results(len(self._episode.tool_calls))
         tool = self._tools.get(call.name)
         limit = (tool and tool.mark.timeout) or self._settings.tool_timeout
@@ -61,6 +62,7 @@ class ObservedSession(Session):
             self._observer.on_warning(
                 f"That took {call.seconds:.1f} s. In training it times out at {limit:g} s."
             )
+        return content
 
     def offer_new_tools(self) -> None:
         """It ends each turn, including one with no call that could be read."""
@@ -155,7 +157,7 @@ class ChatSession(ObservedSession):
             "You are the user. End a line with \\ to go on in the next. Ctrl-D ends the chat."
         )
         if has_question:
-            self._observer.on_hint(f"Press Enter to ask what the task asks: {prompt[-1]['content']}")
+            self._observer.on_hint(f"Press Enter to ask what the task asks: {text_of(prompt[-1]['content'])}")
         entry = await read_entry("user")
         if entry is None:
             raise RunError("The chat ended before its first message.")

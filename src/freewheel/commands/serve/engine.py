@@ -87,7 +87,7 @@ class StreamingEngine:
         place = place_engine(options, hardware, trained.dtype, is_wide=gains_from_cpu_bf16(folder))
         if options.max_running:
             self._settings = EngineSettings(max_running=options.max_running)
-        spec = EngineSpec(self._settings, context, secrets.randbits(32), trained.lora)
+        spec = EngineSpec(self._settings, context, secrets.randbits(32), trained.lora, trained.vision)
         service = STREAMING_ENGINE(folder, place, spec, Callback(self._on_tokens))
         self._worker = await runtime.start("engine", service)
         await self._worker.ping()

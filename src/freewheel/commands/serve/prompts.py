@@ -12,6 +12,7 @@ from freewheel.commands.serve.call_ids import suffix_of, without_suffixes
 from freewheel.commands.serve.recent_turns import RecentTurns, extended_digest, history_digests
 from freewheel.errors import InputError
 from freewheel.gateway.request import CONTEXT_LENGTH_EXCEEDED, ChatRequest, RequestError
+from freewheel.image import Image, images_in
 from freewheel.records import Message
 from freewheel.rollout.assistant import hide_old_results
 
@@ -22,6 +23,7 @@ class Prompt:
 
     turn: Turn
     history: bytes
+    images: list[Image]
 
 
 class Prompts:
@@ -31,7 +33,7 @@ class Prompts:
         self._source = source
         self._context = context
         self._recent = recent
-        self._builder = TraceBuilder(renderer, [])
+        self._renderer = renderer
 
     def build(self, request: ChatRequest) -> Prompt:
         """Raises RequestError if the request is too long, or the template refuses it."""
@@ -50,7 +52,7 @@ class Prompts:
             raise RequestError(message, param="messages") from None
         if turn.length >= self._context:
             raise self._too_long(str(turn.length))
-        return Prompt(turn, digests[-1])
+        return Prompt(turn, digests[-1], images_in(messages))
 
     def remember(self, prompt: Prompt, tokens: list[int], thinking: Thinking, message: Message) -> None:
         """`tokens` must say just what `message` does."""
@@ -77,10 +79,14 @@ class Prompts:
         answer, *new_messages = map(without_suffixes, messages[last:])
         if not (earlier and new_messages):
             return None
-        return self._builder.appended_turn(earlier, new_messages, schemas, answer.get("tool_calls", ()))
+        return self._new_builder().appended_turn(earlier, new_messages, schemas, answer.get("tool_calls", ()))
 
     def _rendered_turn(self, messages: list[Message], schemas: Schemas) -> Turn:
-        return self._builder.rendered_turn(list(map(without_suffixes, messages)), schemas, similar=None)
+        return self._new_builder().rendered_turn(list(map(without_suffixes, messages)), schemas, similar=None)
+
+    def _new_builder(self) -> TraceBuilder:
+        """A builder keeps every image that it has seen, so none may outlive its request."""
+        return TraceBuilder(self._renderer, [])
 
     def _too_long(self, token_count: str) -> RequestError:
         message = f"This model's maximum context length is {self._context} tokens, "

@@ -18,6 +18,7 @@ from freewheel.engines.protocol import Request
 from freewheel.gateway.openai_replies import INVALID_CALLS
 from freewheel.gateway.request import ChatRequest, ChatResponse, RequestError, Sampling
 from freewheel.gateway.standalone import Responses
+from freewheel.image import Image
 from freewheel.records import Message
 from freewheel.rollout.agent_conversations import drop_extra_calls
 
@@ -50,7 +51,7 @@ class Replier:
             raise RequestError(f"stop may have {MAX_STOP_CHARACTERS} characters in all.", param="stop")
         prompt = self._prompts.build(request)
         context = prompt.turn.tokens()
-        sampling = self._engine_request(request, context)
+        sampling = self._engine_request(request, context, prompt.images)
         may_call = request.max_tool_calls != 0
         turn = PartialTurn(self._renderer, context, request.tools, request.stop, may_call=may_call)
         messages = _Messages(request)
@@ -78,7 +79,7 @@ class Replier:
             cached_tokens=max(0, len(context) - stream.prefilled),
         )
 
-    def _engine_request(self, request: ChatRequest, context: Sequence[int]) -> Request:
+    def _engine_request(self, request: ChatRequest, context: Sequence[int], images: list[Image]) -> Request:
         asked = request.sampling or Sampling()
         default = self._sampling
         temperature = default.temperature if asked.temperature is None else asked.temperature
@@ -96,6 +97,7 @@ class Replier:
             top_k=settings.support_limit,
             top_p=settings.top_p,
             seed=asked.seed,
+            images=images,
         )
 
 

@@ -16,6 +16,7 @@ from freewheel.model.folder import ADAPTER_CONFIG, context_length, find_model, r
 from freewheel.monitoring.stored_health import choose_checkpoint
 from freewheel.startup.pinned_model import PinnedModel, as_trained
 from freewheel.store.folder import RunFolder
+from freewheel.vision.processor import find_processor
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,9 @@ class Target:
     """What the user should know, such as why this step of a run was chosen."""
 
     def renderer(self) -> Renderer:
+        images = find_processor(self.folder, read_config(self.folder), self.settings.vision)
         return Renderer.from_folder(
-            self.folder, self.template_options, str(self.folder), self.settings.tool_format
+            self.folder, self.template_options, str(self.folder), self.settings.tool_format, images=images
         )
 
     def source(self, name: str | None) -> SourceFormat:

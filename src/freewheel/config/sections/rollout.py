@@ -142,6 +142,8 @@ class McpSettings(Section):
     and with `command` its own server process."""
     tools: list[str] | None = None
     """The names of the tools to offer. The default is all of the server's tools."""
+    images: bool = False
+    """Whether the model is shown the [images](vision.md) in results. If false, each is the text `[image]`."""
     variables: list[str] = Field(default_factory=list)
     """Environment variables to pass to `command`, in addition to basic ones such as `PATH` and `HOME`."""
     api_key_env: str = ""

@@ -17,9 +17,11 @@ from freewheel.engines.embedded.prefix_tree import Path, PrefixTree
 from freewheel.engines.embedded.sampling import SampledToken, SamplingInput, sample
 from freewheel.engines.embedded.state_cache import STATES_PER_SEQUENCE
 from freewheel.engines.protocol import Completion, Request
+from freewheel.image import FIRST_IMAGE_TOKEN, Image, ImageSpan
 from freewheel.model.attention.tree import Segment
 from freewheel.model.head import log_distribution
 from freewheel.model.policy import Policy
+from freewheel.model.vision.spans import find_spans, past_image
 
 # Slots kept free for each running sequence when another is admitted, so that it isn't evicted at once.
 HEADROOM = 16
@@ -51,6 +53,10 @@ class _Sequence:
     routes_from: int | None = None
     """The first position whose routes are not yet in `completion`."""
     conversation: int | None = None
+    images: Sequence[ImageSpan] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.images = find_spans(self.tokens, self.request.images)
 
 
 class EmbeddedEngine:
@@ -102,6 +108,8 @@ class EmbeddedEngine:
         The owner calls `forget` for a `conversation` after its last request.
         """
         self._check_fits(len(request.prompt) + request.max_tokens - 1)
+        if request.images:
+            self._policy.check_takes_images()
         routes_from = request.routes_from if self._cache.holds_routes else None
         tokens = array("i", request.prompt)
         self._sequences[request_id] = _Sequence(
@@ -121,10 +129,11 @@ class EmbeddedEngine:
         count: int,
         temperature: float,
         on_done: Callable[[Completion], None],
+        images: Sequence[Image] = (),
     ) -> None:
         """Score the last `count` tokens. This goes first, since the trainer is waiting for it."""
         self._check_fits(len(tokens) - 1)
-        request = Request(tokens, 0, temperature, frozenset(), priority=-1)
+        request = Request(tokens, 0, temperature, frozenset(), priority=-1, images=images)
         context = array("i", tokens[:-1])
         self._sequences[request_id] = _Sequence(request, on_done, context, to_score=tokens[-count:])
 
@@ -231,7 +240,7 @@ class EmbeddedEngine:
                 for token in tokens[len(path) :]:
                     # One segment each, so that they join the decoding batch.
                     self._tree.grow(path, [token])
-                    work.append(([token], Segment(1, np.array(path))))
+                    work.append(([token], Segment(1, np.array(path), sequence.images)))
         return work
 
     def _schedule(self) -> tuple[list[Work], dict[int, _Sequence], set[int]]:
@@ -263,9 +272,11 @@ class EmbeddedEngine:
                 if start < len(path):
                     branch_points.add(path[-1])
                 end = min(len(tokens), start + max(prefill_budget, 1))
+                end = past_image(end, sequence.images)
                 sequence.completion.prefilled += max(0, min(end, len(sequence.request.prompt)) - start)
                 self._tree.grow(path, tokens[len(path) : end])
-                work.append((tokens[start:end], Segment(end - start, np.array(path)[:end])))
+                segment = Segment(end - start, np.array(path)[:end], sequence.images)
+                work.append((tokens[start:end], segment))
                 if self._states:
                     scheduled_slots.update(path[start:end])
                 if len(tokens) - start > 1:
@@ -303,11 +314,11 @@ class EmbeddedEngine:
 
 
 def _draft_for(sequence: _Sequence, room: int) -> "array[int]":
-    """At most `room` tokens. It stops short of any token that would end the request."""
+    """At most `room` tokens. It stops short of an image, and of any token that would end the request."""
     request = sequence.request
     tokens_left = request.max_tokens - len(sequence.completion.tokens)
     draft = propose_draft(sequence.tokens)[: min(room, tokens_left - 1)]
     for index, token in enumerate(draft):
-        if token in request.stop_tokens:
+        if token in request.stop_tokens or token >= FIRST_IMAGE_TOKEN:
             return draft[:index]
     return draft

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from freewheel.engines.embedded.decode_attention import DecodeAttention
 from freewheel.engines.embedded.state_cache import SPARE_ROW, StateCache
+from freewheel.image import FIRST_IMAGE_TOKEN
 from freewheel.model.attention.interface import Attention, attention_dtype
 from freewheel.model.attention.layout import Layout
 from freewheel.model.attention.options import AttentionOptions
@@ -102,11 +103,12 @@ class KVCache:
         slots = np.concatenate([segment.path[-segment.queries :] for _, segment in work])
         rows_3T = np.array([tokens, positions, slots])
         decoding = [segment.path for _, segment in decoding_work]
-        fits_graph = not prefill_work
+        segments = [segment for _, segment in work]
+        fits_graph = not prefill_work and max(tokens) < FIRST_IMAGE_TOKEN
         rows_NT = rows_3T
         recurrence = None
         if self.states:
-            runs = Runs([segment for _, segment in work], branch_points)
+            runs = Runs(segments, branch_points)
             sources, targets = self.states.assign(runs, set(slots[: len(decoding)].tolist()))
             # A token that follows another of the same pass has to wait for that one's state.
             fits_graph = fits_graph and not runs.runs[-1].depth
@@ -117,10 +119,13 @@ class KVCache:
             else:
                 recurrence = self.states.recurrence(runs, sources, targets)
         if self._graphs and fits_graph:
+            rotary_3T = self._policy.vision.rotary_positions(segments) if self._policy.vision else None
+            if rotary_3T is not None:
+                rows_NT[1] = rotary_3T[0]  # for text the three are equal
             self._graphs.decode(self._decode, rows_NT, decoding)
         else:
             attention = self._attention(decoding, [segment for _, segment in prefill_work])
-            self._forward(torch.from_numpy(rows_3T).to(self._policy.device), attention, recurrence)
+            self._forward(torch.from_numpy(rows_3T).to(self._policy.device), attention, recurrence, segments)
         if self._routing and self._host_routes is not self._routes:
             slots_T = torch.from_numpy(rows_3T[2])
             self._host_routes[slots_T] = self._routes[slots_T].cpu()
@@ -148,7 +153,13 @@ class KVCache:
         recurrence = StepRecurrence(self.states.tables, rows_NT[3], rows_NT[4]) if self.states else None
         self._forward(rows_NT[:3], attention, recurrence)
 
-    def _forward(self, rows_3T: Tensor, attention: Attention, recurrence: Recurrence | None) -> None:
+    def _forward(
+        self,
+        rows_3T: Tensor,
+        attention: Attention,
+        recurrence: Recurrence | None,
+        segments: Sequence[Segment] = (),
+    ) -> None:
         tokens_T, positions_T, slots_T = rows_3T
 
         def attend(
@@ -162,7 +173,7 @@ class KVCache:
                 values.index_copy_(0, slots_T, value)
             return attention(query, keys, values, options)
 
-        hidden_TW = self._policy.hidden(tokens_T, positions_T, attend, recurrence)
+        hidden_TW = self._policy.hidden(tokens_T, positions_T, attend, recurrence, segments=segments)
         self._hidden.index_copy_(0, slots_T, hidden_TW.to(self._hidden.dtype))
         if self._routing:
             self._routes.index_copy_(0, slots_T, self._routing.last_routes())

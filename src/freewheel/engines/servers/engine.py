@@ -12,6 +12,7 @@ from freewheel.engines.cost_model import CostModel
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.servers.api import ServerApi
 from freewheel.errors import RunError
+from freewheel.image import Image
 from freewheel.records import BroadcastInit, Snapshot
 
 Result = TypeVar("Result")
@@ -76,7 +77,9 @@ class ServerEngine:
         self.cost_model.add(count, count * mean_batch_size, 0, seconds)
         return completion
 
-    async def score(self, tokens: Sequence[int], count: int, temperature: float) -> list[float]:
+    async def score(
+        self, tokens: Sequence[int], count: int, temperature: float, images: Sequence[Image] = ()
+    ) -> list[float]:
         async def logprob_at(position: int) -> float:
             call = partial(
                 self._api.logprob, prompt=tokens[:position], token=tokens[position], temperature=temperature

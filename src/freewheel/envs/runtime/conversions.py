@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -9,20 +10,51 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from freewheel.chat.formats.hermes import format_call
-from freewheel.chat.messages import as_messages
+from freewheel.chat.messages import as_content, as_messages, is_text_part
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.protocol import RewardParts
+from freewheel.image import Content
 from freewheel.jsonable import as_json
 from freewheel.records import FINAL_PART, Message
+from freewheel.vision.intake import holds_pixels
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=lambda part: to_jsonable_python(part, fallback=str))
 
 
 def to_messages(hook: str, value: Any) -> list[Message]:
+    if _has_image(value):
+        value = [{"role": "user", "content": _as_parts(value, sys.maxsize)}]
     try:
         return list(as_json(as_messages(value)))
     except ValueError as error:
         raise EnvFault(f"{hook} returned something wrong: {error}") from None
+
+
+def to_result(result: Any, limit: int) -> Content:
+    """What a tool returned, as a message's content. Its texts share the `limit` of characters."""
+    if not _has_image(result):
+        return to_result_text(result, limit)
+    try:
+        return as_content(_as_parts(result, limit))
+    except ValueError as error:
+        raise ValueError(f"its result {error}") from None
+
+
+def _has_image(value: Any) -> bool:
+    return any(map(holds_pixels, value if isinstance(value, list | tuple) else [value]))
+
+
+def _as_parts(value: Any, limit: int) -> list[Any]:
+    items = value if isinstance(value, list | tuple) else [value]
+    text_count = sum(not holds_pixels(item) for item in items)
+    parts = []
+    for item in items:
+        if holds_pixels(item):
+            parts.append(item)
+        else:
+            text = to_result_text(item["text"] if is_text_part(item) else item, limit // text_count)
+            parts.append({"type": "text", "text": text})
+    return parts
 
 
 def to_result_text(result: Any, limit: int) -> str:

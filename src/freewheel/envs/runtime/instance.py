@@ -16,6 +16,7 @@ from freewheel.envs.runtime.caller import Caller
 from freewheel.envs.runtime.conversions import (
     to_finite,
     to_messages,
+    to_result,
     to_result_text,
     to_reward_parts,
     to_turn_text,
@@ -96,7 +97,7 @@ class EnvInstance:
         except Exception as error:  # from a validator of the user's own
             raise as_fault(f"checking the arguments of {name}", error) from None
         try:
-            return to_result_text(await self.caller.call(call), limit), "ok"
+            return to_result(await self.caller.call(call), limit), "ok"
         except ToolError as error:
             return to_result_text(f"Error: {error}", limit), "tool_error"
         except BaseException as error:

@@ -9,13 +9,14 @@ from msgspec import Struct
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.tools import Tool
 from freewheel.gateway.request import ChatRequest, ChatResponse, RequestError
+from freewheel.image import Content
 from freewheel.records import Episode, Message, ProposedTask, Task
 
 Params = ParamSpec("Params")
 Value = TypeVar("Value")
 RewardParts: TypeAlias = list[tuple[str, float]]
-ToolResult: TypeAlias = tuple[str, Literal["ok", "tool_error", "invalid"]]
-"""The text for the model, and whether the tool returned, raised `ToolError` or got wrong arguments."""
+ToolResult: TypeAlias = tuple[Content, Literal["ok", "tool_error", "invalid"]]
+"""What the model is shown, and whether the tool returned, raised `ToolError` or got wrong arguments."""
 
 
 class EnvResult(Struct, Generic[Value]):

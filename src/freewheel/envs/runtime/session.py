@@ -26,6 +26,7 @@ from freewheel.envs.runtime.protocol import (
 from freewheel.envs.runtime.throttle import Throttle
 from freewheel.envs.tools import Tool
 from freewheel.gateway.request import ChatResponse, RequestError
+from freewheel.image import Content, text_of
 from freewheel.records import AddedTool, Episode, Message, Task, ToolCall
 
 
@@ -101,20 +102,22 @@ class Session:
             return []
         return await self._call(EpisodeApi.respond, text)
 
-    async def call_tool(self, call: ToolCall) -> None:
-        """Run a parsed call and fill in its result. A crash or a time-out that isn't retried is a fault."""
+    async def call_tool(self, call: ToolCall) -> Content:
+        """Run a parsed call and fill in its result. A crash or a time-out that isn't retried is a fault.
+
+        Returns the result with its images, which the call's own record leaves out.
+        """
         tool = self._tools.get(call.name)
         if tool is None:
             tools = ", ".join(self._tools) or "none"
             call.result = f"Error: bad call to {call.name}: there is no such tool. The tools are: {tools}."
             call.valid = False
             call.error = True
-            return
+            return call.result
         while True:
             try:
                 async with self._throttle:
-                    await self._try_call(call, tool.mark.timeout or self._settings.tool_timeout)
-                return
+                    return await self._try_call(call, tool.mark.timeout or self._settings.tool_timeout)
             except EnvFault:
                 can_repeat = tool.mark.idempotent and self._interruption.has_stopped
                 if not can_repeat or call.retries >= self._settings.tool_retries:
@@ -123,11 +126,11 @@ class Session:
             await asyncio.sleep(self._settings.tool_retry_wait * 2**call.retries * random.uniform(0.5, 1.5))
             call.retries += 1
 
-    async def _try_call(self, call: ToolCall, timeout: float) -> None:
+    async def _try_call(self, call: ToolCall, timeout: float) -> Content:
         started = time.monotonic()
         try:
             async with self._timeout(timeout):
-                call.result, outcome = await self._call(EpisodeApi.call_tool, call.name, call.arguments)
+                content, outcome = await self._call(EpisodeApi.call_tool, call.name, call.arguments)
         except TimeoutError:
             call.fault = "timeout"
             call.seconds = timeout
@@ -142,6 +145,8 @@ class Session:
         call.seconds = time.monotonic() - started
         call.valid = outcome != "invalid"
         call.error = outcome != "ok"
+        call.result = text_of(content)
+        return content
 
     @asynccontextmanager
     async def _timeout(self, seconds: float) -> AsyncIterator[None]:

@@ -57,7 +57,7 @@ class BlockedAttention:
 
     def __init__(self, tree: Tree, window: Window | None, device: torch.device) -> None:
         self._device = device
-        self._host_queries_2Q = _pad(np.stack([tree.first_visible_Q(window), tree.positions_Q]))
+        self._host_queries_2Q = _pad(np.stack([tree.first_visible_Q(window), tree.last_visible_Q]))
         # No query sees a padding key, whose end is 0. A padding query is past every key's end, and sees none.
         self._host_keys_3K = _pad(np.stack([tree.first_K, tree.end_K, tree.positions_K]))
         self.queries_2Q = self._upload(self._host_queries_2Q)

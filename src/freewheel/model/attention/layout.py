@@ -24,12 +24,13 @@ class Layout:
     ) -> Tensor:
         """`key_KHD` and `value_KHD` are the tables that the segments' paths point into."""
         if options.window not in self._by_window:
-            self._by_window[options.window] = self._prepare(options.window, query_QHD)
+            self._by_window[options.window] = self._prepare(options, query_QHD)
         return self._by_window[options.window](query_QHD, key_KHD, value_KHD, options)
 
-    def _prepare(self, window: Window | None, query_QHD: Tensor) -> Attention:
+    def _prepare(self, options: AttentionOptions, query_QHD: Tensor) -> Attention:
+        tree = self._tree.seeing_whole_images() if options.sees_whole_images else self._tree
         if query_QHD.dtype == torch.bfloat16 and can_use_triton(query_QHD.device):
             from freewheel.model.attention.blocked import BlockedAttention  # needs Triton
 
-            return BlockedAttention(self._tree, window, query_QHD.device)
-        return TiledAttention(self._tree, window, query_QHD.device)
+            return BlockedAttention(tree, options.window, query_QHD.device)
+        return TiledAttention(tree, options.window, query_QHD.device)

@@ -17,6 +17,8 @@ class AttentionOptions:
     softcap: float | None = None
     sinks_H: Tensor | None = None
     """For each head, a logit that takes part in the softmax and has no value."""
+    sees_whole_images: bool = False
+    """Whether an image's tokens also attend to its later ones."""
 
     @property
     def has_plain_softmax(self) -> bool:

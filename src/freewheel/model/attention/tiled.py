@@ -65,12 +65,14 @@ class _Tile:
     """Consecutive queries and the keys that any of them sees: one call of dense attention, with a mask."""
 
     def __init__(self, tree: Tree, window: Window | None, start: int, end: int, device: torch.device) -> None:
-        positions_Q = tree.positions_Q[start:end]
+        last_visible_Q = tree.last_visible_Q[start:end]
         first_visible_Q = tree.first_visible_Q(window)[start:end]
         is_in_rows_K = (tree.first_K < end) & (tree.end_K > start)
-        is_in_window_K = (tree.positions_K >= first_visible_Q.min()) & (tree.positions_K <= positions_Q.max())
+        is_in_window_K = (tree.positions_K >= first_visible_Q.min()) & (
+            tree.positions_K <= last_visible_Q.max()
+        )
         keys = np.flatnonzero(is_in_rows_K & is_in_window_K)
-        queries_3Q = np.stack([np.arange(start, end, dtype=np.int32), first_visible_Q, positions_Q])
+        queries_3Q = np.stack([np.arange(start, end, dtype=np.int32), first_visible_Q, last_visible_Q])
         keys_3K = np.stack([tree.first_K[keys], tree.end_K[keys], tree.positions_K[keys]])
         self.query_count = end - start
         self.table_rows_K = torch.from_numpy(tree.table_rows_K[keys]).to(device)
@@ -104,10 +106,10 @@ class _Tile:
     def _mask(self) -> Tensor:
         if self._kept_mask_QK is not None:
             return self._kept_mask_QK
-        rows_Q1, first_visible_Q1, positions_Q1 = self._queries_3Q1
+        rows_Q1, first_visible_Q1, last_visible_Q1 = self._queries_3Q1
         first_K, end_K, positions_K = self._keys_3K
         is_on_path_QK = (first_K <= rows_Q1) & (rows_Q1 < end_K)
-        is_in_window_QK = (first_visible_Q1 <= positions_K) & (positions_K <= positions_Q1)
+        is_in_window_QK = (first_visible_Q1 <= positions_K) & (positions_K <= last_visible_Q1)
         return torch.where(is_on_path_QK & is_in_window_QK, 0.0, -torch.inf)
 
 

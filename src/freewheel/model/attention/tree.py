@@ -3,6 +3,7 @@
 Array names end in their shape: Q queries, K keys.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,6 +11,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from freewheel.image import ImageSpan
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,13 @@ class Segment:
     queries: int
     path: NDArray[np.integer[Any]]
     """For each token of that sequence, its index among the pass's keys, of which cached ones come first."""
+    images: Sequence[ImageSpan] = ()
+    """That sequence's images. A segment may begin inside one, but never ends among its pixels."""
 
 
 class Tree:
-    """Query q sees key k if `first_K[k] <= q < end_K[k]` and k's position is in q's window, up to q's own.
+    """Query q sees key k if `first_K[k] <= q < end_K[k]` and k's position is in q's window, up to
+    `last_visible_Q[q]`. That is q's own position, unless the tree is `seeing_whole_images`.
 
     Keys are shared between neighbouring segments, so segments should come sorted by their paths.
     """
@@ -65,6 +71,17 @@ class Tree:
             query_count += segment.queries
             self.end_K[keys] = query_count
         self.positions_Q = np.concatenate(query_positions)
+        self.last_visible_Q = self.positions_Q
+
+    def seeing_whole_images(self) -> "Tree":
+        """A copy in which the tokens between an image's two markers all see each other."""
+        tree = copy.copy(self)
+        tree.last_visible_Q = self.positions_Q.copy()
+        row_ends = np.cumsum([segment.queries for segment in self.segments])
+        for segment, rows in zip(self.segments, np.split(tree.last_visible_Q, row_ends[:-1]), strict=True):
+            for _, start, end in segment.images:
+                rows[(start < rows) & (rows < end - 1)] = end - 2
+        return tree
 
     def first_visible_Q(self, window: Window | None) -> NDArray[np.int32]:
         return window.first_visible(self.positions_Q) if window else np.zeros_like(self.positions_Q)

@@ -27,7 +27,9 @@ class EngineService(GenerationService, EngineApi):
     def __init__(self, folder: Path, place: WorkerPlacement, spec: EngineSpec) -> None:
         super().__init__(place)
         torch.set_num_threads(place.threads)
-        self._policy = Policy(folder, torch.device(place.device), getattr(torch, place.dtype), spec.lora)
+        self._policy = Policy(
+            folder, torch.device(place.device), getattr(torch, place.dtype), spec.lora, spec.vision
+        )
         self._engine: EmbeddedEngine = EngineFactory(self._policy, place, spec).build(version=0)
         self._flat_files = FlatFiles(self._policy, getattr(torch, spec.snapshot_dtype))
         self._receiver: Receiver | None = None

@@ -13,6 +13,7 @@ from freewheel.engines.embedded.engine import EmbeddedEngine
 from freewheel.engines.held_prompts import Continuation, HeldPrompts
 from freewheel.engines.protocol import Completion, Request
 from freewheel.errors import RunError
+from freewheel.image import Image
 from freewheel.model.policy import Policy
 from freewheel.runtime.service import Service
 from freewheel.runtime.spans import activity
@@ -108,11 +109,16 @@ class GenerationService(Service):
                 self._engine.forget(conversation)
 
     async def score(
-        self, request_id: int, tokens: Sequence[int], count: int, temperature: float
+        self,
+        request_id: int,
+        tokens: Sequence[int],
+        count: int,
+        temperature: float,
+        images: Sequence[Image] = (),
     ) -> list[float]:
         assert self._engine is not None
         completion: asyncio.Future[Completion] = asyncio.Future()
-        self._engine.submit_scoring(request_id, tokens, count, temperature, completion.set_result)
+        self._engine.submit_scoring(request_id, tokens, count, temperature, completion.set_result, images)
         return (await completion).logprobs
 
     async def cancel(self, request_id: int) -> None:

@@ -22,6 +22,7 @@ from freewheel.engines.servers.engine import ServerEngine
 from freewheel.engines.servers.http import ConnectionPool, ServerError
 from freewheel.engines.servers.process import ServerProcess
 from freewheel.errors import InputError, RunError
+from freewheel.image import Image
 from freewheel.model.folder import read_config, refuse_adapters
 from freewheel.network import LOOPBACK, free_port, use_interface_toward
 from freewheel.records import BroadcastInit, Snapshot
@@ -113,7 +114,12 @@ class ServerService(Service, ServerEngineApi):
             self._held_prompts.forget(conversation)
 
     async def score(
-        self, request_id: int, tokens: Sequence[int], count: int, temperature: float
+        self,
+        request_id: int,
+        tokens: Sequence[int],
+        count: int,
+        temperature: float,
+        images: Sequence[Image] = (),
     ) -> list[float]:
         with self._log_in_errors():
             return await self._engine.score(tokens, count, temperature)

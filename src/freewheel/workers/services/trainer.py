@@ -209,12 +209,12 @@ class TrainerService(GenerationService, TrainerApi):
 def _load_policy(folder: Path, device: torch.device, dtype: torch.dtype, spec: TrainerSpec) -> Policy:
     weight_dtype = dtype if spec.lora else torch.float32  # only weights that are trained need fp32
     if spec.settings.ranks == 1:
-        return Policy(folder, device, weight_dtype, spec.lora)
+        return Policy(folder, device, weight_dtype, spec.lora, spec.vision)
     from freewheel.model.sharded import ShardedPolicy  # FSDP is slow to import
 
     ranks = Ranks(spec.rank, spec.settings.ranks)
     ranks.connect(spec.address, device)
-    return ShardedPolicy(folder, device, weight_dtype, spec.lora, ranks, dtype)
+    return ShardedPolicy(folder, device, weight_dtype, spec.lora, ranks, dtype, spec.vision)
 
 
 def _disk_error_of(

@@ -22,6 +22,7 @@ from freewheel.envs.builtin.search.corpus import Bm25, Passage, Retriever, read_
 from freewheel.envs.builtin.worked_example import worked_example
 from freewheel.envs.env import Env, ToolError, tool
 from freewheel.errors import InputError
+from freewheel.image import text_of
 from freewheel.records import Episode, Message, Task
 from freewheel.rewards.markup import true_answer
 from freewheel.rewards.verifiers import exact_match, f1
@@ -145,7 +146,7 @@ class Search(Env):
     def demonstrate(self, task: Task) -> Generator[dict[str, Any] | str, str, None]:
         """Searches for each of a task's `hops`, or else for its question, and reads the last best hit."""
         hops = column(task, "hops")
-        queries = hops if isinstance(hops, list) and hops else [question_of(task)[-1]["content"]]
+        queries = hops if isinstance(hops, list) and hops else [text_of(question_of(task)[-1]["content"])]
         for query in queries:
             hits = yield {"name": "search", "arguments": {"query": str(query)}}
         best = CITATION.match(hits)

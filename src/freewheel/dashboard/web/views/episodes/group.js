@@ -10,6 +10,7 @@ export async function groupView({ run, episode, address, params }) {
   const members = await run.request("group", address);
   members.sort((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || a.id - b.id);
   const average = mean(members.map((member) => member.reward));
+  const images = Object.assign({}, ...members.map((member) => member.images));
   const variants = [
     ...Map.groupBy(members, (member) =>
       JSON.stringify([member.messages, member.reward, member.state, member.error]),
@@ -42,7 +43,7 @@ export async function groupView({ run, episode, address, params }) {
         ),
       ),
       member.error && notice("bad", member.error),
-      transcript(member, { from: shared, marked: params.text }),
+      transcript(member, { from: shared, marked: params.text, images }),
     );
   });
   const order =
@@ -59,7 +60,7 @@ export async function groupView({ run, episode, address, params }) {
       fold(
         "shared",
         `They begin with the same ${shared > 1 ? `${shared} messages` : "message"}`,
-        transcript(nonEmpty[0], { until: shared }),
+        transcript(nonEmpty[0], { until: shared, images }),
       ),
     h("div.columns", columns),
   ];

@@ -7,8 +7,11 @@ import { counted, duration, signed } from "ui/format";
 const FOLDED_PAST = 1200;
 
 /** `from` skips that many messages, and `marked` is text to highlight. */
-export function transcript(episode, { from = 0, until = Infinity, marked } = {}) {
-  const text = (kind, content) => textBlock(kind, content, marked);
+export function transcript(episode, { from = 0, until = Infinity, marked, images = episode.images } = {}) {
+  const text = (kind, content) =>
+    Array.isArray(content)
+      ? content.map((part) => (part.image_url ? imageBlock(part, images) : text(kind, part.text)))
+      : textBlock(kind, content, marked);
   const blocks = [];
   let turn = 0;
   let calls = 0;
@@ -21,7 +24,7 @@ export function transcript(episode, { from = 0, until = Infinity, marked } = {})
     calls += isOwnResult;
     if (index < from || index >= until) continue;
     if (isOwnTurn) blocks.push(addedTools(episode, turn - 1));
-    if (isOwnResult) blocks.push(resultBlock(episode.tool_calls[calls - 1], text));
+    if (isOwnResult) blocks.push(resultBlock(episode.tool_calls[calls - 1], message, text));
     else blocks.push(messageBlock(message, isOwnTurn && turn, episode, text));
   }
   return h("div.messages", blocks);
@@ -71,18 +74,26 @@ function messageBlock(message, turn, episode, text) {
   );
 }
 
-function resultBlock(call, text) {
+function resultBlock(call, message, text) {
   const problem = call.fault ?? (!call.valid ? "invalid" : call.error && "error");
   return h(
     `div.message.tool${problem ? ".troubled" : ""}`,
     h("span.role", problem || "result"),
-    h("div", text("result", call.result)),
+    h("div", text("result", Array.isArray(message.content) ? message.content : call.result)),
     h(
       "span.aside",
       call.retries > 0 && pill(`retried ${call.retries}×`, "warn"),
       call.seconds > 0 && duration(call.seconds),
     ),
   );
+}
+
+/** Only the run's own stored bytes are shown, so a message can't make the page load an address. */
+function imageBlock(part, images = {}) {
+  const { url } = part.image_url;
+  if (!Object.hasOwn(images, url)) return h("span.note", "[image]");
+  const onclick = (event) => event.target.classList.toggle("enlarged");
+  return h("img.picture", { src: images[url], alt: "An image that the model saw", onclick });
 }
 
 function textBlock(kind, content, marked) {
