@@ -1,20 +1,27 @@
-"""The memory of `freewheel eval` as it plays many tiny episodes, against a stand-in server.
+"""The memory of `freewheel eval` as it plays many tiny episodes, with a stand-in for a served model.
 
-The environment runs in the command's own process, so that one process holds all that could grow.
+The environment runs in this process too, so that one process holds all that could grow.
 """
 
 import argparse
 import asyncio
-import json
-import re
 import resource
-import sys
 import tempfile
-from contextlib import closing, suppress
+import time
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 from measure import print_header, print_row
+
+from freewheel.chat.reply import parse_reply
+from freewheel.commands.evaluate.run import run_evaluation
+from freewheel.config.loading import load_recipe
+from freewheel.config.sections.rollout import SamplingSettings
+from freewheel.gateway.request import ChatRequest
+from freewheel.rollout.assistant import AssistantTurn
+from freewheel.rollout.served_assistant import ServedModel
 
 ENV = """
 import freewheel as fw
@@ -37,50 +44,29 @@ tools.workers = 0
 source = [{{env = "parity.py:Parity", options.tasks = {tasks}}}]
 eval = [{{by = ["kind"], samples = {samples}}}]
 """
-MODELS = {"data": [{"id": "stand-in", "owned_by": "vllm"}]}
-COMPLETION = {
-    "prompt_token_ids": list(range(20)),
-    "choices": [{"message": {"content": "yes"}, "token_ids": [7, 2]}],
-}
 
 
-async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """Just enough HTTP for one client, so that the server costs next to nothing."""
-    with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):
-        while True:
-            head = await reader.readuntil(b"\r\n\r\n")
-            length = re.search(rb"(?i)content-length: (\d+)", head)
-            await reader.readexactly(int(length[1]) if length else 0)
-            body = json.dumps(MODELS if head.startswith(b"GET") else COMPLETION).encode()
-            writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+class StandIn:
+    """Takes the place of the connection to a server, whose HTTP would cost more than all the rest."""
 
+    name = "stand-in"
+    url = "stand-in"
+    root = ""
 
-async def measure(folder: Path, episodes: int) -> None:
-    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
-        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
-        command = ["-m", "freewheel", "eval", "recipe.toml", "--url", url, "--out", "out", "--json"]
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(
-            sys.executable, *command, cwd=folder, stdout=pipe, stderr=pipe
-        )
-        assert process.stderr is not None
-        print_header("Episodes played", "Resident memory (MB)")
-        line = b""
-        async for line in process.stderr:
-            progress = re.match(rb"val (\d+)/", line)
-            if progress and int(progress[1]) % max(1, episodes // 10) == 0:
-                print_row(int(progress[1]), f"{psutil.Process(process.pid).memory_info().rss / 1e6:.0f}")
-        output, _ = await process.communicate()
-    if process.returncode:
-        raise SystemExit(line.decode())
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    print_row("Peak, with scoring", f"{usage.ru_maxrss * 1024 / 1e6:.0f}")
-    scores = json.loads(output)["val"]
-    print(
-        f"\n{scores['episodes']} episodes scored {scores['reward']:.3f}, and {scores['failed']} failed. "
-        f"They took {usage.ru_utime + usage.ru_stime:.0f} s of CPU time, "
-        f"and {(folder / 'out' / 'episodes.db').stat().st_size / 1e6:.0f} MB of disk."
-    )
+    def __init__(self, episodes: int) -> None:
+        self._between_rows = max(1, episodes // 10)
+        self._replies = 0
+
+    def assistant(self, sampling: SamplingSettings) -> "StandIn":
+        return self
+
+    async def reply(self, request: ChatRequest) -> AssistantTurn:
+        self._replies += 1
+        if self._replies == 1 or self._replies % self._between_rows == 0:
+            print_row(self._replies, f"{psutil.Process().memory_info().rss / 1e6:.0f}")
+        await asyncio.sleep(0)  # so that episodes overlap
+        reply = parse_reply("yes", call_format=None)
+        return AssistantTurn(reply, prompt_ids=list(range(20)), sampled_ids=[7, 2])
 
 
 def main() -> None:
@@ -88,11 +74,23 @@ def main() -> None:
     parser.add_argument("--tasks", type=int, default=100_000)
     parser.add_argument("--samples", type=int, default=1)
     arguments = parser.parse_args()
+    stand_in = StandIn(arguments.tasks * arguments.samples)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "parity.py").write_text(ENV)
         (folder / "recipe.toml").write_text(RECIPE.format(tasks=arguments.tasks, samples=arguments.samples))
-        asyncio.run(measure(folder, arguments.tasks * arguments.samples))
+        recipe = load_recipe(folder / "recipe.toml")
+        print_header("Episodes played", "Resident memory (MB)")
+        with patch("freewheel.commands.evaluate.players.connect", lambda _: nullcontext(stand_in)):
+            result = run_evaluation(recipe, recipe.eval, folder / "out", ServedModel(stand_in.url))
+        peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print_row("Peak, with scoring", f"{peak_kib * 1024 / 1e6:.0f}")
+        scores = result.scores["val"]
+        disk_mb = (result.folder / "episodes.db").stat().st_size / 1e6
+    print(
+        f"\n{scores['episodes']} episodes scored {scores['reward']:.3f}, and {scores['failed']} failed. "
+        f"They took {time.process_time():.0f} s of CPU time, and {disk_mb:.0f} MB of disk."
+    )
 
 
 if __name__ == "__main__":
