@@ -9,6 +9,7 @@ import pytest
 from freewheel.chat.tokenizer_files import read_tokenizer
 from freewheel.chat.vocabulary import Vocabulary
 from freewheel.errors import InputError, RunError
+from freewheel.image import FIRST_IMAGE_TOKEN
 from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
 from freewheel.records import Episode, Task
 from freewheel.redaction import KNOWN
@@ -140,3 +141,20 @@ def test_against_a_server_the_first_token_at_which_prompts_part_is_shown(recipe,
     ]
     assert '"\\u001bthere"' in command("compare", "a", "b").stdout
     assert compared("a", "c")["prompts"]["first_difference"]["b"] == "(hidden)"
+
+
+def test_prompts_with_an_image_that_only_one_side_wrote_in_freewheels_ids_are_left_out(recipe):
+    def evaluate(out, image_token):
+        def answer(number):
+            status, body, headers = says("yes")
+            body["prompt_token_ids"] = [5, image_token if number < 3 else 6]
+            body["choices"][0]["token_ids"] = [7]
+            return status, body, headers
+
+        evaluate_quiz(recipe, out, answer, owner="vllm")
+
+    evaluate("own", FIRST_IMAGE_TOKEN)
+    evaluate("vllm", 9)
+    check = compared("own", "vllm")["prompts"]
+    assert (check["prompts"], check["same_prompts"], check["first_difference"]) == (5, 5, None)
+    assert compared("own", "own")["prompts"]["same_prompts"] == 8

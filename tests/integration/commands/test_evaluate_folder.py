@@ -90,7 +90,8 @@ def test_a_key_is_neither_stored_nor_printed(recipe, monkeypatch):
     key = "sk-9fQ2xLm7Pz41bR8t"
     monkeypatch.setenv("THEIRS", key)
     with quiz_server(lambda number: "yes" if number else (400, f"Bad: {key}", {})) as server:
-        result = command("eval", recipe, "--url", f"{server.url}?key={key}", "--api-key-env", "THEIRS")
+        flags = ["--url", f"{server.url}?key={key}", "--api-key-env", "THEIRS", "--by", "kind"]
+        result = command("eval", recipe, *flags, "source.toy.options.api_key=$THEIRS")
     assert server.requests[0]["path"] == f"/v1/chat/completions?key={key}"
     assert "Bad: (hidden)" in result.stderr and key not in result.output
     assert not any(key.encode() in file.read_bytes() for file in Path("evals").rglob("*") if file.is_file())

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from freewheel.commands.compare.sides import Side
 from freewheel.common_prefix import common_prefix_length
 from freewheel.errors import InputError
+from freewheel.image import FIRST_IMAGE_TOKEN
 from freewheel.records import Trace
 from freewheel.redaction import HIDDEN, Secrets
 from freewheel.rollout.recorded import turn_spans
@@ -62,6 +63,8 @@ def check_prompts(a: Side, b: Side, task_ids: Sequence[str], secrets: Secrets) -
         turns_b = list(_turns(traces_b))
         if not (turns_a and turns_b):
             continue
+        if _has_image(turns_a) != _has_image(turns_b):
+            continue  # Freewheel's ids for an image are its own, so vLLM's always differ
         check.episodes += 1
         check.same_episodes += turns_a == turns_b
         for number, (turn_a, turn_b) in enumerate(zip(turns_a, turns_b, strict=False), start=1):
@@ -90,6 +93,10 @@ def _turns(traces: Sequence[Trace]) -> Iterator[_Turn]:
     for trace in traces:
         for start, end in turn_spans(trace):
             yield _Turn(trace.tokens_between(0, start), trace.tokens_between(start, end))
+
+
+def _has_image(turns: Sequence[_Turn]) -> bool:
+    return any(max(turn.prompt, default=0) >= FIRST_IMAGE_TOKEN for turn in turns)
 
 
 def _tokenizer(side: Side) -> Tokenizer | None:

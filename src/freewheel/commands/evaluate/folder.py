@@ -51,10 +51,13 @@ def check_usable(path: Path) -> None:
         raise InputError(f"--out: {path} holds no evaluation, and won't be overwritten. Choose another.")
 
 
-def default_path(label: str, header: Header) -> Path:
+def digest_of(values: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def default_path(header: Header) -> Path:
     """The same command finds its unfinished folder again, and after a finished one it gets a new folder."""
-    digest = hashlib.sha256(json.dumps(header.conditions, sort_keys=True).encode()).hexdigest()[:6]
-    stem = re.sub(r"[^\w.]+", "-", f"{label:.80}-{digest}").lstrip("-.")
+    stem = re.sub(r"[^\w.]+", "-", f"{header.model:.80}-{digest_of(header.conditions):.6}").lstrip("-.")
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     paths = (DEFAULT_PARENT / name for name in names)
     return next(path for path in paths if not path.exists() or _is_resumable(RunFolder(path)))

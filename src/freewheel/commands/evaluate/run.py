@@ -9,7 +9,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from freewheel.commands.evaluate.folder import FAILED, EvaluationFolder, Header, check_usable, default_path
+from freewheel.commands.evaluate.folder import (
+    FAILED,
+    EvaluationFolder,
+    Header,
+    check_usable,
+    default_path,
+    digest_of,
+)
 from freewheel.commands.evaluate.players import Player, ScoredModel, Turns, start_own, start_served
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.rollout import EvalSettings
@@ -106,11 +113,12 @@ class _Evaluator:
         return RunError(f"{reason} {self._folder.path} has the episodes so far. {RESUME_ADVICE}")
 
     def _open_folder(self, out: Path | None, model: ScoredModel, cleanup: AsyncExitStack) -> EvaluationFolder:
-        conditions = {"its model": model.identity} | self._conditions(model.players)
+        # Hashed, since the template's options may hold a secret.
+        conditions = {"its model": digest_of(model.identity)} | self._conditions(model.players)
         label, step = _label_and_step(model)
         names = [settings.name for settings in self._evaluations]
         header = Header(label, step, model.identity.get("url"), names, conditions)
-        folder = EvaluationFolder(out or default_path(label, header), header, self._until_exit, cleanup)
+        folder = EvaluationFolder(out or default_path(header), header, self._until_exit, cleanup)
         folder.begin(self._recipe, model)
         self._folder = folder
         model.progress.say(f"Evaluation folder: {shlex.quote(str(folder.path))}")
