@@ -28,7 +28,7 @@ ENDLESS = {"temperature": 0, "max_tokens": 10**6}
 
 @pytest.fixture
 def endless_model(tmp_path):
-    """It never takes the end of a turn for the likeliest token, whose logit is always 0."""
+    """The end of a turn always has the logit 0, so it is never the likeliest token."""
     folder = save_model(tmp_path / "model", "qwen3", max_position_embeddings=10**6, tie_word_embeddings=False)
     model = plain_model(folder)
     model.lm_head.weight.data[2] = 0
@@ -70,7 +70,8 @@ def test_a_model_is_served_in_batches_until_ctrl_c(endless_model, tmp_path):
         # Four that never end take every place, so the rest run only if closing a stream frees its place.
         streams = [ask(client, stream=True, **ENDLESS) for _ in range(4)]
         for stream in streams:
-            assert any(getattr(chunk.choices[0], "token_ids", None) for chunk in iter(stream.__next__, None))
+            next(stream)
+            assert next(stream).choices[0].token_ids
         for stream in streams[1:]:
             stream.close()
         with ThreadPoolExecutor(4) as pool:
@@ -156,7 +157,7 @@ def test_an_evaluation_through_the_server_is_the_runs_own(tmp_path, lora):
     with serve_process(folder, tmp_path / "log", *([] if lora else ["--step", "2"])) as server:
         freewheel("eval", run, "--url", server.url, "--out", tmp_path / "served")
     comparison = json.loads(freewheel("compare", f"{run}@2", tmp_path / "served", "--json").stdout)["val"]
-    print(freewheel("compare", f"{run}@2", tmp_path / "served").stdout, comparison)
+    assert comparison["won"] == comparison["lost"] == []
     prompts = comparison["prompts"]
     assert prompts["same_episodes"] == prompts["episodes"] == 2
     assert prompts["same_prompts"] == prompts["prompts"] > 2

@@ -43,6 +43,8 @@ def summary(completion):
     message = choice.message
     calls = [(item.function.name, item.function.arguments) for item in message.tool_calls or ()]
     extras = message.model_extra
+    for invalid in extras.get("invalid_tool_calls", ()):
+        invalid["id"] = invalid["id"].rpartition("_")[0]  # the rest is random
     return message.content, calls, choice.finish_reason, extras, completion.usage.completion_tokens
 
 
@@ -71,7 +73,7 @@ def test_a_stream_adds_up_to_the_reply_that_is_not_streamed():
                 state.handle_chunk(chunk)
             assert summary(state.current_completion_snapshot) == whole
         (invalid,) = whole[3]["invalid_tool_calls"]
-        assert (invalid["index"], invalid["text"]) == (0, BROKEN)
+        assert (invalid["index"], invalid["id"], invalid["text"]) == (0, "call_0", BROKEN)
         assert invalid["error"].startswith("Error: the tool call is not valid")
 
     with_client(work, [text for text, _, _ in cases for _ in range(2)])

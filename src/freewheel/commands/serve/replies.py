@@ -7,7 +7,7 @@ from typing import Any
 
 from freewheel.chat.partial_turn import PartialTurn
 from freewheel.chat.renderer import Renderer
-from freewheel.chat.reply import Reply
+from freewheel.chat.reply import Reply, call_id
 from freewheel.commands.export.serving_settings import SourceFormat
 from freewheel.commands.serve.call_ids import new_suffix, next_call_number
 from freewheel.commands.serve.engine import TokenStream
@@ -115,17 +115,17 @@ class _Messages:
         for call in message.get("tool_calls", ()):
             call["id"] += self._suffix
         if reply.unparsed:
-            message[INVALID_CALLS] = _invalid_calls(reply)
+            message[INVALID_CALLS] = self._invalid_calls(reply)
         return message
 
-
-def _invalid_calls(reply: Reply) -> list[dict[str, Any]]:
-    """With the error that the model was shown in training, so that a client can show it the same."""
-    invalid = [(index, call) for index, call in enumerate(reply.calls) if not call.valid]
-    return [
-        {"index": index, "text": text, "error": call.result}
-        for (index, call), text in zip(invalid, reply.unparsed, strict=True)
-    ]
+    def _invalid_calls(self, reply: Reply) -> list[dict[str, Any]]:
+        """With the error that the model was shown in training, so that a client can show it the same."""
+        invalid = [(index, call) for index, call in enumerate(reply.calls) if not call.valid]
+        items = []
+        for (index, call), text in zip(invalid, reply.unparsed, strict=True):
+            id = call_id(self._first_call + index) + self._suffix
+            items.append({"index": index, "id": id, "text": text, "error": call.result})
+        return items
 
 
 def _add_tokens(turn: PartialTurn, tokens: list[int], request: Request) -> bool:
