@@ -1,15 +1,19 @@
 """The routes of `freewheel serve`, through the official client, with turns that the tests write."""
 
 import asyncio
+import gc
 import json
 
 import openai
 import pytest
 
 import freewheel as fw
+from freewheel.chat.partial_turn import PartialTurn
 from freewheel.chat.template_steps import HIDDEN_RESULT
+from freewheel.commands.serve.engine import TokenStream
 from freewheel.envs.tools import find_tools
 from freewheel.gateway import standalone
+from freewheel.gateway.request import ChatRequest, ChatResponse
 
 from support.chats import SCHEMAS, call, decode, encode, play, user
 from support.served_models import WITH_TOKENS, scripted_server
@@ -273,6 +277,25 @@ def test_without_a_key_no_web_page_gets_in_and_with_one_only_its_holder_does():
 
     with_client(keyless, ["A"])
     with_client(keyed, ["A"], key="right")
+
+
+def test_nothing_of_a_request_outlives_it_however_it_ends():
+    def live_objects():
+        gc.collect()
+        kinds = (ChatRequest, ChatResponse, PartialTurn, TokenStream)
+        return sum(type(item) in kinds for item in gc.get_objects())
+
+    async def work(client):
+        before = live_objects()
+        left = await ask(client, stream=True)
+        assert live_objects() > before
+        await left.close()
+        await ask(client)
+        assert [chunk async for chunk in await ask(client, stream=True, stop="B")]
+        await error_of(ask(client, [user("x" * 6000)]))
+        await until(lambda: live_objects() == before)
+
+    with_client(work, [None, "A", "ABC"])
 
 
 def test_requests_beyond_the_limit_are_turned_away_until_one_ends(monkeypatch):

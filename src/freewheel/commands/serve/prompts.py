@@ -46,7 +46,7 @@ class Prompts:
         try:
             turn = self._appended_turn(messages, schemas, digests) or self._rendered_turn(messages, schemas)
         except InputError as error:
-            raise RequestError(str(error), param="tools") from None
+            raise RequestError(str(error)) from None
         except Exception as error:  # a template can raise anything on a client's data
             message = f"The model's chat template refused the request: {error}"
             raise RequestError(message, param="messages") from None
