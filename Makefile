@@ -59,6 +59,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/controller.py
 	$(BIN)/python benchmarks/tool_runtime.py
 	$(BIN)/python benchmarks/task_files.py
+	$(BIN)/python benchmarks/play.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/gateway.py
 	$(BIN)/python benchmarks/dashboard.py

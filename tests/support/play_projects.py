@@ -33,6 +33,8 @@ class Desk(fw.Env):
             subprocess.run(["echo", "printed by its child"])
         if item == "slow":
             time.sleep(0.3)
+        if item == "stuck":
+            time.sleep(1000)
         self.add_reward(0.25, "looked")
         return self.prices.get(item, f"no {item}")
 
@@ -102,7 +104,7 @@ class Terminal:
     def expect(self, text):
         """Wait until `text` is shown, after all that was expected before."""
         try:
-            eventually(lambda: text.encode() in self._read()[self._seen :])
+            eventually(lambda: text.encode() in self.read()[self._seen :])
         except AssertionError:
             raise AssertionError(f"{text!r} is not in {self.shown.decode()}") from None
         self._seen = self.shown.index(text.encode(), self._seen) + len(text)
@@ -111,11 +113,11 @@ class Terminal:
         os.write(self.descriptor, keys.encode())
 
     def exit_status(self):
-        eventually(lambda: self._read() and self.process.poll() is not None)
-        self._read()
+        eventually(lambda: self.read() and self.process.poll() is not None)
+        self.read()
         return self.process.returncode
 
-    def _read(self):
+    def read(self):
         with suppress(OSError):  # the other side has closed
             while select.select([self.descriptor], [], [], 0)[0]:
                 self.shown += os.read(self.descriptor, 65536)

@@ -50,7 +50,7 @@ def load_env(settings: PlaySettings) -> type[Env]:
 def _load_agent(settings: PlaySettings) -> type[Env]:
     assert settings.agent
     exempt_from_proxy(settings.gateway_host)  # before its file makes a client
-    hooks = [_load_agent_hooks(settings.env)] if settings.env else []
+    hooks: list[type] = [_load_agent_hooks(settings.env)] if settings.env else []
     if isinstance(settings.agent, list):
         return command_agent(tuple(settings.agent), *hooks, variables=tuple(settings.variables))
     origin, colon, name = settings.agent.rpartition(":")

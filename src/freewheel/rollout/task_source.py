@@ -228,7 +228,10 @@ async def _try_reset(task_source: TaskSource[PlaySettings]) -> None:
             faults.append(fault)
         else:
             return
-    raise InputError(f"{task_source.host.env.__name__} can't start an episode: {faults[0]}")
+    raise InputError(
+        f"{task_source.host.env.__name__} can't start an episode: {faults[0]}. "
+        "For the traceback, run `freewheel play` with --human."
+    )
 
 
 async def first_messages(task_source: TaskSource[PlaySettings], task: Task) -> list[dict[str, Any]]:

@@ -108,7 +108,7 @@ def test_the_command(tmp_path):
     lookup = report["loads"]["source.toy"]["tools"]["lookup"]
     assert not report["passed"] and report["loads"]["source.toy"]["concurrency"] == 40
     assert 0 < lookup["faults"] < lookup["calls"] and 0 < lookup["seconds_p50"] <= lookup["seconds_p99"]
-    assert report["findings"][0].keys() == {"kind", "where", "seen", "mend", "grave"}
+    assert report["findings"][0].keys() == {"kind", "where", "seen", "mend", "grave", "traceback"}
     assert "raise fw.ToolError" in report["findings"][0]["mend"]
 
 

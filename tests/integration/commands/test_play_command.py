@@ -4,12 +4,16 @@ import json
 import subprocess
 import sys
 import termios
+import time
 
 import pytest
+
+from freewheel.chat.formats.hermes import format_call
 
 from support.play_projects import in_terminal, shop_assistant, write_desk
 from support.runs import COMMAND, freewheel
 from support.servers import serving
+from support.task_sources import play_turns, with_sources
 
 HEAVY = {"torch", "transformers", "tokenizers", "numpy"}
 
@@ -69,7 +73,6 @@ def test_breakpoints_in_plain_and_async_methods_outlast_the_timeouts(recipe):
     ("typed", "keys", "message"),
     [
         ("", "\x03", "error: The episode was stopped."),
-        pytest.param("price('debug')\n", "\x03", "error: The episode was stopped.", marks=pytest.mark.long),
         pytest.param("price('debug')\n", "quit\n", "the debugger quit in the tool", marks=pytest.mark.long),
     ],
 )
@@ -85,6 +88,31 @@ def test_stopping_closes_the_environment_and_leaves_the_terminal_usable(recipe, 
         assert termios.tcgetattr(terminal.descriptor)[3] & termios.ECHO
     assert recipe.with_name("closed").exists()
     assert b"Fatal" not in terminal.shown and b"KeyboardInterrupt" not in terminal.shown
+
+
+@pytest.mark.long
+def test_ctrl_c_at_the_debuggers_prompt_leaves_the_terminal_usable(recipe):
+    with in_terminal("play", recipe, "--human") as terminal:
+        terminal.expect("assistant> ")
+        terminal.type("price('debug')\n")
+        terminal.expect("(Pdb) ")
+        while b"The episode was stopped" not in terminal.read() and terminal.process.poll() is None:
+            terminal.type("\x03")
+            time.sleep(0.5)  # the pace of the key presses
+        assert terminal.exit_status() != 0
+        assert termios.tcgetattr(terminal.descriptor)[3] & termios.ECHO
+
+
+@pytest.mark.long
+def test_a_worker_reports_a_breakpoint_and_where_a_tool_timed_out(recipe):
+    async def scenario(source):
+        return [
+            await play_turns(source, [format_call("price", {"item": item})]) for item in ("debug", "stuck")
+        ]
+
+    stopped, stuck = with_sources(recipe, scenario, "tools.workers=1", "tools.timeout=3")
+    assert "Only `freewheel play` gives breakpoint() a terminal" in stopped.error
+    assert stuck.error == "the tool price took over 3 s" and "time.sleep(1000)" in stuck.traceback
 
 
 @pytest.mark.long

@@ -5,14 +5,22 @@ from typing import Annotated
 
 import typer
 
+from freewheel.cli.completions import complete_override, complete_recipe
+
 RecipeArgument = Annotated[
     str,
     typer.Argument(
-        help="A recipe file, or a built-in such as vault-ppo, calculator, python, search or data."
+        help="A recipe file, or a built-in such as vault-ppo, calculator, python, search or data.",
+        autocompletion=complete_recipe,
     ),
 ]
 OverridesArgument = Annotated[
-    list[str] | None, typer.Argument(help="Settings to change, such as trainer.lr=3e-6.", show_default=False)
+    list[str] | None,
+    typer.Argument(
+        help="Settings to change, such as trainer.lr=3e-6.",
+        show_default=False,
+        autocompletion=complete_override,
+    ),
 ]
 BestOption = Annotated[
     bool, typer.Option("--best", help="Use the highest-scoring step, even if its lead is noise.")

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import freewheel
+from freewheel.cli.completions import complete_recipe
 from freewheel.cli.subcommands.arguments import (
     ApiKeyEnvOption,
     ModelOption,
@@ -20,7 +21,12 @@ from freewheel.terminal import printable_json
 
 
 def play(
-    recipe: Annotated[str, typer.Argument(help="A recipe file, a built-in recipe, or a run folder.")],
+    recipe: Annotated[
+        str,
+        typer.Argument(
+            help="A recipe file, a built-in recipe, or a run folder.", autocompletion=complete_recipe
+        ),
+    ],
     overrides: OverridesArgument = None,
     source: Annotated[str | None, typer.Option(help="The source to play, if there are several.")] = None,
     evaluation: Annotated[str | None, typer.Option("--eval", help="Play a task of this evaluation.")] = None,

@@ -19,6 +19,7 @@ from freewheel.cli.subcommands.arguments import (
     UrlOption,
 )
 from freewheel.errors import InputError, RunError
+from freewheel.output import stdout_reserved
 from freewheel.terminal import printable, printable_json
 
 EvalOption = Annotated[
@@ -80,7 +81,8 @@ def evaluate(
     chosen = chosen_evaluations(loaded, names or ())
     for note in check_overrides(loaded, overrides, chosen, is_served=url is not None, checkpoint=checkpoint):
         print(printable(note), file=sys.stderr)
-    result = run_evaluation(loaded, chosen, out, served)
+    with stdout_reserved(as_json):
+        result = run_evaluation(loaded, chosen, out, served)
     if result.scores:
         print(json.dumps(result.scores, indent=2) if as_json else format_scores(result.scores))
     reading = f"freewheel episodes {shlex.quote(str(result.folder))}"
@@ -119,7 +121,8 @@ def check(
     from freewheel.commands.check.run import run_check
     from freewheel.config.loading import load_recipe
 
-    report = run_check(load_recipe(recipe, overrides or ()), seconds)
+    with stdout_reserved(as_json):
+        report = run_check(load_recipe(recipe, overrides or ()), seconds)
     print(printable_json(report_as_json(report)) if as_json else format_report(report))
     raise typer.Exit(0 if report.passed else 1)
 
@@ -153,7 +156,8 @@ def curate(
     selection = curation.Selection(samples, min_passes, max_passes, val_share, max_kept)
     try:
         loaded = load_recipe(recipe, overrides or ())
-        curated = curation.curate(loaded, out.absolute(), source, selection)
+        with stdout_reserved(as_json):
+            curated = curation.curate(loaded, out.absolute(), source, selection)
     except KeyboardInterrupt:
         raise RunError("The sweep was stopped. Run the same command to resume it.") from None
     print(
@@ -186,5 +190,6 @@ def rescore(
     from freewheel.store.folder import RunFolder
 
     folder = RunFolder.existing(run)
-    result = rescoring.rescore(folder, load_recipe(recipe or folder.recipe, overrides or ()), source)
+    with stdout_reserved(as_json):
+        result = rescoring.rescore(folder, load_recipe(recipe or folder.recipe, overrides or ()), source)
     print(printable_json(rescoring_as_json(result)) if as_json else format_rescoring(result))

@@ -6,9 +6,10 @@ import json
 import os
 import re
 import signal
+import termios
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from freewheel.chat.formats.hermes import format_call
@@ -68,6 +69,18 @@ def as_turn_text(entry: str, schemas: Sequence[dict[str, Any]]) -> str:
         else:
             parts.append(line)
     return "\n".join(parts)
+
+
+@contextmanager
+def terminal_restored() -> Iterator[None]:
+    """A debugger that is stopped at its prompt, on the environment's thread, would leave the echo off."""
+    modes = termios.tcgetattr(0) if os.isatty(0) else None
+    try:
+        yield
+    finally:
+        with suppress(termios.error):  # the terminal may have been closed
+            if modes and termios.tcgetattr(0) != modes:  # setting them would stop a background job
+                termios.tcsetattr(0, termios.TCSANOW, modes)
 
 
 def _read_line(prompt: str) -> str:

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from freewheel.commands.play.keyboard import terminal_restored
 from freewheel.commands.play.observer import Observer
 from freewheel.commands.play.selection import TaskChoice, choose_task
 from freewheel.commands.play.sessions import ChatSession, ObservedSession, Viewing
@@ -50,7 +51,8 @@ def run_play(play: Play, observer: Observer) -> Episode:
             "--chat needs an environment, and an external agent has its own loop. "
             "Give it your question as a task, with --task, or point it at `freewheel serve`."
         )
-    return run_interruptibly(_play(play, observer))
+    with terminal_restored():
+        return run_interruptibly(_play(play, observer))
 
 
 async def _play(play: Play, observer: Observer) -> Episode:
