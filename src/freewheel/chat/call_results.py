@@ -35,6 +35,8 @@ def _with_distinct_ids(calls: Calls) -> Calls:
 def _answers(call_ids: list[str], results: list[Message]) -> list[Message]:
     """A result that names none of the calls answers the first call that no result names."""
     named = [result.get("tool_call_id") for result in results]
+    if len(named) == len(call_ids) and not all(id in named for id in call_ids):
+        named = [None] * len(named)  # the calls were numbered anew, so an id that matches does so by chance
     spare_ids = [id for id in call_ids if id not in named]
     open_ids = list(call_ids)
     answers = []

@@ -6,6 +6,7 @@ Each text that is searched for ends in `MARK`, so that it can't be one of the te
 from freewheel.records import Message
 
 MARK = "7f3a"
+QUESTION_TEXT = f"question{MARK}"
 ANSWER_TEXT = f"answer{MARK}"
 REASONING_TEXT = f"reasoning{MARK}"
 SYSTEM_TEXT = f"system{MARK}"
@@ -15,7 +16,7 @@ ARGUMENT_NAME = f"argument{MARK}"
 DEFINITION_DESCRIPTION = f"definition{MARK}"
 
 SYSTEM: Message = {"role": "system", "content": SYSTEM_TEXT}
-USER: Message = {"role": "user", "content": "question"}
+USER: Message = {"role": "user", "content": QUESTION_TEXT}
 ANSWER: Message = {"role": "assistant", "content": ANSWER_TEXT}
 CALL = {"name": "probe", "arguments": {ARGUMENT_NAME: 1}}
 CALLS = [{"id": f"probe{MARK}", "type": "function", "function": CALL}]

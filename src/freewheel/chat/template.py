@@ -17,7 +17,7 @@ from freewheel.chat.formats.protocol import CallFormat
 from freewheel.chat.messages import call_arguments
 from freewheel.chat.probes import ANSWER, ANSWER_TEXT, CALL, CALLING_TURN, RESULT, SCHEMA, USER
 from freewheel.chat.reply import Calls, Schemas, parse_reply
-from freewheel.chat.vocabulary import Vocabulary
+from freewheel.chat.vocabulary import Vocabulary, restore_escapes
 from freewheel.config.sections.model import BUILT_IN_FORMAT
 from freewheel.errors import InputError
 from freewheel.records import Message
@@ -49,6 +49,10 @@ class Template:
         self._vocabulary = vocabulary
         self._name = name
         self._image_placeholder = image_placeholder
+        self._answers: dict[str, str] = {}
+        """The probe's answer as each source that was tried writes it."""
+        self._token_after_calls = ""
+        """A token that this template ends a turn of calls with, though its format has none for that."""
         self._source = steps.choose_by_tool_use(source, tool_use) if tool_use else source
         if ANSWER_TEXT not in self._apply([USER, ANSWER]):
             raise ValueError("it leaves out a message whose content is plain text")
@@ -78,7 +82,10 @@ class Template:
         """To any other template, a block of reasoning is part of a turn's text."""
         self.can_turn_thinking_off = self.knows_reasoning and "enable_thinking" in self._source
         self._add_steps()
-        self.pairs_results = not self.has_unknown_format and not self._probe(self._shows_result_alone)
+        if self.tool_format == detected and not self.uses_built_in_format:
+            self._token_after_calls = self._find_token_after_calls()
+        stands_alone = not self._token_after_calls and self._probe(self._shows_result_alone)
+        self.pairs_results = not self.has_unknown_format and not stands_alone
         """Whether it writes a result only as the answer to a call."""
 
     def render(self, messages: Sequence[Message], schemas: Schemas = (), *, prompt: bool = True) -> str:
@@ -89,6 +96,11 @@ class Template:
             messages = pair_results(messages)
         prepared = [self._escape(message) for message in messages]
         return self._apply(prepared, self._escape_json(list(schemas)), prompt)
+
+    @cached_property
+    def can_begin_with_result(self) -> bool:
+        """Whether it writes a conversation that lacks the question and the call before a tool's result."""
+        return not self.pairs_results and self._probe(lambda: probes.RESULT_TEXT in self._apply([RESULT]))
 
     def unknown_format_error(self) -> InputError:
         """The error for a caller with tools to raise, if `has_unknown_format`."""
@@ -128,6 +140,10 @@ class Template:
             calls = self._write_calls("", message["tool_calls"], call_format)
         else:
             text = self._write_calls(message["content"], message["tool_calls"], call_format)
+        if opens_in_reasoning and message.get("tool_calls") and not calls:
+            # A closing tag in the text ends the reasoning that the prompt began, but one in a call doesn't.
+            text, opening, body = text.partition(call_format.opening)
+            calls = opening + body
         reasoning = escape(message.get("reasoning_content", ""))
         return self.reasoning.write(reasoning, text, calls, opens_in_reasoning)
 
@@ -194,10 +210,22 @@ class Template:
         return written
 
     def _render_turn(self, message: Message, call_format: CallFormat) -> str:
-        before, _, after = self._apply([USER, ANSWER]).partition(ANSWER_TEXT)
+        if self._source not in self._answers:
+            self._answers[self._source] = self._text_after_question(ANSWER)
+        before, _, after = self._answers[self._source].partition(ANSWER_TEXT)
         before = before.removesuffix(call_format.reasoning.answer_header)
-        text = self._apply([USER, message]).removeprefix(before).removesuffix(after)
-        return text.removesuffix(call_format.end_of_calls).strip()
+        text = self._text_after_question(message).removeprefix(before).removesuffix(after)
+        return text.removesuffix(call_format.end_of_calls or self._token_after_calls).strip()
+
+    def _find_token_after_calls(self) -> str:
+        """TRL's copies of GLM's template write `<|observation|>` with the calls, and not with the result."""
+        call_format = FORMATS[self.tool_format]
+        rest = parse_reply(self._render_turn(CALLING_TURN, call_format), call_format).text
+        return rest if rest in self._vocabulary.special else ""
+
+    def _text_after_question(self, turn: Message) -> str:
+        """What comes before the question may hold today's date."""
+        return self._apply([USER, turn]).partition(probes.QUESTION_TEXT)[2]
 
     @cached_property
     def _end_of_probe_call(self) -> str:
@@ -212,7 +240,7 @@ class Template:
             add_generation_prompt=prompt,
             **self._variables,
         )
-        return str(rendered[0][0])
+        return restore_escapes(rendered[0][0])
 
     def _escape(self, message: Message) -> Message:
         escaped = {key: self._escape_json(value) for key, value in message.items() if key != "tool_calls"}

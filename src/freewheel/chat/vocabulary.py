@@ -9,6 +9,8 @@ from tokenizers import Tokenizer
 # A Unicode noncharacter. Put inside a marker's text, it stops that text from matching the marker.
 BREAK = "\ufdd0"
 _ESCAPED = re.compile(f"{BREAK}(?:{BREAK}|\ufdd1)")
+_SPELLED_OUT = re.compile(r"\\ufdd0\\u(fdd[01])")
+"""An escape, as Python's `repr` and ASCII-only JSON write it."""
 
 
 class Vocabulary:
@@ -37,6 +39,7 @@ class Vocabulary:
         """Keep `text` from forming markers. An assistant's text may form those that aren't special."""
         pattern = self._special_marker if special_only else self._any_marker
         text = text.replace(BREAK, BREAK * 2)
+        text = text.replace("\\ufdd", f"\\{BREAK}\ufdd1ufdd")  # or `restore_escapes` might take it for one
         while pattern.search(text):
             text = pattern.sub(lambda found: f"{found[0][0]}{BREAK}\ufdd1{found[0][1:]}", text)
         return text
@@ -62,6 +65,11 @@ class Vocabulary:
             definition["added_tokens"] = []
             self._marker_free = Tokenizer.from_str(json.dumps(definition))
         return self._marker_free
+
+
+def restore_escapes(rendered: str) -> str:
+    """A template that prints a list or an object as Python does spells out the escapes in its strings."""
+    return _SPELLED_OUT.sub(lambda found: BREAK + chr(int(found[1], 16)), rendered)
 
 
 def _alternatives(markers: Iterable[str]) -> re.Pattern[str]:

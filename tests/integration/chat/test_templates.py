@@ -4,56 +4,19 @@ import json
 import re
 
 import pytest
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from freewheel.chat.renderer import Renderer
 from freewheel.chat.transcript import Transcript
 from freewheel.errors import InputError
 
-from support.chats import MARKERS, RESULT, SCHEMAS, TEMPLATES, template_source, user
+from support.chats import RESULT, SCHEMAS, template_source, user
+from support.templates import EXPECTED, NAMES, TOKENS, chosen_format, make
 
-NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
-FOR_IMAGES = ("idefics", "llava", "smolvlm")
-"""These take only lists of parts as content."""
-TOKENS = {"bos_token": "<|begin_of_text|>", "eos_token": "<|endoftext|>"}
-MARKUP = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<｜\w[^<>｜]*｜>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?assistant>")  # noqa: RUF001
-EXPECTED = {
-    "hermes": ("qwen2_5", "qwen3", "qwen3_thinking_2507"),
-    "xml": ("qwen3_coder", "qwen3_coder_v2", "qwen3_5_nothink", "nemotron_3_nano"),
-    "glm": ("glm4moe", "glm4_7", "glm5"),
-    "llama": ("llama3_1", "llama3_2"),
-    "mistral": ("mistral_medium_3_5",),
-    "olmo": ("olmo3_instruct",),
-    "lfm": ("lfm2", "lfm2_v2", "lfm2_v3", "lfm2_2_5"),
-    "harmony": ("gptoss",),
-    "gemma": ("gemma4", "gemma4_v2", "gemma4_v10"),
-    "deepseek": ("deepseekv3_v5", "deepseekv3_v6"),
-    "deepseek_v3": ("deepseekv3_v2", "deepseekv3_v4"),
-    "dsml": ("deepseekv4_1_flash",),
-    "built-in": ("smollm2", "llama3", "gemma", "phi3", "mistral"),
-    "refused": ("deepseekv3", "olmo3_think", "phi4_mini"),
-}
-
-
+EVERY_TEMPLATE = [
+    pytest.param(name, marks=pytest.mark.long if name.endswith("_training") else ()) for name in NAMES
+]
 ARGUMENTS = {"label": "Zoë, 1.50", "place": {"latitude": -1.5}, "seen": True, "tags": ["a"]}
 CALL = {"id": "call_0", "type": "function", "function": {"name": "pin", "arguments": ARGUMENTS}}
-
-
-def make(source, options=None, tool_format="auto", tool_use=None, eos=("<|endoftext|>",)):
-    """A renderer over bytes, with the template's own markup as special tokens."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    markup = {*MARKUP.findall(source + (tool_use or "")), *TOKENS.values(), *eos}
-    if "List of tools: " in source:  # LFM2's tokenizers have these, though its first templates don't
-        markup |= {"<|tool_call_start|>", "<|tool_call_end|>"}
-    tokenizer.add_special_tokens(sorted(markup))
-    tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in MARKERS])
-    stops = [tokenizer.token_to_id(marker) for marker in eos]
-    variables = TOKENS | (options or {})
-    return Renderer(tokenizer, source, variables, stops, tool_format, tool_use=tool_use, name="acme/chat")
 
 
 def served(source, messages, tools, **options):
@@ -112,14 +75,7 @@ def play_and_compare(renderer, options=None, thought="", tools=SCHEMAS, **settin
     return traces
 
 
-def chosen_format(renderer):
-    template = renderer.template
-    if template.has_unknown_format:
-        return "refused"
-    return "built-in" if template.uses_built_in_format else template.tool_format
-
-
-@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith(FOR_IMAGES)])
+@pytest.mark.parametrize("name", EVERY_TEMPLATE)
 def test_a_template_is_trained_in_its_own_format_or_refused_and_its_export_gives_the_trained_prompts(name):
     source = template_source(name)
     renderer = make(source)
@@ -133,7 +89,8 @@ def test_a_template_is_trained_in_its_own_format_or_refused_and_its_export_gives
     if chosen_format(renderer) == "built-in":
         assert not re.search(r"tool_calls|\{%-? *(if|for \w+ in) tools\b", source)
     assert "latitude" in renderer.vocabulary.decode(renderer.prompt([user("Hi")], SCHEMAS))
-    if name != "diffusion_gemma":  # not a causal model, and its history has headers that its prompts lack
+    # That one is not a causal model, and its history has headers that its prompts lack.
+    if not name.startswith("diffusion_gemma"):
         play_and_compare(renderer, thought="hm" if renderer.template.knows_reasoning else "")
 
 

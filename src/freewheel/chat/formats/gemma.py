@@ -64,7 +64,7 @@ def _read_value(text: str, position: int) -> tuple[Any, int]:
 def _read_items(text: str, start: int, bracket: str) -> tuple[list[Any], int]:
     """A list's values or an object's pairs, up to the closing `bracket`."""
     read_item = _read_pair if bracket == "}" else _read_value
-    items = []
+    items: list[Any] = []
     end = skip_space(text, start)
     while not text.startswith(bracket, end):
         if items:
