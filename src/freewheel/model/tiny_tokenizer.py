@@ -23,6 +23,14 @@ _BOUNDARY = re.compile("|".join([*map(re.escape, SPECIAL_TOKENS), r"(?<=<\|im_st
 
 def save_tiny_tokenizer(folder: Path, conversations: Iterable[str] = (), size: int = 0) -> None:
     """Learn a byte-level BPE from rendered conversations. With none, the tokens are bytes."""
+    texts = (part for conversation in conversations for part in _BOUNDARY.split(conversation))
+    train_tokenizer(texts, size, SPECIAL_TOKENS).save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": TURN_END, "pad_token": PADDING}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+
+
+def train_tokenizer(texts: Iterable[str], size: int, special_tokens: Iterable[str]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
     # Single digits make numbers copyable; leaving the rest unsplit lets whole phrases become tokens.
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -34,13 +42,9 @@ def save_tiny_tokenizer(folder: Path, conversations: Iterable[str] = (), size: i
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
-        special_tokens=list(SPECIAL_TOKENS),
+        special_tokens=list(special_tokens),
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    texts = (part for conversation in conversations for part in _BOUNDARY.split(conversation))
     tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": TURN_END, "pad_token": PADDING}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return tokenizer

@@ -88,7 +88,11 @@ class WarmStartBatches:
         ends = [0, *(index + 1 for index, message in enumerate(messages) if is_trained_turn(message))]
         turns = self._random.randint(1, min(self._settings.excerpt_turns, len(ends) - 1))
         first = self._random.randrange(len(ends) - turns)
-        return transcribe(self._renderer, messages[ends[first] : ends[first + turns]], (), self._limit)
+        excerpt = messages[ends[first] : ends[first + turns]]
+        if excerpt[0]["role"] == "tool" and not self._renderer.template.can_begin_with_result:
+            call = messages[ends[first] - 1] | {"weight": 0}
+            excerpt = [{"role": "user", "content": "Go on."}, call, *excerpt]
+        return transcribe(self._renderer, excerpt, (), self._limit)
 
 
 async def run_warm_start(
