@@ -23,6 +23,7 @@ from freewheel.model.attention.tree import Segment, Window
 from freewheel.model.recurrent.interface import Recurrence, find_mixers, patch_mixers
 from freewheel.model.recurrent.layout import StateName, TreeRecurrence
 from freewheel.model.recurrent.runs import Runs
+from freewheel.model.routing import Routing
 
 Outputs = TypeVar("Outputs")
 MASK_READER = "freewheel_mask_reader"
@@ -47,6 +48,7 @@ class LoadingPolicy(Protocol):
     head: nn.Linear
     device: torch.device
     vocabulary_size: int
+    routing: Routing | None
     windows: dict[int, Window | None]
     kv_shapes: dict[int, tuple[torch.Size, torch.Size]]
     state_shapes: dict[StateName, torch.Size]
@@ -126,6 +128,23 @@ def _compare_packed(policy: LoadingPolicy) -> None:
             raise Unsupported("it has a state-space or linear-attention layer of an unknown kind")
     if not agrees(policy, found, expected):
         raise Unsupported("its logits change when sequences are packed")
+    if _leaks(policy, tokens_T, path, found):
+        raise Unsupported("one packed sequence affects the next")
+
+
+def _leaks(policy: LoadingPolicy, tokens_T: Tensor, path: Any, logits_TV: Tensor) -> bool:
+    """Whether the second sequence's logits change with the first one's own tokens.
+
+    In bf16, `agrees` has to allow for so much rounding that it could miss this. Two passes of one shape round
+    alike, except in a mixture, where other tokens change the size of each expert's batch.
+    """
+    if policy.routing or policy.run(lambda: policy.model.dtype) == torch.float32:
+        return False
+    changed_T = tokens_T.clone()
+    changed_T[PREFIX:FIRST_LENGTH] = tokens_T[:FIRST_SUFFIX]
+    with _short_windows(policy.body.config):
+        difference_TV = _packed_logits(policy, changed_T, path) - logits_TV
+    return bool(difference_TV.norm() > 1e-3 * logits_TV.norm())
 
 
 def _refuse_known_layers(body: Any) -> None:
@@ -182,6 +201,7 @@ def _window_of(is_visible_TT: Any) -> Window | None:
 def _packed_logits(policy: LoadingPolicy, tokens_T: Tensor, path: Any) -> Tensor:
     segments = [Segment(FIRST_LENGTH, np.arange(FIRST_LENGTH)), Segment(SECOND_SUFFIX, path)]
     layout = Layout(segments)
+    policy.kv_shapes.clear()
     positions_T = torch.from_numpy(np.r_[:FIRST_LENGTH, PREFIX : PREFIX + SECOND_SUFFIX]).to(policy.device)
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:

@@ -13,10 +13,13 @@ from support.families import FAMILIES, save_family
 from support.models import (
     CPU,
     Bench,
+    action_logprobs,
     assert_packed_gradients_are_plain,
+    make_trainer,
     plain_model,
     random_tokens,
     save_model,
+    trace_of,
     worst_gap,
 )
 
@@ -51,6 +54,24 @@ def edit_config(folder, drop=(), **changes):
 def test_a_window_that_the_config_leaves_to_its_default_counts(tmp_path, kind, key, expected):
     folder = edit_config(save_family(tmp_path, kind), drop=[key])
     assert Policy(folder, CPU, torch.float32).windows == expected
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("kind", "key", "size"),
+    [
+        ("mistral", "sliding_window", 4096),
+        ("gemma3_text", "sliding_window", 4096),
+        ("llama4_text", "attention_chunk_size", 8192),
+    ],
+)
+def test_a_sequence_longer_than_a_default_window_matches_transformers(tmp_path, kind, key, size):
+    shape = {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 2 * size}
+    folder = edit_config(save_family(tmp_path, kind, **shape), drop=[key])
+    trace = trace_of(random_tokens(size + 300, 0), random_tokens(20, 1))
+    with torch.no_grad():
+        expected = action_logprobs(plain_model(folder), trace)
+    assert make_trainer(folder).score(trace, 1.0) == pytest.approx(expected.tolist(), abs=1e-3)
 
 
 def test_keys_that_no_layer_uses_change_nothing(tmp_path):

@@ -7,6 +7,7 @@ import torch
 from pytest import approx
 
 import freewheel as fw
+from freewheel.chat.transcript import transcribe
 from freewheel.config.sections.model import LoraSettings
 from freewheel.config.sections.workers import TrainerSettings
 from freewheel.engines.protocol import Request
@@ -17,9 +18,11 @@ from freewheel.records import Trace
 from freewheel.trainer.trainer import Trainer
 from freewheel.weight_sync.flat_file import FlatFiles
 
-from support.families import FAMILIES, MIXTURES, PLAIN, WINDOW, WRAPPERS, save_wrapper
+from support.chats import template_source, user
+from support.families import FAMILIES, MIXTURES, PLAIN, WINDOW, WRAPPERS, save_family, save_wrapper
 from support.models import (
     CPU,
+    SHAPE,
     Bench,
     action_logprobs,
     make_record,
@@ -30,6 +33,7 @@ from support.models import (
     save_model,
 )
 from support.runs import RunFiles, freewheel, write_recipe
+from support.templates import make
 
 SAVERS = {kind: partial(save_wrapper, kind=kind) for kind in WRAPPERS}
 for group, table in {"dense": FAMILIES, "moe": MIXTURES, "plain": PLAIN}.items():
@@ -120,6 +124,33 @@ def test_its_adapters_train_and_merge(tmp_path, name):
     policy.save(tmp_path / "adapters")
     Policy(tmp_path / "adapters", CPU, torch.float32).save(tmp_path / "merged")
     assert after == approx(action_logprobs(plain_model(tmp_path / "merged"), traces[0]).tolist(), abs=1e-3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("kind", "template", "markup"),
+    [
+        ("olmo3", "olmo3_instruct", '<function_calls>go(to="x")</function_calls>'),
+        ("lfm2", "lfm2", "<|tool_call_start|>[go(to='x')]<|tool_call_end|>"),
+        ("gpt_oss", "gptoss", 'to=functions.go<|channel|>commentary json<|message|>{"to": "x"}<|call|>'),
+        ("gemma4_text", "gemma4", '<|tool_call>call:go{to:<|"|>x<|"|>}<tool_call|><|tool_response>'),
+    ],
+    ids=["olmo3", "lfm2", "gpt_oss", "gemma4"],
+)
+def test_a_demonstration_teaches_a_family_to_call_in_its_own_format(tmp_path, kind, template, markup):
+    renderer = make(template_source(template))
+    sizes = {key: 320 for key in SHAPE | FAMILIES[kind] if key.startswith("vocab_size")}
+    trainer = make_trainer(save_family(tmp_path / "start", kind, **sizes), lr=0.01)
+    call = {"id": "call_0", "type": "function", "function": {"name": "go", "arguments": {"to": "x"}}}
+    turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+    episodes = [transcribe(renderer, [user("Go."), turn], (), 1000)]
+    for step in range(1, 41):
+        trainer.step(make_record(episodes, [0.0], step=step, lr=0.01), episodes)
+    trainer.policy.save(tmp_path / "taught")
+    prompt = renderer.prompt([user("Go.")], ())
+    (sampled,) = Bench(tmp_path / "taught").generate([prompt], 60, 0.0, renderer.stop_tokens)
+    assert markup in renderer.vocabulary.decode(sampled.tokens)
+    assert renderer.parse(prompt, sampled.tokens, ()).calls[0].arguments == {"to": "x"}
 
 
 @pytest.mark.long

@@ -9,7 +9,7 @@ import torch
 from freewheel.config.sections.algorithm import PRESETS
 from freewheel.engines.protocol import Request
 
-from support.families import FAMILIES, MIXTURES, save_family
+from support.families import FAMILIES, MIXTURES, PLAIN, WRAPPERS, save_family, save_wrapper
 from support.models import (
     CPU,
     Bench,
@@ -90,6 +90,24 @@ def test_each_family_matches_eager_attention_through_the_kernels(tmp_path, kind,
     tolerance = max(0.08, 2 * rounding_error(folder, random_trees(0), CUDA))
     assert_packed_gradients_are_plain(folder, 30, tolerance, random_trees(0), CUDA, torch.bfloat16)
     assert kernel_calls
+
+
+@pytest.mark.parametrize("kind", PLAIN)
+def test_the_plain_path_matches_transformers(tmp_path, kind):
+    folder = save_model(tmp_path, kind, **PLAIN[kind])
+    bench = Bench(folder, device=CUDA)
+    assert bench.policy.plain
+    assert worst_gap(plain_model(folder, CUDA), PROMPTS, bench.generate(PROMPTS, 5)) < 1e-3
+    assert_packed_gradients_are_plain(folder, 30, 1e-3, None, CUDA)
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_a_wrappers_text_model_matches_the_whole_wrapper_and_is_packed_in_bf16_too(tmp_path, kind):
+    folder = save_wrapper(tmp_path, kind)
+    completions = Bench(folder, device=CUDA).generate(PROMPTS, 5)
+    assert worst_gap(plain_model(folder, CUDA), PROMPTS, completions) < 1e-3
+    assert_packed_gradients_are_plain(folder, 30, 1e-3, None, CUDA)
+    assert not Bench(folder, device=CUDA, dtype=torch.bfloat16).policy.plain
 
 
 @pytest.mark.parametrize("graphs", [True, False])
