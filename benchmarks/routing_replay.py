@@ -1,7 +1,6 @@
 """The mismatch between a bf16 engine and a LoRA trainer, with and without routing replay.
 
-The engine samples one batch and is freed. Each trainer then makes a step on that batch in both ways. With the
-default model this needs about 8 GB.
+The engine samples one batch and is freed. A trainer then makes a step on that batch in both ways.
 """
 
 import argparse
@@ -75,17 +74,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--samples", type=int, default=2, help="for each of four questions")
-    parser.add_argument("--tokens", type=int, default=48)
-    parser.add_argument("--trainer-dtypes", nargs="+", default=["bfloat16", "float32"])
+    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--trainer-dtype", choices=["bfloat16", "float32"], default="bfloat16")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     folder = find_model(arguments.model)
     batch = sample_batch(folder, arguments.samples, arguments.tokens)
     print(f"{sum(trace.action_tokens for (trace,) in batch)} sampled tokens")
     print_header("Trainer", "Replay", "Mismatch KL", "Largest gap", "Route disagreement", "Gradient norm")
-    for dtype_name in arguments.trainer_dtypes:
-        gc.collect()  # the model before, whose hooks refer to it
-        measure(folder, dtype_name, batch)
+    gc.collect()  # the engine's model, whose hooks refer to it
+    measure(folder, arguments.trainer_dtype, batch)
 
 
 if __name__ == "__main__":

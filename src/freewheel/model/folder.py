@@ -185,4 +185,7 @@ def _check_weights(config: dict[str, Any], name: str) -> None:
     if config.get("is_encoder_decoder") or (config.get("architectures") and not is_causal):
         raise unsupported_model(name, architecture, "it is not a causal language model")
     if config.get("quantization_config"):
-        raise unsupported_model(name, architecture, "it has quantised weights")
+        raise InputError(
+            f"{name} ({architecture}) is not supported: it has quantised weights. "
+            "Use a bf16 copy of it (see docs/models.md#quantised-weights)."
+        )

@@ -79,7 +79,7 @@ class TinySettings(Section):
 
 
 class ModelSettings(Section):
-    """The [model](recipes.md#models) that training starts from, and how its prompts are rendered."""
+    """The [model](models.md) that training starts from, and how its prompts are rendered."""
 
     name: Annotated[str, Field(min_length=1)]
     """Required. A hub name, a folder, `"tiny"` or `"tiny-moe"`. If the folder holds LoRA adapters, they are
