@@ -3,12 +3,18 @@
 import re
 import shutil
 import signal
+import socket
 import subprocess
+import threading
 from contextlib import contextmanager
 
 import httpx2
 import pytest
+import uvicorn
 from playwright.sync_api import expect, sync_playwright
+
+from freewheel.dashboard.run_reader import watch
+from freewheel.dashboard.server import application
 
 from support.runs import COMMAND
 from support.waiting import eventually
@@ -44,6 +50,22 @@ def dashboard(*runs):
             assert process.communicate()[1] == ""
         finally:
             process.kill()
+
+
+@contextmanager
+def dashboard_in_thread(*runs, port=0):
+    """Yields its address. It is much quicker to start than the command."""
+    config = uvicorn.Config(application(watch(runs)), log_level="error", lifespan="off", ws="none")
+    server = uvicorn.Server(config)
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            yield address
+        finally:
+            server.should_exit = True
+            thread.join()
 
 
 @contextmanager
@@ -125,7 +147,10 @@ class Tab:
         return self.wait_until_drawn()
 
     def _check_message(self, message):
-        if message.location["url"] not in self.expected_errors:
+        is_server_gone = (
+            "net::ERR_CONNECTION" in message.text
+        )  # a page polls on after its test's server stops
+        if message.location["url"] not in self.expected_errors and not is_server_gone:
             self.problems.append(message.text)
 
     def _dismiss_dialog(self, dialog):

@@ -20,7 +20,7 @@ from freewheel.schedule.rollout_batch import RolloutBatch
 from freewheel.schedule.scheduler import Batch, Cursor, RestoredEpisode, Scheduler
 from freewheel.startup.task_state import CURSOR_KEY
 from freewheel.store.database import Database
-from freewheel.store.episodes import WAITING
+from freewheel.store.episodes import DROPPED, WAITING
 from freewheel.store.journal import Journal
 from freewheel.store.ledger import Ledger, OpenGroup
 
@@ -76,6 +76,7 @@ class RolloutLoop:
         """Scored episodes that wait for a batch."""
         self._dropped: dict[str, list[Episode]] = {}
         """The episodes dropped since the last batch, by final state."""
+        self._batches_taken = scheduler.batches_taken
 
         self._breakers = {name: Breaker(scheduler.group_size) for name in runners}
         self._block_numbers: WeakKeyDictionary[Slot, int] = WeakKeyDictionary()
@@ -148,6 +149,7 @@ class RolloutLoop:
         episodes = [self._finished.pop(slot) for slot in batch.slots]
         dropped = self._dropped
         self._dropped = {}
+        self._batches_taken += 1
         return RolloutBatch(batch, episodes, dropped)
 
     # Resuming
@@ -237,7 +239,7 @@ class RolloutLoop:
             self._running[slot].playing.cancel()
             self._wake.set()  # one that is undecided has ended already
         elif slot in self._finished:
-            self._ledger.set_final_state([slot.id], slot.final_state)
+            self._ledger.drop(slot.id, slot.final_state, self._batches_taken)
             self._dropped.setdefault(slot.final_state, []).append(self._finished.pop(slot))
 
     async def _cancel_all(self) -> None:
@@ -252,7 +254,7 @@ class RolloutLoop:
             left = [
                 (running.episode, slot.final_state or "unused") for slot, running in self._running.items()
             ]
-            self._ledger.end(left, self._journal.step)
+            self._store_ended(left)
 
     # Episodes that have ended
 
@@ -261,8 +263,7 @@ class RolloutLoop:
         states = {slot: self._state_of(slot) for slot in self._take_decided()}
         if not states:
             return
-        ended = [(self._running[slot].episode, state) for slot, state in states.items()]
-        self._ledger.end(ended, self._journal.step)
+        self._store_ended([(self._running[slot].episode, state) for slot, state in states.items()])
         episodes = {slot: self._running.pop(slot).episode for slot in states}
         tripped: dict[str, Episode] = {}
         for slot, episode in episodes.items():
@@ -283,6 +284,14 @@ class RolloutLoop:
                 tripped[episode.source] = episode
         for last_failure in tripped.values():
             self._pause_source(last_failure)
+
+    def _store_ended(self, ended: Sequence[tuple[Episode, str]]) -> None:
+        """A dropped episode is stored so that a search finds it under the step whose metrics count it."""
+        dropped = [(episode, state) for episode, state in ended if state in DROPPED]
+        others = [(episode, state) for episode, state in ended if state not in DROPPED]
+        with self._database.transaction():
+            self._ledger.end(dropped, self._batches_taken)
+            self._ledger.end(others, self._journal.step)
 
     def _take_decided(self) -> list[Slot]:
         """The slots that have ended, but for those that are still undecided."""

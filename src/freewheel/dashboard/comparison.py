@@ -72,7 +72,7 @@ def _choices(runs: Sequence[RunReader]) -> dict[str, list[_Choice]]:
     for index, run in enumerate(runs):
         with suppress(InputError):  # the run's faults say what is wrong with its database
             for name, steps in evaluated_steps(run).items():
-                found = [_Choice(f"{index}@{step}", side_label(run, step), index, step) for step in steps]
+                found = [_Choice(f"{run.id}@{step}", side_label(run, step), index, step) for step in steps]
                 choices.setdefault(name, []).extend(found)
     return choices
 

@@ -17,8 +17,9 @@ POINTS = 400
 class Metrics:
     """A run's metrics.jsonl in memory, so that a chart of any metric needs no pass over the file."""
 
-    def __init__(self, tail: Tail) -> None:
+    def __init__(self, tail: Tail, *, has_times: bool = True) -> None:
         self.tail = tail
+        self._has_times = has_times
         self._columns: dict[str, tuple[array[float], array[float]]] = defaultdict(
             lambda: (array("d"), array("d"))
         )
@@ -33,7 +34,7 @@ class Metrics:
             columns.clear()
         for row in self.tail.rows():
             step = row.pop("step", None)
-            seconds = row.pop("time", None)
+            seconds = row.pop("time", None) if self._has_times else 0
             if not (is_number(step) and is_number(seconds)):
                 self.tail.damaged += 1
                 continue

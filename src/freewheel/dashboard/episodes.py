@@ -1,8 +1,11 @@
 """Episodes as the page shows them: in a list, one by one, with their group, and by task."""
 
 import json
+import re
 import sqlite3
 from collections import defaultdict
+from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 from freewheel.dashboard.run_reader import RunReader
@@ -12,7 +15,7 @@ from freewheel.records import NOT_SAMPLED
 from freewheel.store.blobs import unpack_traces
 from freewheel.store.episodes import plain_row, quoted_secrets, without_secrets
 from freewheel.store.images import image_urls
-from freewheel.store.search import Cursor, Filter, Order, Phrase, Search, step_of
+from freewheel.store.search import Content, Cursor, Filter, Order, Search, step_of
 
 PAGE = 50
 SIBLINGS = 64
@@ -23,25 +26,38 @@ GROUP_IMAGE_BYTES = 50 * 10**6
 _SUMMARY_KEYS = ("id", "evaluation", "source", "task_id", "group", "state", "ending", "reward", "audit")
 
 
-def find(run: RunReader, filters: Filter, text: str, order: Order, after: Cursor | None) -> dict[str, Any]:
+def find(
+    run: RunReader, filters: Filter, content: Content, order: Order, after: Cursor | None
+) -> dict[str, Any]:
     with run.database() as db:
-        page = Search(db).page(filters, text, order, after, PAGE)
-    episodes = [summarize(_shareable(run, episode), text) for episode in page.episodes]
-    return {"episodes": episodes, "next": page.next, "searched": page.searched}
+        page = Search(db).page(filters, content, order, after, PAGE)
+    episodes = [summarize(_shareable(run, episode), content) for episode in page.episodes]
+    return {"episodes": episodes, "next": page.next}
+
+
+def look_up(run: RunReader, text: str) -> dict[str, Any]:
+    """What has `text` as its id, in training or in an evaluation: episodes, and a task."""
+    number = re.fullmatch(r"#?([0-9]{1,15})", text)
+    with run.database() as db:
+        search = Search(db)
+        rows = [search.find(int(number[1]), evaluated=evaluated) for evaluated in (False, True) if number]
+        tasks = search.evaluations_with_task(text)
+    return {"episodes": [summarize(_shareable(run, plain_row(row))) for row in rows if row], "tasks": tasks}
 
 
 def count(run: RunReader, filters: Filter) -> dict[str, Any]:
     with run.database() as db:
-        total, mean_reward = Search(db).count_and_mean(filters)
-    return {"count": total, "reward": mean_reward}
+        return asdict(Search(db).totals(filters))
 
 
-def summarize(episode: dict[str, Any], text: str = "") -> dict[str, Any]:
+def summarize(episode: dict[str, Any], content: Content | None = None) -> dict[str, Any]:
     calls = episode["tool_calls"]
-    last_call = calls and f"{calls[-1]['name']} → {calls[-1]['result'][:EXCERPT]}"
-    excerpt = (
-        Phrase(text).excerpt(episode) if text else episode["error"] or episode["final_text"] or last_call
-    )
+    if content and content.text:
+        excerpt = content.excerpt(episode)
+    elif content and content.problem:
+        excerpt = _describe_call(content.call_with_problem(episode))
+    else:
+        excerpt = episode["error"] or episode["final_text"] or _describe_call(calls[-1] if calls else None)
     return {key: episode[key] for key in _SUMMARY_KEYS} | {
         "step": step_of(episode),
         "turns": len(episode["turn_rewards"]),
@@ -51,12 +67,18 @@ def summarize(episode: dict[str, Any], text: str = "") -> dict[str, Any]:
     }
 
 
+def _describe_call(call: dict[str, Any] | None) -> str | None:
+    return f"{call['name'] or 'a malformed call'} → {call['result'][:EXCERPT]}" if call else None
+
+
 def details(run: RunReader, number: int, evaluated: bool) -> dict[str, Any]:
     with run.database() as db:
         row = _row(db, number, evaluated)
         traces = unpack_traces(row["traces"])
         return _shareable(run, plain_row(row)) | {
             "images": image_urls(db.execute, row["evaluation"], row["id"], row["details"]),
+            "listed_step": step_of(dict(row)),
+            "group_totals": asdict(Search(db).group_totals(row)),
             "had_gradient": Search(db).had_gradient(row),
             "action_tokens": sum(trace.action_tokens for trace in traces),
             "versions": sorted({version for trace in traces for version in trace.versions} - {NOT_SAMPLED}),
@@ -94,13 +116,25 @@ def task_history(run: RunReader, filters: Filter) -> dict[str, Any]:
     by_group = defaultdict(list)
     for row in rows:
         by_group[row["step"] if filters.evaluation else row["group"]].append(row)
-    groups = sorted(by_group.values(), key=lambda members: members[-1]["step"])
+    groups = sorted(by_group.values(), key=_step_of_group)
     sample = []
     for index in evenly_spaced(len(groups), GROUPS_PER_TASK):
         members = groups[index]
-        step = max(row["step"] for row in members)
-        sample.append({"step": step, "episodes": [*map(dict, members[:SIBLINGS])]})
+        rewards = [row["reward"] for row in members if row["counted"]]
+        sample.append(
+            {
+                "step": _step_of_group(members),
+                "reward": fmean(rewards) if rewards else None,
+                "counted": len(rewards),
+                "episodes": [*map(dict, members[:SIBLINGS])],
+            }
+        )
     return {"count": len(groups), "groups": sample}
+
+
+def _step_of_group(members: list[sqlite3.Row]) -> int:
+    """Its stale episodes may have been dropped before or after the step that scored it."""
+    return int(max((row["counted"], row["step"]) for row in members)[1])
 
 
 def audits(run: RunReader, filters: Filter) -> list[list[float]]:

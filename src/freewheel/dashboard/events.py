@@ -7,7 +7,7 @@ from freewheel.dashboard.curves import is_number
 from freewheel.store.tail import Tail
 
 Event = dict[str, Any]
-MARKED = ("alert", "collapse", "rollback", "restart", "stall", "resumed", "reward_jump")
+MARKED = ("alert", "collapse", "rollback", "restart", "stall", "resumed", "reward_jump", "forked")
 KEPT = 300
 
 

@@ -1,6 +1,7 @@
 """Saves the page as one file, with the data that it needs and a sample of the episodes."""
 
 import json
+import shlex
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -46,6 +47,7 @@ class _RunSampler:
         self._bytes_left = max_bytes
         self._about = self._query("run")
         self._episodes: dict[tuple[bool, int], dict[str, Any]] = {}
+        self._tasks: dict[tuple[str, str, str], dict[str, Any]] = {}
 
     def save(self, compared: Iterable[int]) -> dict[str, Any]:
         about = self._about
@@ -53,20 +55,32 @@ class _RunSampler:
         recent = max(0, about["step"] - TIMELINE_STEPS + 1)
         keys = json.dumps([*about["latest"]])
         saved = {
-            "run": about,
+            "run": self._without_folder(about),
             "curves": {first: self._query("curves", keys=keys, first=first) for first in (0, recent)},
             "tools": self._query("tools"),
             "devices": {first: self._query("devices", first=first) for first in (0, recent)},
             "map": {name: self._query("map", **filters) for name, filters in sources.items()},
             "audits": {},
+            "counts": {},
         }
         with suppress(InputError):  # the run's faults say what is wrong with its database
             saved["audits"] = {name: self._query("audits", **filters) for name, filters in sources.items()}
+            saved["counts"] = {
+                name: self._query("count", evaluation=name) for name in ("", *self._names("eval"))
+            }
             for evaluated, number in self._episodes_to_keep():
                 self._keep_group(evaluated, number)
             for number in compared:
                 self._keep_group(True, number)
-        return saved | {"episodes": [*self._episodes.values()]}
+        return saved | {"episodes": [*self._episodes.values()], "tasks": [*self._tasks.values()]}
+
+    def _without_folder(self, about: dict[str, Any]) -> dict[str, Any]:
+        """Its commands name the run's folder, which whoever reads a report doesn't have."""
+        export = about["export"]
+        if export and export["command"]:
+            command = export["command"].replace(shlex.quote(str(self._run.folder.path)), "RUN", 1)
+            export = export | {"command": command}
+        return about | {"export": export, "resume": "freewheel resume RUN"}
 
     def _episodes_to_keep(self) -> Iterator[tuple[bool, int]]:
         """For each episode, whether it is an evaluation's, and its id. The most useful come first."""
@@ -79,6 +93,7 @@ class _RunSampler:
             searches += [{"evaluation": name, "order": "newest"}, {"evaluation": name, "order": "oldest"}]
         searches += [{"source": name} for name in self._names("source")]
         searches += [{"state": "failed"}, {"order": "overpaid"}]
+        searches += [{"calls": problem} for problem in ("error", "invalid")]
         searches += [{"first": step, "last": step, "order": "lowest"} for step in steps[1:-1]]
         for search in searches:
             count = 4 if "evaluation" in search else 1
@@ -99,6 +114,15 @@ class _RunSampler:
                 saved = {"summary": summarize(details), "details": details, "tokens": tokens}
                 self._episodes[evaluated, member] = saved
                 self._bytes_left -= len(as_json_text(saved))
+                self._keep_task(details["evaluation"], details["source"], details["task_id"])
+
+    def _keep_task(self, evaluation: str, source: str, task: str) -> None:
+        """Its whole history, since the sample's episodes would give other means than the run's."""
+        if (evaluation, source, task) not in self._tasks:
+            filters = {"evaluation": evaluation, "source": source, "task": task}
+            saved = filters | self._query("task", **filters)
+            self._tasks[evaluation, source, task] = saved
+            self._bytes_left -= len(as_json_text(saved))
 
     def _names(self, section: str) -> list[str]:
         settings = self._about["settings"].items()

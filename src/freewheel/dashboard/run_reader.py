@@ -1,7 +1,9 @@
 """A run folder that is being watched. Any of its files may be missing, half written or damaged."""
 
+import hashlib
 import json
 import os
+import re
 import sqlite3
 import threading
 import time
@@ -34,7 +36,9 @@ class RunReader:
     def __init__(self, folder: RunFolder, name: str) -> None:
         self.folder = folder
         self.name = name
+        self.id = run_id(folder.path)
         self.metrics = Metrics(Tail(folder.metrics))
+        self.warm_start = Metrics(Tail(folder.warm_start), has_times=False)
         self.events = RunEvents(Tail(folder.events))
         self.timeline = Timeline(Tail(folder.spans))
         self.task_map = TaskMap()
@@ -47,7 +51,7 @@ class RunReader:
     def refreshed(self) -> Iterator[None]:
         """Read what is new in the logs, and keep them unchanged during the block."""
         with self._lock:
-            for log in (self.metrics, self.events, self.timeline):
+            for log in (self.metrics, self.warm_start, self.events, self.timeline):
                 with self._recording_errors(log.tail.path):
                     self.check_inside(log.tail.path)
                     log.update()
@@ -100,6 +104,9 @@ class RunReader:
     def best(self) -> dict[str, Any]:
         return self._read_dict(self.folder.checkpoints.best_file, _parse_json)
 
+    def fork(self) -> dict[str, Any]:
+        return self._read_dict(self.folder.fork, _parse_json)
+
     def status(self) -> str:
         status = self.summary().get("status")
         if status in ENDED:
@@ -118,13 +125,16 @@ class RunReader:
         """Cheap to compute. Each marker changes when its files do, which tells the page what to fetch."""
         folder = self.folder
         logs = (folder.metrics, folder.events, folder.usage, folder.recipe, folder.checkpoints.best_file)
+        # An evaluation logs nothing as its episodes end.
+        others = (folder.episodes.with_name(f"{folder.episodes.name}-wal"),) if folder.is_evaluation else ()
         return {
-            "logs": str([self.status(), *map(_file_stamp, logs)]),
+            "id": self.id,
+            "logs": str([self.status(), *map(_file_stamp, (*logs, folder.warm_start, *others))]),
             "spans": str(_file_stamp(folder.spans)),
         }
 
     def faults(self) -> list[str]:
-        tails = (self.metrics.tail, self.events.tail, self.timeline.tail)
+        tails = (self.metrics.tail, self.warm_start.tail, self.events.tail, self.timeline.tail)
         damaged = [
             f"{tail.path.name} has damaged lines, left out: {tail.damaged}." for tail in tails if tail.damaged
         ]
@@ -145,6 +155,12 @@ class RunReader:
             except (InputError, OSError, ValueError, TypeError) as error:
                 message = str(error) if isinstance(error, InputError) else f"{path} can't be read: {error}."
                 self._faults[path] = message.replace(f"{self.folder.path}{os.sep}", "")
+
+
+def run_id(path: Path) -> str:
+    """What an address calls a run. It depends on the folder alone, and not on what else is shown."""
+    name = re.sub(r"[^A-Za-z0-9_.]+", "-", path.name)
+    return f"{name:.40}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
 
 
 def watch(paths: Sequence[Path]) -> list[RunReader]:

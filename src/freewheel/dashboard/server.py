@@ -35,7 +35,7 @@ def serve(runs: Sequence[RunReader], host: str, port: int | None) -> None:
         address, port = listener.getsockname()[:2]
         bound = ipaddress.ip_address(address)
         names = {"localhost", host.lower()} | (set() if bound.is_loopback else {socket.gethostname().lower()})
-        app = HostHeaderCheck(_application(runs), names, is_local=bound.is_loopback)
+        app = HostHeaderCheck(application(runs), names, is_local=bound.is_loopback)
         shown = f"[{host}]" if ":" in host else host
         if bound.is_unspecified:
             shown = socket.gethostname()
@@ -48,7 +48,7 @@ def serve(runs: Sequence[RunReader], host: str, port: int | None) -> None:
             uvicorn.Server(config).run([listener])
 
 
-def _application(runs: Sequence[RunReader]) -> Starlette:
+def application(runs: Sequence[RunReader]) -> Starlette:
     def page(_: Request) -> Response:
         return HTMLResponse(build_page(), headers=HEADERS)
 

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 
@@ -33,13 +34,19 @@ class Timeline:
         end = max((spans[-2] for spans in self._spans.values()), default=0)
         return start, end
 
-    def shares(self, edges: Numbers) -> dict[str, dict[str, Numbers]]:
-        """Between each edge and the next."""
+    def shares(self, starts: Numbers, ends: Numbers, slices: int) -> dict[str, dict[str, Numbers]]:
+        """In each of so many equal slices of some periods, which are laid end to end."""
+        offsets = np.concatenate([[0], np.cumsum(ends - starts)])
+        edges = np.linspace(0, offsets[-1], slices + 1)
+        period = np.searchsorted(offsets[:-1], edges, side="right") - 1
+        edge_times = starts[period] + edges - offsets[period]
         workers: dict[str, dict[str, Numbers]] = defaultdict(dict)
         for (worker, activity), spans in self._spans.items():
             start, end, busy = np.array(spans).reshape(-1, 3).T
             total = np.cumsum(busy)
             times = np.maximum.accumulate(np.stack([start, end], 1).ravel())
-            so_far = np.interp(edges, times, np.stack([total - busy, total], 1).ravel())
+            busy_until = partial(np.interp, xp=times, fp=np.stack([total - busy, total], 1).ravel())
+            between_periods = np.concatenate([[0], np.cumsum(busy_until(starts[1:]) - busy_until(ends[:-1]))])
+            so_far = busy_until(edge_times) - between_periods[period]
             workers[worker][activity] = np.clip(np.diff(so_far) / np.diff(edges), 0, 1)
         return workers

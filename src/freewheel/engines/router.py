@@ -24,6 +24,11 @@ class TokenCounts:
     prefilled: int = 0
 
 
+def env_share(episode_seconds: float, request_seconds: float) -> float | None:
+    """The share of episodes' time that was not spent waiting for tokens. None until one has ended."""
+    return max(0.0, 1 - request_seconds / episode_seconds) if episode_seconds else None
+
+
 class Router:
     """Episodes with one key, such as a group's, stay on one engine, where their prefix is cached.
 
@@ -43,15 +48,12 @@ class Router:
         self._assigned_episodes: Counter[Engine] = Counter()
         """How many episodes are assigned to each engine."""
         self.counts = TokenCounts()
-        self._episode_seconds = 0.0
-        self._request_seconds = 0.0
+        self.episode_seconds = 0.0
+        self.request_seconds = 0.0
 
     @property
     def env_share(self) -> float | None:
-        """The share of episodes' time that was not spent waiting for tokens. None until one has ended."""
-        if not self._episode_seconds:
-            return None
-        return max(0.0, 1 - self._request_seconds / self._episode_seconds)
+        return env_share(self.episode_seconds, self.request_seconds)
 
     @contextmanager
     def episode(self, key: int) -> Iterator[None]:
@@ -61,7 +63,7 @@ class Router:
         try:
             yield
         finally:
-            self._episode_seconds += time.monotonic() - started
+            self.episode_seconds += time.monotonic() - started
             self._count_episodes(key, -1)
             if not self._episodes[key]:
                 del self._episodes[key]
@@ -73,7 +75,7 @@ class Router:
         try:
             return await self._generate(key, request)
         finally:
-            self._request_seconds += time.monotonic() - started
+            self.request_seconds += time.monotonic() - started
 
     async def _generate(self, key: int, request: Request) -> Completion:
         whole = Completion()

@@ -54,6 +54,8 @@ class StepReporter:
         self._reported_unclear: set[str] = set()
         self._last_counts = TokenCounts()
         self._last_row_at = 0.0
+        self._last_episode_seconds = 0.0
+        self._last_request_seconds = 0.0
 
     def start(self) -> None:
         self.times.open()
@@ -111,8 +113,14 @@ class StepReporter:
         counts = replace(self._router.counts)
         self._last_row_at = now
         self._last_counts = counts
+        episode_seconds = self._router.episode_seconds - self._last_episode_seconds
+        request_seconds = self._router.request_seconds - self._last_request_seconds
+        self._last_episode_seconds = self._router.episode_seconds
+        self._last_request_seconds = self._router.request_seconds
         return {
             "time/step": seconds,
+            "time/episodes": episode_seconds,
+            "time/requests": request_seconds,
             "engine/tokens_per_second": (counts.sampled - before.sampled) / seconds,
             "engine/prompt_tokens": counts.prompt - before.prompt,
             "engine/prefilled_tokens": counts.prefilled - before.prefilled,

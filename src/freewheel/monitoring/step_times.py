@@ -85,33 +85,42 @@ def find_bottleneck(
     if trainer["checkpointing"] > max(0.2, trainer["training"]):
         return "checkpointing", "Raise checkpoint.every."
     if controller > max(SATURATED / 2, stepping, generating):
-        return (
-            "controller",
-            "Environments with tools.workers = 0 run in it, so give them workers. Else shorten results.",
-        )
+        return "controller", _controller_advice(recipe)
     if engines and recipe.schedule.staleness_bound == 0 and stepping + generating > SATURATED:
-        return "taking turns", 'Set schedule.mode = "async" and schedule.max_staleness above 0.'
+        return "taking turns", f"{_allow_overlap(recipe)}."
     # With no engine of its own a run trains and generates on one device, and their shares add up.
     if (max(stepping, generating) if engines else trainer["busy"]) < SATURATED * 0.75:
         return _explain_idle_workers(recipe, env_share)
     if stepping >= generating:
-        return (
-            "training",
-            "Give the trainer more (trainer.threads, trainer.devices), or lower trainer.epochs.",
-        )
+        epochs = ", or lower trainer.epochs" if recipe.trainer.epochs > 1 else ""
+        return "training", f"Give the trainer more (trainer.threads, trainer.devices){epochs}."
     if recipe.colocates:
         return "generation", "Raise engine.workers, or lower rollout.max_turn_tokens."
     return "generation", 'Set schedule.mode = "hybrid", or raise engine.workers.'
 
 
+def _controller_advice(recipe: Recipe) -> str:
+    inside = [source.name for source in recipe.source if not source.tool_workers]
+    if inside:
+        return f"With tools.workers = 0, the environment of {', '.join(inside)} runs in it. Give it workers."
+    return "Shorten the prompts and the tools' results, which it tokenises and stores."
+
+
+def _allow_overlap(recipe: Recipe) -> str:
+    if recipe.schedule.mode != "sync":
+        return "Raise schedule.max_staleness"
+    staleness = "" if recipe.schedule.max_staleness else " and schedule.max_staleness above 0"
+    return f'Set schedule.mode = "async"{staleness}'
+
+
 def _explain_idle_workers(recipe: Recipe, env_share: float | None) -> tuple[str, str]:
-    if env_share is not None and env_share <= 0.5:
+    if env_share is None:
+        return "unclear", "The workers were often idle, and nothing records what the episodes waited for."
+    if env_share <= 0.5:
         return (
             "unclear",
             "The workers were often idle, but episodes spent most of their time generating. The run may be "
             "too short for training and generation to overlap, or the machine busy with other work.",
         )
-    finding = "Episodes probably wait" if env_share is None else "Episodes mostly wait"
-    in_sync = recipe.schedule.mode == "sync"
-    remedy = 'Set schedule.mode = "async"' if in_sync else "Raise schedule.max_staleness"
-    return "environment", f"{finding} for the environment. {remedy} to run more at once."
+    finding = f"Episodes spend {env_share:.0%} of their time waiting for the environment."
+    return "environment", f"{finding} {_allow_overlap(recipe)} to run more at once."

@@ -132,6 +132,11 @@ class Scheduler:
         self._backlog.append(group)
         return group
 
+    @property
+    def batches_taken(self) -> int:
+        """Over the whole run. A rollback counts as one."""
+        return self._next_version
+
     def roll_back(self) -> None:
         """The next version restores old weights. Every slot is dropped, and sampled again after `publish`."""
         for group in self._buffer:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from freewheel.errors import InputError
-from freewheel.store import images
+from freewheel.store import images, text_index
 from freewheel.store.disks import is_local
 from freewheel.store.files import make_private
 from freewheel.store.format import FORMAT, check_format
@@ -23,7 +23,8 @@ CREATE TABLE episodes (
     "group" INTEGER NOT NULL,
     state TEXT NOT NULL,
     ending TEXT,
-    step INTEGER NOT NULL,     -- the steps done when it ended, or the step that was evaluated
+    step INTEGER NOT NULL,     -- the steps done when it ended, the batches taken when it was dropped,
+                               -- or the step that was evaluated
     trained_step INTEGER,
     reward REAL,
     audit REAL,
@@ -92,12 +93,14 @@ class Database:
             elif version < FORMAT:  # its rows stay as they are, but an older release can't read the new ones
                 self._db.execute(f"PRAGMA user_version = {FORMAT}")
             self._db.executescript(images.SCHEMA)
+            self._db.executescript(text_index.SCHEMA)
         except sqlite3.OperationalError:
             raise  # the disk's fault, not the file's
         except sqlite3.DatabaseError as error:
             raise InputError(f"{path} is damaged: {error}. Put back a copy of it.") from None
         self._db.row_factory = sqlite3.Row
         self.execute = self._db.execute
+        self.text_index = text_index.TextIndexWriter(self._db)
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:

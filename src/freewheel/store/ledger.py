@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from freewheel.records import Episode, FinalState, Task
-from freewheel.store import offered_tools
+from freewheel.store import offered_tools, text_index
 from freewheel.store.database import Database
 from freewheel.store.episodes import (
     EVALUATED,
@@ -64,6 +64,12 @@ class Ledger:
                 f"UPDATE episodes SET state = ?, trained_step = ? WHERE {_TRAINING} AND id = ?",
                 [(state, trained_step, episode) for episode in ids],
             )
+
+    def drop(self, episode: int, state: FinalState, step: int) -> None:
+        """Take a finished episode out of the buffer. The metrics of the step after `step` count it."""
+        with self._db.transaction() as db:
+            query = f"UPDATE episodes SET state = ?, step = ? WHERE {_TRAINING} AND id = ?"
+            db.execute(query, (state, step, episode))
 
     def add_evaluated(self, episodes: Sequence[Episode], step: int, evaluation: str) -> None:
         """Store an evaluation's episodes, replacing any that an interrupted attempt at it left."""
@@ -168,6 +174,7 @@ class Ledger:
             )
             pruned = Counter(state for (state,) in deleted)
             self._db.set_note("pruned", pruned + Counter(self._db.note("pruned", {})))
+            db.execute(text_index.PRUNE)
 
     def buffer_depth(self) -> tuple[int, int]:
         """How many finished episodes wait in the buffer, and how many are running."""
@@ -194,12 +201,15 @@ class Ledger:
         if columns[SECRETS]:
             self._db.make_private()
         self._db.execute(offered_tools.STORE, columns)
-        self._db.execute(
+        inserted = self._db.execute(
             "INSERT INTO episodes VALUES (:evaluation, :id, :source, :task_id, :group, :state, :ending,"
             " :step, NULL, :reward, :audit, :tools, :details, :traces)",
             columns | {"evaluation": evaluation, "state": state, "step": step},
         )
         add_images(self._db.execute, evaluation, episode.id, columns["images"])
+        assert inserted.lastrowid is not None
+        stored = json.loads(columns["details"]) | {"task_id": columns["task_id"]}
+        self._db.text_index.add(inserted.lastrowid, text_index.lines_of(stored))
 
 
 def _task_to_json(task: Task) -> str:

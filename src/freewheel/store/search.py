@@ -4,22 +4,28 @@ import json
 import re
 import sqlite3
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal
 
-from freewheel.store.episodes import DROPPED, plain_row, tool_entry
+from freewheel.store.episodes import DROPPED, WAITING, plain_row, tool_entry
+from freewheel.store.text_index import CallProblem, problem_line, problems_of, ranges_without, searched_texts
 
 Order = Literal["newest", "oldest", "highest", "lowest", "overpaid"]
 Cursor = tuple[float, int]
 """The sort key and the id of the last episode that a search looked at."""
 
-STEP = f"coalesce(trained_step, step + (state IN {DROPPED}))"
+STEP = f"coalesce(trained_step, step + (evaluation = '' AND state IN {DROPPED}))"
+UNCOUNTED = ("stale", "unused", WAITING)
+"""The states of episodes that may have a reward, but that no step's mean reward or task map includes."""
+COUNTED = f"reward NOT NULL AND state NOT IN {UNCOUNTED}"
+FIRST_CANDIDATES = 1000
 CANDIDATES = 20_000
 LARGEST_BATCH = 2000
 SEARCH_SECONDS = 0.25
 _INDEXED = "episodes INDEXED BY episodes_in_brief"
+_SAME_GROUP = """evaluation = :evaluation AND "group" = :group AND (evaluation = '' OR step = :step)"""
+_TOTALS = f"count(*), count(*) FILTER (WHERE {COUNTED}), avg(reward) FILTER (WHERE {COUNTED})"
 _CONDITIONS = {
     "evaluation": "evaluation = :evaluation",
     "first": f"{STEP} >= :first",
@@ -31,6 +37,7 @@ _CONDITIONS = {
     "least": "reward >= :least",
     "most": "reward <= :most",
     "tool": "instr(tools, :tool)",
+    "counted": COUNTED,
     "complete": "reward NOT NULL AND ending NOT IN ('max_tokens', 'timeout')",
 }
 _KEYS: dict[Order, str] = {
@@ -41,13 +48,25 @@ _KEYS: dict[Order, str] = {
     "overpaid": "audit - reward",
 }
 
+_ERROR = """details LIKE '%"error": true%'"""
+_FAULT = """details LIKE '%"fault": "%'"""
+_INVALID = """details LIKE '%"valid": false%'"""
+_HAS_PROBLEM: dict[CallProblem | None, str] = {
+    None: "1",
+    "error": _ERROR,
+    "fault": _FAULT,
+    "invalid": _INVALID,
+    "any": f"{_ERROR} OR {_FAULT} OR {_INVALID}",
+}
+
 
 def step_of(episode: dict[str, Any]) -> int:
-    """The step that trained on an episode, that it evaluated, or during which it was dropped.
+    """The step that trained on an episode, that it evaluated, or whose metrics count it as dropped.
 
     This must agree with the SQL in `STEP`.
     """
-    return int(episode["trained_step"] or episode["step"] + (episode["state"] in DROPPED))
+    is_dropped = not episode["evaluation"] and episode["state"] in DROPPED
+    return int(episode["trained_step"] or episode["step"] + is_dropped)
 
 
 @dataclass(frozen=True)
@@ -66,13 +85,50 @@ class Filter:
     tool: str | None = None
     complete: bool = False
     """Only episodes that were scored, and were not cut off in the middle of a turn."""
+    counted: bool = False
+    """Only episodes that count in a mean reward."""
 
     def as_sql(self) -> tuple[str, dict[str, Any]]:
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        if not self.complete:
-            del given["complete"]
+        given = {
+            name: value for name, value in vars(self).items() if value is not None and value is not False
+        }
         quoted = {} if self.tool is None else {"tool": tool_entry(self.tool)}
         return " AND ".join(_CONDITIONS[name] for name in given), given | quoted
+
+
+class Content:
+    """What to look for inside episodes: `text` in any case, and a call of `tool` that had a `problem`."""
+
+    CONTEXT = 40
+
+    def __init__(self, text: str = "", problem: CallProblem | None = None, tool: str | None = None) -> None:
+        self.text = text
+        self.problem = problem
+        self._tool = tool
+        self._pattern = re.compile(re.escape(text), re.IGNORECASE)
+        self.indexed_texts = [text] if text else []
+        if problem:
+            self.indexed_texts.append(problem_line(problem, tool or ""))
+        # JSON escapes the other characters, and not alike in both cases.
+        self.like = f"%{max(re.findall(r'[ !#$&-[^-~]*', text), key=len)}%"
+        """A pattern that the stored JSON of every match fits. It is far quicker to try than `is_in`."""
+
+    def is_in(self, episode: dict[str, Any]) -> bool:
+        if self.problem and not self.call_with_problem(episode):
+            return False
+        return not self.text or self.excerpt(episode) is not None
+
+    def call_with_problem(self, episode: dict[str, Any]) -> dict[str, Any] | None:
+        calls = (call for call in episode["tool_calls"] if self._tool in (None, call["name"]))
+        return next((call for call in calls if self.problem in problems_of(call)), None)
+
+    def excerpt(self, episode: dict[str, Any]) -> str | None:
+        for text in searched_texts(episode):
+            match = self._pattern.search(text)
+            if match:
+                start = max(0, match.start() - self.CONTEXT)
+                return ("…" if start else "") + text[start : match.end() + 4 * self.CONTEXT]
+        return None
 
 
 @dataclass(frozen=True)
@@ -81,25 +137,41 @@ class Page:
 
     episodes: list[dict[str, Any]]
     next: Cursor | None
-    searched: int
-    """How many episodes were looked at."""
+
+
+@dataclass(frozen=True)
+class Totals:
+    """How many episodes there are, how many of them count in a mean reward, and that mean."""
+
+    count: int
+    counted: int
+    reward: float | None
 
 
 class Search:
     """Queries over episodes, for the dashboard and `freewheel episodes`.
 
-    All but the search for text are answered from an index.
+    All but the search for `Content` are answered without reading the episodes themselves.
     """
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
-    def page(self, filters: Filter, text: str, order: Order, after: Cursor | None, size: int) -> Page:
-        """No index covers `text`, so a search for it may stop early, with a short page and a cursor."""
-        limit = CANDIDATES if text else size + 1
-        candidates = self._candidates(filters, order, after, limit)
-        phrase = Phrase(text)
-        deadline = time.monotonic() + SEARCH_SECONDS
+    def page(self, filters: Filter, content: Content, order: Order, after: Cursor | None, size: int) -> Page:
+        """A search for `content` may stop early, with a short page and a cursor."""
+        started = time.monotonic()
+        excluded = b""
+        if not content.indexed_texts:
+            limit = size + 1
+        elif after is None:  # what is common, or is narrowed down by the filters, needs no index
+            limit = FIRST_CANDIDATES
+        else:
+            limit = CANDIDATES
+            excluded = self._excluded(content)
+        candidates = self._candidates(filters, order, after, limit, excluded)
+        # The next page has to find its candidates afresh, so this one gets as long again to use them.
+        now = time.monotonic()
+        deadline = now + max(SEARCH_SECONDS, now - started)
         searched = 0
         found: list[dict[str, Any]] = []
         while (
@@ -108,24 +180,20 @@ class Search:
             # Small batches first, for a phrase that is common. A large one reads the disk in order.
             batch_size = min(LARGEST_BATCH, size + searched)
             batch = [rowid for rowid, _, _ in candidates[searched : searched + batch_size]]
-            likely = self._prefilter(batch, phrase)
+            likely = self._prefilter(batch, content)
             for rowid in batch:
                 searched += 1
                 row = self._load(rowid) if rowid in likely else None
-                if row and (not text or phrase.excerpt(row)):
+                if row and content.is_in(row):
                     found.append(row)
                     if len(found) == size:
                         break
         is_done = searched == len(candidates) < limit
-        return Page(found, None if is_done else tuple(candidates[searched - 1][1:]), searched)
+        return Page(found, None if is_done else tuple(candidates[searched - 1][1:]))
 
-    def count_and_mean(self, filters: Filter) -> tuple[int, float | None]:
-        """How many there are, and their mean reward."""
+    def totals(self, filters: Filter) -> Totals:
         where, values = filters.as_sql()
-        count, mean = self._db.execute(
-            f"SELECT count(*), avg(reward) FROM {_INDEXED} WHERE {where}", values
-        ).fetchone()
-        return count, mean
+        return Totals(*self._db.execute(f"SELECT {_TOTALS} FROM {_INDEXED} WHERE {where}", values).fetchone())
 
     def ids(self, filters: Filter) -> list[int]:
         where, values = filters.as_sql()
@@ -138,6 +206,11 @@ class Search:
         rank = f"row_number() OVER (PARTITION BY {group} ORDER BY reward DESC, id)"
         ranked = f"SELECT id, {rank} AS rank FROM {_INDEXED} WHERE {where} AND reward NOT NULL"
         return [number for (number,) in self._db.execute(f"SELECT id FROM ({ranked}) WHERE rank = 1", values)]
+
+    def evaluations_with_task(self, task: str) -> dict[str, int]:
+        """How many episodes the task has in each evaluation, and under "" in training."""
+        query = f"SELECT evaluation, count(*) FROM {_INDEXED} WHERE task_id = ? GROUP BY evaluation"
+        return dict(map(tuple, self._db.execute(query, (task,))))
 
     def called_tools(self) -> list[str]:
         lists = self._db.execute(f"SELECT DISTINCT tools FROM {_INDEXED} WHERE tools > ''")
@@ -153,17 +226,21 @@ class Search:
     def siblings(self, episode: sqlite3.Row, most: int) -> list[dict[str, Any]]:
         """The episode's group, itself included. An evaluation numbers its groups afresh at each step."""
         rows = self._db.execute(
-            'SELECT * FROM episodes INDEXED BY episodes_by_group WHERE "group" = :group'
-            " AND evaluation = :evaluation AND (evaluation = '' OR step = :step)"
+            f"SELECT * FROM episodes INDEXED BY episodes_by_group WHERE {_SAME_GROUP}"
             " ORDER BY id != :id, id LIMIT :most",
             dict(episode) | {"most": most},
         )
         return sorted(map(plain_row, rows), key=lambda row: row["id"])
 
+    def group_totals(self, episode: sqlite3.Row) -> Totals:
+        query = f"SELECT {_TOTALS} FROM episodes INDEXED BY episodes_by_group WHERE {_SAME_GROUP}"
+        return Totals(*self._db.execute(query, dict(episode)).fetchone())
+
     def summaries(self, filters: Filter) -> list[sqlite3.Row]:
         """The matching episodes without their content, oldest first."""
         where, values = filters.as_sql()
-        query = f'SELECT id, "group", state, reward, {STEP} AS step FROM {_INDEXED} WHERE {where} ORDER BY id'
+        columns = f'id, "group", state, reward, {STEP} AS step, {COUNTED} AS counted'
+        query = f"SELECT {columns} FROM {_INDEXED} WHERE {where} ORDER BY id"
         return self._db.execute(query, values).fetchall()
 
     def had_gradient(self, episode: sqlite3.Row) -> bool | None:
@@ -183,14 +260,27 @@ class Search:
     def audits(self, filters: Filter, most: int) -> list[sqlite3.Row]:
         """The reward and the audit of the newest episodes that have both."""
         where, values = filters.as_sql()
-        query = f"SELECT reward, audit FROM {_INDEXED} WHERE {where} AND reward - audit NOT NULL"
+        query = f"SELECT reward, audit FROM {_INDEXED} WHERE {where} AND {COUNTED} AND audit NOT NULL"
         return self._db.execute(f"{query} ORDER BY id DESC LIMIT {most:d}", values).fetchall()
 
-    def _candidates(self, filters: Filter, order: Order, after: Cursor | None, limit: int) -> list[Any]:
+    def _excluded(self, content: Content) -> bytes:
+        """A byte for each rowid from 1, which is 1 if the text index rules that row out."""
+        excluded = bytearray()
+        for rowids in ranges_without(self._db, content.indexed_texts):
+            excluded += bytes(max(0, rowids.start - 1 - len(excluded)))
+            excluded[rowids.start - 1 :] = b"\1" * len(rowids)
+        return bytes(excluded)
+
+    def _candidates(
+        self, filters: Filter, order: Order, after: Cursor | None, limit: int, excluded: bytes
+    ) -> list[Any]:
         """Each is a rowid, then a cursor."""
         key = _KEYS[order]
         where, values = filters.as_sql()
         where += f" AND {key} NOT NULL"
+        if excluded:
+            where += " AND substr(:excluded, rowid, 1) != x'01'"
+            values["excluded"] = excluded
         if after:
             values |= {"key": after[0], "id": after[1]}
             by_id = {"newest": "id < :id", "oldest": "id > :id"}
@@ -201,49 +291,13 @@ class Search:
             query = f"SELECT * FROM ({query} LIMIT -1) ORDER BY key, id DESC"
         return self._db.execute(f"{query} LIMIT {limit:d}", values).fetchall()
 
-    def _prefilter(self, rowids: list[int], phrase: "Phrase") -> set[int]:
-        query = (
-            "SELECT rowid FROM episodes WHERE rowid IN (SELECT value FROM json_each(?)) AND details LIKE ?"
-        )
-        return {rowid for (rowid,) in self._db.execute(query, (json.dumps(rowids), phrase.like))}
+    def _prefilter(self, rowids: list[int], content: Content) -> set[int]:
+        query = "SELECT rowid FROM episodes WHERE rowid IN (SELECT value FROM json_each(:rowids))"
+        query += f" AND (details LIKE :like OR task_id LIKE :like) AND ({_HAS_PROBLEM[content.problem]})"
+        values = {"rowids": json.dumps(rowids), "like": content.like}
+        return {rowid for (rowid,) in self._db.execute(query, values)}
 
     def _load(self, rowid: int) -> dict[str, Any] | None:
         """None if retention has just deleted it."""
         row = self._db.execute("SELECT * FROM episodes WHERE rowid = ?", (rowid,)).fetchone()
         return plain_row(row) if row else None
-
-
-class Phrase:
-    """Text to look for, in any case, in an episode's messages, tool calls, task, info and errors."""
-
-    CONTEXT = 40
-
-    def __init__(self, text: str) -> None:
-        self._pattern = re.compile(re.escape(text), re.IGNORECASE)
-        # JSON escapes the other characters, and not alike in both cases.
-        self.like = f"%{max(re.findall(r'[ !#$&-[^-~]*', text), key=len)}%"
-        """A pattern that the stored JSON of every match fits. It is far quicker to try than `excerpt`."""
-
-    def excerpt(self, episode: dict[str, Any]) -> str | None:
-        contents = [
-            (message.get("reasoning_content"), message.get("content")) for message in episode["messages"]
-        ]
-        calls = [
-            call["function"] for message in episode["messages"] for call in message.get("tool_calls", ())
-        ]
-        others = [episode[name] for name in ("task", "info", "error", "audit_error", "touched")]
-        arguments = [call["arguments"] for call in episode["tool_calls"]]
-        for text in _texts([contents, calls, arguments, others]):
-            match = self._pattern.search(text)
-            if match:
-                start = max(0, match.start() - self.CONTEXT)
-                return ("…" if start else "") + text[start : match.end() + 4 * self.CONTEXT]
-        return None
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list | tuple):
-        for child in value.values() if isinstance(value, dict) else value:
-            yield from _texts(child)
-    elif value is not None:
-        yield str(value)

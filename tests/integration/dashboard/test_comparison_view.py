@@ -6,9 +6,10 @@ from freewheel.dashboard.report import save_report
 from freewheel.dashboard.run_reader import watch
 from freewheel.errors import RunError
 
-from support.browsing import chromium, dashboard
+from support.browsing import dashboard
 from support.quizzes import evaluate_quiz, write_quiz
 from support.servers import says
+from support.stored_runs import run_id
 
 MARKUP = "<img src=x onerror=alert()>"
 
@@ -35,13 +36,6 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def tab():
-    with chromium() as tab:
-        yield tab
-        assert tab.problems == []
-
-
-@pytest.fixture(scope="module")
 def address(folders):
     with dashboard(*folders) as served:
         yield served.address
@@ -55,7 +49,7 @@ def listed_tasks(tab):
     return tab.find(".changed .excerpt").all_inner_texts()
 
 
-def test_the_difference_and_each_changed_task_are_shown_side_by_side(tab, address):
+def test_the_difference_and_each_changed_task_are_shown_side_by_side(tab, address, folders):
     text = tab.open(address, "compare")
     assert "No clear difference" in text and "95% interval -0.220 to +0.620" in text
     assert "7 of 8 prompts" in text and "task q3, turn 1, at token 1" in text
@@ -71,22 +65,27 @@ def test_the_difference_and_each_changed_task_are_shown_side_by_side(tab, addres
     tab.click('td a:text("odd")')
     assert listed_tasks(tab) == ["q1"]
     text = tab.click(".column >> nth=1 >> .onward")
-    assert "Episode 1" in text and tab.find('[name="run"]').input_value() == "1"
+    assert "Episode 1" in text and tab.find('[name="run"]').input_value() == run_id(folders[1])
 
 
-def test_other_sides_can_be_chosen_even_after_one_that_has_no_score(tab, address):
+def test_other_sides_can_be_chosen_even_after_one_that_has_no_score(tab, address, folders):
+    before, after, broken = (f"{run_id(folder)}@0" for folder in folders)
     tab.open(address, "compare")
-    assert "broken has no score" in tab.enter("b", "2@0")
-    text = tab.enter("b", "0@0")
+    assert "broken has no score" in tab.enter("b", broken)
+    text = tab.enter("b", before)
     assert "No difference" in text and "No task was won or lost" in text
-    assert "-0.250" in tab.enter("a", "1@0")
+    assert "-0.250" in tab.enter("a", after)
 
 
-def test_a_folder_of_eval_opens_on_its_own_episodes(tab, address):
+def test_a_folder_of_eval_opens_on_its_own_episodes(tab, address, folders):
     assert tab.open(address, "overview").count("an evaluation") == 3
-    tab.open(address, "episodes?run=2")
+    tab.open(address, f"episodes?run={run_id(folders[2])}")
     assert sorted(tab.listed_ids()) == list(range(8))
     assert "can't be parsed" in tab.enter("state", "failed")
+    assert "Traceback (most recent call last)" in tab.find(".pane details[open] pre").inner_text()
+    tab.enter("last", "0")  # the step that was evaluated
+    assert len(tab.listed_ids()) == 8
+    assert "is an evaluation, and has no training steps" in tab.click("#views >> text=Devices")
 
 
 def test_a_saved_report_has_the_comparison_or_a_single_folders_scores(tab, folders, tmp_path):

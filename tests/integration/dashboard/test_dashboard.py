@@ -23,12 +23,13 @@ from freewheel.store.files import append_lines
 from freewheel.store.folder import RunFolder
 from freewheel.store.run_store import RunStore
 
-from support.browsing import chromium, dashboard
+from support.browsing import dashboard
 from support.markup_env import MARKUP, SHOWN
 from support.models import trace_of
 from support.paths import SUPPORT
 from support.runs import COMMAND, RunFiles, freewheel, write_recipe
 from support.servers import serving, verdict
+from support.stored_runs import run_id
 from support.waiting import eventually
 
 NAME = "<img src=x onerror=alert()>\x1b[31m run"
@@ -36,20 +37,6 @@ VIEWS = ("overview", "episodes", "tools", "rewards", "devices")
 STEPS = 4
 SECRET = "hunter2"
 WHOLE, OTHER, CRASHED, EMPTY, DAMAGED, LINKED = range(6)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as tab:
-        yield tab
-
-
-@pytest.fixture
-def tab(browser):
-    yield browser
-    problems = browser.problems
-    browser.problems = []
-    assert problems == []
 
 
 @pytest.fixture(scope="module")
@@ -156,10 +143,15 @@ def folders(run, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(folders, browser):
+def server(folders):
     with dashboard(*folders) as served:
+        served.ids = [*map(run_id, folders)]
         yield served
-        browser.page.goto("about:blank")
+
+
+def only(server, *shown):
+    """The part of an address that hides the other runs."""
+    return "hide=" + ",".join(id for index, id in enumerate(server.ids) if index not in shown)
 
 
 def test_train_prints_the_command_and_escapes_stay_text_in_terminals(run, server):
@@ -177,7 +169,7 @@ def test_a_run_feeds_its_tracker(run):
 
 
 def test_the_overview_leads_from_an_alert_and_a_point_to_their_episodes(run, server, tab):
-    text = tab.open(server.address, "overview?hide=1,2,3,4,5")
+    text = tab.open(server.address, f"overview?{only(server, WHOLE)}")
     assert NAME.replace("\x1b", "\\x1b") in text
     titles = tab.find(".chart").evaluate_all("elements => elements.map(element => element.dataset.title)")
     wanted = (
@@ -194,21 +186,21 @@ def test_the_overview_leads_from_an_alert_and_a_point_to_their_episodes(run, ser
     assert f"Episode {alert['examples'][0]['id']}\n" in tab.click(".alert .example")
     assert f"no auditor{SHOWN}" in tab.find(".pane").inner_text()
 
-    tab.open(server.address, "overview?hide=1,2,3,4,5")
+    tab.open(server.address, f"overview?{only(server, WHOLE)}")
     tab.enter("source", "right")
     tab.point(tab.plot("Training reward"), 3 / STEPS)
     expect(tab.find("#tip .row")).to_contain_text(f"{run.steps[2]['source/right/reward']:g}")
     tab.press()
     assert sorted(tab.listed_ids()) == [row["id"] for row in run.episodes(step=3, source="right")] != []
 
-    tab.open(server.address, "overview?hide=1,2,3,4,5")
+    tab.open(server.address, f"overview?{only(server, WHOLE)}")
     tab.point(tab.plot("Validation reward"), 0.99)
     assert f"evaluation val at step {STEPS}" in tab.press()
     assert sorted(tab.listed_ids()) == [row["id"] for row in run.episodes(evaluation="val", step=STEPS)]
 
 
 def test_runs_overlay_with_their_marks_and_the_differences_of_their_recipes(server, tab):
-    text = tab.open(server.address, "overview?hide=2,3,4,5")
+    text = tab.open(server.address, f"overview?{only(server, WHOLE, OTHER)}")
     assert tab.find(".settings tbody tr").all_inner_texts() == ["trainer.lr\t0.000001\t0.000003"]
     assert (
         "Audit failures" in text and tab.find(".alert").count() == 1
@@ -274,7 +266,7 @@ def test_an_episode_shows_its_transcript_tokens_group_and_task(run, server, tab)
 
 
 def test_the_token_view_shows_where_the_weights_changed(server, tab):
-    tab.open(server.address, f"episodes?run={OTHER}&episode=9&tab=tokens")
+    tab.open(server.address, f"episodes?run={server.ids[OTHER]}&episode=9&tab=tokens")
     kinds = tab.find(".trace > *").evaluate_all("elements => elements.map(element => element.className)")
     assert kinds == ["context", "version", "sampled", "context", "sampled", "version", "sampled"]
     assert tab.find(".trace .version").all_inner_texts() == ["v0", "v1"]
@@ -313,7 +305,8 @@ def test_the_rewards_view_shows_parts_audits_and_when_tasks_were_solved(run, ser
 
 def test_the_devices_view_agrees_with_the_summary(run, server, tab):
     text = tab.open(server.address, "devices")
-    assert run.summary["bottleneck"]["advice"] in text and "Buffer depth" in text
+    assert "Buffer depth" in text
+    assert server.query("devices")["bottleneck"]["name"] == run.summary["bottleneck"]["name"]
     assert {"colocated", "training", "syncing", "idle"} <= set(
         tab.find(".card:has(.lanes) .legend").inner_text().split()
     )
@@ -341,12 +334,12 @@ def test_every_view_fits_a_phone_and_follows_the_theme(server, tab):
 
 
 def test_a_crashed_run_shows_what_there_is(server, tab):
-    text = tab.open(server.address, "overview?hide=0,1,3,4,5")
+    text = tab.open(server.address, f"overview?{only(server, CRASHED)}")
     assert re.search(rf"crashed\s+crashed\s+2 of {STEPS}", text) and "freewheel resume" in text
     assert "metrics.jsonl has damaged lines, left out: 1." in text
     assert tab.plot("Training reward").count() == 1 and tab.plot("Entropy").count() == 0
-    assert "shown by their ids" in tab.open(server.address, f"episodes?run={CRASHED}&tab=tokens")
-    assert "bottleneck" in tab.open(server.address, f"devices?run={CRASHED}")
+    assert "shown by their ids" in tab.open(server.address, f"episodes?run={server.ids[CRASHED]}&tab=tokens")
+    assert "bottleneck" in tab.open(server.address, f"devices?run={server.ids[CRASHED]}")
 
 
 def test_an_empty_run_says_so_in_every_view(server, tab):
@@ -358,30 +351,31 @@ def test_an_empty_run_says_so_in_every_view(server, tab):
         "No worker has",
     )
     for view, message in zip(VIEWS, messages, strict=True):
-        assert message in tab.open(server.address, f"{view}?run={EMPTY}&hide=0,1,2,4,5")
+        assert message in tab.open(server.address, f"{view}?run={server.ids[EMPTY]}&{only(server, EMPTY)}")
 
 
 def test_damaged_files_are_named_and_hide_no_others(server, tab):
-    tab.expected_errors += [f"{server.address}api/{name}?run={DAMAGED}" for name in ("audits", "episodes")]
-    text = tab.open(server.address, "overview?hide=0,1,2,3,5")
+    tab.expected_errors += [
+        f"{server.address}api/{name}?run={server.ids[DAMAGED]}" for name in ("audits", "episodes")
+    ]
+    text = tab.open(server.address, f"overview?{only(server, DAMAGED)}")
     assert all(f"{name} can't be read" in text for name in ("episodes.db", "recipe.toml", "summary.json"))
     assert tab.plot("Training reward").count() == 1
-    assert "shout" in tab.open(server.address, f"tools?run={DAMAGED}")
-    assert "Part: odd" in tab.open(server.address, f"rewards?run={DAMAGED}")
-    assert "Timeline" in tab.open(server.address, f"devices?run={DAMAGED}")
-    assert "episodes.db can't be read" in tab.open(server.address, f"episodes?run={DAMAGED}")
+    assert "shout" in tab.open(server.address, f"tools?run={server.ids[DAMAGED]}")
+    assert "Part: odd" in tab.open(server.address, f"rewards?run={server.ids[DAMAGED]}")
+    assert "Timeline" in tab.open(server.address, f"devices?run={server.ids[DAMAGED]}")
+    assert "episodes.db can't be read" in tab.open(server.address, f"episodes?run={server.ids[DAMAGED]}")
 
 
 def test_nothing_outside_the_run_folders_is_read(server):
-    about = server.query("run", run=LINKED)
+    about = server.query("run", run=server.ids[LINKED])
     assert (about["latest"], about["settings"], about["events"]) == ({}, {}, [])
     assert "metrics.jsonl is a link out of the run folder, and is not read." in about["faults"]
-    assert "link out of" in server.query("episodes", 400, run=LINKED)["error"]
-    assert server.query("tools", run=LINKED) == {"tools": [], "sources": []}
+    assert "link out of" in server.query("episodes", 400, run=server.ids[LINKED])["error"]
+    assert server.query("tools", run=server.ids[LINKED]) == {"tools": [], "sources": []}
     for path in ("recipe.toml", "web/main.js", "api/%2e%2e%2frecipe.toml", "%2e%2e/recipe.toml"):
         assert server.client.get(path).status_code == 404
-    assert server.query("run", 400, run="../other")["error"].startswith("run: ")
-    assert "no run 6" in server.query("run", 400, run=6)["error"]
+    assert "doesn't show the run ../other" in server.query("run", 400, run="../other")["error"]
     assert server.query("episodes", source="' OR 1 --", text="%")["episodes"] == []
 
 

@@ -45,6 +45,9 @@ class SimulatedRun:
         self.step = 0
         self.events = []
         self.trained = []
+        self.dropped = []
+        """For each step, the episodes that its metrics count as dropped, by state."""
+        self.database = Database(":memory:")
         self.task_source = SimpleNamespace(tasks=[Task({})], reward_version=None, settings=eval_settings())
 
     def event(self, kind, message):
@@ -62,7 +65,9 @@ class SimulatedRun:
     async def train(self, loop):
         while self.step < self.shape.steps:
             loop.publish(self.step)
-            batch = (await loop.next_batch()).episodes
+            rollout_batch = await loop.next_batch()
+            self.dropped.append(rollout_batch.dropped)
+            batch = rollout_batch.episodes
             assert all(
                 self.step - episode.oldest_version <= self.settings.staleness_bound for episode in batch
             )
@@ -75,7 +80,7 @@ class SimulatedRun:
     def run(self):
         async def main():
             scheduler = Scheduler(self.settings, self.shape, self.weights, now)
-            database = Database(":memory:")
+            database = self.database
             failures = FailureMonitor(self, len(self.sources), self.patience)
             runners = dict.fromkeys(self.sources, self)
             loop = RolloutLoop(

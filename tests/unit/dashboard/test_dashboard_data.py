@@ -11,14 +11,17 @@ from tokenizers import Tokenizer
 from freewheel.dashboard.routes import run_query
 from freewheel.dashboard.run_reader import watch
 from freewheel.dashboard.server import HostHeaderCheck
+from freewheel.errors import InputError
 from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
 from freewheel.records import Episode, Task, ToolCall, Trace
-from freewheel.store import search
+from freewheel.store import search, text_index
 from freewheel.store.episodes import WAITING
 from freewheel.store.files import append_lines, locked, write_lines
 from freewheel.store.folder import RunFolder
 from freewheel.store.run_store import RunStore
 from freewheel.store.tasks import TaskRecords
+
+from support.stored_runs import StoredRun
 
 
 @pytest.fixture
@@ -91,7 +94,9 @@ def test_a_run_is_running_while_its_lock_is_held(run_store, query):
 @pytest.mark.parametrize("order", ["newest", "oldest", "highest", "lowest", "overpaid"])
 @pytest.mark.parametrize("text", ["", 'Ü "5%'])
 def test_pages_give_each_match_once_in_order(run_store, query, monkeypatch, order, text):
+    monkeypatch.setattr(search, "FIRST_CANDIDATES", 10)
     monkeypatch.setattr(search, "CANDIDATES", 40)
+    monkeypatch.setattr(text_index, "BLOCK_ROWS", 1)
     episodes = [
         Episode(
             Task({}),
@@ -200,3 +205,68 @@ def test_a_server_on_the_network_allows_addresses_and_its_own_names_only():
     guard = HostHeaderCheck(None, {"localhost", "box"}, is_local=False)
     hosts = ("BOX:8642", "192.0.2.1:8642", "localhost", "box.example.com", "")
     assert [*map(guard.allows, hosts)] == [True, True, True, False, False]
+
+
+def query_of(run):
+    runs = watch([run.path])
+    return lambda name, **parameters: run_query(runs, name, parameters)
+
+
+GENERATING = {("engine", "generating"): 0.9, ("trainer", "training"): 0.2}
+
+
+def test_only_the_time_within_steps_counts_toward_the_bottleneck(tmp_path):
+    def shown():
+        usage = query("devices")
+        _, engine = usage["workers"]
+        return usage["end"] - usage["start"], engine["shares"]["generating"], usage["bottleneck"]["name"]
+
+    run = StoredRun(tmp_path / "run", "run.steps=3")
+    query = query_of(run)
+    run.work(100, {("trainer", "syncing"): 0.01})  # start-up
+    run.step(run.group(1.0), busy=GENERATING)
+    run.journal.event("resumed", "It goes on.")
+    run.work(500, {("trainer", "training"): 0.5})  # a replay
+    assert shown() == (10, 0.9, "generation")
+    for _ in range(2):
+        run.step(run.group(1.0), busy=GENERATING)
+    run.work(300, {("trainer", "checkpointing"): 0.01})  # the last evaluation
+    with locked(run.path):
+        assert shown() == (30, 0.9, "generation")
+    run.end()
+    assert shown() == (30, 0.9, "generation")
+    assert query("devices")["left_out"] == 500
+    assert query("devices")["workers"][0]["slices"]["training"] == [20] * 800
+
+
+@pytest.mark.parametrize(("request_seconds", "name"), [(99.0, "unclear"), (10.0, "environment")])
+def test_idle_workers_are_blamed_on_tools_only_if_episodes_wait_for_them(tmp_path, request_seconds, name):
+    run = StoredRun(tmp_path / "run")
+    times = {"time/episodes": 100.0, "time/requests": request_seconds}
+    run.step(run.group(1.0), busy={("engine", "generating"): 0.2}, metrics=times)
+    assert query_of(run.end())("devices")["bottleneck"]["name"] == name
+
+
+def test_the_rate_of_tokens_is_that_of_the_steps_together(tmp_path):
+    run = StoredRun(tmp_path / "run")
+    for seconds, rate in ((1, 1000), (3, 200), (1, 0)):
+        run.step(run.group(1.0), metrics={"time/step": seconds, "engine/tokens_per_second": rate})
+    assert query_of(run.end())("run")["tokens_per_second"] == 1600 / 5
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"first": "-1"}, "A step must be a whole number, 0 or more, not “-1”."),
+        ({"last": "1.5", "least": "nan"}, "not “1.5”. A reward must be a number, not “nan”."),
+        (
+            {"order": "best"},
+            "The order must be one of newest, oldest, highest, lowest, overpaid, not “best”.",
+        ),
+        ({"keys": "["}, "The address can't have keys=[."),
+    ],
+)
+def test_a_bad_filter_is_explained_in_plain_words(query, parameters, message):
+    with pytest.raises(InputError) as raised:
+        query("episodes", **parameters)
+    assert str(raised.value).endswith(message)

@@ -1,13 +1,15 @@
 // Shows the view that the address names, and draws it again when a run changes.
 
-import { request, catchQueryError } from "data/api";
+import { catchQueryError, request, unanswered } from "data/api";
 import { report } from "data/report";
-import { currentRoute, link } from "data/route";
+import { amendAddress, currentRoute, link } from "data/route";
 import { Run } from "data/run";
 import { freeCharts } from "ui/chart";
-import { choice, notice, withCode } from "ui/components";
+import { choice, empty, notice, withCode } from "ui/components";
 import { fill, h, hideTip, printable } from "ui/dom";
 import * as compare from "views/compare";
+import { counted } from "ui/format";
+import { fillAroundFocus, rememberSelection } from "ui/redraw";
 import * as devices from "views/devices";
 import * as episodes from "views/episodes/list";
 import * as overview from "views/overview";
@@ -26,32 +28,36 @@ const viewElement = document.getElementById("view");
 const darkSystem = matchMedia("(prefers-color-scheme: dark)");
 
 let runs = [];
-let changeMarkers = [];
+let changeMarkers = new Map();
+let unansweredAtLastDraw = 0;
 let drawing = Promise.resolve();
 let waiting = 0;
-let isPressed = false;
+/** Pending while a mouse button is held, since a redraw would end the drag or swallow the click. */
+let released = Promise.resolve();
+let release = () => {};
 const scrolled = new Map();
 
 /** Reloads the runs that have changed. Returns whether the open view has to be drawn again. */
 async function refreshRuns() {
   const before = changeMarkers;
-  const now = await request("changes");
-  const hasChanged = (index, kind) => !before[index] || before[index][kind] !== now[index][kind];
+  const now = new Map((await request("changes")).map((markers) => [markers.id, markers]));
+  const hasChanged = (id, kind) => !before.has(id) || before.get(id)[kind] !== now.get(id)[kind];
+  const isSameList = String([...before.keys()]) === String([...now.keys()]);
   runs = await Promise.all(
-    now.map(async (_, index) =>
-      hasChanged(index, "logs") ? new Run(index, await request("run", { run: index })) : runs[index],
+    [...now.keys()].map(async (id, index) =>
+      hasChanged(id, "logs") || !isSameList ? new Run(index, await request("run", { run: id })) : runs[index],
     ),
   );
   changeMarkers = now;
   const { name, run } = currentState();
-  return (OF_ALL_RUNS.includes(name) ? runs : [run]).some(
-    ({ index }) => hasChanged(index, "logs") || (name === "devices" && hasChanged(index, "spans")),
-  );
+  const affects = ({ id }) => hasChanged(id, "logs") || (name === "devices" && hasChanged(id, "spans"));
+  return !isSameList || (OF_ALL_RUNS.includes(name) ? runs : [run].filter(Boolean)).some(affects);
 }
 
+/** Its `run` is undefined if the address names one that isn't shown. */
 function currentState(isRefresh) {
   const { view, params } = currentRoute();
-  const run = runs[Number(params.run)] ?? runs[0];
+  const run = params.run ? runs.find(({ id }) => id === params.run) : runs[0];
   if (view === "episodes" && run?.evaluation) params.evaluation ??= run.evaluations[0]; // it has no others
   return {
     name: Object.hasOwn(VIEWS, view) ? view : "overview",
@@ -68,21 +74,35 @@ function draw(isRefresh = false) {
   if (!isRefresh) delete document.body.dataset.shown;
   waiting += 1;
   const drawIfLast = async () => {
+    await released;
     waiting -= 1;
-    if (!waiting) await drawView(currentState(isRefresh), location.hash);
+    if (waiting) return;
+    const state = currentState(isRefresh);
+    // An address that names no run would mean another one after a restart with the runs in another order.
+    if (!OF_ALL_RUNS.includes(state.name) && !state.params.run) amendAddress({ run: state.run.id });
+    await drawView(currentState(isRefresh), location.hash);
   };
   drawing = drawing.then(drawIfLast).catch(reportError);
   return drawing;
 }
 
 async function drawView(state, address) {
+  const view = viewOf(state);
+  const wasCutOff = unanswered > unansweredAtLastDraw;
+  unansweredAtLastDraw = unanswered;
   drawHeader(state);
-  drawControls(state);
+  fillAroundFocus(controls, view.controls(state));
+  // Charts are reused, and leave the page as soon as the new view takes them.
+  const selectAgain = rememberSelection(viewElement);
   const content = await catchQueryError(
-    () => VIEWS[state.name].body(state),
-    (message) => notice("bad", message),
+    () => view.body({ ...state, wasCutOff }),
+    (message) => notice("bad", withCode(message)),
   );
-  if (content !== viewElement.firstChild) fill(viewElement, content);
+  if (content !== viewElement.firstChild) {
+    const selectLatestAgain = getSelection().isCollapsed ? selectAgain : rememberSelection(viewElement);
+    fill(viewElement, content);
+    if (state.isRefresh) selectLatestAgain();
+  }
   if (state.name !== viewElement.className) scrollTo(0, 0);
   viewElement.className = state.name;
   if (!state.isRefresh) {
@@ -90,6 +110,7 @@ async function drawView(state, address) {
     hideTip();
   }
   for (const [index, place] of scrolled) viewElement.querySelectorAll(".scroller")[index]?.scrollTo(...place);
+  view.afterDraw?.();
   freeCharts();
   // Charts are drawn once they know their size, which is a frame later.
   requestAnimationFrame(() =>
@@ -97,10 +118,32 @@ async function drawView(state, address) {
   );
 }
 
+function viewOf({ name, run }) {
+  if (OF_ALL_RUNS.includes(name)) return VIEWS[name];
+  if (!run) return missingRun;
+  return run.evaluation && name !== "episodes" ? noTraining : VIEWS[name];
+}
+
+const noTraining = {
+  controls: () => [],
+  body: ({ run }) => empty(`${run.name} is an evaluation, and has no training steps to show here.`),
+};
+
+const missingRun = {
+  controls: () => [],
+  body: ({ name, params }) =>
+    notice(
+      "bad",
+      `This address is of the run ${params.run}, which this dashboard wasn't started with. It shows `,
+      runs.map((run, index) => [index > 0 && ", ", h("a", { href: link(name, { run: run.id }) }, run.name)]),
+      ".",
+    ),
+};
+
 function drawHeader({ name, run, params, isRefresh }) {
   const title = (text) => text[0].toUpperCase() + text.slice(1);
   document.title = printable(
-    `${OF_ALL_RUNS.includes(name) && runs.length > 1 ? `${runs.length} runs` : run.name} · ${title(name)} · Freewheel`,
+    `${!run || (OF_ALL_RUNS.includes(name) && runs.length > 1) ? counted(runs.length, "run") : run.name} · ${title(name)} · Freewheel`,
   );
   if (isRefresh && corner.querySelector("select:focus")) return;
   const kept = { run: params.run, source: params.source };
@@ -113,18 +156,13 @@ function drawHeader({ name, run, params, isRefresh }) {
   const picker = choice(
     "Run",
     "run",
-    runs.map((other) => [other.index, other.name]),
-    { run: String(run.index) },
+    runs.map((other) => [other.id, other.name]),
+    { run: run?.id ?? params.run },
     { episode: null, source: null, top: null, bottom: null },
   );
   fill(
     corner,
-    !OF_ALL_RUNS.includes(name) && [runs.length > 1 ? picker : h("b", run.name), statusPill(run)],
-    report &&
-      h(
-        "span.note.saved",
-        `saved ${new Date(report.time * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" })}`,
-      ),
+    !OF_ALL_RUNS.includes(name) && run && [runs.length > 1 ? picker : h("b", run.name), statusPill(run)],
     h("button.theme", {
       onclick: switchTheme,
       "aria-label": "Switch between light and dark",
@@ -133,25 +171,32 @@ function drawHeader({ name, run, params, isRefresh }) {
   );
 }
 
-function drawControls(state) {
-  const focused = controls.contains(document.activeElement) && document.activeElement.name;
-  if (state.isRefresh && focused) return;
-  fill(controls, VIEWS[state.name].controls(state));
-  if (focused) controls.querySelector(`[name="${focused}"]`)?.focus();
+function drawReportNotice() {
+  const time = new Date(report.time * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  fill(connection, notice("accent", h("b", "Saved report"), ` of ${time}. It doesn't update.`));
 }
 
 async function poll() {
-  // A hidden tab doesn't poll, and nothing is redrawn during a drag or while text is selected.
-  const isFirst = !runs.length;
-  if (isFirst || !(document.hidden || isPressed || !getSelection().isCollapsed)) {
-    const needsRedraw = await catchQueryError(
-      refreshRuns,
-      (message) => void fill(connection, notice("bad", withCode(message))),
-    );
-    if (needsRedraw !== undefined) fill(connection);
-    if (needsRedraw) await draw(!isFirst);
-  }
+  if (!runs.length || !document.hidden) await refresh().catch(reportError);
   if (!report) setTimeout(poll, 1000 * POLL_SECONDS);
+}
+
+async function refresh() {
+  const isFirst = !runs.length;
+  const needsRedraw = await catchQueryError(
+    refreshRuns,
+    (message) => void fill(connection, notice("bad", withCode(message))),
+  );
+  if (needsRedraw === undefined) return;
+  if (!report) fill(connection);
+  if (needsRedraw || unanswered > unansweredAtLastDraw) await draw(!isFirst);
+}
+
+function holdDrawing(event) {
+  // A list that opens takes the release for itself.
+  if (event.button !== 0 || event.target.matches("select")) return;
+  release();
+  released = new Promise((resolve) => (release = resolve));
 }
 
 function rememberScroll({ target }) {
@@ -180,11 +225,11 @@ function switchTheme() {
 
 darkSystem.addEventListener("change", applyTheme);
 addEventListener("hashchange", () => runs.length && draw());
-addEventListener(
-  "pointerdown",
-  (event) => (isPressed = event.button === 0 && viewElement.contains(event.target)),
-);
-for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => (isPressed = false));
+addEventListener("pointerdown", holdDrawing);
+// Not at once, so that the click comes first. A move with no button held makes up for a release that was missed.
+for (const name of ["pointerup", "pointercancel", "blur", "pointermove"])
+  addEventListener(name, (event) => event.buttons || setTimeout(release));
 viewElement.addEventListener("scroll", rememberScroll, true);
+if (report) drawReportNotice();
 applyTheme();
 poll();

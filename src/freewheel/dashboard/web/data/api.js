@@ -6,6 +6,9 @@ import { query } from "data/route";
 /** An error to show to the user, as opposed to a bug in this page. */
 export class QueryError extends Error {}
 
+/** How many requests the server has not answered. A view that was drawn meanwhile may be incomplete. */
+export let unanswered = 0;
+
 export async function request(name, params = {}) {
   const { status, content } = report ? answerFromReport(name, params) : await fetchResult(name, params);
   if (status !== 200) throw new QueryError(content.error);
@@ -18,6 +21,7 @@ async function fetchResult(name, params) {
     response = await fetch(`api/${name}?${query(params)}`);
     if (response.status < 500) return { status: response.status, content: await response.json() };
   } catch {
+    unanswered += 1;
     throw new QueryError("The dashboard's server doesn't answer. Is `freewheel dashboard` still running?");
   }
   throw new QueryError("The dashboard's server failed. Its terminal says why.");

@@ -1,7 +1,5 @@
 // Answers the page's queries from a saved report, which has whole curves and a sample of the episodes.
 
-import { mean } from "ui/format";
-
 export const report = JSON.parse(document.getElementById("report").textContent);
 
 const RANKS = {
@@ -11,6 +9,14 @@ const RANKS = {
   lowest: (episode) => episode.reward,
   overpaid: (episode) =>
     episode.reward == null || episode.audit == null ? null : episode.audit - episode.reward,
+};
+
+const UNCOUNTED = ["stale", "unused", "waiting"];
+const PROBLEMS = {
+  error: (call) => call.error,
+  fault: (call) => call.fault,
+  invalid: (call) => !call.valid,
+  any: (call) => call.error || call.fault || !call.valid,
 };
 
 function matching(run, query) {
@@ -31,7 +37,12 @@ function matching(run, query) {
         within(query.first, summary.step, query.last) &&
         within(query.least, summary.reward, query.most) &&
         (!query.tool || summary.tools.includes(query.tool)) &&
-        JSON.stringify([details.messages, details.task, details.info, details.error])
+        (!query.counted || (summary.reward != null && !UNCOUNTED.includes(summary.state))) &&
+        (!query.calls ||
+          details.tool_calls.some(
+            (call) => matches(query.tool, call.name) && PROBLEMS[query.calls]?.(call),
+          )) &&
+        JSON.stringify([details.messages, details.task, details.task_id, details.info, details.error])
           .toLowerCase()
           .includes(text),
     )
@@ -59,37 +70,34 @@ const QUERIES = {
   episode: (run, query) => findEpisode(run, query)?.details,
   tokens: (run, query) => findEpisode(run, query)?.tokens,
   episodes(run, query) {
-    const searched = matching(run, { ...query, text: "" }).length;
     const rank = RANKS[query.order] ?? RANKS.newest;
     const found = matching(run, query).filter((episode) => rank(episode) != null);
+    return { episodes: found.sort((a, b) => rank(a) - rank(b) || b.id - a.id), next: null };
+  },
+  lookup(run, { text }) {
+    const all = run.episodes.map((saved) => saved.summary);
+    const ofTask = all.filter((episode) => episode.task_id === text);
+    const byEvaluation = [...Map.groupBy(ofTask, (episode) => episode.evaluation)];
     return {
-      episodes: found.sort((a, b) => rank(a) - rank(b) || b.id - a.id),
-      next: null,
-      searched,
+      episodes: all.filter(({ id }) => String(id) === text.replace(/^#/, "")),
+      tasks: Object.fromEntries(byEvaluation.map(([name, episodes]) => [name, episodes.length])),
     };
   },
-  count(run, query) {
-    const found = matching(run, query);
-    return { count: found.length, reward: mean(found.map((episode) => episode.reward)) };
-  },
+  /** The run's own totals, which are saved only for the unfiltered lists. */
+  count: (run, query) => run.counts[query.evaluation ?? ""],
   group(run, query) {
     const name = groupName(findEpisode(run, query).summary);
     const members = run.episodes.filter(({ summary }) => groupName(summary) === name);
     return members.map((saved) => saved.details).sort((a, b) => a.id - b.id);
   },
-  task(run, query) {
-    const attempts = matching(run, query).sort((a, b) => a.step - b.step || a.id - b.id);
-    const groups = [...Map.groupBy(attempts, groupName).values()];
-    return {
-      count: groups.length,
-      groups: groups.map((episodes) => ({ step: episodes.at(-1).step, episodes })),
-    };
-  },
+  task: (run, query) =>
+    run.tasks.find((saved) => ["evaluation", "source", "task"].every((key) => saved[key] === query[key])),
 };
 
 export function answerFromReport(name, query) {
-  if (name === "changes") return { status: 200, content: report.runs.map(() => ({})) };
-  const content = QUERIES[name](report.runs[query.run ?? 0], query);
+  if (name === "changes") return { status: 200, content: report.runs.map(({ run }) => ({ id: run.id })) };
+  const saved = report.runs.find(({ run }) => run.id === query.run); // a comparison is of no one run
+  const content = QUERIES[name](saved, query);
   const error =
     "This report doesn't hold that. Run `freewheel dashboard` on the run folder to see everything.";
   return content ? { status: 200, content } : { status: 400, content: { error } };

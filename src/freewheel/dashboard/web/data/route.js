@@ -1,7 +1,11 @@
 // The address holds all that is being looked at, so any view can be bookmarked or sent.
 
 export function currentRoute() {
-  const [, view, query] = location.hash.match(/^#\/(\w*)\??(.*)/s) ?? [];
+  return parseRoute(location.hash);
+}
+
+export function parseRoute(hash) {
+  const [, view, query] = hash.match(/^#\/(\w*)\??(.*)/s) ?? [];
   return { view: view || "overview", params: Object.fromEntries(new URLSearchParams(query)) };
 }
 
@@ -21,6 +25,11 @@ export function linkWith(changes) {
 
 export function navigate(changes) {
   location.hash = linkWith(changes);
+}
+
+/** Changes the address without drawing it, and without a new entry in the history. */
+export function amendAddress(changes) {
+  history.replaceState(history.state, "", linkWith(changes));
 }
 
 /** Evaluations number their episodes apart from training, so theirs are written "e12". */

@@ -3,6 +3,8 @@
 import { request } from "data/api";
 
 const NO_CURVE = { width: 1, steps: [], values: [] };
+/** Few enough for the address of one request. */
+const KEYS_PER_REQUEST = 100;
 
 export class Run {
   constructor(index, about) {
@@ -27,14 +29,25 @@ export class Run {
     return this.evaluations.filter((name) => !source || this.settings[`eval.${name}.source`] === source);
   }
 
+  /** A folder at the parent's path may by now hold another run, whose first step took another time. */
+  parentAmong(runs) {
+    const isParent = (other) =>
+      other.id === this.fork?.parent_id &&
+      other.step >= this.fork.step &&
+      (!this.fork.step || other.first_step_seconds === this.first_step_seconds);
+    return runs.find(isParent);
+  }
+
   request(name, params) {
-    return request(name, { ...params, run: this.index });
+    return request(name, { ...params, run: this.id });
   }
 
   /** A function from each of the keys to its curve. */
   async curves(keys, { first, last }) {
     const known = [...new Set(keys)].filter((key) => this.has(key));
-    const curves = await this.request("curves", { keys: JSON.stringify(known), first, last });
+    const batches = Map.groupBy(known, (_, index) => Math.floor(index / KEYS_PER_REQUEST)).values();
+    const load = (batch) => this.request("curves", { keys: JSON.stringify(batch), first, last });
+    const curves = Object.assign({}, ...(await Promise.all([...batches].map(load))));
     return (key) => curves[key] ?? NO_CURVE;
   }
 

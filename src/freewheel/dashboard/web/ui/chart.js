@@ -14,6 +14,7 @@ export const MARK_COLORS = {
   stall: "bad",
   resumed: "muted",
   reward_jump: "good",
+  forked: "c5",
 };
 const NEAR_PIXELS = 6;
 const DASHES = [5, 4];
@@ -30,7 +31,8 @@ export function color(index) {
  * A chart is kept by its title, so that new data doesn't disturb the reader's cursor.
  *
  * `spec` has `title`, `span` (the first and the last step) and `series`. It may have `note`, `marks`, `format`,
- * `height`, `fromZero`, `log`, `raw`, `named` (a legend even for one series) and `fixed` (no zooming).
+ * `height`, `fromZero`, `log`, `raw`, `named` (a legend even for one series), `fixed` (no zooming), `lazy` (drawn
+ * only once it is scrolled to) and `inherited` (the last step that a fork has from its parent).
  *
  * A series has `label`, `color` and `curve`. It may have `dashed`, `dots`, `noisy` (to be smoothed), `plain`
  * (nothing faint behind it), `band` (two curves) and `episodes`, the filters that find those behind it.
@@ -58,6 +60,11 @@ class Chart {
     this.card = h("div.chart");
     this.observer = new ResizeObserver(() => this.fit());
     this.observer.observe(this.area);
+    this.visibility = new IntersectionObserver((entries) => {
+      this.isInView = entries.at(-1).isIntersecting;
+      this.fit();
+    });
+    this.visibility.observe(this.area);
   }
 
   show(spec) {
@@ -79,7 +86,7 @@ class Chart {
 
   fit() {
     const size = { width: this.area.clientWidth, height: this.spec.height };
-    if (!size.width || this.isDestroyed) return;
+    if (!size.width || this.isDestroyed || (this.spec.lazy && !this.isInView)) return;
     if (!this.plot) this.plot = new uPlot({ ...size, ...this.options() }, this.data, this.area);
     else if (size.width !== this.plot.width) this.plot.setSize(size);
   }
@@ -87,6 +94,7 @@ class Chart {
   destroy() {
     this.isDestroyed = true;
     this.observer.disconnect();
+    this.visibility.disconnect();
     this.plot?.destroy();
   }
 
@@ -139,6 +147,7 @@ class Chart {
         style.closesBand ? [{ series: [index + 1, index], fill: `${cssColor(style.color)}22` }] : [],
       ),
       hooks: {
+        drawClear: [(plot) => this.shadeInherited(plot)],
         draw: [(plot) => this.drawMarks(plot)],
         setSelect: [(plot) => this.zoom(plot)],
         ready: [(plot) => this.listen(plot)],
@@ -157,6 +166,16 @@ class Chart {
     const floor = this.spec.fromZero ? Math.min(0, low) : low;
     const margin = 0.06 * (high - floor || Math.abs(high) || 16);
     return [floor >= 0 ? Math.max(0, floor - margin) : floor - margin, high + margin];
+  }
+
+  shadeInherited(plot) {
+    const { ctx, bbox } = plot;
+    const width = Math.min(bbox.width, plot.valToPos(this.spec.inherited ?? 0, "x", true) - bbox.left);
+    if (!(width > 0)) return;
+    ctx.save();
+    ctx.fillStyle = cssColor("wash");
+    ctx.fillRect(bbox.left, bbox.top, width, bbox.height);
+    ctx.restore();
   }
 
   drawMarks(plot) {
@@ -311,6 +330,15 @@ export function sharedOptions(runs, params, isOverlay = false) {
     span,
     fixed: Boolean(report),
     raw: Boolean(params.raw),
-    marks: runs.flatMap((run) => run.marks.map((mark) => named(run, mark))),
+    inherited: runs.length === 1 ? runs[0].fork?.step : null,
+    marks: runs.flatMap((run) => ownMarks(run, runs).map((mark) => named(run, mark))),
   };
+}
+
+/** Without those that a fork has from a parent which is drawn too. */
+function ownMarks(run, runs) {
+  if (!run.parentAmong(runs)) return run.marks;
+  return run.marks.filter(
+    ({ step, kind }) => step > run.fork.step || (kind === "forked" && step === run.fork.step),
+  );
 }

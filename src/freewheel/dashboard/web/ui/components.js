@@ -1,6 +1,6 @@
 // The small pieces that every view is built from.
 
-import { linkWith, navigate } from "data/route";
+import { currentRoute, link, linkWith, navigate, parseRoute } from "data/route";
 import { h } from "ui/dom";
 import { NONE, number, percent, stepRange } from "ui/format";
 
@@ -102,8 +102,23 @@ export function anyOf(all, names) {
   return [["", all], ...names.map((name) => [name, name])];
 }
 
+/** A field is left, and so changes, when a link is pressed. That link must not undo what was typed. */
+function addToLinks(name, value) {
+  const { view, params } = currentRoute();
+  for (const anchor of document.querySelectorAll('main a[href^="#/"]:not(.clear)')) {
+    const target = parseRoute(anchor.hash);
+    if (target.view === view && target.params[name] === params[name])
+      anchor.href = link(view, { ...target.params, [name]: value });
+  }
+}
+
 export function field(label, name, params, attributes = {}, also = {}) {
-  const onchange = (event) => navigate({ ...also, [name]: event.target.value.trim() });
+  const onchange = (event) => {
+    const value = event.target.value.trim();
+    event.target.dataset.applied = value;
+    addToLinks(name, value);
+    navigate({ ...also, [name]: value });
+  };
   return h("input", {
     name,
     "aria-label": label,
@@ -137,9 +152,25 @@ export function smoothing(params) {
 }
 
 export function zoomReset({ first, last }) {
-  const label = last ? stepRange(Number(first ?? 0), Number(last)) : `From step ${first}`;
+  const isValid = Number(first ?? 0) + Number(last ?? 0) >= 0;
+  const range = last ? stepRange(Number(first ?? 0), Number(last)) : `From step ${first}`;
+  const label = isValid ? range : "Show every step";
   const href = linkWith({ first: null, last: null });
   return (first || last) && h("a.chip", { href, title: "Show every step" }, label, h("b", "×"));
+}
+
+export const MEAN_RULE =
+  "Like the reward curve and the task map, a mean leaves out episodes that are stale, unused or waiting, " +
+  "or that have no reward. Only an evaluation's own score counts its failures against it.";
+
+/** A mean reward, and how many of the episodes it leaves out. */
+export function meanNote({ count, counted: included, reward }) {
+  const without = included < count ? ` over ${number(included)} of them` : "";
+  return included > 0 && h("span.note", { title: MEAN_RULE }, `mean reward ${number(reward)}${without}`);
+}
+
+export function command(text) {
+  return h("code.command", text);
 }
 
 export function hint(text) {

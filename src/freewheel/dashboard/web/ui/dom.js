@@ -1,7 +1,7 @@
 // Builds elements. Text only ever becomes text nodes, so nothing from a run can be markup.
 
-// Control characters other than tab and newline, and overrides of text direction.
-const UNSAFE = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
+// Control characters other than tab and newline, overrides of text direction, and lone surrogates.
+const UNSAFE = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\p{Surrogate}]/gu;
 
 export function printable(text) {
   return String(text).replace(UNSAFE, (found) => {

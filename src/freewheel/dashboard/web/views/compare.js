@@ -56,7 +56,8 @@ function drawPickers(answer, params) {
     ["a", "b"].map((side) =>
       h("label.line", side.toUpperCase(), choice(`Side ${side.toUpperCase()}`, side, sides, answer, NO_TASK)),
     ),
-    (columns.length > 1 || params.by) && h("label.line", "By", choice("Column", "by", columns, params, NO_TASK)),
+    (columns.length > 1 || params.by) &&
+      h("label.line", "By", choice("Column", "by", columns, params, NO_TASK)),
   );
   if (focused) pickers.querySelector(`[name="${focused}"]`)?.focus();
 }
@@ -129,7 +130,10 @@ function prompts(check) {
     counts,
     found && [
       h("p", `They first differ in task ${found.task}, turn ${found.turn}, at token ${found.position}.`),
-      table(["Side", "Text", ">Token id"], [row("A", found.a, found.a_token), row("B", found.b, found.b_token)]),
+      table(
+        ["Side", "Text", ">Token id"],
+        [row("A", found.a, found.a_token), row("B", found.b, found.b_token)],
+      ),
     ],
   );
 }
@@ -145,7 +149,8 @@ async function changedTasks(comparison, runs, params) {
       h("h3", title, h("span.note", listed.length < total ? ` ${listed.length} of ` : " ", number(total))),
       listed.map((task) => taskEntry(task, task === shown)),
     ];
-  const clear = filter && h("a.chip", { href: linkWith(NO_TASK) }, `${params.by} ${params.value}`, h("b", "×"));
+  const clear =
+    filter && h("a.chip", { href: linkWith(NO_TASK) }, `${params.by} ${params.value}`, h("b", "×"));
   const pair = shown
     ? await catchQueryError(
         () => sideBySide(shown, comparison, runs),
@@ -155,7 +160,11 @@ async function changedTasks(comparison, runs, params) {
   const entries = h("div.entries", list("Won", won, totals.won), list("Lost", lost, totals.lost));
   const scrollTop = document.querySelector(".changed .entries")?.scrollTop ?? 0;
   requestAnimationFrame(() => entries.scrollTo(0, scrollTop));
-  return h("div.changed", (shown || clear) && h("section.card.tasks", clear, entries), h("section.card.pair", pair));
+  return h(
+    "div.changed",
+    (shown || clear) && h("section.card.tasks", clear, entries),
+    h("section.card.pair", pair),
+  );
 }
 
 function taskEntry({ task, a, b }, isShown) {
@@ -175,7 +184,7 @@ async function sideBySide(task, comparison, runs) {
   const shared = sharedMessages(episodes);
   const column = (side, index) => {
     const episode = episodes[index];
-    const address = { run: runs[side].index, evaluation: comparison.evaluation, episode: `e${episode.id}` };
+    const address = { run: runs[side].id, evaluation: comparison.evaluation, episode: `e${episode.id}` };
     return h(
       "div.column",
       h(

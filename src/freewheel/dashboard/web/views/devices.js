@@ -26,6 +26,7 @@ const BOTTLENECKS = {
   environment: "The environment is the bottleneck.",
   controller: "The controller is the bottleneck.",
   checkpointing: "Checkpointing is the bottleneck.",
+  unclear: "There is no clear bottleneck.",
   "taking turns": "Generation and training take turns, so each leaves the other idle.",
 };
 
@@ -74,7 +75,7 @@ export async function body({ run, params }) {
       label,
       color: color(index),
       curve: curve(key),
-      episodes: { run: run.index, state: title === "Dropped episodes" ? label : null },
+      episodes: { run: run.id, state: title === "Dropped episodes" ? label : null },
     }));
     return chart({ ...sharedOptions([run], steps), title, fromZero: true, series, ...extras[title] });
   });
@@ -118,7 +119,7 @@ function bottleneckCard({ bottleneck }) {
   );
 }
 
-function timeline({ start, end, steps }, workers) {
+function timeline({ start, end, steps, left_out: leftOut }, workers) {
   const height = workers.length * (LANE + GAP) + AXIS;
   const element = canvas("What each worker did when", height, (context, width) => {
     const x = (time) => ((time - start) / (end - start)) * width;
@@ -160,10 +161,15 @@ function timeline({ start, end, steps }, workers) {
       left: `${100 * Math.min(pressedAt, share)}%`,
       width: `${100 * Math.abs(share - pressedAt)}%`,
     });
-    if (worker) showTip(event, tooltip(worker, share, start + share * (end - start), stepAt(share)));
+    if (worker) showTip(event, tooltip(worker, share, stepAt(share)));
     else hideTip();
   });
-  const note = `${steps.length ? `${stepRange(steps[0][0], steps.at(-1)[0])}, in ` : ""}${duration(end - start)}`;
+  const note = [
+    steps.length > 0 && `${stepRange(steps[0][0], steps.at(-1)[0])}, in `,
+    duration(end - start),
+    leftOut > Math.max(1, (end - start) / 100) &&
+      `, without ${duration(leftOut)} in which it wasn't training`,
+  ];
   const lanes = h(
     "div.lanes",
     h(
@@ -206,7 +212,7 @@ function paintLane(context, width, top, worker) {
   }
 }
 
-function tooltip(worker, share, time, step) {
+function tooltip(worker, share, step) {
   const busy = Object.entries(worker.slices).map(([name, slices]) => [
     name,
     slices[Math.min(slices.length - 1, Math.floor(share * slices.length))],
@@ -215,7 +221,7 @@ function tooltip(worker, share, time, step) {
     ([, value]) => value > 0,
   );
   return [
-    h("b", `${worker.name} at ${duration(time)}`, step != null && `, step ${number(step)}`),
+    h("b", worker.name, step != null && `, step ${number(step)}`),
     all.map(([name, value]) =>
       h("div.row", swatch(colorOf(name)), h("span", name), h("b", percent(value / 100))),
     ),

@@ -15,7 +15,7 @@ export function evaluationSummary(run, status) {
       stat(name, reward, interval && `95% interval ${interval}`),
       stat(
         "Episodes",
-        h("a", { href: link("episodes", { run: run.index, evaluation: name }) }, episodes ?? "so far"),
+        h("a", { href: link("episodes", { run: run.id, evaluation: name }) }, episodes ?? "so far"),
         failed > 0 && `and ${counted(failed, "failure")}`,
       ),
     ];
@@ -35,9 +35,13 @@ export function evaluationSummary(run, status) {
 }
 
 function scoresOf(run, prefix) {
-  const [reward, low, high, episodes, failed] = ["reward", "reward_low", "reward_high", "episodes", "failed"].map(
-    (name) => run.latest[prefix + name],
-  );
+  const [reward, low, high, episodes, failed] = [
+    "reward",
+    "reward_low",
+    "reward_high",
+    "episodes",
+    "failed",
+  ].map((name) => run.latest[prefix + name]);
   const interval = low != null && `${score(low)} to ${score(high)}`;
   return { reward: score(reward), interval, episodes: episodes == null ? null : number(episodes), failed };
 }

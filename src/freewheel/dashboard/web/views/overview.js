@@ -21,8 +21,14 @@ import { h } from "ui/dom";
 import { NONE, counted, duration, number, percent, words } from "ui/format";
 import { alerts, filtersOfEvent, statusSection } from "views/status";
 
-const MOST_MATCHES = 24;
+/** Further results of a search for metrics are drawn when they are scrolled to. */
+const DRAWN_AT_ONCE = 12;
 const FEW_DIFFERENCES = 6;
+const CALLS_OF_METRICS = new Map([
+  ["errors", "error"],
+  ["faults", "fault"],
+  ["invalid_calls", "invalid"],
+]);
 
 // A metric's name that begins with "*/" is taken from the chosen source, or else from all.
 const SECTIONS = {
@@ -87,10 +93,8 @@ export function controls({ runs, params }) {
 
 export async function body({ runs, params }) {
   const hidden = (params.hide ?? "").split(",");
-  const shown = runs.filter((run) => !hidden.includes(String(run.index)));
-  const sections = params.metric
-    ? { [`Metrics that match “${params.metric}”`]: matches(shown, params.metric) }
-    : SECTIONS;
+  const shown = runs.filter((run) => !hidden.includes(run.id));
+  const sections = params.metric ? matches(shown, params.metric) : SECTIONS;
   const draw = await chartBuilders(shown, runs.length > 1, Object.values(sections).flat(), params);
   const headline = [draw.reward(), draw.validation()].filter(Boolean);
   const kinds = [...new Set(shown.flatMap((run) => run.marks.map((mark) => mark.kind)))];
@@ -108,6 +112,7 @@ export async function body({ runs, params }) {
       if (!charts.length) return params.metric && empty(`No metric matches “${params.metric}”.`);
       return [h("h3", title), h("div.grid", charts)];
     }),
+    !params.metric && warmStart(shown, runs.length > 1),
     events(shown, runs.length > 1),
     runs.length === 1 && settings(runs[0]),
   ];
@@ -116,9 +121,13 @@ export async function body({ runs, params }) {
 function matches(runs, text) {
   const keys = new Set(runs.flatMap((run) => Object.keys(run.latest)));
   const found = [...keys].filter((key) => key.toLowerCase().includes(text.toLowerCase()));
-  return found
-    .slice(0, MOST_MATCHES)
-    .map((key) => ({ title: key, isSearchResult: true, metrics: { [key]: key } }));
+  const panels = found.map((key, index) => ({
+    title: key,
+    isSearchResult: true,
+    lazy: index >= DRAWN_AT_ONCE,
+    metrics: { [key]: key },
+  }));
+  return { [`${counted(found.length, "metric")} with “${text}”`]: panels };
 }
 
 /** Fetches the curves, and returns what draws them. With several runs, colour tells the runs apart. */
@@ -138,9 +147,13 @@ async function chartBuilders(runs, isOverlay, panels, params) {
   const draw = (spec, linesOf) => {
     const series = runs.flatMap((run, at) => {
       const lines = linesOf(run, curves[at]).filter((line) => line.curve.steps.length);
+      // A fork's curve begins on its parent's, or if that isn't drawn, with the steps that it inherited.
+      const from = run.parentAmong(runs) ? run.fork.step : 0;
       return lines.map((line, index) => ({
         ...line,
-        episodes: { run: run.index, source, ...line.episodes },
+        curve: startingAt(from, line.curve),
+        band: line.band?.map((edge) => startingAt(from, edge)),
+        episodes: { run: run.id, source, ...line.episodes },
         ...(isOverlay
           ? {
               color: color(run.index),
@@ -151,7 +164,7 @@ async function chartBuilders(runs, isOverlay, panels, params) {
       }));
     });
     const { marks } = sharedOptions(
-      runs.filter((run) => series.some((line) => line.episodes.run === run.index)),
+      runs.filter((run) => series.some((line) => line.episodes.run === run.id)),
       params,
       isOverlay,
     );
@@ -190,10 +203,50 @@ async function chartBuilders(runs, isOverlay, panels, params) {
   };
 }
 
+/** A warm start has steps of its own, and no episodes. */
+function warmStart(runs, isOverlay) {
+  const series = runs.flatMap((run) =>
+    ["loss", "validation_loss"]
+      .map((name, index) => ({
+        label: isOverlay ? `${run.name}: ${words(name)}` : words(name),
+        curve: run.warm_start[name],
+        color: color(isOverlay ? run.index : index),
+        dashed: isOverlay && index > 0,
+      }))
+      .filter(({ curve }) => curve),
+  );
+  const span = [0, Math.max(...series.map(({ curve }) => curve.steps.at(-1)))];
+  const losses = chart({
+    title: "Warm start's loss",
+    note: "by its own steps",
+    span,
+    series,
+    fixed: true,
+    fromZero: true,
+  });
+  return losses && [h("h3", "Warm start"), h("div.grid.large", losses)];
+}
+
+/** The curve from its last point at or before `step`. */
+function startingAt(step, curve) {
+  const start = Math.max(
+    0,
+    curve.steps.findLastIndex((other) => other <= step),
+  );
+  const cut = ([key, value]) => [key, Array.isArray(value) ? value.slice(start) : value];
+  return Object.fromEntries(Object.entries(curve).map(cut));
+}
+
 /** The filters that a metric's name implies. */
 function filtersOfMetric(key) {
   const [kind, name] = key.split("/");
-  return { eval: { evaluation: name, source: null }, source: { source: name }, tools: { tool: name } }[kind];
+  const scope = { eval: { evaluation: name, source: null }, source: { source: name }, tools: { tool: name } }[
+    kind
+  ];
+  const measure = key.split("/").at(-1);
+  const isDropped =
+    ["schedule", "source"].includes(kind) && ["stale", "filtered", "failed"].includes(measure);
+  return { ...scope, state: isDropped ? measure : null, calls: CALLS_OF_METRICS.get(measure) };
 }
 
 function formatSetting(value) {
@@ -246,17 +299,13 @@ function events(runs, isOverlay) {
     rollback: "accent",
   };
   const rows = all.map(({ run, href, step, time, kind, message }) => [
-    [isOverlay && swatch(color(run.index)), h("a", { href }, number(step))],
+    ...(isOverlay ? [h("span.line.unbroken", swatch(color(run.index)), run.name)] : []),
+    h("a", { href }, number(step)),
     h("span.unbroken", duration(time)),
     pill(words(kind), Object.hasOwn(tones, kind) ? tones[kind] : "plain"),
     message,
   ]);
+  const headings = [...(isOverlay ? ["Run"] : []), ">Step", ">Time", "Kind", "Message"];
   const summary = [h("h2", "Events"), h("span.note", "newest first")];
-  return (
-    rows.length > 0 &&
-    h(
-      "section.card.events",
-      fold("events", summary, table([">Step", ">Time", "Kind", "Message"], rows), true),
-    )
-  );
+  return rows.length > 0 && h("section.card.events", fold("events", summary, table(headings, rows), true));
 }

@@ -43,7 +43,7 @@ export async function body({ run, params }) {
       ),
   ]);
   if (!run.has(`${prefix}reward`)) return empty("No step has scored an episode yet.");
-  const episodes = { run: run.index, source };
+  const episodes = { run: run.id, source };
   const common = sharedOptions([run], params);
   const line = (label, key, index, more) => ({
     label,
@@ -59,7 +59,7 @@ export async function body({ run, params }) {
       line(evaluations[index], key, index + 1, {
         noisy: false,
         dots: true,
-        episodes: { run: run.index, evaluation: evaluations[index] },
+        episodes: { run: run.id, evaluation: evaluations[index] },
       }),
     );
     return chart({

@@ -1,9 +1,10 @@
 // The runs' status, progress and open alerts.
 
+import { report } from "data/report";
 import { episodeKey, navigate, link } from "data/route";
 import { metricPrefix } from "data/run";
 import { color } from "ui/chart";
-import { fold, meter, notice, pill, rewardPill, stat, swatch, table, withCode } from "ui/components";
+import { command, fold, meter, notice, pill, rewardPill, stat, swatch, table, withCode } from "ui/components";
 import { h } from "ui/dom";
 import { NONE, counted, duration, number, score, short, words } from "ui/format";
 import { EVALUATION_CRASH, evaluationSummary } from "views/evaluation";
@@ -12,22 +13,67 @@ const TONES = { running: "live", finished: "good", stopped: "plain", failed: "ba
 const ALERT_STEPS = 3;
 
 export function statusPill(run) {
-  return pill(run.status, TONES[run.status]);
+  return report && run.status === "running"
+    ? pill("running when saved")
+    : pill(run.status, TONES[run.status]);
 }
 
 export function statusSection(runs, shown, params) {
-  const problems = shown.map((run) => {
-    const name = runs.length > 1 && h("b", `${run.name}: `);
-    const crash =
-      "It ended without a summary, so it was killed or its machine went down. `freewheel resume` continues it.";
-    const error = run.status === "crashed" ? withCode(run.evaluation ? EVALUATION_CRASH : crash) : run.error;
-    return [error && notice("bad", name, error), run.faults.map((fault) => notice("warn", name, fault))];
-  });
-  return [runs.length > 1 ? runTable(runs, shown, params) : runSummary(runs[0], params), problems];
+  const notices = shown.flatMap((run) =>
+    noticesOf(run).map(([tone, ...content]) =>
+      notice(tone, runs.length > 1 && h("b", `${run.name}: `), content),
+    ),
+  );
+  return [
+    runs.length > 1 ? runTable(runs, shown, params) : runSummary(runs[0], params),
+    notices,
+    exportCard(shown, runs.length > 1),
+  ];
+}
+
+/** Each is a tone, and then its content. */
+function noticesOf(run) {
+  const resume = [command(run.resume), " continues it."];
+  const crash = "It ended without a summary, so it was killed or its machine went down. ";
+  return [
+    run.status === "crashed" && ["bad", run.evaluation ? withCode(EVALUATION_CRASH) : [crash, resume]],
+    run.status === "stopped" &&
+      !run.evaluation && ["plain", `It was stopped after ${counted(run.step, "step")}. `, resume],
+    run.error && ["bad", run.error],
+    ...run.faults.map((fault) => ["warn", fault]),
+  ].filter(Boolean);
+}
+
+function exportCard(runs, isOverlay) {
+  const advice = runs
+    .filter((run) => run.export)
+    .map((run) =>
+      h(
+        "div.advice",
+        h("p", isOverlay && h("b", `${run.name}: `), run.export.reason, " ", whyNotThePeak(run)),
+        run.export.command && command(run.export.command),
+      ),
+    );
+  const title = h("h2", "Which step to use");
+  return advice.length > 0 && h("section.card.export", fold("export", title, advice, !isOverlay));
+}
+
+function whyNotThePeak({ peak, best }) {
+  if (!peak) return null;
+  const fact = `The score peaked at ${score(peak.value)} at step ${number(peak.step)}, but`;
+  if (!peak.is_kept) return `${fact} the run has no checkpoint of that step.`;
+  const flaws = "collapsed, suspect, or scored before the reward or the tasks changed";
+  return best.metric.startsWith("eval/")
+    ? `${fact} that checkpoint isn't ranked: it is ${flaws}.`
+    : `${fact} checkpoints are ranked by the mean over several steps, without any that are ${flaws}.`;
+}
+
+function forkNote({ fork }) {
+  return `Forked from step ${number(fork.step)} of ${fork.parent}`;
 }
 
 function timeLeft(run) {
-  return run.status === "running" && run.step_seconds
+  return run.status === "running" && !report && run.step_seconds && run.step < run.steps
     ? `about ${duration(run.step_seconds * (run.steps - run.step))} left`
     : null;
 }
@@ -48,6 +94,7 @@ function runSummary(run, { source }) {
       "div.identity",
       h("div.line", h("h1", run.name), statusPill(run)),
       h("p.note", facts.filter(Boolean).join(" · ")),
+      run.fork && h("p.note", forkNote(run), run.fork.step > 0 && ". The shaded steps are inherited."),
       meter(run.step / run.steps),
       h(
         "p.progress",
@@ -73,7 +120,8 @@ function runSummary(run, { source }) {
       stat(
         "Step time",
         duration(run.step_seconds),
-        run.has("engine/tokens_per_second") && `${short(run.latest["engine/tokens_per_second"])} tokens/s`,
+        run.tokens_per_second != null &&
+          `${short(run.tokens_per_second)} tokens/s, over ${run.rate_steps < run.step ? "the last " : ""}${counted(run.rate_steps, "step")}`,
       ),
     ),
   );
@@ -82,7 +130,7 @@ function runSummary(run, { source }) {
 function runTable(runs, shown, { source }) {
   const toggle = (run) => {
     const hidden = runs.filter((other) => shown.includes(other) === (other === run));
-    navigate({ hide: hidden.map((other) => other.index).join() });
+    navigate({ hide: hidden.map((other) => other.id).join() });
   };
   const rows = runs.map((run) => [
     h(
@@ -95,6 +143,7 @@ function runTable(runs, shown, { source }) {
       }),
       swatch(color(run.index)),
       h("b", run.name),
+      run.fork && h("span.note", forkNote(run)),
     ),
     statusPill(run),
     run.evaluation
@@ -129,7 +178,7 @@ export function filtersOfEvent(run, { step, source, since, alarm, message }) {
   const evaluation =
     alarm === "greedy_gap" ? run.evaluations.find((name) => message.includes(` on ${name} `)) : null;
   const first = evaluation ? null : (since ?? Math.max(0, step - ALERT_STEPS + 1));
-  return { run: run.index, source, evaluation, first, last: step };
+  return { run: run.id, source, evaluation, first, last: step };
 }
 
 function alertCard(run, alert, isOverlay, isAlone) {
@@ -156,7 +205,7 @@ function alertCard(run, alert, isOverlay, isAlone) {
     h("p", alert.message.replace(advice, "").trim(), " ", h("span.note", advice)),
     examples.length > 0 &&
       fold(
-        `examples ${run.index} ${alert.alarm}`,
+        `examples ${run.id} ${alert.alarm}`,
         counted(examples.length, "example"),
         examples.map(example),
         isAlone,

@@ -35,6 +35,7 @@ export async function taskMap(run, { source, first, last, top, bottom }) {
   element.addEventListener("click", (event) => cellAt(event) && openCell(run, map, cellAt(event)));
   const note = [
     `${number(map.solved)} of ${counted(map.tasks, "task")} solved`,
+    " · from trained and filtered episodes",
     map.height > 1 && ` · a row is ${map.height} tasks`,
     bottom && [" · ", h("a", { href: linkWith({ top: null, bottom: null }) }, "show all tasks")],
   ];
@@ -137,6 +138,6 @@ function tooltip(map, { row, column }) {
 function openCell(run, map, { row, index, column }) {
   const top = map.top + index * map.height;
   if (row.tasks > 1) return report || navigate({ top, bottom: top + row.tasks });
-  const steps = row.episodes[column] ? stepsOf(map, column) : { tab: "task" };
-  location.hash = link("episodes", { run: run.index, source: row.source, task: row.task, ...steps });
+  const steps = row.episodes[column] ? { ...stepsOf(map, column), counted: 1 } : { tab: "task" };
+  location.hash = link("episodes", { run: run.id, source: row.source, task: row.task, ...steps });
 }

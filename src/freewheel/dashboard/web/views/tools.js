@@ -14,7 +14,7 @@ export function controls({ params }) {
   return [
     smoothing(params),
     zoomReset(params),
-    hint("Click a tool or a point to see the episodes that called it."),
+    hint("Click a tool, its errors or a point to see the episodes."),
   ];
 }
 
@@ -22,13 +22,14 @@ export async function body({ run, params }) {
   const { first, last } = params;
   const { tools, sources } = await run.request("tools", { first, last });
   const totals = tools.length
-    ? card("Tools", "totals over the steps shown", toolTable(run, tools, params))
+    ? card("Tools", "totals over the steps shown, with dropped episodes", toolTable(run, tools, params))
     : empty(
         run.step ? "This run's sources have no tools." : "No step is done yet, so no call has been counted.",
       );
   const charts = await toolCharts(run, tools.filter((tool) => tool.calls).slice(0, CHARTED), params);
   return [
     totals,
+    run.step > 0 && malformed(run, params),
     h("div.grid.large", charts.slice(0, 2)),
     h("div.grid.fitted", charts.slice(2)),
     h("div.grid.fitted", tools.length > 0 && idleTools(run, tools, sources), sources.map(resources)),
@@ -40,18 +41,27 @@ function filterOf(tool) {
   return tool.is_pool ? null : tool.name;
 }
 
+/** A call that can't be parsed, or that names no real tool, is in no tool's row. */
+function malformed(run, { first, last }) {
+  const href = link("episodes", { run: run.id, calls: "invalid", first, last });
+  return h("p.malformed", h("a", { href }, "Episodes with a malformed call →"));
+}
+
 function toolTable(run, tools, { first, last }) {
+  const toProblems = (tool, calls, content) =>
+    h("a", { href: link("episodes", { run: run.id, tool: filterOf(tool), calls, first, last }) }, content);
+  const errorShare = (tool) => (tool.calls ? percent(tool.errors / tool.calls) : NONE);
   const rows = tools.map((tool, index) => [
     h(
       "a.line",
-      { href: link("episodes", { run: run.index, tool: filterOf(tool), first, last }) },
+      { href: link("episodes", { run: run.id, tool: filterOf(tool), first, last }) },
       swatch(tool.calls && index < CHARTED ? color(index) : "grid"),
       tool.is_pool ? "Other added tools" : h("code", tool.name),
     ),
     number(tool.calls),
     h("span.line", meter(tool.episode_share), percent(tool.episode_share)),
-    tool.calls ? percent(tool.errors / tool.calls) : NONE,
-    tool.faults ? pill(number(tool.faults), "bad") : "0",
+    tool.errors ? toProblems(tool, "error", errorShare(tool)) : errorShare(tool),
+    tool.faults ? toProblems(tool, "fault", pill(number(tool.faults), "bad")) : "0",
     number(tool.retries),
     duration(tool.seconds_p50),
     duration(tool.seconds_p99),
@@ -88,7 +98,7 @@ async function toolCharts(run, tools, params) {
       curve: curveOf((metric) => curve(`tools/${name}/${metric}`)),
       noisy: spec.noisy,
       plain: true,
-      episodes: { run: run.index, tool: filterOf(tools[index]) },
+      episodes: { run: run.id, tool: filterOf(tools[index]), calls: spec.calls },
     }));
     return chart({ ...sharedOptions([run], params), height: 200, fromZero: true, ...spec, series });
   };
@@ -97,7 +107,7 @@ async function toolCharts(run, tools, params) {
     draw({ title: "Episodes that call it", format: percent, noisy: true }, (metric) =>
       metric("episode_share"),
     ),
-    draw({ title: "Errors and faults", note: "of its calls", format: percent }, (metric) =>
+    draw({ title: "Errors and faults", note: "of its calls", format: percent, calls: "any" }, (metric) =>
       failureRate(metric("calls"), metric("errors"), metric("faults")),
     ),
     draw({ title: "Median latency", noisy: true, format: duration, log: true }, (metric) =>

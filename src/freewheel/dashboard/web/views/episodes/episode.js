@@ -20,7 +20,7 @@ export async function episodeView(run, key, params) {
   const address = parseEpisodeKey(key);
   const episode = await run.request("episode", address);
   const tab = Object.hasOwn(TABS, params.tab) ? params.tab : "transcript";
-  const step = episode.evaluation ? episode.step : episode.trained_step;
+  const step = ["waiting", "unused"].includes(episode.state) ? null : episode.listed_step;
   const state = episode.evaluation ? `evaluation ${episode.evaluation}` : episode.state;
   return [
     h(

@@ -1,15 +1,15 @@
 // The episodes of one group side by side, from where they differ.
 
 import { linkWith, episodeKey } from "data/route";
-import { fold, notice, pill, rewardPill } from "ui/components";
+import { MEAN_RULE, fold, notice, pill, rewardPill } from "ui/components";
 import { h } from "ui/dom";
-import { counted, mean, number, signed, words } from "ui/format";
+import { counted, number, signed, words } from "ui/format";
 import { transcript } from "views/episodes/transcript";
 
 export async function groupView({ run, episode, address, params }) {
   const members = await run.request("group", address);
   members.sort((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || a.id - b.id);
-  const average = mean(members.map((member) => member.reward));
+  const { count, counted: included, reward: average } = episode.group_totals;
   const images = Object.assign({}, ...members.map((member) => member.images));
   const variants = [
     ...Map.groupBy(members, (member) =>
@@ -21,7 +21,10 @@ export async function groupView({ run, episode, address, params }) {
   const columns = variants.map((identical) => {
     const [member] = identical;
     const facts = [
-      variants.length > 1 && member.reward != null && `${signed(member.reward - average)} from the mean`,
+      variants.length > 1 &&
+        included > 0 &&
+        member.reward != null &&
+        `${signed(member.reward - average)} from the mean`,
       member.ending && words(member.ending),
     ];
     return h(
@@ -32,7 +35,7 @@ export async function groupView({ run, episode, address, params }) {
         h(
           "div.line",
           rewardPill(member.reward),
-          member.state !== episode.state && pill(member.state),
+          !["trained", "evaluated"].includes(member.state) && pill(member.state),
           h("span.note", facts.filter(Boolean).join(" · ")),
         ),
         h(
@@ -53,9 +56,13 @@ export async function groupView({ run, episode, address, params }) {
   return [
     h(
       "p",
-      `${counted(members.length, "episode")} of task ${episode.task_id}, with a mean reward of ${number(average)}. `,
+      `${counted(count, "episode")} of task ${episode.task_id}`,
+      included > 0 && `, with a mean reward of ${number(average)}`,
+      included > 0 && included < count && ` over ${number(included)} of them`,
+      members.length < count ? `. ${number(members.length)} of them are shown. ` : ". ",
       variants.length > 1 ? order : members.length > 1 && "All are identical.",
     ),
+    included < count && h("p.note", MEAN_RULE),
     shared > 0 &&
       fold(
         "shared",
