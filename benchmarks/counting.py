@@ -1,9 +1,11 @@
-"""The episodes of `long_episodes.py`: an environment, and an agent that holds the same conversation."""
+"""The episodes of `long_episodes.py`: environments, and agents that hold the same conversation."""
 
+import asyncio
 import itertools
 import json
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from typing import Any
 from urllib.parse import urlsplit
@@ -39,26 +41,74 @@ class Meter(fw.Env):
         return episode.id % 2
 
 
+class PlainMeter(Meter):
+    """Its tool is a plain function, which runs on a thread, as `run_plain` does."""
+
+    @fw.tool
+    def read(self, meter: str) -> str:  # type: ignore[override]
+        """Read a meter."""
+        return reading()
+
+
 TOOLS = [tool.schema for tool in find_tools(Meter).values()]
 
 
-def run(task: fw.Task, endpoint: Endpoint) -> dict[str, float]:
-    """It has a thread to itself, so it can report its own CPU time, which is no cost of the gateway."""
-    started = time.thread_time()
-    messages: list[dict[str, Any]] = [{"role": "user", "content": task["prompt"]}]
-    url = urlsplit(endpoint.base_url)
-    headers = {"Authorization": f"Bearer {endpoint.api_key}", "Content-Type": "application/json"}
-    sent = 0
-    with closing(HTTPConnection(url.netloc)) as connection:
-        for turn in range(task["turns"]):
-            body = json.dumps({"messages": messages, "model": endpoint.model, "tools": TOOLS}).encode()
-            sent += len(body)
-            connection.request("POST", f"{url.path}/chat/completions", body, headers)
-            message = json.loads(connection.getresponse().read())["choices"][0]["message"]
-            answer = {"role": "user", "content": reading()}
-            if message.get("tool_calls"):
-                answer |= {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"]}
-            messages += [message, answer]
-            if task["keep"] and turn >= task["keep"]:
-                messages[-1 - 2 * task["keep"]]["content"] = HIDDEN_RESULT
-    return {"agent_seconds": time.thread_time() - started, "http_bytes": sent}
+class Chat:
+    """An agent's side of the conversation. It reports its own CPU time, which is no cost of the gateway."""
+
+    def __init__(self, task: fw.Task, endpoint: Endpoint) -> None:
+        self.url = urlsplit(endpoint.base_url)
+        self.path = f"{self.url.path}/chat/completions"
+        self.headers = {"Authorization": f"Bearer {endpoint.api_key}", "Content-Type": "application/json"}
+        self.costs = {"agent_seconds": 0.0, "http_bytes": 0.0}
+        self._model = endpoint.model
+        self._keep = task["keep"]
+        self._messages: list[dict[str, Any]] = [{"role": "user", "content": task["prompt"]}]
+
+    @contextmanager
+    def own_time(self) -> Iterator[None]:
+        started = time.thread_time()
+        yield
+        self.costs["agent_seconds"] += time.thread_time() - started
+
+    def request_body(self) -> bytes:
+        body = json.dumps({"messages": self._messages, "model": self._model, "tools": TOOLS}).encode()
+        self.costs["http_bytes"] += len(body)
+        return body
+
+    def add_response(self, body: bytes) -> None:
+        message = json.loads(body)["choices"][0]["message"]
+        answer = {"role": "user", "content": reading()}
+        if message.get("tool_calls"):
+            answer |= {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"]}
+        self._messages += [message, answer]
+        if self._keep and len(self._messages) > 2 * self._keep + 1:
+            self._messages[-1 - 2 * self._keep]["content"] = HIDDEN_RESULT
+
+
+async def run(task: fw.Task, endpoint: Endpoint) -> dict[str, float]:
+    """It shares the gateway's thread, so the reading of its socket counts as the gateway's time."""
+    chat = Chat(task, endpoint)
+    reader, writer = await asyncio.open_connection(chat.url.hostname, chat.url.port)
+    head = f"POST {chat.path} HTTP/1.1\r\nHost: {chat.url.netloc}\r\n"
+    head += "".join(f"{name}: {value}\r\n" for name, value in chat.headers.items())
+    with closing(writer):
+        for _ in range(task["turns"]):
+            with chat.own_time():
+                body = chat.request_body()
+                writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+            response_head = await reader.readuntil(b"\r\n\r\n")
+            length = response_head.partition(b"content-length: ")[2].partition(b"\r")[0]
+            response = await reader.readexactly(int(length))
+            with chat.own_time():
+                chat.add_response(response)
+    return chat.costs
+
+
+def run_plain(task: fw.Task, endpoint: Endpoint) -> dict[str, float]:
+    chat = Chat(task, endpoint)
+    with chat.own_time(), closing(HTTPConnection(chat.url.netloc)) as connection:
+        for _ in range(task["turns"]):
+            connection.request("POST", chat.path, chat.request_body(), chat.headers)
+            chat.add_response(connection.getresponse().read())
+    return chat.costs

@@ -15,9 +15,10 @@ import tempfile
 import time
 import tracemalloc
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -129,14 +130,17 @@ def save_tokenizer(folder: Path, workload: Workload) -> Renderer:
 
 @asynccontextmanager
 async def start_player(
-    model: Path, workload: Workload, turns: int, *, is_agent: bool, workers: int
+    model: Path, workload: Workload, turns: int, *, is_agent: bool, workers: int, is_plain: bool = False
 ) -> AsyncIterator[Player]:
+    """With `is_plain` the agent or the tool is a plain function, and otherwise `async`."""
     renderer = save_tokenizer(model, workload)
     row = {"prompt": "Watch the meter.", "turns": turns, "keep": workload.keep}
     tasks = model / "tasks.jsonl"
     tasks.write_text(json.dumps(row))
     code = Path(__file__).absolute().with_name("counting.py")
-    source = {"agent": f"{code}:run"} if is_agent else {"env": f"{code}:Meter"}
+    source: dict[str, Any] = {"env": f"{code}:{'PlainMeter' if is_plain else 'Meter'}"}
+    if is_agent:
+        source = {"agent": f"{code}:{'run_plain' if is_plain else 'run'}"}
     if workload.keep and not is_agent:
         source["keep_tool_results"] = workload.keep
     source |= {"name": "meter", "tasks": str(tasks), "max_turns": turns, "max_episode_tokens": LIMIT}
@@ -168,10 +172,10 @@ def cpu_seconds() -> float:
 
 
 @contextmanager
-def timed(costs: Counter[str], name: str) -> Iterator[None]:
-    started = cpu_seconds()
+def timed(costs: Counter[str], name: str, clock: Callable[[], float] = time.process_time) -> Iterator[None]:
+    started = clock()
     yield
-    costs[name] += 1e6 * (cpu_seconds() - started)
+    costs[name] += 1e6 * (clock() - started)
 
 
 @contextmanager
@@ -203,7 +207,7 @@ async def play_timed(player: Player, count: int, costs: Counter[str]) -> list[Ep
     await player.play(1)  # imports and caches
     player.engine.bytes_received = 0
     gc.collect()
-    with timed(costs, "rollout µs"), counting_worker_bytes(costs, "to and from workers B"):
+    with timed(costs, "rollout µs", cpu_seconds), counting_worker_bytes(costs, "to and from workers B"):
         episodes = await player.play(count)
     costs["rollout µs"] -= 1e6 * reported(episodes, "agent_seconds")
     return episodes
@@ -276,24 +280,29 @@ def growth(workloads: Sequence[Workload], repeats: int) -> None:
                     print_row(name, cost, f"{short:.3g}", f"{long:.3g}", f"{long / short:.2f}")
 
 
-async def microseconds_per_turn(model: Path, turns: int, *, is_agent: bool) -> float:
+async def microseconds_per_turn(model: Path, turns: int, *, is_agent: bool, is_plain: bool) -> float:
     costs: Counter[str] = Counter()
-    async with start_player(model, APPENDING, turns, is_agent=is_agent, workers=2) as player:
+    async with start_player(
+        model, APPENDING, turns, is_agent=is_agent, workers=2, is_plain=is_plain
+    ) as player:
         await play_timed(player, TURNS // turns, costs)
     return costs["rollout µs"] / TURNS
 
 
 def gateway(repeats: int) -> None:
-    print_header("Turns an episode", "Environment, µs a turn", "Gateway, µs a turn", "Ratio")
-    for turns in (10, 30, 300):
+    print_header("Functions", "Turns an episode", "Environment, µs a turn", "Gateway, µs a turn", "Ratio")
+    for is_plain, turns in product((False, True), (10, 30, 300)):
         times: dict[bool, list[float]] = {False: [], True: []}
         for is_agent in repeats * [False, True]:
             with tempfile.TemporaryDirectory() as scratch:
-                work = microseconds_per_turn(Path(scratch) / "model", turns, is_agent=is_agent)
+                work = microseconds_per_turn(
+                    Path(scratch) / "model", turns, is_agent=is_agent, is_plain=is_plain
+                )
                 times[is_agent].append(run_interruptibly(work))
         ratios = [through / native for native, through in zip(times[False], times[True], strict=True)]
         spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print_row(turns, f"{median(times[False]):.0f}", f"{median(times[True]):.0f}", spread)
+        medians = (f"{median(times[is_agent]):.0f}" for is_agent in (False, True))
+        print_row("plain" if is_plain else "async", turns, *medians, spread)
 
 
 async def play_one(model: Path, workload: Workload, turns: int) -> tuple[Recipe, Episode, Renderer]:

@@ -43,7 +43,7 @@ def serve(runs: Sequence[RunReader], host: str, port: int | None) -> None:
             print("There is no password: whoever can reach this address can read every episode.")
         title = ", ".join(run.name for run in runs)
         print(printable(f"Showing {title} at http://{shown}:{port}/ (Ctrl-C stops it)"), flush=True)
-        config = uvicorn.Config(app, log_level="error", lifespan="off", ws="none")
+        config = uvicorn.Config(app, http="h11", log_level="error", lifespan="off", ws="none")
         with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
 

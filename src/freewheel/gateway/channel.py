@@ -26,12 +26,10 @@ class Channel:
 
     def __init__(self, endpoint: Endpoint, ignored_fields: Collection[str]) -> None:
         self.endpoint = endpoint
-        self.unsent: list[ChatRequest] = []
-        """The requests that the controller has yet to get."""
-        self.changed = asyncio.Event()
-        """Set when there are unsent requests, or the channel has closed."""
         self.delivered: set[int] = set()
         """The numbers of the requests whose responses reached the agent."""
+        self._unsent: asyncio.Queue[ChatRequest | None] = asyncio.Queue()
+        """The requests that the controller has yet to get, and then None if the channel has closed."""
         self._parser = RequestParser(ignored_fields)
         self._by_number: dict[int, PendingRequest] = {}
         self._by_digest: dict[int, PendingRequest] = {}
@@ -47,15 +45,15 @@ class Channel:
         pending = PendingRequest(request.number, options, asyncio.get_running_loop().create_future())
         self._by_number[request.number] = pending
         self._by_digest[digest] = pending
-        self.unsent.append(request)
-        self.changed.set()
+        self._unsent.put_nowait(request)
         return pending
 
-    def take_unsent(self) -> list[ChatRequest]:
-        requests = self.unsent
-        self.unsent = []
-        self.changed.clear()
-        return requests
+    async def next_request(self) -> ChatRequest | None:
+        """Each request goes to one caller, in order. None once the channel has closed."""
+        request = await self._unsent.get()
+        if request is None:
+            self._unsent.put_nowait(None)  # for the other callers
+        return request
 
     def respond(self, number: int, response: ChatResponse | RequestError) -> None:
         future = self._by_number[number].response
@@ -66,4 +64,4 @@ class Channel:
         """Every request that is still waiting gets `error`."""
         for number in self._by_number:
             self.respond(number, error)
-        self.changed.set()
+        self._unsent.put_nowait(None)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import uvicorn
 from starlette.types import Receive, Scope, Send
 
+from freewheel.gateway.http_protocol import HttpProtocol
 from freewheel.gateway.openai_replies import error_body
 from freewheel.gateway.request import RequestError
 
@@ -71,6 +72,7 @@ async def serving(routes: Routes, listener: socket.socket) -> AsyncIterator[None
     config = uvicorn.Config(
         routes,
         interface="asgi3",
+        http=HttpProtocol,
         timeout_keep_alive=600,  # a connection that closed while a tool ran would cost its client a retry
         lifespan="off",
         ws="none",

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import openai
 
+from freewheel.gateway.http_protocol import MAX_HEAD_BYTES
 from freewheel.gateway.routes import MAX_REQUEST_BYTES
 
 from support.chats import call
@@ -101,6 +102,33 @@ def test_each_bad_request_gets_its_own_error_and_the_episode_goes_on():
 
     episode = play(agent, ["Fine"])
     assert (episode.turns, episode.ending) == (1, "answered")
+
+
+def test_a_client_that_offers_http_2_is_answered_in_http_1_each_time():
+    async def agent(chat):
+        headers = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAEAAEAA"
+        body = json.dumps({"messages": HELLO})
+        reader, writer = await chat.open_socket(f"{headers}\r\nContent-Length: {len(body)}")
+        writer.write(body.encode())
+        assert (await reader.readuntil(b'"One"')).startswith(b"HTTP/1.1 200")
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nAuthorization: Bearer {chat.endpoint.api_key}"
+        writer.write(f"{head}\r\n{headers}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        await reader.readuntil(b'"Two"')
+        writer.close()
+
+    assert play(agent, ["One", "Two"], episode_timeout=20.0).final_text == "Two"
+
+
+def test_headers_that_never_end_are_refused_and_a_long_body_is_not():
+    async def agent(chat):
+        reader, writer = await asyncio.open_connection(chat.client.base_url.host, chat.client.base_url.port)
+        writer.write(b"GET /v1/models HTTP/1.1\r\nCookie: " + b"a" * MAX_HEAD_BYTES)
+        assert b"headers may have at most 65,536 bytes" in await reader.read()
+        writer.close()
+        body = json.dumps({"messages": HELLO}) + " " * 10 * MAX_HEAD_BYTES
+        await chat.client.post("/chat/completions", cast_to=object, content=body.encode())
+
+    assert play(agent, ["Fine"], episode_timeout=20.0).final_text == "Fine"
 
 
 def test_agents_that_crash_hang_or_misbehave_fail_alone_and_their_keys_die_with_them():

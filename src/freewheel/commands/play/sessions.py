@@ -7,7 +7,7 @@ from typing import Any
 
 from freewheel.commands.play.keyboard import read_entry
 from freewheel.commands.play.observer import Observer
-from freewheel.envs.runtime.protocol import AgentUpdate, RewardParts
+from freewheel.envs.runtime.protocol import AgentAnswer, AgentUpdate, RewardParts
 from freewheel.envs.runtime.session import Session
 from freewheel.errors import RunError
 from freewheel.gateway.request import ChatRequest, ChatResponse, RequestError
@@ -79,18 +79,19 @@ class ObservedSession(Session):
             self._observer.on_intermediate_reward(name, value)
         return parts
 
-    async def poll_agent(self) -> AgentUpdate:
-        update = await super().poll_agent()
-        for request in update.requests:
-            self._show_request(request)
+    async def poll_agent(self, answer: AgentAnswer | None) -> AgentUpdate:
+        if answer:
+            self._show_response(answer.response)
+        update = await super().poll_agent(answer)
+        if update.request:
+            self._show_request(update.request)
         return update
 
-    async def send_response(self, number: int, response: ChatResponse | RequestError) -> None:
+    def _show_response(self, response: ChatResponse | RequestError) -> None:
         if isinstance(response, RequestError):
             self._observer.on_warning(f"The agent's request was refused: {response.message}")
         else:
             self._observer.on_messages([response.message])
-        await super().send_response(number, response)
 
     def _timeout(self, seconds: float) -> AbstractAsyncContextManager[None]:  # type: ignore[override]
         return super()._timeout(seconds if self._viewing.has_time_limits else math.inf)

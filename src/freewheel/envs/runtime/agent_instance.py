@@ -12,9 +12,9 @@ from freewheel.envs.runtime.conversions import to_reward_parts
 from freewheel.envs.runtime.faults import EnvFault, as_fault
 from freewheel.envs.runtime.instance import EnvInstance, request
 from freewheel.envs.runtime.prepared import PreparedEnv
-from freewheel.envs.runtime.protocol import AgentUpdate, RewardParts
+from freewheel.envs.runtime.protocol import AgentAnswer, AgentUpdate, RewardParts
 from freewheel.gateway.channel import Channel
-from freewheel.gateway.request import ChatResponse, RequestError
+from freewheel.gateway.request import ChatRequest
 from freewheel.records import Episode, Message, Task
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ class AgentInstance(EnvInstance):
         self._gateway: Gateway = prepared.shared
         self._channel: Channel = self._gateway.open_channel()
         self._running: asyncio.Task[Any] | None = None
+        self._first_request: ChatRequest | None = None
+        """From `reset` until the first poll."""
 
     @request
     async def reset(self, task: Task) -> list[Message]:
@@ -38,26 +40,25 @@ class AgentInstance(EnvInstance):
         endpoint = replace(self._channel.endpoint, info=self._env.info)
         self._running = asyncio.create_task(self.caller.call(agent.run, copy.deepcopy(task), endpoint))
         self._running.add_done_callback(self._on_agent_ended)
-        await self._channel.changed.wait()
-        if not self._channel.unsent:
+        self._first_request = await self._channel.next_request()
+        if self._first_request is None:
             self._agent_result()
             raise EnvFault(
                 "the agent returned without calling the model. Have it use the endpoint that it is given"
             )
-        return self._channel.unsent[0].messages
+        return self._first_request.messages
 
     @request
-    async def poll_agent(self) -> AgentUpdate:
+    async def poll_agent(self, answer: AgentAnswer | None) -> AgentUpdate:
         assert self._running is not None
-        await self._channel.changed.wait()
+        if answer:
+            self._channel.respond(answer.number, answer.response)
+        chat_request = self._first_request or await self._channel.next_request()
+        self._first_request = None
         if self._running.done():
             self._agent_result()
-            return AgentUpdate([], self._channel.delivered)
-        return AgentUpdate(self._channel.take_unsent())
-
-    @request
-    async def send_response(self, number: int, response: ChatResponse | RequestError) -> None:
-        self._channel.respond(number, response)
+            return AgentUpdate(None, self._channel.delivered)
+        return AgentUpdate(chat_request)
 
     async def _score(self, episode: Episode) -> RewardParts:
         if overrides(self._prepared.env, "reward"):

@@ -6,8 +6,15 @@ from typing import Any
 
 from freewheel.envs.runtime.agent_instance import AgentInstance
 from freewheel.envs.runtime.instance import EnvInstance
-from freewheel.envs.runtime.protocol import AgentUpdate, EnvResult, EpisodeApi, RewardParts, ToolResult, Value
-from freewheel.gateway.request import ChatResponse, RequestError
+from freewheel.envs.runtime.protocol import (
+    AgentAnswer,
+    AgentUpdate,
+    EnvResult,
+    EpisodeApi,
+    RewardParts,
+    ToolResult,
+    Value,
+)
 from freewheel.records import Episode, Message, Task
 
 
@@ -50,10 +57,5 @@ class RequestHandler(EpisodeApi):
     async def audit(self, episode_id: int, episode: Episode) -> EnvResult[float]:
         return await self._run(episode_id, self._instance(episode_id).audit(episode))
 
-    async def poll_agent(self, episode_id: int) -> EnvResult[AgentUpdate]:
-        return await self._run(episode_id, self._agent(episode_id).poll_agent())
-
-    async def send_response(
-        self, episode_id: int, number: int, response: ChatResponse | RequestError
-    ) -> EnvResult[None]:
-        return await self._run(episode_id, self._agent(episode_id).send_response(number, response))
+    async def poll_agent(self, episode_id: int, answer: AgentAnswer | None) -> EnvResult[AgentUpdate]:
+        return await self._run(episode_id, self._agent(episode_id).poll_agent(answer))

@@ -1,6 +1,6 @@
 """What a `Session` can ask of one episode's environment, and what comes back. It is all plain data."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, TypeAlias, TypeVar
 
@@ -43,11 +43,18 @@ class Interruption(Struct):
 
 
 class AgentUpdate(Struct):
-    """What an agent has done since it was last polled: it has made requests, or it has ended."""
+    """What an agent did next: it made a request, or it ended."""
 
-    requests: list[ChatRequest]
-    delivered: set[int] | None = None
+    request: ChatRequest | None
+    delivered: Collection[int] = ()
     """Once it has ended, the numbers of the requests whose responses it got."""
+
+
+class AgentAnswer(Struct):
+    """What an agent is to be told, for its request with this number."""
+
+    number: int
+    response: ChatResponse | RequestError
 
 
 @dataclass
@@ -90,13 +97,11 @@ class EpisodeApi(Protocol):
 
     async def audit(self, episode_id: int, episode: Episode) -> EnvResult[float]: ...
 
-    async def poll_agent(self, episode_id: int) -> EnvResult[AgentUpdate]:
-        """Wait until an external agent makes a request to the model, or ends."""
+    async def poll_agent(self, episode_id: int, answer: AgentAnswer | None) -> EnvResult[AgentUpdate]:
+        """Give an external agent `answer`, and wait until it makes a request to the model, or ends.
 
-    async def send_response(
-        self, episode_id: int, number: int, response: ChatResponse | RequestError
-    ) -> EnvResult[None]:
-        """Answer an external agent's request that `poll_agent` returned."""
+        Several polls may wait at once. Each request goes to one of them, and the end to all.
+        """
 
 
 Request: TypeAlias = Callable[Concatenate[EpisodeApi, int, Params], Awaitable[EnvResult[Value]]]

@@ -12,6 +12,7 @@ from freewheel.envs.env import Env
 from freewheel.envs.loading import overrides
 from freewheel.envs.runtime.faults import EnvFault
 from freewheel.envs.runtime.protocol import (
+    AgentAnswer,
     AgentUpdate,
     EnvResult,
     EpisodeApi,
@@ -25,7 +26,6 @@ from freewheel.envs.runtime.protocol import (
 )
 from freewheel.envs.runtime.throttle import Throttle
 from freewheel.envs.tools import Tool
-from freewheel.gateway.request import ChatResponse, RequestError
 from freewheel.image import Content, text_of
 from freewheel.records import AddedTool, Episode, Message, Task, ToolCall
 
@@ -171,12 +171,9 @@ class Session:
         """The next scripted turn, or None after the last."""
         return await self._call(EpisodeApi.demonstrate, self._episode.task, last_result)
 
-    async def poll_agent(self) -> AgentUpdate:
-        """Wait until the agent makes a request or ends."""
-        return await self._call(EpisodeApi.poll_agent)
-
-    async def send_response(self, number: int, response: ChatResponse | RequestError) -> None:
-        await self._call(EpisodeApi.send_response, number, response)
+    async def poll_agent(self, answer: AgentAnswer | None) -> AgentUpdate:
+        """Give the agent `answer`, and wait until it makes a request or ends."""
+        return await self._call(EpisodeApi.poll_agent, answer)
 
     async def set_attempts(self, attempts: list[dict[str, Any]]) -> None:
         await self._call(EpisodeApi.set_attempts, attempts)
