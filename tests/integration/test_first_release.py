@@ -143,6 +143,29 @@ def test_a_fork_goes_on_in_the_tasks_and_its_scores_still_compare(vault_run, tmp
     assert first_tasks and not first_tasks & {episode["task_id"] for episode in fork.episodes(step=3)}
 
 
+def stored_files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}  # not its lock
+
+
+@pytest.mark.long
+def test_that_release_refuses_a_run_that_this_one_has_resumed(released, vault_run, tmp_path):
+    run = RunFiles(shutil.copytree(vault_run.path, tmp_path / "run"))
+    fw.resume(run.path, {"run.steps": 4})
+    before = stored_files(run.path)
+    for command, *options in (("episodes", "--jsonl"), ("export", tmp_path / "model")):
+        assert "has format 2" in freewheel(command, run.path, *options, status=2, **released).stderr, command
+    freewheel("resume", run.path, "run.steps=5", status=2, **released)  # at the recipe, which it reads first
+    assert stored_files(run.path) == before
+
+
+def test_reading_a_run_leaves_it_in_that_releases_format(released, vault_run):
+    rows = freewheel("episodes", vault_run.path, "--jsonl").stdout.splitlines()
+    old_rows = freewheel("episodes", vault_run.path, "--jsonl", **released).stdout.splitlines()
+    assert len(rows) > 0
+    for row, old_row in zip(map(json.loads, rows), map(json.loads, old_rows), strict=True):
+        assert row == old_row | {"redacted": False}
+
+
 REWARD_VERSIONS = """
 import asyncio, sys
 from freewheel.recipe.loading import load_recipe
