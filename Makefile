@@ -62,6 +62,7 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/play.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/gateway.py
+	$(BIN)/python benchmarks/long_episodes.py
 	$(BIN)/python benchmarks/dashboard.py
 
 bench-vllm: .venv/installed

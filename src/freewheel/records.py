@@ -304,6 +304,9 @@ class Episode:
     added_tools: list[AddedTool] = field(default_factory=list)
     tools: list[dict[str, Any]] | None = None
     """The schemas that its prompt listed, without `added_tools`. None if the source shows no schemas."""
+    branches: list[tuple[int, int | None]] = field(default_factory=list)
+    """An agent's messages form a tree. This has the index of each that doesn't follow the one listed before
+    it, with the index of the one that it does follow, or None if it begins a conversation."""
 
     @property
     def turns(self) -> int:

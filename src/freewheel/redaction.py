@@ -62,6 +62,11 @@ class Secrets:
             longest_first = sorted(self._values, key=len, reverse=True)
             self._pattern = re.compile("|".join(map(re.escape, longest_first)))
 
+    @property
+    def longest(self) -> int:
+        """The bytes of the longest text that it looks for."""
+        return max((len(value.encode(errors="replace")) for value in self._values), default=0)
+
     def including(self, values: Iterable[str]) -> "Secrets":
         both = Secrets()
         both._values = set(self._values)

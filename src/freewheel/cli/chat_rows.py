@@ -42,12 +42,24 @@ def conversations_of(episode: dict[str, Any]) -> Iterator[list[Message]]:
     ]
     # Any others came with the prompt, as worked examples.
     untaught = set(turns[max(0, len(turns) - len(episode["turn_rewards"])) :])
-    for indices in episode.get("conversations") or [range(len(messages))]:
+    for indices in _paths(len(messages), dict(episode.get("branches", ()))):
         taught = untaught.intersection(indices)
         untaught -= taught
         if taught:
             last = max(place for place, index in enumerate(indices) if index in taught)
             yield [_for_training(messages[index], index in taught) for index in indices[: last + 1]]
+
+
+def _paths(count: int, branches: dict[int, int | None]) -> Iterator[list[int]]:
+    """The indices of each conversation's messages: a path through the tree, from a root to a leaf."""
+    previous = [branches.get(index, index - 1 if index else None) for index in range(count)]
+    for last in sorted(set(range(count)).difference(previous)):
+        path = []
+        index: int | None = last
+        while index is not None:
+            path.append(index)
+            index = previous[index]
+        yield path[::-1]
 
 
 def _for_training(message: Message, is_taught: bool) -> Message:

@@ -27,7 +27,10 @@ def print_episodes(rows: Iterable[dict[str, Any]]) -> None:
         added = [_added_tool(**tool) for tool in row.get("added_tools", ())]
         if added:
             console.print(Text(printable(f"{'tools':{MARGIN}}{', '.join(added)}"), "dim"))
-        for message in row["messages"]:
+        branches = dict(row.get("branches", ()))
+        for index, message in enumerate(row["messages"]):
+            if index in branches:
+                print_labelled(console, "", _branch_note(branches[index]), "dim")
             print_message(console, message)
         print_failure(console, row)
         console.print()
@@ -74,6 +77,12 @@ def _json_line(row: dict[str, Any]) -> Iterator[str]:
     for index, trace in enumerate(row["traces"]):
         yield f"{', ' if index else ''}{json.dumps(trace)}"
     yield "]}\n"
+
+
+def _branch_note(previous: int | None) -> str:
+    if previous is None:
+        return "(The agent begins another conversation.)"
+    return f"(The agent goes on from message {previous + 1}.)"
 
 
 def _heading(row: dict[str, Any]) -> str:

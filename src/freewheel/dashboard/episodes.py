@@ -81,7 +81,7 @@ def details(run: RunReader, number: int, evaluated: bool) -> dict[str, Any]:
             "group_totals": asdict(Search(db).group_totals(row)),
             "had_gradient": Search(db).had_gradient(row),
             "action_tokens": sum(trace.action_tokens for trace in traces),
-            "versions": sorted({version for trace in traces for version in trace.versions} - {NOT_SAMPLED}),
+            "versions": sorted(set().union(*(trace.own_versions for trace in traces)) - {NOT_SAMPLED}),
         }
 
 

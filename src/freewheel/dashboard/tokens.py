@@ -27,11 +27,18 @@ def decode_traces(run: RunReader, traces: Sequence[Trace], secrets: Secrets) -> 
         tokenizer = _tokenizer(run)
     except InputError as error:
         fault = f"Tokens are shown by their ids. {error}"
-    return {"traces": [_decode(trace, tokenizer, secrets) for trace in traces], "fault": fault}
+    indices = {id(trace): index for index, trace in enumerate(traces)}
+    decoded = []
+    for trace in traces:
+        link = {"parent": indices.get(id(trace.parent)), "inherited": trace.inherited}
+        decoded.append(link | _decode(trace, tokenizer, secrets))
+    return {"traces": decoded, "fault": fault}
 
 
 def _decode(trace: Trace, tokenizer: Tokenizer | None, secrets: Secrets) -> dict[str, Any]:
-    tokens = trace.tokens.tolist()
+    """Only its own tokens. Some inherited ones are read too, since a secret or character may begin there."""
+    overlap = min(trace.inherited, secrets.longest + LONGEST_CHARACTER)
+    tokens = trace.tokens_between(trace.inherited - overlap, len(trace)).tolist()
     pieces = _pieces(tokenizer, tokens) if tokenizer else None
     if pieces:
         for index, token in enumerate(tokens):
@@ -39,15 +46,15 @@ def _decode(trace: Trace, tokenizer: Tokenizer | None, secrets: Secrets) -> dict
                 pieces[index] = "[image]"
         ends = list(accumulate(map(len, pieces)))
         for start, end in secrets.spans("".join(pieces)):
-            first = bisect_right(ends, start)
+            first = max(overlap, bisect_right(ends, start))
             for index in range(first, bisect_left(ends, end) + 1):
                 pieces[index] = HIDDEN if index == first else ""
                 tokens[index] = HIDDEN_TOKEN
     return {
-        "tokens": tokens,
-        "pieces": pieces,
-        "logprobs": [round(logprob, 4) if math.isfinite(logprob) else None for logprob in trace.logprobs],
-        "versions": trace.versions.tolist(),
+        "tokens": tokens[overlap:],
+        "pieces": pieces and pieces[overlap:],
+        "logprobs": [round(logprob, 4) if math.isfinite(logprob) else None for logprob in trace.own_logprobs],
+        "versions": trace.own_versions.tolist(),
     }
 
 

@@ -64,6 +64,14 @@ class _Repeat:
     count: int = 0
 
 
+@dataclass(frozen=True)
+class _Listing:
+    """Where an exchange's messages start among the episode's, and which first ones are listed elsewhere."""
+
+    start: int
+    repeats: _Repeat
+
+
 @dataclass
 class _ConversationState:
     """Where one of the agent's conversations has got to. Its requests have one `ChatRequest.conversation`."""
@@ -289,15 +297,22 @@ class AgentConversations:
         branches = split_into_branches(exchange.turn for exchange in exchanges)
         # The reward goes to the last turn of the last trace, which must not be a sub-agent's.
         branches.sort(key=lambda branch: branch[-1] is exchanges[-1].turn)
+        listings = {}
         for branch in branches:
             for turn in branch:
                 self._builder.write_context(turn)
                 self._builder.write_sampled(turn)
                 exchange = exchange_of[turn]
-                episode.messages += as_context(_messages_to_list(exchange, exchange_of))
+                messages, repeats = _messages_to_list(exchange, exchange_of)
+                listings[exchange] = _Listing(len(episode.messages), repeats)
+                episode.messages += as_context(messages)
                 episode.messages.append(exchange.message)
                 episode.tool_calls += exchange.reply.calls
                 episode.turn_rewards.append(0.0)
+        for listing in listings.values():
+            previous = _index_of_last(listing.repeats, listings)
+            if previous != (listing.start - 1 if listing.start else None):
+                episode.branches.append((listing.start, previous))
 
     def _ending(self, last: _Exchange) -> Ending:
         if self.is_out_of_turns:
@@ -337,8 +352,11 @@ def _find_repeat(
     return _Repeat(similar, count) if has_turn else continued
 
 
-def _messages_to_list(exchange: _Exchange, kept_turns: Collection[Turn]) -> list[Message]:
-    """Its request's new messages, after any that it repeats of exchanges which the episode leaves out."""
+def _messages_to_list(exchange: _Exchange, kept_turns: Collection[Turn]) -> tuple[list[Message], _Repeat]:
+    """Its request's new messages, after any that it repeats of exchanges which the episode leaves out.
+
+    With them comes what it repeats of an exchange that the episode keeps.
+    """
     pieces = [exchange.request.messages]
     missing = exchange.repeats.count
     source = exchange.repeats.exchange
@@ -346,7 +364,18 @@ def _messages_to_list(exchange: _Exchange, kept_turns: Collection[Turn]) -> list
         pieces.append([*source.request.messages, source.message][: max(0, missing - source.repeats.count)])
         missing = min(missing, source.repeats.count)
         source = source.repeats.exchange
-    return [message for piece in reversed(pieces) for message in piece]
+    return [message for piece in reversed(pieces) for message in piece], _Repeat(source, missing)
+
+
+def _index_of_last(repeats: _Repeat, listings: dict[_Exchange, _Listing]) -> int | None:
+    """Where the last of the repeated messages is among the episode's. None if there is none."""
+    source = repeats.exchange
+    while source and repeats.count:
+        listing = listings[source]
+        if listing.repeats.count < repeats.count:
+            return listing.start + repeats.count - listing.repeats.count - 1
+        source = listing.repeats.exchange
+    return None
 
 
 def _without_retries(exchanges: list[_Exchange]) -> list[_Exchange]:
@@ -356,6 +385,8 @@ def _without_retries(exchanges: list[_Exchange]) -> list[_Exchange]:
         by_messages[exchange.history.parent, exchange.earlier].append(exchange)
     superseded = set()
     for alike in by_messages.values():
+        if len(alike) == 1:
+            continue
         options = [replace(exchange.request, messages=[]) for exchange in alike]
         for position, exchange in enumerate(alike):
             rivals = (index for index, other in enumerate(alike) if other.has_follow_up or index > position)

@@ -168,6 +168,8 @@ class AgentEpisode(_Conversation):
         """A request that doesn't continue the one before, as a sub-agent's doesn't, is stored whole."""
         size = len(self._latest)
         continues = len(history) > size + 1 and history[:size] == self._latest
+        if size and not continues:
+            self._episode.branches.append((len(self._episode.messages), None))
         self._episode.messages += as_context(history[size + 1 :] if size and continues else history)
         self._episode.messages.append(message)
         self._latest = history

@@ -200,10 +200,13 @@ class EpisodeReader:
 
 
 def _details(episode: Episode, tools_note: str) -> str:
-    details = {"task": dict(episode.task), "tool_calls": [vars(call) for call in episode.tool_calls]}
+    details: dict[str, Any] = {"task": dict(episode.task)}
+    details["tool_calls"] = [vars(call) for call in episode.tool_calls]
     details |= {name: getattr(episode, name) for name in _DETAILS} | {offered_tools.NOTE_KEY: tools_note}
     if episode.added_tools:
         details["added_tools"] = [vars(tool) for tool in episode.added_tools]
+    if episode.branches:
+        details["branches"] = episode.branches
     if episode.traceback:
         details["traceback"] = episode.traceback
     try:

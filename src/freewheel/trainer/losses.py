@@ -84,9 +84,9 @@ class PolicyLoss:
             trace = traces[episode][index]
             if isinstance(trace, TraceOutline):
                 continue
-            positions = action_positions(trace)
-            self.behavior_logprobs[episode, index] = torch.from_numpy(np.asarray(trace.logprobs)[positions])
-            versions_A = torch.from_numpy(np.asarray(trace.versions)[positions])
+            actions = action_positions(trace) - trace.inherited
+            self.behavior_logprobs[episode, index] = torch.from_numpy(np.asarray(trace.own_logprobs)[actions])
+            versions_A = torch.from_numpy(np.asarray(trace.own_versions)[actions])
             if trace.route_width:  # later tokens follow routes that older weights chose, so they lag too
                 versions_A = torch.full_like(versions_A, trace.routes_version)
             self._versions[episode, index] = versions_A

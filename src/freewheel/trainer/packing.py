@@ -22,6 +22,8 @@ from freewheel.trainer.prefixes import in_prefix_order, model_input, route_rows
 
 
 def action_positions(trace: Trace | TraceOutline) -> NDArray[np.intp]:
+    if isinstance(trace, Trace):
+        return np.flatnonzero(np.frombuffer(trace.own_mask, dtype=np.int8)) + trace.inherited
     return np.flatnonzero(np.frombuffer(trace.action_mask, dtype=np.int8))
 
 

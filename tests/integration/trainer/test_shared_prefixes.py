@@ -18,6 +18,7 @@ from support.models import (
     step_with_gradients,
     trace_of,
 )
+from support.traces import flattened, random_tree
 
 
 def distinct_tokens(traces):
@@ -32,6 +33,25 @@ def test_any_tree_under_any_budget_gives_the_gradient_of_one_sequence_at_a_time(
     assert_packed_gradients_are_plain(
         each_model, budget, 1e-4, traces, activation_checkpointing=seed % 3 == 0
     )
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "budget"), [({"name": "grpo", "kl_weight": 0.1}, 30), ({"name": "ppo"}, 10)], ids=str
+)
+def test_traces_that_inherit_tokens_give_the_gradient_of_whole_ones(model, algorithm, budget):
+    rng = random.Random(budget)
+    trees = [random_tree(rng, 8, [3, 4, 5]) for _ in range(3)]
+    whole = [[*map(flattened, tree)] for tree in trees]
+
+    def gradients(traces, budget):
+        trainer = make_trainer(model, algorithm, micro_batch_tokens=budget)
+        return step_with_gradients(trainer, make_record(traces, [0.0, 1.0, 0.25], budget=budget), traces)[1]
+
+    found = gradients(trees, budget)
+    expected = gradients(whole, 4096)
+    assert any(gradient.norm() for gradient in expected.values())
+    for name, gradient in expected.items():
+        assert (found[name] - gradient).norm() <= 1e-4 * gradient.norm(), name
 
 
 def long_prompt_traces():

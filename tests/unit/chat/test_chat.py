@@ -1,6 +1,7 @@
 """Whole episodes through the renderer: what is appended, what starts a new trace, and what is escaped."""
 
 import json
+import random
 
 import pytest
 from transformers import PreTrainedTokenizerFast
@@ -11,6 +12,7 @@ from freewheel.chat.reply import parse_reply
 from freewheel.chat.transcript import transcribe
 from freewheel.envs.tools import find_tools
 from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
+from freewheel.rollout.assistant import hide_old_results
 
 from support.chats import (
     TOKENIZER,
@@ -212,6 +214,32 @@ def test_the_tiny_tokenizer_is_bytes_until_it_is_trained(tmp_path):
         *"4711",
         " é",
     ]
+
+
+@pytest.mark.parametrize("keep", [None, 3])
+def test_a_long_episode_of_rewrites_holds_only_what_changed_and_each_turn_keeps_its_context(keep):
+    class Chatty(Echo):
+        """Its replies make the template drop the reasoning before them."""
+
+        def respond(self, text: str) -> str:
+            return f"You said: {text}"
+
+    rng = random.Random(0)
+    turns = []
+    for number in range(40):
+        said = call("echo", f'{{"text": "{number}"}}') if rng.random() < 0.6 else f"Turn {number}"
+        turns.append(f"<think>\nThought {number}\n</think>\n\n{said}")
+    episode = play(Chatty, turns, "qwen3", keep_tool_results=keep, max_turns=40)
+    rows = [list(trace.tokens[:end]) for trace in episode.traces for end in trace.turn_ends]
+    assert rows == [
+        prompt + encode(f"{turn}<|im_end|>") for prompt, turn in zip(episode.prompts, turns, strict=True)
+    ]
+    renderer = make_renderer("qwen3")
+    for number, prompt in enumerate(episode.prompts):
+        shown = hide_old_results(episode.messages[: 1 + 2 * number], 1, keep)
+        assert prompt == renderer.prompt(shown, episode.tools)
+    held = sum(len(trace.own_tokens) for trace in episode.traces)
+    assert len(episode.traces) > 10 and held < sum(map(len, episode.traces)) / 5
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "smollm2"])

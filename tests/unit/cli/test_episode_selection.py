@@ -123,7 +123,7 @@ def test_worked_examples_and_shared_turns_are_context():
     episode = {
         "messages": messages,
         "turn_rewards": [0, 0, 1],
-        "conversations": [[0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 6, 7]],
+        "branches": [[6, 3]],
     }
     turns = [
         [(message["content"], message.get("weight", 1)) for message in conversation[1::2]]

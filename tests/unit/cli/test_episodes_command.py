@@ -1,6 +1,7 @@
-"""`freewheel episodes` hides secrets, unless it is given --raw."""
+"""The rows of `freewheel episodes`, which hide secrets unless it is given --raw."""
 
 import json
+import random
 from contextlib import closing
 
 import pytest
@@ -11,6 +12,8 @@ from freewheel.records import Episode, Task
 from freewheel.redaction import Secrets
 from freewheel.store.folder import RunFolder
 from freewheel.store.run_store import RunStore
+
+from support.traces import flattened, random_tree
 
 
 @pytest.fixture(autouse=True)
@@ -51,3 +54,26 @@ def test_a_row_that_lists_no_secrets_hides_those_of_its_recipe(tmp_path):
     folder.recipe.write_text("[[")
     assert printed("--jsonl").exit_code != 0
     assert key in printed("--raw").stdout
+
+
+def test_each_trace_is_printed_whole_or_else_none_is(tmp_path):
+    traces = random_tree(random.Random(0), 6, [3, 4, 5])
+    messages = [{"role": "user", "content": text} for text in ("first", "second", "third")]
+    episode = Episode(Task({}), source="a", messages=messages, traces=traces, branches=[(1, None), (2, 0)])
+    with closing(RunStore(RunFolder(tmp_path))) as run_store:
+        run_store.ledger.add_evaluated([episode], 0, "val")
+
+    def printed(*flags):
+        return CliRunner().invoke(app, ["episodes", str(tmp_path), "--eval", "val", *flags]).stdout
+
+    row = json.loads(printed("--jsonl"))
+    names = ("tokens", "action_mask", "logprobs", "versions")
+    assert any(trace.inherited for trace in traces)
+    assert row.pop("traces") == [
+        {name: list(getattr(flattened(trace), f"own_{name.removeprefix('action_')}")) for name in names}
+        for trace in traces
+    ]
+    assert row == json.loads(printed("--no-tokens")) == json.loads(printed("--jsonl", "--no-tokens"))
+    assert row["branches"] == [[1, None], [2, 0]]
+    transcript = " ".join(printed().split())
+    assert "another conversation.) user second (The agent goes on from message 1.) user third" in transcript

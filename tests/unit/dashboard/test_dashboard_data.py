@@ -14,6 +14,7 @@ from freewheel.dashboard.server import HostHeaderCheck
 from freewheel.errors import InputError
 from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
 from freewheel.records import Episode, Task, ToolCall, Trace
+from freewheel.redaction import Secrets
 from freewheel.store import search, text_index
 from freewheel.store.episodes import WAITING
 from freewheel.store.files import append_lines, locked, write_lines
@@ -199,6 +200,29 @@ def test_a_character_that_spans_tokens_is_decoded_whole(run_store, query):
     store(run_store, [Episode(Task({}), traces=[trace])])
     (decoded,) = query("tokens", id=0)["traces"]
     assert decoded["pieces"] == ["a", "", "", "€", " ", "<|im_end|>"] and decoded["logprobs"][0] is None
+
+
+def test_a_trace_is_sent_without_what_it_inherits_although_a_secret_begins_there(
+    run_store, query, monkeypatch
+):
+    monkeypatch.setattr("freewheel.store.episodes.KNOWN", Secrets(["opensesame"]))
+    folder = run_store.checkpoints.path(0)
+    folder.mkdir(parents=True)
+    save_tiny_tokenizer(folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    def extended(trace, context, turn):
+        trace.add_context(tokenizer.encode(context).ids)
+        trace.add_turn(tokenizer.encode(turn).ids, [-1.0], [4])
+        return trace
+
+    first = extended(Trace(), "The word that you need is opening", "?")
+    second = extended(Trace(first, 30), "sesame.", "!")
+    store(run_store, [Episode(Task({}), traces=[first, second], final_text="opensesame")])
+    root, child = query("tokens", id=0)["traces"]
+    assert (root["parent"], root["inherited"], child["parent"], child["inherited"]) == (None, 0, 0, 30)
+    assert child["pieces"] == ["(hidden)", "", "", "", "", "", ".", "!"]
+    assert child["tokens"][:6] == [-1] * 6 and child["versions"] == [-1] * 7 + [4]
 
 
 def test_a_server_on_the_network_allows_addresses_and_its_own_names_only():

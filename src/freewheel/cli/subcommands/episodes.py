@@ -22,6 +22,9 @@ def episodes(
     jsonl: Annotated[
         bool, typer.Option("--jsonl", help="Print a JSON row per episode, with its tokens.")
     ] = False,
+    no_tokens: Annotated[
+        bool, typer.Option("--no-tokens", help="Leave the traces out of each row. It implies --jsonl.")
+    ] = False,
     chat: Annotated[
         bool, typer.Option("--chat", help="Print rows of messages and tools, for supervised training.")
     ] = False,
@@ -62,6 +65,7 @@ def episodes(
 
     if jsonl and chat:
         raise InputError("Give --jsonl or --chat, not both.")
+    prints_rows = not chat and (jsonl or raw or no_tokens)
     if step is not None and (from_step, to_step) != (None, None):
         raise InputError("Give --step, or --from-step and --to-step, not both.")
     _check_range("--step", step, "--step", step)
@@ -99,13 +103,14 @@ def episodes(
             evaluation=evaluation,
             id=episode,
             ids=ids,
-            last=last or (None if jsonl or raw or chat else SHOWN_EPISODES),
+            last=last or (None if prints_rows or chat else SHOWN_EPISODES),
             raw=raw,
             secrets=() if raw else _secrets_of_run(folder.recipe),
+            traces=prints_rows and not no_tokens,
         )
         if chat:
             print_chat_rows(rows)
-        elif jsonl or raw:
+        elif prints_rows:
             print_episodes_as_json(rows)
         else:
             print_episodes(rows)

@@ -23,7 +23,7 @@ class StoredEpisode:
     @classmethod
     def read(cls, run: Path, episode_id: int, evaluation: str | None) -> "StoredEpisode":
         with closing(EpisodeReader(RunFolder.existing(run).episodes)) as reader:
-            row = next(reader.rows(evaluation=evaluation or "", id=episode_id, raw=True), None)
+            row = next(reader.rows(evaluation=evaluation or "", id=episode_id, raw=True, traces=False), None)
         if row is None:
             kind = f"episode {episode_id} of {evaluation}" if evaluation else f"training episode {episode_id}"
             raise InputError(f"{run} has no {kind}. `freewheel episodes` lists those that it has.")

@@ -24,6 +24,7 @@ export async function tokenView({ run, episode, address }) {
     ),
     traces.map((trace, index) => [
       traces.length > 1 && h("h3", `Context ${index + 1} of ${traces.length}`),
+      trace.inherited > 0 && inheritedFold(traces, trace),
       traceElement(trace),
     ]),
   ];
@@ -58,7 +59,30 @@ function version(value) {
   return h("span.version", `v${value}`);
 }
 
-function traceElement({ tokens, pieces, logprobs, versions }) {
+/** Drawn only when it is opened, since an episode's contexts together can be a hundred times its size. */
+function inheritedFold(traces, trace) {
+  const ontoggle = ({ target }) => {
+    if (target.open && !target.querySelector(".trace"))
+      target.append(traceElement(inheritedContext(traces, trace)));
+  };
+  const title = `It begins with the first ${counted(trace.inherited, "token")} of context ${trace.parent + 1}`;
+  return h("details.inherited", { ontoggle }, h("summary", title));
+}
+
+/** The tokens that a trace inherits. In it they are context, even those that were sampled in its ancestors. */
+function inheritedContext(traces, trace) {
+  const parts = [];
+  let end = trace.inherited;
+  for (let ancestor = traces[trace.parent]; end > 0; ancestor = traces[ancestor.parent]) {
+    parts.unshift([ancestor, Math.max(0, end - ancestor.inherited)]);
+    end = Math.min(end, ancestor.inherited);
+  }
+  const joined = (column) => parts.flatMap(([ancestor, count]) => ancestor[column].slice(0, count));
+  const tokens = joined("tokens");
+  return { inherited: 0, tokens, pieces: trace.pieces && joined("pieces"), versions: tokens.map(() => -1) };
+}
+
+function traceElement({ inherited, tokens, pieces, logprobs, versions }) {
   let current = null;
   const spans = tokens.map((token, index) => {
     const text = pieces ? pieces[index] : `${token} `;
@@ -72,7 +96,7 @@ function traceElement({ tokens, pieces, logprobs, versions }) {
   const onmousemove = (event) => {
     const { index } = event.target.dataset;
     if (index === undefined) return hideTip();
-    const facts = { position: index, id: tokens[index] };
+    const facts = { position: inherited + Number(index), id: tokens[index] };
     if (versions[index] >= 0)
       Object.assign(facts, {
         "log-probability": number(logprobs[index]),

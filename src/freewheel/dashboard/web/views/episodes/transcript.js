@@ -5,6 +5,7 @@ import { h } from "ui/dom";
 import { counted, duration, signed } from "ui/format";
 
 const FOLDED_PAST = 1200;
+const BRANCH_EXCERPT = 60;
 
 /** `from` skips that many messages, and `marked` is text to highlight. */
 export function transcript(episode, { from = 0, until = Infinity, marked, images = episode.images } = {}) {
@@ -12,17 +13,19 @@ export function transcript(episode, { from = 0, until = Infinity, marked, images
     Array.isArray(content)
       ? content.map((part) => (part.image_url ? imageBlock(part, images) : text(kind, part.text)))
       : textBlock(kind, content, marked);
+  const branches = new Map(episode.branches);
   const blocks = [];
   let turn = 0;
   let calls = 0;
   let promptTurns = countPromptTurns(episode);
   for (const [index, message] of episode.messages.entries()) {
-    const isOwnTurn = message.role === "assistant" && promptTurns <= 0;
-    if (message.role === "assistant") promptTurns -= 1;
+    const isOwnTurn = mayBeSampled(message) && promptTurns <= 0;
+    if (mayBeSampled(message)) promptTurns -= 1;
     const isOwnResult = message.role === "tool" && turn > 0 && message.tool_call_id === `call_${calls}`;
     turn += isOwnTurn;
     calls += isOwnResult;
     if (index < from || index >= until) continue;
+    if (branches.has(index)) blocks.push(branchNote(episode, branches.get(index)));
     if (isOwnTurn) blocks.push(addedTools(episode, turn - 1));
     if (isOwnResult) blocks.push(resultBlock(episode.tool_calls[calls - 1], message, text));
     else blocks.push(messageBlock(message, isOwnTurn && turn, episode, text));
@@ -40,9 +43,22 @@ function addedTools(episode, turn) {
   return schemas.length > 0 && h("div.message.added", h("span.role", "tools"), h("div", schemas));
 }
 
+/** Says where an agent's next messages belong, when they don't follow the one above. */
+function branchNote({ messages }, previous) {
+  if (previous === null) return h("p.note.branch", "The agent begins another conversation.");
+  const { role, content } = messages[previous];
+  const start = typeof content === "string" && content ? `: “${content.slice(0, BRANCH_EXCERPT)}”` : ".";
+  return h("p.note.branch", `The agent goes on from message ${previous + 1} (${role})${start}`);
+}
+
+/** An assistant's message that an agent wrote or repeated has the weight 0. */
+function mayBeSampled(message) {
+  return message.role === "assistant" && message.weight !== 0;
+}
+
 /** How many of the assistant's messages came with the prompt. */
 function countPromptTurns({ messages, turn_rewards: turns }) {
-  return messages.filter((message) => message.role === "assistant").length - turns.length;
+  return messages.filter(mayBeSampled).length - turns.length;
 }
 
 function messageBlock(message, turn, episode, text) {
