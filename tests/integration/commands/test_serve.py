@@ -149,6 +149,7 @@ def test_an_evaluation_through_the_server_is_the_runs_own(tmp_path, lora):
     )
     run = tmp_path / "run"
     freewheel("train", recipe)
+    assert find_target(run / "checkpoints/step_2", None) == find_target(run, 2)
     folder = run
     if lora:
         folder = tmp_path / "export"
