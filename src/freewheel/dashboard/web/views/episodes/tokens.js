@@ -1,6 +1,6 @@
 // An episode as the model saw it: which tokens were sampled, how likely each was, and by which weights.
 
-import { empty, notice } from "ui/components";
+import { empty, fold, notice } from "ui/components";
 import { h, hideTip, showTip } from "ui/dom";
 import { counted, number, percent } from "ui/format";
 
@@ -24,7 +24,7 @@ export async function tokenView({ run, episode, address }) {
     ),
     traces.map((trace, index) => [
       traces.length > 1 && h("h3", `Context ${index + 1} of ${traces.length}`),
-      trace.inherited > 0 && inheritedFold(traces, trace),
+      trace.inherited > 0 && inheritedFold(`context ${episode.id} ${index}`, traces, trace),
       traceElement(trace),
     ]),
   ];
@@ -60,13 +60,14 @@ function version(value) {
 }
 
 /** Drawn only when it is opened, since an episode's contexts together can be a hundred times its size. */
-function inheritedFold(traces, trace) {
-  const ontoggle = ({ target }) => {
-    if (target.open && !target.querySelector(".trace"))
-      target.append(traceElement(inheritedContext(traces, trace)));
-  };
+function inheritedFold(id, traces, trace) {
   const title = `It begins with the first ${counted(trace.inherited, "token")} of context ${trace.parent + 1}`;
-  return h("details.inherited", { ontoggle }, h("summary", title));
+  const element = fold(id, title);
+  element.addEventListener("toggle", () => {
+    if (element.open && !element.querySelector(".trace"))
+      element.append(traceElement(inheritedContext(traces, trace)));
+  });
+  return element;
 }
 
 /** The tokens that a trace inherits. In it they are context, even those that were sampled in its ancestors. */
