@@ -291,7 +291,7 @@ async def microseconds_per_turn(model: Path, turns: int, *, is_agent: bool, is_p
 
 def gateway(repeats: int) -> None:
     print_header("Functions", "Turns an episode", "Environment, µs a turn", "Gateway, µs a turn", "Ratio")
-    for is_plain, turns in product((False, True), (10, 30, 300)):
+    for is_plain, turns in product((False, True), (30, 300)):
         times: dict[bool, list[float]] = {False: [], True: []}
         for is_agent in repeats * [False, True]:
             with tempfile.TemporaryDirectory() as scratch:

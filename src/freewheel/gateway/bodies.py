@@ -26,11 +26,11 @@ class History:
     ends: list[int] = field(default_factory=list)
     """Where each message ends in `text`."""
 
-    def count_shared(self, text: str) -> int:
-        """How many of its messages `text` begins with."""
-        if text.startswith(self.text):
+    def count_shared(self, text: str, start: int) -> int:
+        """How many of its messages `text` has from `start` on."""
+        if text.startswith(self.text, start):
             return len(self.ends)
-        return bisect_right(self.ends, common_prefix_length(self.text, text))
+        return bisect_right(self.ends, common_prefix_length(self.text, text[start:]))
 
 
 @dataclass
@@ -74,7 +74,7 @@ class BodyReader:
 
     def _read_messages(self, scanner: "_Scanner", body: Body) -> list[Any]:
         start = scanner.position
-        earlier, shared = self._match(scanner.text[start:])
+        earlier, shared = self._match(scanner.text, start)
         ends = earlier.ends[:shared]
         if ends:
             scanner.position = start + ends[-1]
@@ -92,13 +92,13 @@ class BodyReader:
         body.history = History(earlier.conversation, text, ends)
         return messages
 
-    def _match(self, text: str) -> tuple[History, int]:
-        """The history that `text` is to replace, and how many messages they share."""
+    def _match(self, text: str, start: int) -> tuple[History, int]:
+        """The history that the one at `start` is to replace, and how many messages they share."""
         best = None
         most_shared = 0
         for history in self._newest_first:
             if len(history.ends) > most_shared:
-                shared = history.count_shared(text)
+                shared = history.count_shared(text, start)
                 # With less than half in common, it is another conversation, and that one may go on.
                 if shared > most_shared and 2 * shared >= len(history.ends):
                     best = history
@@ -108,7 +108,7 @@ class BodyReader:
         if len(self._newest_first) < MAX_CONVERSATIONS:
             return History(len(self._newest_first)), 0
         oldest = self._newest_first[-1]
-        return oldest, oldest.count_shared(text)
+        return oldest, oldest.count_shared(text, start)
 
 
 def _refuse_constant(name: str) -> None:
@@ -127,10 +127,12 @@ class _Scanner:
 
     def take(self, character: str) -> bool:
         """Step over `character` if it comes next."""
-        self._skip_space()
-        is_next = self.text.startswith(character, self.position)
-        self.position += is_next
-        return is_next
+        if not self.text.startswith(character, self.position):
+            self._skip_space()
+            if not self.text.startswith(character, self.position):
+                return False
+        self.position += 1
+        return True
 
     def value(self) -> Any:
         self._skip_space()

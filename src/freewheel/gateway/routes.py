@@ -103,18 +103,20 @@ def api_key(headers: Headers) -> bytes:
 
 async def read_body(receive: Receive, headers: Headers) -> bytes | None:
     """None if the client leaves first."""
-    body = bytearray()
+    pieces = []
+    size = 0
     if int(headers.get(b"content-length", 0)) > MAX_REQUEST_BYTES:
         raise TOO_LARGE.copy()
     while True:
         message = await receive()
         if message["type"] != "http.request":
             return None
-        body += message["body"]
-        if len(body) > MAX_REQUEST_BYTES:
+        pieces.append(message["body"])
+        size += len(message["body"])
+        if size > MAX_REQUEST_BYTES:
             raise TOO_LARGE.copy()
         if not message["more_body"]:
-            return bytes(body)
+            return b"".join(pieces)
 
 
 async def disconnects_before(response: asyncio.Future[Any], receive: Receive) -> bool:

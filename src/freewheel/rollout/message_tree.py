@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from operator import attrgetter
 from typing import Generic, TypeVar
 
@@ -12,12 +13,12 @@ from freewheel.records import Message
 Answer = TypeVar("Answer")
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class MessageNode(Generic[Answer]):
     """One message, together with all before it. Messages that a client only reformatted have one node."""
 
     parent: "MessageNode[Answer] | None" = None
-    key: object = None
+    message: Message = field(default_factory=dict)
     length: int = 0
     """The number of messages up to here."""
     characters: int = 0
@@ -26,13 +27,20 @@ class MessageNode(Generic[Answer]):
     answers: list[Answer] = field(default_factory=list)
     """The times that the policy has answered with this message, after these messages, oldest first."""
 
+    @cached_property
+    def key(self) -> object:
+        return match_key(self.message)
+
     def child(self, message: Message) -> "MessageNode[Answer]":
-        key = match_key(message)
+        for child in self.children:
+            if child.message == message:  # as is usual, which spares parsing the arguments of its calls
+                return child
+        key = match_key(message) if self.children else None
         for child in self.children:
             if child.key == key:
                 return child
         characters = self.characters + len(text_of(message["content"]))
-        child = MessageNode(self, key, self.length + 1, characters)
+        child = MessageNode(self, message, self.length + 1, characters)
         self.children.append(child)
         return child
 
