@@ -108,7 +108,11 @@ PLAIN = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 8},
     "rwkv": {},
     "llama4_text": FAMILIES["llama4_text"] | {"attn_temperature_tuning": True, "floor_scale": 20},
-    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 20},
+    "gpt_neo": {
+        "attention_types": [[["global", "local"], 1]],
+        "window_size": 20,
+        "max_position_embeddings": 512,
+    },
 }
 """Models that take the plain path. In the last two, packing would go wrong only after 20 tokens."""
 
