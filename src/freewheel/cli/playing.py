@@ -46,17 +46,19 @@ class PlayOptions:
     def resolve(self, observer: Observer) -> Play:
         self._check_combination()
         source = self.source
+        evaluation = self.evaluation
         task = 0 if self.task is None else self.task
         player = self._player(observer)
         if self.episode is not None:
             from freewheel.commands.play.stored_episode import StoredEpisode  # slow to import
 
             stored = StoredEpisode.read(Path(str(self.recipe)), self.episode, self.evaluation)
-            source = None if self.evaluation else stored.source
+            evaluation = stored.evaluation
+            source = None if evaluation else stored.source
             task = stored.task
             player = saying(stored.turns)
         recipe = self._load_recipe() if player else self._recipe_with_model()
-        settings = choose_settings(recipe, source, self.evaluation)
+        settings = choose_settings(recipe, source, evaluation)
         return Play(recipe, settings, task, player, self.chat, self.time_limits)
 
     def _check_combination(self) -> None:

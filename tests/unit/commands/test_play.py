@@ -6,9 +6,11 @@ import os
 from contextlib import closing
 
 import pytest
+from typer.testing import CliRunner
 
 import freewheel as fw
 from freewheel.chat.reply import parse_reply
+from freewheel.cli.app import app
 from freewheel.commands.play.keyboard import as_turn_text
 from freewheel.store.folder import RunFolder
 from freewheel.store.run_store import RunStore
@@ -178,6 +180,20 @@ def test_a_stored_episode_is_repeated_with_the_code_as_it_is_now(recipe):
     assert fw.play(recipe.parent, episode=7).reward == -0.5
     with pytest.raises(fw.InputError, match="has no training episode 8"):
         fw.play(recipe.parent, episode=8)
+
+
+def test_an_episode_is_repeated_from_the_folder_of_eval(recipe):
+    out = recipe.with_name("scores")
+    with serving(lambda body: says("crash"), MODELS) as server:
+        arguments = ["eval", str(recipe), "tools.workers=0", "--url", server.url, "--out", str(out)]
+        assert isinstance(CliRunner().invoke(app, arguments).exception, fw.RunError)
+    episode = fw.play(out, episode=0)
+    assert (episode.source, episode.task.id) == ("val", "jam") and "KeyError" in episode.error
+
+
+def test_it_says_when_the_tools_that_it_shows_are_not_in_the_prompt(recipe, capsys):
+    fw.play(recipe, {"source.desk.tool_schemas": False}, turns=["3"])
+    assert "the prompt leaves these out" in capsys.readouterr().out.splitlines()[2]
 
 
 @pytest.mark.parametrize(

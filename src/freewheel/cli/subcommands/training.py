@@ -1,5 +1,6 @@
 """`init`, `train`, `resume` and `fork`."""
 
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,9 +23,9 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to wr
     from freewheel.cli.starter import write_starter
 
     write_starter(folder)
-    print(
-        f"Wrote {folder}. Edit shop.py and the tasks, then:\n\n    freewheel train {folder / 'recipe.toml'}"
-    )
+    recipe = shlex.quote(str(folder / "recipe.toml"))
+    print(f"Wrote {folder}. Edit shop.py and the tasks. Then watch an episode, and train:\n")
+    print(f"    freewheel play {recipe} --demonstrate\n    freewheel train {recipe}")
 
 
 def train(

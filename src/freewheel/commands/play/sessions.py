@@ -103,6 +103,8 @@ class ObservedSession(Session):
     def _show_prompt(self, messages: list[Message], schemas: list[dict[str, Any]]) -> None:
         if self._viewing.shows_prompts:
             self._observer.on_tools(schemas)
+            if schemas and not self._settings.tool_schemas:
+                self._observer.on_hint("In training, the prompt leaves these out (tool_schemas = false).")
             self._observer.on_messages(messages)
 
     def _show_request(self, request: ChatRequest) -> None:
