@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from freewheel.store.tail import Tail
+from freewheel.store.readers.tail import Tail
 
 Numbers = NDArray[np.float64]
 POINTS = 400

@@ -15,7 +15,7 @@ from freewheel.records import NOT_SAMPLED
 from freewheel.store.blobs import unpack_traces
 from freewheel.store.episodes import plain_row, quoted_secrets, without_secrets
 from freewheel.store.images import image_urls
-from freewheel.store.search import Content, Cursor, Filter, Order, Search, step_of
+from freewheel.store.readers.search import Content, Cursor, Filter, Order, Search, step_of
 
 PAGE = 50
 SIBLINGS = 64

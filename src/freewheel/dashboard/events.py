@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any
 
 from freewheel.dashboard.curves import is_number
-from freewheel.store.tail import Tail
+from freewheel.store.readers.tail import Tail
 
 Event = dict[str, Any]
 MARKED = ("alert", "collapse", "rollback", "restart", "stall", "resumed", "reward_jump", "forked")

@@ -14,7 +14,7 @@ from freewheel.dashboard.overview import describe
 from freewheel.dashboard.run_reader import RunReader
 from freewheel.dashboard.tools import tool_usage
 from freewheel.errors import InputError, suggest
-from freewheel.store.search import Content, Filter, Order
+from freewheel.store.readers.search import Content, Filter, Order
 from freewheel.store.text_index import CallProblem
 
 LAST = 2**53

@@ -24,8 +24,8 @@ from freewheel.redaction import Secrets
 from freewheel.store.files import LOCK_FILE, is_locked
 from freewheel.store.folder import RunFolder
 from freewheel.store.format import check_format
+from freewheel.store.readers.tail import Tail
 from freewheel.store.reading import SILENT_SECONDS, open_to_read
-from freewheel.store.tail import Tail
 
 ENDED = ("finished", "stopped", "failed")
 

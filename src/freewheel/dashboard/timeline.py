@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from freewheel.dashboard.curves import Numbers, is_number
-from freewheel.store.tail import Tail
+from freewheel.store.readers.tail import Tail
 
 
 class Timeline:

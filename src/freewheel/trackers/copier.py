@@ -19,7 +19,7 @@ from freewheel.redaction import Secrets
 from freewheel.runtime.process_tree import kill_group
 from freewheel.store.files import write_json
 from freewheel.store.folder import RunFolder
-from freewheel.store.tail import Tail
+from freewheel.store.readers.tail import Tail
 from freewheel.terminal import printable
 from freewheel.trackers.relays import LAST_SECONDS
 from freewheel.trackers.tensorboard import TensorBoard

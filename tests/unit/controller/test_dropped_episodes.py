@@ -1,5 +1,5 @@
 from freewheel.store.episodes import DROPPED
-from freewheel.store.search import Filter, Search
+from freewheel.store.readers.search import Filter, Search
 
 from support.simulated.rollouts import SimulatedRun
 

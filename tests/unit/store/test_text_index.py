@@ -9,8 +9,8 @@ from freewheel.records import Episode, Task, ToolCall
 from freewheel.store import search, text_index
 from freewheel.store.database import Database
 from freewheel.store.ledger import Ledger
+from freewheel.store.readers.search import Content, Filter, Search
 from freewheel.store.reading import open_to_read
-from freewheel.store.search import Content, Filter, Search
 
 WORDS = ["door", "Über", "ΣΟΦΟΣ", "钥匙", 'a"b', "5%", "x\\y", "\ud800", "two\nlines", "🔑"]
 CALLS = {

@@ -60,8 +60,8 @@ def episodes(
     from freewheel.cli.transcripts import print_episodes, print_episodes_as_json
     from freewheel.store.episodes import EpisodeReader
     from freewheel.store.folder import RunFolder
+    from freewheel.store.readers.search import Filter, Search
     from freewheel.store.reading import open_to_read
-    from freewheel.store.search import Filter, Search
 
     if jsonl and chat:
         raise InputError("Give --jsonl or --chat, not both.")
