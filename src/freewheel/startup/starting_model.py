@@ -224,6 +224,8 @@ class StartingModel:
             # What "auto" stands for changes when a release learns another format.
             template = self._published.renderer.template
             parts += [template.tool_format, template.uses_built_in_format]
+            if self._published.renderer.takes_images:
+                parts.append(recipe.vision.model_dump(exclude={"cache_gb"}))
         if self._settings:
             parts += [self._settings.model_dump(exclude={"data", "seed", "on_checkpoints", *VALIDATION_KEYS})]
             parts.append(recipe.trainer.dtype)

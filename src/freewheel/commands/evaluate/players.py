@@ -91,6 +91,8 @@ async def start_own(
     folder = frozen.model.folder
     identity = recipe.model.model_dump(mode="json", include={"template_options", "tool_format"})
     identity["weights"] = content_hash(folder)
+    if frozen.model.renderer.takes_images:
+        identity["vision"] = recipe.vision.model_dump(mode="json", include={"max_pixels", "processor"})
     return ScoredModel(
         recipe.model.name,
         identity,
