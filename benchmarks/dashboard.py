@@ -1,8 +1,11 @@
-"""The dashboard in Chromium: how soon its views open on a huge run, and what watching costs a run."""
+"""The dashboard: how soon its views open on a huge run, how long a search takes, and what watching costs."""
 
 import argparse
+import asyncio
+import json
 import math
 import os
+import random
 import re
 import shutil
 import sqlite3
@@ -13,20 +16,34 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 from measure import Measured, print_header, print_row, train
 from playwright.sync_api import Browser, sync_playwright
 
+from freewheel.config.loading import load_recipe
+from freewheel.dashboard.routes import run_query
+from freewheel.dashboard.run_reader import RunReader
+from freewheel.records import Episode, Task
+from freewheel.rollout.scripted import demonstration, play_script
+from freewheel.rollout.task_source import TaskSources
+from freewheel.store import text_index
+from freewheel.store.database import Database
+from freewheel.store.episodes import plain_row
 from freewheel.store.files import read_lines, write_lines
+from freewheel.store.folder import RunFolder
+from freewheel.store.ledger import Ledger
 
 STEPS = 10_000
 EPISODES = 1_000_000
 TASKS = 8192
 SAMPLE_STEPS = 20
+SAMPLE_EPISODES = 1280
+"""More than a block of the text index holds, so that repeating them doesn't make the index smaller."""
 BLOCK_STEPS = 8
 BLOCKS = 20
 VIEWS = {
@@ -63,19 +80,102 @@ def enlarge(real: Measured, big: Path) -> None:
         write_lines(big / f"{name}.jsonl", repeated(rows, shifts))
     recipe = big / "recipe.toml"
     recipe.write_text(recipe.read_text().replace(f"steps = {SAMPLE_STEPS}\n", f"steps = {STEPS}\n", 1))
-    with closing(sqlite3.connect(big / "episodes.db", isolation_level=None)) as db:
+    repeat_episodes(big / "episodes.db")
+
+
+def repeat_episodes(database: Path) -> None:
+    """Replace the training episodes by `EPISODES` copies of those that were trained on, and index them."""
+    with closing(sqlite3.connect(database, isolation_level=None)) as db:
+        db.row_factory = sqlite3.Row
         db.executescript(f"""
             PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
             CREATE TEMP TABLE sample AS SELECT * FROM episodes WHERE state = 'trained' ORDER BY id;
-            DELETE FROM episodes WHERE evaluation = ''; DELETE FROM attempts;
+            DELETE FROM episodes WHERE evaluation = ''; DELETE FROM attempts; DELETE FROM text_index;
             WITH RECURSIVE numbers(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM numbers LIMIT {EPISODES})
             INSERT INTO episodes SELECT '', n, source, printf('%016x', n / 8 % {TASKS}), n / 8, state, ending,
                 n * {STEPS} / {EPISODES}, n * {STEPS} / {EPISODES} + 1, reward, audit, tools, details, traces
             FROM numbers CROSS JOIN sample ON sample.rowid = 1 + n % (SELECT count(*) FROM sample);
             INSERT INTO attempts SELECT min(trained_step), source, task_id, count(*), sum(reward >= 1)
             FROM episodes INDEXED BY episodes_in_brief WHERE evaluation = '' GROUP BY "group";
-            PRAGMA journal_mode = WAL;
         """)
+        rows = db.execute("SELECT * FROM sample ORDER BY rowid")
+        lines = [text_index.lines_of(plain_row(row) | {"task_id": None}) for row in rows]
+        writer = text_index.TextIndexWriter(db)
+        query = "SELECT rowid, id, task_id FROM episodes INDEXED BY episodes_in_brief WHERE evaluation = ''"
+        for rowid, number, task in db.execute(f"{query} ORDER BY id"):
+            writer.add(rowid, lines[number % len(lines)] | {task.encode()})
+        db.execute("PRAGMA journal_mode = WAL")
+
+
+async def vault_episodes() -> list[Episode]:
+    """The demonstrator's, each of another task."""
+    async with AsyncExitStack() as cleanup:
+        task_sources = TaskSources()
+        task_source = await task_sources.load(load_recipe("vault-ppo").source[0])
+        await task_sources.start(cleanup, trial=False)
+        episodes = [Episode(task, number) for number, task in enumerate(task_source.tasks[:SAMPLE_EPISODES])]
+        for episode in episodes:
+            await play_script(task_source, episode, demonstration, scored=True)
+    assert len(episodes) == SAMPLE_EPISODES and not any(episode.error for episode in episodes)
+    return episodes
+
+
+def distinct_episodes() -> list[Episode]:
+    """Each has 1 KB of words that no other has in that order, which is the index's worst case."""
+    chance = random.Random(0)
+    words = re.findall(r"[a-z]+", Path(__file__).parent.with_name("README.md").read_text())
+    texts = (" ".join(chance.choices(words, k=400))[:1000] for _ in range(SAMPLE_EPISODES))
+    return [
+        Episode(Task({}), number, messages=[{"role": "assistant", "content": text}], reward=1.0)
+        for number, text in enumerate(texts)
+    ]
+
+
+def microseconds_to_store(episodes: list[Episode], path: Path) -> float:
+    """The CPU time for each, in a transaction of its own."""
+    with closing(Database(path)) as database:
+        ledger = Ledger(database)
+        ledger.start(episodes)
+        started = time.process_time()
+        for episode in episodes:
+            ledger.end([(episode, "trained")], 0)
+        return (time.process_time() - started) / len(episodes) * 1e6
+
+
+def seconds_to_find_nothing(folder: RunFolder) -> str:
+    """The server's CPU time for the queries that the page makes."""
+    runs = [RunReader(folder, "big")]
+    text = {"text": "nowhere to be found"}
+    started = time.process_time()
+    run_query(runs, "lookup", text)
+    page = run_query(runs, "episodes", text)
+    while page["next"] and not page["episodes"]:
+        page = run_query(runs, "episodes", text | {"after": json.dumps(page["next"])})
+    assert not page["episodes"]
+    return f"{time.process_time() - started:.2f} s"
+
+
+def search(scratch: Path) -> None:
+    print(f"{EPISODES:,} episodes. All times are CPU times.\n")
+    print_header(
+        "Episodes", "Database", "Its index", "Search", "With no index", "Storing one", "With no index"
+    )
+    for name, episodes in (("vault", asyncio.run(vault_episodes())), ("distinct", distinct_episodes())):
+        folder = RunFolder(scratch.resolve() / name)
+        folder.path.mkdir()
+        with patch.object(text_index, "lines_of", lambda _: set()):
+            plain_store = microseconds_to_store(episodes, folder.path / "plain.db")
+        indexed_store = microseconds_to_store(episodes, folder.episodes)
+        repeat_episodes(folder.episodes)
+        size = folder.episodes.stat().st_size
+        indexed_search = seconds_to_find_nothing(folder)
+        with closing(sqlite3.connect(folder.episodes)) as db:
+            (index_size,) = db.execute("SELECT sum(length(lines)) FROM text_index").fetchone()
+            db.execute("ALTER TABLE text_index RENAME TO unused")
+        searches = (indexed_search, seconds_to_find_nothing(folder))
+        sizes = (f"{size / 1e9:.1f} GB", f"{index_size / 1e9:.2f} GB")
+        print_row(name, *sizes, *searches, f"{indexed_store:.0f} µs", f"{plain_store:.0f} µs")
+        shutil.rmtree(folder.path)
 
 
 @contextmanager
@@ -147,7 +247,7 @@ def scale(browser: Browser, big: Path) -> None:
             page.goto(f"{address}#/episodes?text=nowhere+to+be+found")
             page.get_by_text("No episode matches.").wait_for(timeout=0)
             print(
-                f"\nA search for a phrase that no episode has ends after {time.monotonic() - started:.0f} s."
+                f"\nA search for a phrase that no episode has ends after {time.monotonic() - started:.1f} s."
             )
         peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[0]
         print(f"The server's memory peaked at {int(peak) / 1000:.0f} MB.")
@@ -191,9 +291,14 @@ def watching(browser: Browser, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["scale", "watching"])
+    parser.add_argument("--only", choices=["scale", "search", "watching"])
     parser.add_argument("--big", type=Path, help="Keep the large run here, or reuse it. It takes 6 GB.")
     arguments = parser.parse_args()
+    if arguments.only in (None, "search"):
+        with tempfile.TemporaryDirectory() as scratch:
+            search(Path(scratch))
+    if arguments.only == "search":
+        return
     chromium = shutil.which("chromium-headless-shell") or shutil.which("chromium")
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
