@@ -15,10 +15,11 @@ from freewheel.errors import InputError
 from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
 from freewheel.records import Episode, Task, ToolCall, Trace
 from freewheel.redaction import Secrets
-from freewheel.store import search, text_index
+from freewheel.store import text_index
 from freewheel.store.episodes import WAITING
 from freewheel.store.files import append_lines, locked, write_lines
 from freewheel.store.folder import RunFolder
+from freewheel.store.readers import search
 from freewheel.store.run_store import RunStore
 from freewheel.store.tasks import TaskRecords
 

@@ -6,9 +6,10 @@ from contextlib import closing
 import pytest
 
 from freewheel.records import Episode, Task, ToolCall
-from freewheel.store import search, text_index
+from freewheel.store import text_index
 from freewheel.store.database import Database
 from freewheel.store.ledger import Ledger
+from freewheel.store.readers import search
 from freewheel.store.readers.search import Content, Filter, Search
 from freewheel.store.reading import open_to_read
 
