@@ -64,6 +64,9 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/gateway.py
 	$(BIN)/python benchmarks/long_episodes.py
 	$(BIN)/python benchmarks/dashboard.py
+	$(BIN)/python benchmarks/eval_memory.py
+	$(BIN)/python benchmarks/plain_path.py
+	$(BIN)/python benchmarks/routing_replay.py
 
 bench-vllm: .venv/installed
 	$(BIN)/python benchmarks/versus_vllm.py $(FREEWHEEL_VLLM)
@@ -75,6 +78,7 @@ bench-learning: .venv/installed
 	$(BIN)/python benchmarks/vault_learning.py
 	$(BIN)/python benchmarks/presets.py
 	$(BIN)/python benchmarks/early_credit.py
+	$(BIN)/python benchmarks/vault_families.py
 
 bench-stability: .venv/installed
 	$(BIN)/python benchmarks/stability.py
