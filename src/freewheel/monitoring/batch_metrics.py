@@ -89,7 +89,9 @@ def reward_spread(groups: Sequence[Sequence[float]]) -> dict[str, float]:
     return metrics
 
 
-def _clip(rewards: Sequence[float], low: float, high: float) -> list[float]:
+def _clip(rewards: Sequence[float], low: float, high: float) -> Sequence[float]:
+    if low <= min(rewards) and max(rewards) <= high:
+        return rewards  # an evaluation may have very many groups
     return [min(max(reward, low), high) for reward in rewards]
 
 

@@ -1,12 +1,11 @@
 """Sums up an evaluation's episodes. Every task counts, so a failure never raises a score."""
 
 import math
-from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import groupby, islice
 from statistics import fmean, stdev
 
 from freewheel.config.sections.rollout import EvalSettings
@@ -77,15 +76,37 @@ class _FirstPass:
         return f"{text}The first: {self.first_error}"
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class _TaskScores:
     """All that is kept of one task's episodes."""
 
     values: tuple[str, ...]
     """In the columns of `eval.by`."""
-    rewards: "array[float]" = field(default_factory=lambda: array("d"))
-    failed: int = 0
-    solved: int = 0
+    rewards: tuple[float, ...]
+    failed: int
+    solved: int
+
+
+class _Means:
+    """The metrics that are means over episodes, whatever their tasks."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = defaultdict(float)
+        self._audits: list[float] = []
+        self._failed_audits = 0
+
+    def adding(self, episodes: Iterator[Episode]) -> Iterator[Episode]:
+        """Passes them on, so that they needn't be read again."""
+        for some in iter(lambda: list(islice(episodes, EPISODES_AT_ONCE)), []):
+            for name, mean in episode_means(some).items():
+                self._sums[name] += mean * len(some)
+            self._audits += [episode.audit for episode in some if episode.audit is not None]
+            self._failed_audits += sum(episode.audit_error is not None for episode in some)
+            yield from some
+
+    def metrics(self, episode_count: int) -> dict[str, float]:
+        means = {name: total / episode_count for name, total in self._sums.items()}
+        return means | audit_metrics(self._audits, self._failed_audits)
 
 
 def score(
@@ -94,6 +115,7 @@ def score(
     """An episode with no reward counts as 0, or as the lowest reward that is known if that is less.
 
     `episodes` is read twice, and only their rewards are kept, so they may come from a store of any size.
+    Each task's episodes must be next to each other.
     `lowest` is that of earlier evaluations, in which answers that now fail may have been scored.
     `is_up` says that the environment was seen to work, so there is a score however many episodes failed.
     """
@@ -130,26 +152,25 @@ def count(episodes: Sequence[Episode]) -> dict[str, float]:
 def _second_pass(
     episodes: Iterable[Episode], seen: _FirstPass, rule: SolvedRule, columns: Sequence[str]
 ) -> tuple[dict[str, float], Collection[_TaskScores]]:
-    tasks: dict[int, _TaskScores] = {}
-    sums: dict[str, float] = defaultdict(float)
-    audits = []
-    failed_audits = 0
-    left = map(seen.counted, episodes)
-    for some in iter(lambda: list(islice(left, EPISODES_AT_ONCE)), []):
-        for name, mean in episode_means(some).items():
-            sums[name] += mean * len(some)
-        for episode in some:
-            if episode.group not in tasks:
-                tasks[episode.group] = _TaskScores(tuple(value_of(episode.task, name) for name in columns))
-            tasks[episode.group].rewards.append(episode.reward or 0.0)
-            tasks[episode.group].failed += episode.has_failed
-        audits += [episode.audit for episode in some if episode.audit is not None]
-        failed_audits += sum(episode.audit_error is not None for episode in some)
-        with suppress(SolvedUnclear):  # `score` asks the rule again, and reports this
-            for episode, is_solved in zip(some, rule.judge(map(parts_of, some)), strict=True):
-                tasks[episode.group].solved += is_solved
-    means = {name: total / seen.total for name, total in sums.items()}
-    return means | audit_metrics(audits, failed_audits), tasks.values()
+    means = _Means()
+    tasks = []
+    alike: dict[_TaskScores, _TaskScores] = {}  # most tasks score like some other, and then share its record
+    for _, group in groupby(means.adding(map(seen.counted, episodes)), key=lambda episode: episode.group):
+        task = _task_scores(list(group), rule, columns)
+        tasks.append(alike.setdefault(task, task))
+    return means.metrics(seen.total), tasks
+
+
+def _task_scores(episodes: Sequence[Episode], rule: SolvedRule, columns: Sequence[str]) -> _TaskScores:
+    solved = 0
+    with suppress(SolvedUnclear):  # `score` asks the rule again, and reports this
+        solved = sum(rule.judge(map(parts_of, episodes)))
+    return _TaskScores(
+        tuple(value_of(episodes[0].task, name) for name in columns),
+        tuple(episode.reward or 0.0 for episode in episodes),
+        sum(episode.has_failed for episode in episodes),
+        solved,
+    )
 
 
 def _mean_reward(tasks: Collection[_TaskScores]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import tracemalloc
 from collections import Counter
 from contextlib import AsyncExitStack
 from typing import ClassVar
@@ -39,6 +40,17 @@ def test_time_outs_count_against_the_score():
     assert [later.metrics[key] for key in ("reward", "pass@1", "by/half/0/reward")] == [0.65] * 3
     assert (later.metrics["episodes"], later.metrics["failed"]) == (32, 8)
     assert "8 of 40 episodes of val got no reward, and count as 0" in later.failures
+
+
+def test_scoring_keeps_only_a_few_bytes_for_each_task_that_scores_like_another():
+    episodes = episodes_with(*[1.0, 0.0, 0.0, 0.0] * 1000)
+    settings = eval_settings(by=["half"])
+    tracemalloc.start()
+    metrics = score(episodes, settings).metrics
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert [metrics[key] for key in ("reward", "by/half/0/reward", "by/half/1/episodes")] == [0.25, 0.5, 2000]
+    assert peak < 150 * len(episodes)
 
 
 def test_a_failure_counts_as_the_worst_answer_where_rewards_are_negative():
