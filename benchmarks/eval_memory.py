@@ -52,6 +52,7 @@ class StandIn:
     name = "stand-in"
     url = "stand-in"
     root = ""
+    context = None
 
     def __init__(self, episodes: int) -> None:
         self._between_rows = max(1, episodes // 10)

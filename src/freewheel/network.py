@@ -10,6 +10,9 @@ from typing import TypeAlias
 
 import psutil
 
+from freewheel.errors import InputError
+from freewheel.redaction import KNOWN, secrets_in
+
 LOOPBACK = "127.0.0.1"
 Address: TypeAlias = tuple[str, int]
 
@@ -62,6 +65,17 @@ def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
+
+
+def read_api_key(variable: str) -> str:
+    """The key that `--api-key-env` names. No error shows `variable`, which may be the key by mistake."""
+    key = os.environ.get(variable, "").strip()
+    if not key:
+        raise InputError("--api-key-env takes the name of a variable that holds the key, and it is not set.")
+    if " " in key or not (key.isascii() and key.isprintable()):
+        raise InputError("--api-key-env: a header can't carry that key. Use ASCII with no spaces.")
+    KNOWN.add(secrets_in("api_key", key))  # a placeholder such as "x" must not be hidden in other text
+    return key
 
 
 def retry_after_seconds(retry_after: str) -> float:

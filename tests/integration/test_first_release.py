@@ -268,3 +268,18 @@ def test_a_sweep_of_a_built_in_environment_goes_on_though_its_source_files_have_
     assert lines[:3] == done
     assert sorted(json.loads(line)["task_id"] for line in lines) == list("012345")
     assert json.loads((sweep / "sweep.json").read_text())["reward"] != old_header["reward"]
+
+
+@pytest.mark.long
+def test_a_lora_checkpoint_is_scored_and_compared_as_its_run_scored_it(released, tmp_path):
+    sections = {"run": {"steps": 3}, "lora": {"rank": 4}, "trainer": {"lr": 0.05}, "eval": [{"max_tasks": 6}]}
+    freewheel("train", write_project(tmp_path, **sections), **released)
+    freewheel("eval", "run", "--step", 3, "--out", "out", cwd=tmp_path)
+    compared = json.loads(freewheel("compare", "run@3", "out", "--json", cwd=tmp_path).stdout)["val"]
+    assert (compared["overall"]["tasks"], compared["notes"]) == (6, [])
+
+    def replies(folder, step):
+        rows = RunFiles(tmp_path / folder).episodes(evaluation="val", step=step)
+        return [row["traces"][0]["tokens"] for row in rows]
+
+    assert replies("out", 3) == replies("run", 3) != replies("run", 0)

@@ -67,6 +67,8 @@ def compare_named(
     for name in names:
         if name not in common:
             raise InputError(f"--eval: they don't both have an evaluation '{name}'. {suggest(name, common)}")
+    if not (second or names):  # an evaluation that was added late may have only one step
+        common = [name for name in common if len(a.steps[name]) > 1] or common
     comparisons = []
     for name in names or common:
         if second:

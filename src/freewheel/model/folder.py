@@ -126,6 +126,10 @@ def fingerprint(folder: Path) -> str:
 def content_hash(folder: Path) -> str:
     """The same for a copy of a model. Of a large file it reads evenly spread blocks, 64 MB in all."""
     digest = hashlib.sha256()
+    base = base_of(folder)
+    if base:  # new adapters are the same on any model of one shape
+        alpha = read_json(folder / ADAPTER_CONFIG).get("lora_alpha")
+        digest.update(f"{content_hash(base)} {alpha}".encode())
     for file in sorted(set(_model_files(folder))):
         if file.is_file():
             size = file.stat().st_size

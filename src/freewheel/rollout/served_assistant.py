@@ -1,7 +1,6 @@
 """A model behind any OpenAI-compatible server, as the assistant of an episode."""
 
 import asyncio
-import os
 import random
 import re
 from collections.abc import AsyncIterator, Sequence
@@ -17,7 +16,7 @@ from freewheel.config.sections.rollout import SamplingSettings
 from freewheel.datafiles.json_rows import check_nesting
 from freewheel.errors import InputError, RunError, suggest
 from freewheel.gateway.request import CONTEXT_LENGTH_EXCEEDED, ChatRequest, RequestError
-from freewheel.network import is_loopback, retry_after_seconds
+from freewheel.network import is_loopback, read_api_key, retry_after_seconds
 from freewheel.records import Message, ToolCall
 from freewheel.redaction import KNOWN, redacted_url, secrets_in
 from freewheel.rollout.assistant import AssistantTurn
@@ -54,6 +53,9 @@ class ModelServer:
         self.name = name
         self.root = str(card.get("root", ""))
         """Where the server got the weights from, if it says."""
+        context = card.get("max_model_len")
+        self.context = context if isinstance(context, int) else None
+        """The most tokens that it takes in a conversation, if it says."""
         self._client = client
         self._returns_tokens = _returns_tokens(card)
         self._limit_field = "max_tokens"
@@ -174,13 +176,7 @@ def _base_url(text: str) -> httpx2.URL:
 
 
 def _authorization(api_key_env: str | None) -> dict[str, str]:
-    if api_key_env is None:
-        return {}
-    key = os.environ.get(api_key_env, "").strip()
-    if not key:
-        raise InputError("--api-key-env takes the name of a variable that holds the key, and it is not set.")
-    KNOWN.add([key])
-    return {"Authorization": f"Bearer {key}"}
+    return {} if api_key_env is None else {"Authorization": f"Bearer {read_api_key(api_key_env)}"}
 
 
 async def _list_models(client: httpx2.AsyncClient, url: str) -> dict[str, dict[str, Any]]:

@@ -102,6 +102,15 @@ def test_a_runs_steps_are_compared_and_a_failure_counts_as_the_worst_answer(reci
         compared("run@5")
 
 
+def test_an_evaluation_with_only_one_step_is_left_out_of_a_runs_own_comparison(recipe):
+    write_run({0: [[0]], 5: [[1]]})
+    with closing(Database(Path("run/episodes.db"))) as database:
+        Ledger(database).add_evaluated([Episode(Task({}), 99, reward=1.0)], 5, "late")
+    assert json.loads(command("compare", "run", "--json").stdout).keys() == {"val"}
+    with pytest.raises(InputError, match="only one side"):
+        compared("run", "--eval", "late")
+
+
 def test_other_tasks_with_the_same_ids_are_not_paired(recipe):
     write_run({0: [[1]] * 8}, row=lambda number: {"id": f"q{number}", "number": 100 + number})
     evaluate_quiz(recipe, "b", knows())

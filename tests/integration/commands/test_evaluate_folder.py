@@ -12,6 +12,7 @@ from freewheel.errors import InputError, RunError
 from freewheel.rollout import served_assistant
 
 from support.quizzes import command, evaluate_quiz, knows, quiz_server, write_quiz
+from support.servers import says, serving
 
 
 @pytest.fixture
@@ -97,6 +98,46 @@ def test_a_key_is_neither_stored_nor_printed(recipe, monkeypatch):
     assert not any(key.encode() in file.read_bytes() for file in Path("evals").rglob("*") if file.is_file())
 
 
+def test_a_key_in_the_urls_path_is_not_stored(recipe):
+    key = "Zq83hVn1Lw5xTb70kPd2"
+    with quiz_server(knows()) as server:
+        result = command("eval", recipe, "--url", server.url.replace("/v1", f"/{key}/v1"), "--out", "out")
+    assert server.requests[0]["path"] == f"/{key}/v1/chat/completions" and key not in result.output
+    assert not any(key.encode() in file.read_bytes() for file in Path("out").rglob("*") if file.is_file())
+
+
+def test_a_placeholder_for_a_key_is_not_hidden_in_replies_and_a_malformed_key_is_refused(recipe, monkeypatch):
+    monkeypatch.setenv("THEIRS", "yes")
+    evaluate_quiz(recipe, "out", knows(0), "--api-key-env", "THEIRS")
+    assert stored("out")[0]["final_text"] == "yes"
+    monkeypatch.setenv("THEIRS", "“sk-9fQ2xLm7”")
+    with pytest.raises(InputError, match="a header can't carry that key"):
+        evaluate_quiz(recipe, "other", knows(), "--api-key-env", "THEIRS")
+
+
+def test_a_folder_is_used_again_once_a_refused_setting_is_corrected(recipe):
+    with pytest.raises(InputError, match="Override the recipe's temperature"):
+        evaluate_quiz(recipe, "out", lambda _: (400, "Only a temperature of 1 is supported.", {}))
+    assert json.loads(Path("out/summary.json").read_text())["status"] == "stopped"
+    assert evaluate_quiz(recipe, "out", knows(0), "eval.val.temperature=1")["val"]["reward"] == 0.125
+
+
+def test_another_programs_folder_with_an_evaluation_json_is_not_overwritten(recipe):
+    Path("theirs").mkdir()
+    Path("theirs/evaluation.json").write_text('{"accuracy": 1}')
+    with pytest.raises(InputError, match="Choose another folder"):
+        evaluate_quiz(recipe, "theirs", knows())
+    assert Path("theirs/evaluation.json").read_text() == '{"accuracy": 1}'
+    assert not Path("theirs/episodes.db").exists()
+
+
+@pytest.mark.parametrize(("context", "is_named"), [(255, True), (256, False)])
+def test_a_server_whose_context_would_cut_episodes_off_is_named(recipe, context, is_named):
+    with serving(lambda _: says("yes"), {"data": [{"id": "big", "max_model_len": context}]}) as server:
+        result = command("eval", recipe, "--url", server.url)
+    assert (f"context has {context} tokens, and val allows 256" in result.stderr) == is_named
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -104,6 +145,7 @@ def test_a_key_is_neither_stored_nor_printed(recipe, monkeypatch):
         (["--url", "localhost:8000"], "--url needs an address"),
         (["--url", "unused", "--step", 1], "leave out --checkpoint and --step"),
         (["--url", "unused", "model.name=other"], "no effect with --url"),
+        (["--url", "unused", "vision.max_pixels=4096"], "no effect with --url"),
         (["--model", "big"], "need --url"),
         (["--eval", "vel"], "Did you mean 'val'"),
         (["--by", "king"], "Did you mean 'kind'"),
@@ -123,6 +165,7 @@ def test_what_would_be_ignored_or_lost_is_refused(recipe, arguments, message):
 def test_settings_of_training_get_a_note(recipe):
     unused = ["trainer.lr=1", "rollout.group_size=2", "engine.max_running=1", "eval.val.every=3"]
     used = ["rollout.max_turns=2", "tools.timeout=9", "source.toy.options.a=1", "evaluator.threads=1"]
+    used += ["vision.max_pixels=4096"]
     loaded = load_recipe(recipe, unused + used)
     notes = check_overrides(loaded, unused + used, loaded.eval, is_served=False)
     assert [note.split()[0] for note in notes] == [override.partition("=")[0] for override in unused]

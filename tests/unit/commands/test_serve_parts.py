@@ -2,13 +2,16 @@
 
 import tracemalloc
 from array import array
+from dataclasses import replace
 
 import pytest
 
 from freewheel.chat.trace_builder import Turn
+from freewheel.commands.export.serving_settings import SourceFormat
 from freewheel.commands.serve.call_ids import new_suffix, next_call_number, without_suffixes
 from freewheel.commands.serve.engine import EngineOptions, place_engine
 from freewheel.commands.serve.recent_turns import MAX_ALIKE, RecentTurns
+from freewheel.commands.serve.target import find_target
 from freewheel.errors import InputError
 from freewheel.workers.placement import Hardware
 
@@ -73,3 +76,37 @@ def test_the_model_computes_as_in_training_where_that_is_fast(options, hardware,
 def test_a_device_that_is_missing_is_refused():
     with pytest.raises(InputError, match="Choose from: cuda:0, cpu"):
         place_engine(EngineOptions("cuda:1"), Hardware(4, 1), "float32", is_wide=True)
+
+
+@pytest.fixture
+def published(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["LlamaForCausalLM"]}')
+    (tmp_path / "model.safetensors").touch()
+    return tmp_path
+
+
+def test_a_model_that_is_published_as_greedy_is_served_so(published):
+    (published / "generation_config.json").write_text('{"temperature": 0.0, "top_k": 0}')
+    assert find_target(published, None).settings.sampling.temperature == 0
+
+
+def test_the_fingerprint_by_which_eval_resumes_changes_with_whatever_changes_a_reply(published):
+    target = find_target(published, None)
+    source = SourceFormat()
+    fingerprints = [
+        target.fingerprint(source, 100, None),
+        target.fingerprint(source, 200, None),
+        target.fingerprint(source, 100, "float32"),
+        target.fingerprint(SourceFormat(tool_schemas=False), 100, None),
+        replace(target, template_options={"enable_thinking": False}).fingerprint(source, 100, None),
+    ]
+    assert replace(target, name="other").fingerprint(source, 100, None) == fingerprints[0]
+    (published / "model.safetensors").write_text("other weights")
+    assert len({*fingerprints, target.fingerprint(source, 100, None)}) == 6
+
+
+def test_a_folder_of_eval_is_not_taken_for_a_run(tmp_path):
+    (tmp_path / "episodes.db").touch()
+    (tmp_path / "evaluation.json").touch()
+    with pytest.raises(InputError, match="holds an evaluation"):
+        find_target(tmp_path, None)

@@ -78,10 +78,12 @@ def test_adapters_find_their_model_and_it_counts_as_the_same(project, tmp_path):
     naming = {"base_model_name_or_path": str(project / "model")}
     (project / checkpoint / "adapter_config.json").write_text(json.dumps(naming))
     before = content_hash(project / "model")
+    adapted = content_hash(project / checkpoint)
     moved = shutil.move(project, tmp_path / "moved")
     assert base_of(moved / checkpoint) == moved / "model" and content_hash(moved / "model") == before
+    assert content_hash(moved / checkpoint) == adapted
     (moved / "model/config.json").write_text("[]")
-    assert content_hash(moved / "model") != before
+    assert content_hash(moved / "model") != before and content_hash(moved / checkpoint) != adapted
 
 
 def test_a_copy_has_the_same_reward_version_until_it_is_edited(project):

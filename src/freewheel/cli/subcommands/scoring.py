@@ -1,6 +1,5 @@
 """The commands that score without training: `eval`, `compare`, `check`, `curate` and `rescore`."""
 
-import json
 import shlex
 import sys
 from dataclasses import asdict
@@ -84,7 +83,7 @@ def evaluate(
     with stdout_reserved(as_json):
         result = run_evaluation(loaded, chosen, out, served)
     if result.scores:
-        print(json.dumps(result.scores, indent=2) if as_json else format_scores(result.scores))
+        print(printable_json(result.scores) if as_json else format_scores(result.scores))
     reading = f"freewheel episodes {shlex.quote(str(result.folder))}"
     if result.failures:
         raise RunError(f"{' '.join(result.failures)}\nTo see why: {reading} --state failed")

@@ -186,7 +186,8 @@ def _notes(a: Side, b: Side, pairs: Sequence[_Pair], lowest: float) -> Iterator[
             unscored += sum(sample.reward is None for sample in side.tasks[pair.task.id].samples)
         if unscored:
             yield f"Episodes of {side.label} that got no reward, and count as {lowest:g}: {unscored}."
-    if len(a.reward_versions | b.reward_versions) > 1:
+    aliases = a.reward_aliases | b.reward_aliases
+    if len({aliases.get(version, version) for version in a.reward_versions | b.reward_versions}) > 1:
         yield "The environment's code, its options or its reward changed between the two."
     changed = [key for key in COMPARED_SETTINGS if a.settings.get(key) != b.settings.get(key)]
     if changed and a.settings and b.settings:

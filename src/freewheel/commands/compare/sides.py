@@ -112,10 +112,16 @@ class Side:
 
     @property
     def is_served(self) -> bool:
+        return bool(self._header.get("url"))
+
+    @property
+    def reward_aliases(self) -> dict[str, str]:
+        return dict(self._header.get("reward_aliases", {}))
+
+    @cached_property
+    def _header(self) -> dict[str, Any]:
         folder = self.reader.folder
-        return folder.is_evaluation and bool(
-            read_json(self.reader.check_inside(folder.evaluation)).get("url")
-        )
+        return read_json(self.reader.check_inside(folder.evaluation)) if folder.is_evaluation else {}
 
     def _add(self, id: int, task_id: str, reward: float | None, tools: str, details: str) -> None:
         row, reward_version, secrets = json.loads(details)

@@ -39,6 +39,8 @@ class Header:
     evaluations: list[str]
     conditions: dict[str, Any]
     """By what a message calls each of them."""
+    reward_aliases: dict[str, str]
+    """Each reward's version, by the one that a run of the first release has for the same reward."""
 
 
 def check_usable(path: Path) -> None:
@@ -81,8 +83,16 @@ class EvaluationFolder:
         self._folder = RunFolder(path)
         until_exit.enter_context(locked(path))
         check_usable(path)
-        self._check_header(header)
+        if not self._folder.is_evaluation:
+            self._write_header(header)
+        step, conditions = self._read_header()  # first, since another program's file may have that name
         self._database = cleanup.enter_context(closing(Database(self._folder.episodes)))
+        if self._database.execute("SELECT 1 FROM episodes LIMIT 1").fetchone():
+            self._check_same(conditions, header)
+            self._step = step
+        else:  # as after a server refused a setting, which the user has now corrected
+            self._write_header(header)
+            self._folder.tokenizer.unlink(missing_ok=True)
         self._ledger = Ledger(self._database)
 
     def begin(self, recipe: Recipe, model: ScoredModel) -> None:
@@ -147,17 +157,20 @@ class EvaluationFolder:
         summary = {"format": FORMAT, "status": status}
         write_json(self._folder.summary, summary | ({"error": KNOWN.hide(error)} if error else {}))
 
-    def _check_header(self, header: Header) -> None:
+    def _write_header(self, header: Header) -> None:
+        write_json(self._folder.evaluation, {"format": FORMAT} | vars(header))
+
+    def _read_header(self) -> tuple[int, dict[str, Any]]:
+        """Its step and its conditions."""
         path = self._folder.evaluation
-        if not path.exists():
-            write_json(path, {"format": FORMAT} | vars(header))
         stored = read_json(path)
         try:
             check_format(stored["format"], path)
-            conditions = dict(stored["conditions"])
-            self._step = int(stored["step"])
+            return int(stored["step"]), dict(stored["conditions"])
         except (KeyError, TypeError, ValueError):
             raise InputError(f"{path} is damaged. Choose another folder.") from None
+
+    def _check_same(self, conditions: dict[str, Any], header: Header) -> None:
         for name, value in header.conditions.items():
             if conditions.get(name) != value:
                 raise InputError(

@@ -9,7 +9,7 @@ from freewheel.config.sections.model import TINY, TINY_MOE
 from freewheel.config.sections.rollout import EvalSettings, PlaySettings, SamplingSettings
 from freewheel.errors import InputError
 
-MODEL_SECTIONS = ("model", "evaluator", "cluster", "warm_start")
+MODEL_SECTIONS = ("model", "vision", "evaluator", "cluster", "warm_start")
 WARM_START_KEYS = ("run.seed", "trainer.dtype", "trainer.devices", "trainer.workers", "trainer.threads")
 ADVICE = {
     "engine": " Evaluations run on the engines of [evaluator].",
@@ -27,7 +27,7 @@ def check_overrides(
 ) -> list[str]:
     """Raises InputError for one that looks as if it changed the score. Returns a note for each other one.
 
-    Settings of training get only a note, so that `eval` can be given the same overrides as `train`.
+    Settings of training get only a note, since a script may give `eval` the overrides of `train`.
     """
     notes = []
     for override in overrides:

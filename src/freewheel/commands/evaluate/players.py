@@ -91,6 +91,7 @@ async def start_own(
     folder = frozen.model.folder
     identity = recipe.model.model_dump(mode="json", include={"template_options", "tool_format"})
     identity["weights"] = content_hash(folder)
+    identity["dtype"] = recipe.evaluator.dtype
     if frozen.model.renderer.takes_images:
         identity["vision"] = recipe.vision.model_dump(mode="json", include={"max_pixels", "processor"})
     return ScoredModel(
@@ -113,12 +114,20 @@ async def start_served(
     server = await cleanup.enter_async_context(connect(served))
     logs = WorkerLogs()
     await task_sources.start(cleanup, partial(on_this_machine, logs=logs), trial=recipe.check.enabled)
+    progress = cleanup.enter_context(Progress(0, stderr=True))
+    for settings in evaluations:
+        if server.context and server.context < settings.max_episode_tokens:
+            progress.say(
+                f"The server's context has {server.context} tokens, and {settings.name} allows "
+                f"{settings.max_episode_tokens}. Longer episodes will be cut off, which lowers the score.",
+                "yellow",
+            )
     return ScoredModel(
         server.name,
         {"url": server.url, "name": server.name, "root": server.root},
         None,
         [_ServerPlayer(task_source, server.assistant(task_source.settings)) for task_source in loaded],
         served.concurrency,
-        cleanup.enter_context(Progress(0, stderr=True)),
+        progress,
         logs,
     )

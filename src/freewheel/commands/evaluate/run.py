@@ -63,6 +63,9 @@ def run_evaluation(
             raise evaluator.stopped("The evaluation was stopped.") from None
         except (RunError, *DISK_ERRORS) as error:
             raise evaluator.stopped(f"{str(error).rstrip('.')}.") from None
+        except InputError as error:  # such as a key that expired on the way
+            evaluator.mark_stopped(str(error))
+            raise
 
 
 def chosen_evaluations(recipe: Recipe, names: Sequence[str]) -> list[EvalSettings]:
@@ -108,16 +111,23 @@ class _Evaluator:
     def stopped(self, reason: str) -> RunError:
         if self._folder is None:
             return RunError(reason)
-        with suppress(*DISK_ERRORS):  # the user is told in any case
-            self._folder.end("stopped", reason)
+        self.mark_stopped(reason)
         return RunError(f"{reason} {self._folder.path} has the episodes so far. {RESUME_ADVICE}")
+
+    def mark_stopped(self, reason: str) -> None:
+        if self._folder:
+            with suppress(*DISK_ERRORS):  # the user is told in any case
+                self._folder.end("stopped", reason)
 
     def _open_folder(self, out: Path | None, model: ScoredModel, cleanup: AsyncExitStack) -> EvaluationFolder:
         # Hashed, since the template's options may hold a secret.
         conditions = {"its model": digest_of(model.identity)} | self._conditions(model.players)
         label, step = _label_and_step(model)
         names = [settings.name for settings in self._evaluations]
-        header = Header(label, step, model.identity.get("url"), names, conditions)
+        url = KNOWN.hide_in(model.identity.get("url"))  # its path may hold a key
+        task_sources = [player.task_source for player in model.players]
+        aliases = {task_source.version_at({}): task_source.reward_version for task_source in task_sources}
+        header = Header(label, step, url, names, conditions, aliases)
         folder = EvaluationFolder(out or default_path(header), header, self._until_exit, cleanup)
         folder.begin(self._recipe, model)
         self._folder = folder
@@ -169,6 +179,10 @@ def _label_and_step(model: ScoredModel) -> tuple[str, int]:
     return path.name, 0
 
 
+def _episodes(count: int) -> str:
+    return "1 episode" if count == 1 else f"{count} episodes"
+
+
 class _Episodes:
     """Plays what the folder lacks of one evaluation. An episode is in memory only while it runs."""
 
@@ -192,11 +206,11 @@ class _Episodes:
         if self._resumed:
             progress.say(f"{self._name}: {self._resumed} of {self._total} episodes are stored already.")
         else:
-            progress.say(f"{self._name}: playing {self._total} episodes.")
+            progress.say(f"{self._name}: playing {_episodes(self._total)}.")
         progress.status(f"{self._name} {self._done}/{self._total}")
         await for_each(self._missing(first_id), self._play, self._model.concurrency)
         if self._failed:
-            progress.say(f"{self._name}: playing the {self._failed} failed episodes again.")
+            progress.say(f"{self._name}: retrying {_episodes(self._failed)} that failed.")
             await for_each(self._folder.failed(self._name), self._replay, self._model.concurrency)
 
     def _missing(self, first_id: int) -> Iterator[Episode]:
@@ -226,9 +240,11 @@ class _Episodes:
 
     def _show_progress(self) -> None:
         now = time.monotonic()
-        seconds_each = (now - self._started) / (self._done - self._resumed)
-        left = timedelta(seconds=round(seconds_each * (self._total - self._done)))
-        line = f"{self._name} {self._done}/{self._total}  {left} left  {self._failed} failed"
+        line = f"{self._name} {self._done}/{self._total}  {self._failed} failed"
+        played = self._done - self._resumed
+        if played >= self._model.concurrency:  # the first ones all ran at once, and say little of the rate
+            left = timedelta(seconds=round((now - self._started) / played * (self._total - self._done)))
+            line += f"  {left} left"
         is_overdue = now - self._logged_at > LOG_SECONDS
         if is_overdue:
             self._logged_at = now

@@ -1,7 +1,6 @@
 """Starts the engine and the gateway, and keeps them up until the user stops them."""
 
 import errno
-import os
 import socket
 import sys
 from collections.abc import Sequence
@@ -14,8 +13,7 @@ from freewheel.commands.serve.target import Target
 from freewheel.errors import InputError
 from freewheel.gateway.routes import base_url, serving
 from freewheel.gateway.standalone import StandaloneGateway
-from freewheel.model.folder import content_hash
-from freewheel.network import is_loopback, listen
+from freewheel.network import is_loopback, listen, read_api_key
 from freewheel.runtime.interrupts import run_interruptibly
 from freewheel.runtime.local import LocalRuntime
 from freewheel.store.checkpoints import keep_checkpoint
@@ -54,7 +52,7 @@ async def _serve(target: Target, options: ServeOptions, key: str | None, listene
             replier = Replier(target.renderer(), source, target.settings.sampling, context, engine.sample)
             print(printable(f"Loading {target.folder}. {target.note}".strip()), file=sys.stderr)
             # `eval` resumes only against the same root. A path would show clients this machine's folders.
-            root = content_hash(target.folder)
+            root = target.fingerprint(source, context, options.engine.dtype)
             place = await engine.start(runtime, target.folder, target.settings, context, options.engine)
         ignored = {*source.gateway_ignores, *options.ignored_fields}
         gateway = StandaloneGateway(name, replier.reply, key, ignored, root=root, max_model_len=context)
@@ -75,12 +73,7 @@ def _read_key(options: ServeOptions) -> str | None:
                 "Put one in an environment variable, and name that with --api-key-env."
             )
         return None
-    key = os.environ.get(options.api_key_env, "").strip()
-    if not key:
-        raise InputError("--api-key-env takes the name of a variable that holds the key, and it is not set.")
-    if " " in key or not (key.isascii() and key.isprintable()):
-        raise InputError("--api-key-env: a header can't carry that key. Use ASCII with no spaces.")
-    return key
+    return read_api_key(options.api_key_env)
 
 
 def _listen(host: str, port: int) -> socket.socket:

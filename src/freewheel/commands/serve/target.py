@@ -1,5 +1,7 @@
 """Finds the model in the folder that the user named, and the format that it was trained in."""
 
+import hashlib
+import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +14,14 @@ from freewheel.commands.export.serving_settings import SERVING_FILE, ServingSett
 from freewheel.config.loading import load_recipe
 from freewheel.config.sections.rollout import SamplingSettings
 from freewheel.errors import InputError, suggest
-from freewheel.model.folder import ADAPTER_CONFIG, context_length, find_model, read_config, read_json
+from freewheel.model.folder import (
+    ADAPTER_CONFIG,
+    content_hash,
+    context_length,
+    find_model,
+    read_config,
+    read_json,
+)
 from freewheel.monitoring.stored_health import choose_checkpoint
 from freewheel.startup.pinned_model import PinnedModel, as_trained
 from freewheel.store.folder import RunFolder
@@ -49,11 +58,17 @@ class Target:
             raise InputError(f"--context: the model can attend to at most {longest} tokens. Lower it.")
         return wanted or min(self.settings.context, longest)
 
+    def fingerprint(self, source: SourceFormat, context: int, dtype: str | None) -> str:
+        """A hash of the weights, and of all else on the server's side that can change a reply."""
+        parts = [content_hash(self.folder), self.template_options, context, dtype]
+        parts += [self.settings.model_dump(), source.model_dump()]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
 
 def find_target(path: Path, step: int | None, *, best: bool = False) -> Target:
     """`path` is a run, one of its checkpoints, an export, or any other model's folder."""
     if RunFolder(path).is_run:
-        return _of_run(RunFolder(path), step, best=best)
+        return _of_run(RunFolder.existing(path), step, best=best)
     folder = path.resolve()
     if not any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
         problem = "is no run or model: it has no episodes.db or config.json"
@@ -88,6 +103,8 @@ def _published_settings(folder: Path) -> ServingSettings:
     file = folder / "generation_config.json"
     config = read_json(file) if file.is_file() else {}
     given = {key: config[key] for key in SamplingSettings.model_fields if config.get(key)}
+    if config.get("temperature") == 0:  # for the other keys, 0 means no limit
+        given = {"temperature": 0.0}
     with suppress(ValidationError):
         return ServingSettings(sampling=SamplingSettings.model_validate({"temperature": 1.0} | given))
     raise InputError(f"{file} has a temperature, top_p or top_k that is out of range. Correct it.")
