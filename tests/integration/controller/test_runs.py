@@ -46,7 +46,7 @@ def run(tmp_path_factory):
 
 def test_the_run_folder(run):
     run.assert_counts_add_up()
-    assert (run.summary["status"], run.summary["steps"], run.summary["format"]) == ("finished", STEPS, 1)
+    assert (run.summary["status"], run.summary["steps"], run.summary["format"]) == ("finished", STEPS, 2)
     assert run.summary["episodes"]["trained"] == 8 * STEPS
     assert [row["step"] for row in run.steps] == list(range(1, STEPS + 1))
     for name in "reward entropy clip_fraction grad_norm explained_variance turns staleness_max".split():
