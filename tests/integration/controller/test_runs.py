@@ -359,6 +359,7 @@ def test_a_warm_start_teaches_the_tool_and_is_cached(tmp_path, origin):
         assert "mean reward 0.500" in freewheel("eval", recipe, cwd=tmp_path).stdout
 
 
+@pytest.mark.long
 def test_what_init_writes_trains(tmp_path):
     freewheel("init", tmp_path / "shop")
     small = ["model.name=tiny", "run.steps=1", "rollout.max_turn_tokens=4", "eval.val.max_tasks=2"]
@@ -371,6 +372,6 @@ def test_what_init_writes_trains(tmp_path):
 @pytest.mark.long
 def test_what_init_writes_learns_with_its_own_model(tmp_path):
     freewheel("init", tmp_path / "shop")
-    freewheel("train", "shop/recipe.toml", "run.dir=run", "run.steps=10", cwd=tmp_path)
-    first, last = RunFiles(tmp_path / "run").evaluations
+    freewheel("train", "shop/recipe.toml", "run.dir=run", cwd=tmp_path)
+    first, *_, last = RunFiles(tmp_path / "run").evaluations
     assert last["eval/val/reward"] >= first["eval/val/reward"] + 0.5
