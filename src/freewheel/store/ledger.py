@@ -169,7 +169,7 @@ class Ledger:
         with self._db.transaction() as db:
             deleted = db.execute(
                 "DELETE FROM episodes WHERE step < ?1 AND state != ?2 AND coalesce(trained_step, 0) <= ?1"
-                " AND id NOT IN (SELECT value FROM json_each(?3)) RETURNING state",
+                " AND (evaluation != '' OR id NOT IN (SELECT value FROM json_each(?3))) RETURNING state",
                 (through_step, WAITING, json.dumps(keep_ids)),
             )
             pruned = Counter(state for (state,) in deleted)
