@@ -155,7 +155,7 @@ def test_that_release_refuses_a_run_that_this_one_has_resumed(released, vault_ru
     for command, *options in (("episodes", "--jsonl"), ("export", tmp_path / "model")):
         assert "has format 2" in freewheel(command, run.path, *options, status=2, **released).stderr, command
     freewheel("resume", run.path, "run.steps=5", status=2, **released)  # at the recipe, which it reads first
-    assert stored_files(run.path) == before
+    assert before.items() <= stored_files(run.path).items()  # its SQLite leaves a log and its index behind
 
 
 def test_reading_a_run_leaves_it_in_that_releases_format(released, vault_run):
