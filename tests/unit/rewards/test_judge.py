@@ -9,7 +9,8 @@ import pytest
 
 import freewheel as fw
 from freewheel.config.sections.rollout import JudgeSettings
-from freewheel.rewards.judge import Judge, _retry_after_seconds
+from freewheel.network import retry_after_seconds
+from freewheel.rewards.judge import Judge
 
 from support.chats import play
 from support.servers import says, serving, verdict
@@ -92,7 +93,7 @@ def test_a_retry_waits_for_as_long_as_it_is_asked_to():
     with serving(answer) as server:
         assert judged(server).reward == 1
     assert times[1] - times[0] >= 0.5
-    assert _retry_after_seconds(formatdate(time.time() + 100, usegmt=True)) == pytest.approx(100, abs=30)
+    assert retry_after_seconds(formatdate(time.time() + 100, usegmt=True)) == pytest.approx(100, abs=30)
 
 
 def test_a_server_without_structured_output_is_asked_without_it():
