@@ -311,8 +311,9 @@ def test_a_run_that_never_earns_a_useful_reward_says_so_and_stops(tmp_path):
 
 
 def test_a_model_that_only_a_worker_can_refuse_leaves_the_run_folder_free(tmp_path):
-    recipe = write_recipe(tmp_path, model={"name": str(save_model(tmp_path / "bloom", "bloom"))})
-    assert "BloomForCausalLM" in freewheel("train", recipe, status=2).stderr
+    encoder = save_model(tmp_path / "bert", "bert", is_decoder=False)
+    recipe = write_recipe(tmp_path, model={"name": str(encoder)})
+    assert "depend on later tokens" in freewheel("train", recipe, status=2).stderr
     assert not (tmp_path / "run").exists()
 
 

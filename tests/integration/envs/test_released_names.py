@@ -66,7 +66,9 @@ def test_an_object_has_the_attributes_that_it_had(value, attributes):
 
 
 def test_an_endpoint_has_the_fields_that_it_had():
-    assert [field.name for field in dataclasses.fields(fw.Endpoint)] == ["base_url", "api_key", "model"]
+    names = [field.name for field in dataclasses.fields(fw.Endpoint)]
+    assert names == ["base_url", "api_key", "model", "info"]
+    assert fw.Endpoint("url", "key", "policy").info == {}
 
 
 @pytest.mark.parametrize(
