@@ -46,7 +46,9 @@ def read_image(part: Any) -> Image:
         image = _from_picture(source) if _is_picture(source) else _from_file(_bytes_of(source))
     except InputError as error:  # Pillow is missing
         raise ValueError(str(error).rstrip(".")) from None
-    except (OSError, SyntaxError, EOFError) as error:  # Pillow raises each of these for a damaged file
+    except (ValueError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's readers fail in many ways on a damaged file
         raise ValueError(f"it is damaged ({error})") from None
     _check_bytes(len(image.data))
     return image

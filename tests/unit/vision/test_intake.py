@@ -109,6 +109,20 @@ def test_a_damaged_file_is_refused_or_else_can_be_read_whole(format):
     assert 0 < refused < 60
 
 
+def test_an_animation_that_is_cut_anywhere_is_refused_or_keeps_its_first_frame():
+    data = file_of(picture(0, 4, 4), "GIF", save_all=True, append_images=[picture(1, 4, 4)])
+    first_frame = open_picture(read_image(part_of(data))).tobytes()
+    refused = 0
+    for length in range(len(data)):
+        try:
+            image = read_image(part_of(data[:length]))
+        except ValueError:
+            refused += 1
+            continue
+        assert open_picture(image).convert("RGB").tobytes() == first_frame
+    assert 0 < refused < len(data)
+
+
 @pytest.mark.parametrize("role", ["system", "assistant"])
 def test_only_users_and_tools_show_images(role):
     with pytest.raises(ValueError, match="only a user's or a tool's"):
@@ -121,6 +135,12 @@ def test_a_hook_or_a_tool_may_return_an_image_alone_or_among_texts():
     assert to_messages("reset", ["Look:", picture(0)]) == user(text_part("Look:"), image)
     first, middle, last = to_result(["x" * 99, picture(0), {"a": 1}], 20)
     assert (first["text"].count("x"), middle, last["text"]) == (10, image, '{"a": 1}')
+
+
+@pytest.mark.parametrize("result", [{"view": picture(0)}, [picture(0), [picture(1)]]])
+def test_an_image_deeper_in_a_result_is_refused_and_not_shown_as_its_repr(result):
+    with pytest.raises(ValueError, match="an image inside a dict or an inner list"):
+        to_result(result, 999)
 
 
 def test_equal_bytes_are_one_object_and_others_have_other_tokens():

@@ -79,7 +79,7 @@ def make_game(id: str, options: dict[str, Any]) -> Any:
     if id.startswith("rg:"):  # one seed is not always one question there, and answers run as code
         raise InputError(f'Write env = "reasoning-gym:{id.removeprefix("rg:")}" for this one')
     if id == "math:Geometry3K":
-        raise InputError(f"The questions of {id} are about images, and Freewheel trains on text alone")
+        raise InputError(f"The questions of {id} are about images, and this adapter passes on only text")
     root = logging.getLogger()
     level = root.level
     handlers = root.handlers[:]

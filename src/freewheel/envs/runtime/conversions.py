@@ -18,13 +18,24 @@ from freewheel.jsonable import as_json
 from freewheel.records import FINAL_PART, Message
 from freewheel.vision.intake import holds_pixels
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, default=lambda part: to_jsonable_python(part, fallback=str))
+
+def _as_text(part: Any) -> str:
+    if holds_pixels(part):  # or the model would be shown its repr
+        raise ValueError(
+            "an image inside a dict or an inner list can't be shown. Return one list of images and texts"
+        )
+    return str(part)
+
+
+_ENCODER = json.JSONEncoder(
+    ensure_ascii=False, default=lambda part: to_jsonable_python(part, fallback=_as_text)
+)
 
 
 def to_messages(hook: str, value: Any) -> list[Message]:
-    if _has_image(value):
-        value = [{"role": "user", "content": _as_parts(value, sys.maxsize)}]
     try:
+        if _has_image(value):
+            value = [{"role": "user", "content": _as_parts(value, sys.maxsize)}]
         return list(as_json(as_messages(value)))
     except ValueError as error:
         raise EnvFault(f"{hook} returned something wrong: {error}") from None
@@ -34,8 +45,9 @@ def to_result(result: Any, limit: int) -> Content:
     """What a tool returned, as a message's content. Its texts share the `limit` of characters."""
     if not _has_image(result):
         return to_result_text(result, limit)
+    parts = _as_parts(result, limit)
     try:
-        return as_content(_as_parts(result, limit))
+        return as_content(parts)
     except ValueError as error:
         raise ValueError(f"its result {error}") from None
 
