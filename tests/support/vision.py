@@ -17,7 +17,7 @@ from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
 from freewheel.vision.intake import open_picture
 from freewheel.vision.processor import ImageProcessor
 
-from support.families import DELTA_NET, FAMILIES, QWEN_TOWER, TOWER
+from support.families import FAMILIES, QWEN_TOWER, TOWER, WRAPPERS
 from support.models import SHAPE, save_config
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -35,6 +35,7 @@ MARKERS = {
     ],
 }
 """Each family's image token comes first."""
+MARKERS["qwen3_5_moe"] = MARKERS["qwen3_5"]
 SMOL_TEMPLATE = (
     "<|im_start|>{% for message in messages %}{{ message.role | capitalize }}:"
     "{% if message.content is string %} {{ message.content }}{% else %}"
@@ -60,9 +61,10 @@ def save_vision_model(folder, kind):
         config |= {"scale_factor": 2, "image_token_id": image_token}
         pixels = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
         template = SMOL_TEMPLATE
-    elif kind == "qwen3_5":
+    elif kind.startswith("qwen3_5"):
         tower = QWEN_TOWER | {"num_position_embeddings": 16, "patch_size": 4, "initializer_range": 0.15}
-        config = {"text_config": text | DELTA_NET | {"rope_parameters": ROPE}, "vision_config": tower}
+        text |= WRAPPERS[kind]["text_config"] | {"rope_parameters": ROPE}
+        config = {"text_config": text, "vision_config": tower}
         config["image_token_id"] = image_token
         pixels = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 1600}}
         template = (TEMPLATES / "qwen3_5_nothink.jinja").read_text()

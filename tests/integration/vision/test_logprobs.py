@@ -22,7 +22,7 @@ IMAGES = [read_image(picture(seed, *size)) for seed, size in enumerate([(40, 24)
 """The first two differ only in their pixels."""
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=[*KINDS, pytest.param("qwen3_5_moe", marks=pytest.mark.long)])
 def folder(request, tmp_path_factory):
     return save_vision_model(tmp_path_factory.mktemp("model"), request.param)
 
