@@ -15,6 +15,8 @@ from freewheel.config.sections.workers import EngineSettings
 from freewheel.engines.protocol import Conversation, Request
 from freewheel.engines.remote import WorkerEngine
 from freewheel.engines.router import Router
+from freewheel.engines.servers import SERVER_APIS
+from freewheel.engines.servers.api import release_of
 from freewheel.records import Snapshot
 from freewheel.weight_sync.snapshot_pool import SnapshotPool
 from freewheel.workers.api import ServerEngineApi
@@ -238,6 +240,18 @@ def test_a_server_hands_its_requests_back_as_it_falls_asleep_and_a_sync_wakes_it
     subject.train()
     subject.harness.run(subject.sync())
     assert worst_gap(subject.model, [PROMPT], [subject.generate()]) < 1e-3
+
+
+def test_a_server_is_of_the_tested_release_and_its_torch_is_known(subject):
+    if not subject.is_server:
+        pytest.skip("it is no server")
+
+    async def ask():
+        return await subject.worker.call(ServerEngineApi.versions)
+
+    versions = subject.harness.run(ask())
+    assert release_of(versions.server) in {api.tested_release for api in SERVER_APIS.values()}
+    assert versions.torch.startswith("2.")
 
 
 def test_the_trainer_can_replay_its_routes_and_its_supports(subject):
