@@ -26,7 +26,7 @@ def _observations(episode: Episode) -> list[Hashable]:
             unanswered.clear()
         else:
             unanswered.append((message["role"], message.get("content")))
-    if len(found) < episode.turns:
-        # An external agent held several conversations, and which turn saw what was not kept.
+    if episode.branches or len(found) < episode.turns:
+        # An agent's messages may repeat or make up turns, so their order doesn't say which turn saw what.
         return [object() for _ in range(episode.turns)]
     return found[len(found) - episode.turns :]  # any before them are examples in the prompt

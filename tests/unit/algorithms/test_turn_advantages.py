@@ -61,3 +61,9 @@ def test_examples_in_the_prompt_are_not_turns_and_unknown_observations_match_not
     with_example = episode(0, 1, "example", "", "start", "")
     several_conversations = episode(0, 2, "start", "")
     assert label_observations([with_example, with_example, several_conversations]) == [0, 0, 1, 2]
+
+
+def test_messages_that_form_a_tree_give_no_observations():
+    branched = episode(0, 2, "start", "", "aside", "made up", "", "hall", "")
+    branched.branches = [(2, None)]
+    assert label_observations([branched, branched]) == [0, 1, 2, 3]
