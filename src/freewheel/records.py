@@ -427,6 +427,18 @@ class Episode:
 
 
 @dataclass(frozen=True)
+class WeightChecksums:
+    """A checksum of each of the trainer's trainable tensors, by which engines verify a sync."""
+
+    sent: dict[str, int]
+    """In the dtype that they are sent in."""
+    rounded: dict[str, int]
+    """In bf16. A tensor that has changed here has changed for every engine."""
+    at_start: dict[str, int]
+    """As `rounded`, for the folder that the trainer and the engines were started from."""
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """Where engines find one version of the policy's weights."""
 
@@ -438,6 +450,8 @@ class Snapshot:
     keeps_cache: bool = False
     """Whether engines go on from keys and values that older weights computed."""
     transport: Transport = "memory"
+    checksums: WeightChecksums | None = field(default=None, compare=False, repr=False)
+    """None for weights that come from no trainer."""
 
 
 @dataclass(frozen=True)

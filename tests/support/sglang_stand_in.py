@@ -5,6 +5,7 @@ It is as strict and as awkward as SGLang's source says that SGLang is.
 
 import argparse
 import base64
+import hashlib
 import json
 import math
 import os
@@ -217,6 +218,14 @@ class StandIn:
     def end_weight_update(self):
         assert self.is_updating
         self.is_updating = False
+
+    def weights_checker(self, action, selector):
+        assert action == "checksum" and not self.is_asleep
+        checksums = {
+            name: hashlib.sha256(parameter.detach().numpy().tobytes()).hexdigest()[:16]
+            for name, parameter in self.policy.model.named_parameters()
+        }
+        return {"success": True, "ranks": [{"checksums": checksums}]}
 
     def update_weight_version(self, new_version, abort_all_requests):
         self.version = new_version

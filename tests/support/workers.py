@@ -4,6 +4,7 @@ import asyncio
 import shlex
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from freewheel.config.sections.algorithm import AlgorithmSettings
@@ -85,6 +86,7 @@ class WorkerHarness:
     async def offer(self, trainer, engine, version, transport, pool):
         """A snapshot for the engine to load, and the trainer's call, which ends once a broadcast is taken."""
         snapshot = pool.hold(Snapshot(version, pool.unused_path(transport), version, transport=transport))
+        snapshot = replace(snapshot, checksums=await trainer.checksums())
         if transport == "broadcast":
             return snapshot, trainer.call(TrainerApi.broadcast, version, [engine.name])
         writing = trainer.call(TrainerApi.write_snapshot, snapshot)

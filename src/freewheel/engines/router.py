@@ -105,11 +105,11 @@ class Router:
                 self.remove(engine)
         return None
 
-    def add(self, engine: Engine) -> None:
-        """Add a dedicated engine. It gets the current weights before any request."""
+    def add(self, engine: Engine, snapshot: Snapshot | None = None) -> None:
+        """Add a dedicated engine. Before any request it loads the current weights, or `snapshot`."""
         self._dedicated.append(engine)
         if self._snapshot is not None:
-            self._loading[engine] = asyncio.create_task(self._sync(engine, self._snapshot))
+            self._loading[engine] = asyncio.create_task(self._sync(engine, snapshot or self._snapshot))
         self.add_colocated(engine)
 
     def add_colocated(self, engine: Engine) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sized
 from typing import Protocol
 
 from freewheel.engines.remote import GenerationApi
-from freewheel.records import BroadcastInit, Snapshot
+from freewheel.records import BroadcastInit, Snapshot, WeightChecksums
 from freewheel.runtime.group import ClientGroup
 
 
@@ -13,6 +13,8 @@ class WeightSenderApi(Protocol):
 
     async def write_snapshot(self, snapshot: Snapshot) -> OSError | None:
         """Returns what kept it from being written."""
+
+    async def checksums(self) -> WeightChecksums: ...
 
     async def open_broadcast(self, engine: str, engine_ranks: int, engine_host: str) -> BroadcastInit:
         """Create a group with that engine. Returns at once, with what the engine needs to join it."""
@@ -37,7 +39,10 @@ class WeightSource(Protocol):
     async def ready(self) -> ClientGroup[WeightSenderApi]:
         """Live ranks that hold the current version."""
 
-    async def write_snapshot(self, snapshot: Snapshot) -> None: ...
+    async def write_snapshot(self, snapshot: Snapshot) -> WeightChecksums:
+        """Returns the checksums of what was written."""
+
+    async def checksums(self) -> WeightChecksums: ...
 
 
 class SnapshotConsumer(Protocol):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from freewheel.engines.remote import WorkerEngine
 from freewheel.engines.router import Router
-from freewheel.records import Snapshot, Transport
+from freewheel.records import Snapshot, Transport, WeightChecksums
 from freewheel.runtime.worker import Client
 from freewheel.weight_sync.broadcaster import WeightBroadcaster
 from freewheel.weight_sync.protocol import SnapshotConsumer, WeightReceiverApi, WeightSource
@@ -18,7 +18,7 @@ class _Write(NamedTuple):
     """A snapshot, and the task that ends once the trainer has written it."""
 
     snapshot: Snapshot
-    task: asyncio.Task[None]
+    task: asyncio.Task[WeightChecksums]
 
 
 class WeightPublisher:
@@ -75,11 +75,13 @@ class WeightPublisher:
         assert self._sync is not None
         self._sync.add_done_callback(lambda _: callback())
 
-    def add_engine(self, worker: Client[WeightReceiverApi], engine: WorkerEngine) -> None:
-        """`engine` is how the router sees `worker`."""
+    def add_engine(
+        self, worker: Client[WeightReceiverApi], engine: WorkerEngine, snapshot: Snapshot | None = None
+    ) -> None:
+        """`engine` is how the router sees `worker`. It loads `snapshot`, or else what the others last did."""
         self._engines = [other for other in self._engines if not other.is_dead]
         self._engines.append(worker)
-        self._router.add(engine)
+        self._router.add(engine, snapshot)
 
     async def add_replacement(self, worker: Client[WeightReceiverApi], engine: WorkerEngine) -> None:
         """Add an engine in the middle of a run. A broadcast can reach it only between two steps."""
@@ -89,8 +91,10 @@ class WeightPublisher:
         await self._trainer.ready()  # not under the lock, which a stop needs
         async with self.stepping:
             receivers = [worker] if self._current else []
+            # On a GPU, a trainer that has redone its steps holds slightly other weights than it published.
+            snapshot = self._current and replace(self._current, checksums=await self._trainer.checksums())
             await self._broadcaster.broadcast(
-                self._revision, receivers, lambda: self.add_engine(worker, engine)
+                self._revision, receivers, lambda: self.add_engine(worker, engine, snapshot)
             )
 
     async def publish(self, version: int, *, changed: bool, is_rollback: bool = False) -> None:
@@ -114,8 +118,8 @@ class WeightPublisher:
             snapshot = self._pool.hold(Snapshot(self._version, path, self._revision, transport=transport))
             write = _Write(snapshot, asyncio.create_task(self._write(snapshot, previous=write)))
             self._writes[transport] = write
-        await asyncio.shield(write.task)  # other callers still need the write if this one is cancelled
-        return replace(write.snapshot, version=self._version)
+        checksums = await asyncio.shield(write.task)  # others still need the write if this call is cancelled
+        return replace(write.snapshot, version=self._version, checksums=checksums)
 
     def close(self) -> None:
         for write in self._writes.values():
@@ -138,13 +142,16 @@ class WeightPublisher:
         else:
             self._begin_sync(snapshot)
 
-    async def _write(self, snapshot: Snapshot, previous: _Write | None) -> None:
+    async def _write(self, snapshot: Snapshot, previous: _Write | None) -> WeightChecksums:
         if previous is not None:
             await previous.task
-        if snapshot.transport != "broadcast":
-            await self._trainer.write_snapshot(snapshot)
+        if snapshot.transport == "broadcast":
+            checksums = await self._trainer.checksums()
+        else:
+            checksums = await self._trainer.write_snapshot(snapshot)
         if previous is not None:
             self._pool.release(previous.snapshot)
+        return checksums
 
     def _begin_sync(self, snapshot: Snapshot) -> None:
         previous = self._current

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from freewheel.config.mesh import Mesh
-from freewheel.records import StepRecord, StepResult, Trace
+from freewheel.records import StepRecord, StepResult, Trace, WeightChecksums
 from freewheel.runtime.group import ClientGroup
 from freewheel.runtime.worker import Client
 from freewheel.trainer.shares import split_batch
@@ -12,7 +12,7 @@ from freewheel.workers.api import TrainerApi
 
 
 class TrainerGroup(ClientGroup[TrainerApi]):
-    """Adds the one call whose arguments differ from rank to rank."""
+    """Adds the calls that only the first rank answers."""
 
     def __init__(self, ranks: Sequence[Client[TrainerApi]], mesh: Mesh) -> None:
         super().__init__(ranks)
@@ -24,3 +24,8 @@ class TrainerGroup(ClientGroup[TrainerApi]):
         for rank, share in zip(self.ranks[1:], shares[1:], strict=True):
             rank.tell(TrainerApi.step, record, share)
         return self.ranks[0].call(TrainerApi.step, record, shares[0])
+
+    def checksums(self) -> asyncio.Future[WeightChecksums]:
+        for rank in self.ranks[1:]:
+            rank.tell(TrainerApi.checksums)
+        return self.ranks[0].call(TrainerApi.checksums)

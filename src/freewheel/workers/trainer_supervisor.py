@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from freewheel.episode_tree import trained_episodes
 from freewheel.errors import RunError
-from freewheel.records import Episode, Snapshot, StepRecord, StepResult, TeacherScores, Trace
+from freewheel.records import Episode, Snapshot, StepRecord, StepResult, TeacherScores, Trace, WeightChecksums
 from freewheel.runtime.service import Result
 from freewheel.runtime.worker import WorkerDied
 from freewheel.store.run_store import RunStore
@@ -66,10 +66,18 @@ class TrainerSupervisor:
         by_rank = await self._retry(lambda group: group.call(TrainerApi.notices))
         return by_rank[0]
 
-    async def write_snapshot(self, snapshot: Snapshot) -> None:
-        for error in await self._retry(lambda group: group.call(TrainerApi.write_snapshot, snapshot)):
-            if error:
-                raise error
+    async def write_snapshot(self, snapshot: Snapshot) -> WeightChecksums:
+        async def write(group: TrainerGroup) -> WeightChecksums:
+            for error in await group.call(TrainerApi.write_snapshot, snapshot):
+                if error:
+                    raise error
+            # From the same ranks: on a GPU, a replay gives slightly other weights.
+            return await group.checksums()
+
+        return await self._retry(write)
+
+    async def checksums(self) -> WeightChecksums:
+        return await self._retry(TrainerGroup.checksums)
 
     async def step(self, record: StepRecord, episodes: Sequence[Episode]) -> StepResult:
         traces = [episode.traces for episode in trained_episodes(episodes)]

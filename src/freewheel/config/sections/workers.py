@@ -147,6 +147,9 @@ class InferenceSettings(WorkerSettings):
     """The number of GPUs per server."""
     startup_timeout: PositiveAmount = 1800.0
     """The most seconds that a launched server may take to start."""
+    verify_sync: Literal["auto", "full", "off"] = "auto"
+    """How a server's [weight syncs are verified](rehearsal.md#every-sync-is-verified). `"full"` compares its
+    checksums after every sync, however long that takes. Embedded engines are always verified."""
     memory_share: Annotated[float, Field(gt=0, le=1)] | None = None
     """The share of a GPU's memory for the weights and the KV cache. The default is 0.8. If an engine and an
     evaluator share a GPU, it is 0.6 for the engine and 0.22 for the evaluator. On the trainer's GPU, it is

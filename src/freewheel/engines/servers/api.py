@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ from freewheel.engines.servers.http import ConnectionPool
 from freewheel.records import BroadcastInit
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+ServerChecksums: TypeAlias = dict[str, dict[str, str]]
+"""For each of a server's ranks, a hash of each of its tensors, under the server's own names."""
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,9 @@ class ServerApi(ABC):
     @abstractmethod
     async def receive_broadcast(self, broadcast_init: BroadcastInit) -> None:
         """Take every bucket of one broadcast."""
+
+    @abstractmethod
+    async def checksums(self) -> ServerChecksums: ...
 
     @abstractmethod
     async def set_version(self, version: str) -> None: ...

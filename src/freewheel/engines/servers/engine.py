@@ -11,6 +11,7 @@ from typing import TypeVar
 from freewheel.engines.cost_model import CostModel
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.servers.api import ServerApi
+from freewheel.engines.servers.verification import SyncVerifier
 from freewheel.errors import RunError
 from freewheel.image import Image
 from freewheel.records import BroadcastInit, Snapshot
@@ -26,6 +27,7 @@ class ServerEngine:
 
     def __init__(self, api: ServerApi) -> None:
         self._api = api
+        self._verifier = SyncVerifier(api, self._use_adapter)
         self._broadcast_init: BroadcastInit | None = None
         self._version = 0
         self._revision = -1
@@ -107,7 +109,9 @@ class ServerEngine:
                 await api.wake()
                 self._is_asleep = False
             if snapshot.revision != self._revision:
+                await self._verifier.before_load(snapshot)
                 await self._load_weights(snapshot)
+                await self._verifier.after_load(snapshot)
             await api.set_version(str(snapshot.version))
             reported = await api.version()
             if reported != str(snapshot.version):
@@ -126,12 +130,7 @@ class ServerEngine:
     async def _load_weights(self, snapshot: Snapshot) -> None:
         api = self._api
         if api.requirements.lora:
-            # The cache is kept by the adapter's name, so a new name needs no pause.
-            old_adapter = api.adapter
-            api.adapter = f"freewheel-{os.urandom(6).hex()}"
-            if old_adapter:
-                await api.unload_adapter(old_adapter)
-            await api.load_adapter(api.adapter, snapshot.path)
+            await self._use_adapter(snapshot.path)
             return
         await api.pause()
         if snapshot.transport == "broadcast":
@@ -140,6 +139,15 @@ class ServerEngine:
         else:
             await api.load_folder(snapshot.path)
         await api.resume()
+
+    async def _use_adapter(self, folder: str) -> None:
+        """The cache is kept by the adapter's name, so a new name needs no pause."""
+        api = self._api
+        old_adapter = api.adapter
+        api.adapter = f"freewheel-{os.urandom(6).hex()}"
+        if old_adapter:
+            await api.unload_adapter(old_adapter)
+        await api.load_adapter(api.adapter, folder)
 
     async def _send(self, call: Callable[[str], Awaitable[Result]]) -> tuple[Result, int]:
         """Make `call` with a new request id. Returns its result, and the version that the server held."""

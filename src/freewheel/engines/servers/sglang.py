@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 
 from freewheel.engines.protocol import Completion, Request
-from freewheel.engines.servers.api import ServerApi, ServerVersions, command_line_flags, release_of
+from freewheel.engines.servers.api import (
+    ServerApi,
+    ServerChecksums,
+    ServerVersions,
+    command_line_flags,
+    release_of,
+)
 from freewheel.engines.servers.http import ServerError
 from freewheel.records import BroadcastInit
 
@@ -201,6 +207,10 @@ class Sglang(ServerApi):
             }
             await self.http.post("/update_weights_from_distributed", body | options)
         await self.http.post("/end_weight_update", {})
+
+    async def checksums(self) -> ServerChecksums:
+        reply = await self.http.post("/weights_checker", {"action": "checksum", "selector": "target"})
+        return {str(number): rank["checksums"] for number, rank in enumerate(reply["ranks"])}
 
     async def set_version(self, version: str) -> None:
         await self.http.post("/update_weight_version", {"new_version": version, "abort_all_requests": False})

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from freewheel.engines.protocol import Completion, Request
-from freewheel.engines.servers.api import ServerApi, ServerVersions, command_line_flags
+from freewheel.engines.servers.api import ServerApi, ServerChecksums, ServerVersions, command_line_flags
 from freewheel.engines.servers.http import ServerError
 from freewheel.engines.servers.untying import untied
 from freewheel.records import BroadcastInit
@@ -229,6 +229,14 @@ class Vllm(ServerApi):
             info = {"names": names, "shapes": shapes, "dtype_names": [broadcast_init.dtype] * len(names)}
             await self.http.post("/update_weights", {"update_info": info})
         await self.http.post("/finish_weight_update", {})
+
+    async def checksums(self) -> ServerChecksums:
+        reply = await self.http.post("/weight_checker", {"action": "checksum"})
+        by_rank: ServerChecksums = {}
+        for key, checksum in reply["checksums"].items():
+            rank, _, name = key.rpartition(":")
+            by_rank.setdefault(rank, {})[name] = checksum
+        return by_rank
 
     async def set_version(self, version: str) -> None:
         await self.http.post("/update_weight_version", {"new_version": version})

@@ -10,6 +10,7 @@ from freewheel.records import BroadcastInit, Snapshot
 from freewheel.runtime.memory import release_freed_memory
 from freewheel.runtime.spans import activity
 from freewheel.weight_sync.broadcast import Receiver
+from freewheel.weight_sync.checksums import check_checksums
 from freewheel.weight_sync.flat_file import FlatFiles
 from freewheel.weight_sync.stamp import check_stamp, read_stamp
 from freewheel.workers.api import EMBEDDED_ENGINE, EngineApi
@@ -49,6 +50,8 @@ class EngineService(GenerationService, EngineApi):
             if not snapshot.keeps_cache:
                 self._engine.drop_cache()
             check_stamp(self._read_weights(snapshot), snapshot.revision)
+            if snapshot.checksums:
+                check_checksums(self._policy, snapshot.checksums)
             self._policy.fast_linears.forget_trained_weights()
         if self._revision is None:
             release_freed_memory()  # that of the weights it started with

@@ -17,13 +17,22 @@ from freewheel.errors import InputError, RunError
 from freewheel.model.policy import Policy
 from freewheel.model.ranks import Ranks
 from freewheel.network import address_toward
-from freewheel.records import BroadcastInit, Snapshot, StepRecord, StepResult, TeacherScores, Trace
+from freewheel.records import (
+    BroadcastInit,
+    Snapshot,
+    StepRecord,
+    StepResult,
+    TeacherScores,
+    Trace,
+    WeightChecksums,
+)
 from freewheel.runtime.memory import release_freed_memory
 from freewheel.runtime.spans import activity
 from freewheel.trainer.saving import SavedState
 from freewheel.trainer.shares import Traces
 from freewheel.trainer.trainer import Trainer
 from freewheel.weight_sync.broadcast import Sender
+from freewheel.weight_sync.checksums import checksums_in
 from freewheel.weight_sync.flat_file import FlatFiles
 from freewheel.weight_sync.inference_copy import InferenceCopy, inference_memory_share
 from freewheel.weight_sync.stamp import write_stamp
@@ -61,6 +70,7 @@ class TrainerService(GenerationService, TrainerApi):
         self._trainer = Trainer(policy, spec.settings, spec.algorithm, dtype, spec.algorithm_inputs)
         self._snapshot_dtype = getattr(torch, spec.snapshot_dtype)
         self._flat_files = FlatFiles(policy, self._snapshot_dtype)
+        self._checksums_at_start = checksums_in(policy, torch.bfloat16)
         self._sender = Sender(policy, self._snapshot_dtype, spec.broadcast) if spec.broadcast else None
         self._inference_copy: InferenceCopy | None = None
         self._engine_factory = self._prepare_colocation(place, spec)
@@ -140,6 +150,13 @@ class TrainerService(GenerationService, TrainerApi):
             write_stamp(folder, snapshot.revision)
 
         return _disk_error_of(write, folder, weights)
+
+    @activity("syncing")
+    async def checksums(self) -> WeightChecksums:
+        rounded = checksums_in(self._policy, torch.bfloat16)
+        is_rounded = self._snapshot_dtype == torch.bfloat16
+        sent = rounded if is_rounded else checksums_in(self._policy, self._snapshot_dtype)
+        return WeightChecksums(sent, rounded, self._checksums_at_start)
 
     async def open_broadcast(self, engine: str, engine_ranks: int, engine_host: str) -> BroadcastInit:
         assert self._sender is not None
