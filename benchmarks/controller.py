@@ -25,11 +25,11 @@ from freewheel.chat.renderer import Renderer
 from freewheel.config.loading import load_recipe
 from freewheel.controller.group_tasks import GroupTasks
 from freewheel.controller.rollout_loop import RolloutLoop
-from freewheel.controller.turn_logs import TurnLogs
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.router import Router
 from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
 from freewheel.monitoring.failures import FailureMonitor
+from freewheel.playing.turn_logs import TurnLogs
 from freewheel.rollout.runner import RolloutRunner
 from freewheel.rollout.task_source import TaskSources
 from freewheel.runtime.interrupts import run_interruptibly

@@ -99,7 +99,7 @@ def repeat_episodes(database: Path) -> None:
             FROM episodes INDEXED BY episodes_in_brief WHERE evaluation = '' GROUP BY "group";
         """)
         rows = db.execute("SELECT * FROM sample ORDER BY rowid")
-        lines = [text_index.lines_of(plain_row(row) | {"task_id": None}) for row in rows]
+        lines = [text_index.lines_of(plain_row(row, db.execute) | {"task_id": None}) for row in rows]
         writer = text_index.TextIndexWriter(db)
         query = "SELECT rowid, id, task_id FROM episodes INDEXED BY episodes_in_brief WHERE evaluation = ''"
         for rowid, number, task in db.execute(f"{query} ORDER BY id"):

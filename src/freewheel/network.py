@@ -26,7 +26,7 @@ def raise_open_file_limit() -> None:
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
-    return socket.create_server((host, port), family=_family(host), backlog=1024)
+    return socket.create_server((host, port), family=family_of(host), backlog=1024)
 
 
 def free_port(host: str) -> int:
@@ -36,7 +36,7 @@ def free_port(host: str) -> int:
 
 def address_toward(host: str) -> str:
     """This machine's address on the route to `host`."""
-    with socket.socket(_family(host), socket.SOCK_DGRAM) as probe:
+    with socket.socket(family_of(host), socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))
         return str(probe.getsockname()[0])
 
@@ -52,7 +52,7 @@ def use_interface_toward(host: str, *, also_nccl: bool = True) -> None:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
-def _family(host: str) -> socket.AddressFamily:
+def family_of(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 

@@ -62,6 +62,9 @@ class Secrets:
             longest_first = sorted(self._values, key=len, reverse=True)
             self._pattern = re.compile("|".join(map(re.escape, longest_first)))
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
     @property
     def longest(self) -> int:
         """The bytes of the longest text that it looks for."""

@@ -1,5 +1,7 @@
 from signal import SIGKILL, SIGSTOP
 
+import pytest
+
 from support.chaos import ChaosRun, Fault
 
 
@@ -18,3 +20,20 @@ def test_a_run_survives_faults_in_every_kind_of_process(tmp_path):
     run = ChaosRun(tmp_path, "hybrid", faults, seed=0).run_and_verify().run
     assert {row["worker"] for row in run.event_rows("restart")} == {"trainer", "engine", "worker of toy"}
     assert run.events("evaluator_failed") and run.events("replayed") and len(run.events("resumed")) == 2
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_a_run_with_rollout_workers_survives_them_too(tmp_path):
+    faults = [
+        Fault("rollout worker", SIGKILL),
+        Fault("engine", SIGKILL, "sync-read"),
+        Fault("rollout worker", SIGSTOP, "step"),
+        Fault("trainer", SIGKILL, "step"),
+        Fault("controller", SIGKILL),
+        Fault("environment", SIGKILL),
+    ]
+    run = ChaosRun(tmp_path, "rollout workers", faults, seed=0).run_and_verify().run
+    restarted = [row["worker"] for row in run.event_rows("restart")]
+    assert sum(name.startswith("rollout worker") for name in restarted) >= 2
+    assert run.events("replayed") and list(run.path.glob("episodes/0/*.bin"))

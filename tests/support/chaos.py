@@ -27,7 +27,7 @@ from support.runs import COMMAND, RunFiles, Traps, is_gone, write_recipe
 from support.waiting import eventually
 
 TIMEOUT = 2.0
-TARGETS = ("controller", "trainer", "engine", "evaluator", "environment", "fork server")
+TARGETS = ("controller", "trainer", "engine", "evaluator", "environment", "fork server", "rollout worker")
 MOMENTS = (None, "step", "sync-write", "sync-read", "checkpoint-write", "checkpoint-seal")
 LAYOUTS = {
     "async, two engines": {
@@ -40,6 +40,10 @@ LAYOUTS = {
     "async, retries": {"schedule": {"mode": "async", "stragglers": "retry", "max_staleness": 1}},
     "no engine": {"engine": {"workers": 0}},
     "sub-agents": {"rollout": {"max_turns": 2}},
+    "rollout workers": {
+        "rollout": {"workers": 2, "worker_timeout": 2 * TIMEOUT},
+        "schedule": {"mode": "hybrid"},
+    },
 }
 
 
@@ -53,7 +57,8 @@ class Fault:
 
 
 def draw_faults(chance, count, layout):
-    candidates = [target for target in TARGETS if target != "engine" or layout != "no engine"]
+    lacking = {"engine": layout == "no engine", "rollout worker": layout != "rollout workers"}
+    candidates = [target for target in TARGETS if not lacking.get(target)]
     weights = [1 if target == "fork server" else 4 for target in candidates]
     targets = chance.choices(candidates, weights, k=count)
     moments = chance.choices(MOMENTS, [3, 1, 1, 1, 1, 1], k=count)
@@ -182,6 +187,8 @@ class ChaosRun:
             if target == "fork server":
                 return [fork_server for fork_server in fork_servers if fork_server.children()]
             if target == "environment":
+                nested = [server for worker in workers for server in worker.children()]  # a rollout worker's
+                workers += [worker for server in nested for worker in server.children() if is_up(worker)]
                 return [worker for worker in workers if ENV_SERVICE.module in " ".join(worker.cmdline())]
             pids = self.run.pids(rf"{target}(?: \d)?")
             return [worker for worker in workers if worker.pid in pids]

@@ -37,6 +37,11 @@ class Usage:
         self.prompt_tokens += turn.prompt_tokens
         self.completion_tokens += turn.completion_tokens
 
+    def add_change(self, before: "Usage", now: "Usage") -> None:
+        """What another process has counted meanwhile."""
+        for name, total in vars(now).items():
+            setattr(self, name, getattr(self, name) + total - getattr(before, name))
+
     def __str__(self) -> str:
         return (
             f"{self.requests:,} requests ({self.failed:,} failed, {self.retries:,} retries), "

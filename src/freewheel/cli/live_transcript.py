@@ -21,7 +21,7 @@ ENDINGS = {
     "max_turns": "The episode reached max_turns, or its player had no more turns.",
     "max_tokens": "A turn reached max_turn_tokens, or the context reached max_episode_tokens.",
 }
-NOT_IN_JSON = ("traces", "proposed_tasks", "exceeded")
+NOT_IN_JSON = ("traces", "proposed_tasks", "exceeded", "brief")
 
 
 class LiveTranscript(Observer):

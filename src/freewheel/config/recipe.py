@@ -135,6 +135,16 @@ class Recipe(Section):
         return models
 
     @model_validator(mode="after")
+    def _rollout_workers_can_import(self) -> Self:
+        for settings in self.played if self.rollout.workers else ():
+            if any(str(name).startswith("__main__:") for name in (settings.env, settings.agent)):
+                raise ValueError(
+                    f"{settings.key}: a rollout worker can't import __main__. "
+                    "Name the file, or set rollout.workers = 0."
+                )
+        return self
+
+    @model_validator(mode="after")
     def _sub_agents_have_models(self) -> Self:
         start = self.models.get(START)
         if start and (start.name != START or start.changed_keys(NOT_FOR_START)):

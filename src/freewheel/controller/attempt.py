@@ -1,11 +1,11 @@
 """Runs the loops once, from whatever the run's folder holds, until the run ends, is stopped or stalls."""
 
 import asyncio
-from contextlib import closing, suppress
+from contextlib import AsyncExitStack, closing, suppress
 
 from freewheel.controller.status import AttemptStatus
 from freewheel.controller.wiring import RunParts
-from freewheel.monitoring.stall_report import StallReporter
+from freewheel.monitoring.stall_report import Pool, StallReporter
 from freewheel.monitoring.summary import DISK_ERRORS
 from freewheel.monitoring.watchdog import LoopGuard, Stalled, Watchdog
 from freewheel.runtime.concurrency import run_concurrently
@@ -25,7 +25,8 @@ class RunAttempt:
         self._parts = parts
         self._run_store = run_store
         stall_seconds = context.recipe.health.stall_seconds
-        stalls = StallReporter(self.status, run_store, context.manager, context.hosts, stall_seconds)
+        pools: list[Pool] = [*context.hosts, *filter(None, [parts.rollout_workers])]
+        stalls = StallReporter(self.status, run_store, context.manager, pools, stall_seconds)
         self._watchdog = Watchdog(stall_seconds, self.status, stalls, guard, run_store.journal)
         context.manager.watcher.subscribe(parts.reporter.times.add, stalls.report)
 
@@ -60,7 +61,12 @@ class RunAttempt:
 
     async def _train(self) -> None:
         parts = self._parts
-        await run_concurrently(self._start_loops(), beside=[parts.workers.run(), parts.checkpointer.run()])
+        beside = [parts.workers.run(), parts.checkpointer.run()]
+        async with AsyncExitStack() as cleanup:
+            if parts.rollout_workers:
+                beside.append(parts.rollout_workers.run())
+                cleanup.push_async_callback(parts.rollout_workers.stop)
+            await run_concurrently(self._start_loops(), beside=beside)
         parts.evaluation.finish()
         await parts.workers.stop()
 
@@ -76,6 +82,8 @@ class RunAttempt:
             await publisher.publish(version, changed=True)
         await publisher.wait_until_synced()
         await check_engines(self._context, parts.workers, version)
+        if parts.rollout_workers:
+            await parts.rollout_workers.wait_until_ready()
         last_step = self._context.recipe.run.steps
         beside = [parts.rollouts.run(), parts.training.teaching.run()]
         await run_concurrently(parts.training.run(last_step), beside=beside)

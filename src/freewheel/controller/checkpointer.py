@@ -108,6 +108,7 @@ class Checkpointer:
             through = min(steps[-1] - keep_steps, self._retention.recent(steps)[0])
             self._run_store.journal.prune_spans(self._run_store.steps.time_of(through))
             self._run_store.steps.prune(through)
+            self._run_store.ledger.remove_unused_files(self._run_store.folder.path)
 
     def record_best(self) -> None:
         ranking = self._retention.ranking

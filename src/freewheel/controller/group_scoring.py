@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from freewheel.envs.runtime.faults import EnvFault
+from freewheel.playing.pool import RolloutWorkers
 from freewheel.records import Episode
 from freewheel.rollout.group_reward import add_group_reward
 from freewheel.rollout.runner import RolloutRunner
@@ -31,10 +32,16 @@ class _Result(NamedTuple):
 class GroupScoring:
     """Each group's reward is an asyncio task of its own, so that a slow judge holds up only that group."""
 
-    def __init__(self, runners: Mapping[str, RolloutRunner], on_end: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        runners: Mapping[str, RolloutRunner],
+        on_end: Callable[[], None],
+        workers: RolloutWorkers | None = None,
+    ) -> None:
         self.tasks: dict[Group, asyncio.Task[_Result]] = {}
         self._runners = runners
         self._on_end = on_end
+        self._workers = workers
 
     def start(self, group: Group, episodes: Sequence[Episode]) -> None:
         if group not in self.tasks:
@@ -58,7 +65,10 @@ class GroupScoring:
     async def _try_to_score(self, episodes: Sequence[Episode]) -> _Result:
         task_source = self._runners[episodes[0].source].task_source
         try:
-            await add_group_reward(task_source, episodes)
+            if self._workers:
+                await self._workers.add_group_reward(episodes)
+            else:
+                await add_group_reward(task_source, episodes)
         except EnvFault as fault:
             if task_source.host.logs and fault.traceback:
                 label = f"{task_source.settings.key}, group {episodes[0].group}"

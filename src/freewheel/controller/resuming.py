@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from freewheel.controller.group_tasks import GroupTasks
-from freewheel.controller.turn_logs import TurnLogs
+from freewheel.playing.turn_logs import TurnLogs
 from freewheel.records import Episode, Task
 from freewheel.rollout.continuation.log import TurnLog
 from freewheel.rollout.runner import RolloutRunner
@@ -14,6 +14,9 @@ from freewheel.startup.task_state import CURSOR_KEY
 from freewheel.store.continuation.turn_logs import LogEntry
 from freewheel.store.database import Database
 from freewheel.store.ledger import Ledger, OpenGroup
+
+DROPPED_NOTE = "dropped_while_running"
+"""The episodes that must not go on, although a rollout worker may not have deleted their logs yet."""
 
 
 def read_cursor(database: Database) -> Cursor:
@@ -39,7 +42,7 @@ class GroupRestorer:
     ledger: Ledger
     turn_logs: TurnLogs | None
 
-    def restore(self, step: int, changed: Collection[str]) -> KeptEpisodes:
+    def restore(self, step: int, changed: Collection[str], dropped: Collection[int]) -> KeptEpisodes:
         """`changed` has `source/<name>` for each source whose tasks the resume may have edited."""
         open_groups = self.ledger.reopen(step)
         edited: dict[str, dict[str, Task]] = {}
@@ -48,9 +51,10 @@ class GroupRestorer:
                 stored_tasks = [stored.task for stored in open_groups if stored.source == source]
                 edited[source] = _edited_tasks(stored_tasks, runner.task_source.tasks)
         logs = self.turn_logs.stored() if self.turn_logs else {}
+        usable = {episode: log for episode, log in logs.items() if episode not in dropped}
         kept = KeptEpisodes()
         for stored in open_groups:
-            self._restore_group(stored, edited.get(stored.source, {}).get(stored.task.id), logs, kept)
+            self._restore_group(stored, edited.get(stored.source, {}).get(stored.task.id), usable, kept)
         if self.turn_logs:
             self.turn_logs.delete(logs.keys() - {slot.id for slot in kept.unfinished}, at_once=True)
         return kept

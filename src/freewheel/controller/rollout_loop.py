@@ -12,12 +12,13 @@ from freewheel.controller.group_scoring import GroupScoring
 from freewheel.controller.group_tasks import GroupTasks
 from freewheel.controller.limit_penalties import LimitPenalties, exceeded_a_limit
 from freewheel.controller.outages import Outages
-from freewheel.controller.resuming import GroupRestorer
+from freewheel.controller.resuming import DROPPED_NOTE, GroupRestorer
 from freewheel.controller.timeout_controls import TimeoutControls
-from freewheel.controller.turn_logs import TurnLogs
 from freewheel.engines.router import Router
 from freewheel.episode_tree import sub_rewards
 from freewheel.monitoring.failures import FailureMonitor
+from freewheel.playing.pool import RolloutWorkers
+from freewheel.playing.turn_logs import TurnLogs
 from freewheel.records import Episode
 from freewheel.rollout.continuation.log import TurnLog
 from freewheel.rollout.recorded import Sampler
@@ -58,8 +59,12 @@ class RolloutLoop:
         failures: FailureMonitor,
         changed: Collection[str] = (),
         turn_logs: TurnLogs | None = None,
+        workers: RolloutWorkers | None = None,
     ) -> None:
-        """`changed` has `source/<name>` for each source whose tasks a resume may have edited."""
+        """`changed` has `source/<name>` for each source whose tasks a resume may have edited.
+
+        With `workers`, only probes are played in this process.
+        """
         self.started = 0
         """How many episodes it has started, probes included."""
         self.on_complete_group: Callable[[Sequence[Episode]], None] = lambda episodes: None
@@ -68,6 +73,7 @@ class RolloutLoop:
         self._runners = runners
         self._tasks = tasks
         self._router = router
+        self._workers = workers
         self._database = database
         self._ledger = Ledger(database)
         self._journal = journal
@@ -87,7 +93,7 @@ class RolloutLoop:
 
         self._wake = asyncio.Event()
         self._buffer_changed = asyncio.Event()
-        self._group_scoring = GroupScoring(runners, self._wake.set)
+        self._group_scoring = GroupScoring(runners, self._wake.set, workers)
         controls = TimeoutControls(runners, self._ledger, router, self._play_again)
         self._outages = Outages(scheduler, runners, failures, self._play_probes, controls, self._wake.set)
         self._probes = 0
@@ -96,7 +102,7 @@ class RolloutLoop:
             turn_logs.on_error = self._wake.set
 
         restorer = GroupRestorer(scheduler, runners, tasks, self._ledger, turn_logs)
-        kept = restorer.restore(journal.step, changed)
+        kept = restorer.restore(journal.step, changed, database.note(DROPPED_NOTE, ()))
         self._to_continue = kept.unfinished
         for slot, episode in kept.finished.items():
             self._keep_for_batch(slot, episode)
@@ -191,6 +197,8 @@ class RolloutLoop:
                     self._play(slot, *self._to_continue.pop(slot))
             for slot in scheduler.to_drop:
                 self._drop(slot)
+            if self._workers and any(slot in self._running for slot in scheduler.to_drop):
+                self._database.set_note(DROPPED_NOTE, [slot.id for slot in self._running if slot.final_state])
             self._ledger.close_groups(group.id for group in scheduler.to_close)
         for group in scheduler.to_score:
             if group.awaits_group_reward:  # or one of its slots has gone stale since
@@ -215,7 +223,8 @@ class RolloutLoop:
 
     def _new_log(self, slot: Slot) -> TurnLog | None:
         source = slot.group.source
-        if self._turn_logs and not slot.is_probe and self._runners[source].task_source.continues_episodes:
+        is_logged_here = not (slot.is_probe or self._workers)
+        if self._turn_logs and is_logged_here and self._runners[source].task_source.continues_episodes:
             return self._turn_logs.log_for(slot.id, source)
         return None
 
@@ -234,8 +243,11 @@ class RolloutLoop:
             self._outages.note_start(slot)
             self._penalties.note_start(slot)
         on_restart = partial(self._scheduler.restart, slot)
-        runner = self._runners[episode.source]
-        playing = asyncio.create_task(runner.play(episode, sampler or self._router, on_restart, log=log))
+        if self._workers and not slot.is_probe:
+            work = self._play_in_worker(self._workers, slot, episode, log, on_restart)
+        else:
+            work = self._runners[episode.source].play(episode, sampler or self._router, on_restart, log=log)
+        playing = asyncio.create_task(work)
         self._running[slot] = _Running(episode, playing)
 
         def note_end(_: object) -> None:
@@ -243,6 +255,18 @@ class RolloutLoop:
             self._wake.set()
 
         playing.add_done_callback(note_end)
+
+    async def _play_in_worker(
+        self,
+        workers: RolloutWorkers,
+        slot: Slot,
+        episode: Episode,
+        log: TurnLog | None,
+        on_restart: Callable[[], None],
+    ) -> None:
+        if log and self._turn_logs:
+            await self._turn_logs.hand_over(slot.id)
+        await workers.play(episode, log, on_restart, lambda: slot.final_state is not None)
 
     async def _play_probes(self, slots: Sequence[Slot]) -> Episode:
         self._start(slots)

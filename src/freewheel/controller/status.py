@@ -44,7 +44,7 @@ class AttemptStatus:
         ]
         if parts.checkpointer.writing is not None:
             waits.append(f"The checkpoint of step {parts.checkpointer.writing} is being written.")
-        return waits
+        return waits + (parts.rollout_workers.waits if parts.rollout_workers else [])
 
     def summary_details(self) -> dict[str, Any]:
         parts = self._parts

@@ -140,4 +140,4 @@ def _measurable_version(trace: Trace) -> int:
     """A trace's newest version, or with recorded routes its oldest, since later tokens depend on them."""
     if trace.route_width:
         return trace.routes_version
-    return trace.own_versions[trace.turn_ends[-1] - 1 - trace.inherited]
+    return trace.last_version

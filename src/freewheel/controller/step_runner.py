@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from freewheel.controller.step_plan import plan_step
 from freewheel.monitoring.mismatch_probe import MismatchProbe
@@ -23,6 +24,7 @@ class StepRunner:
     ) -> None:
         """`is_generating` says whether any episode is running, for training or for evaluation."""
         self._recipe = context.recipe
+        self._run = Path(str(context.recipe.run.dir))
         self._runners = context.runners
         self._placement = context.manager.known_placement
         self._workers = workers
@@ -43,7 +45,7 @@ class StepRunner:
         if record.restores is not None:
             await workers.trainer.rebuild(record.step)
             return StepResult()
-        probe = MismatchProbe(record, episodes, self._runners, workers.router, workers.trainer)
+        probe = MismatchProbe(record, episodes, self._runners, workers.router, workers.trainer, self._run)
         try:
             if probe.goes_first or workers.colocation.is_only_engine:
                 await probe.task

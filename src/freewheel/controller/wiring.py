@@ -11,12 +11,13 @@ from freewheel.controller.resuming import read_cursor
 from freewheel.controller.rollout_loop import RolloutLoop
 from freewheel.controller.step_runner import StepRunner
 from freewheel.controller.train_loop import TrainLoop
-from freewheel.controller.turn_logs import TurnLogs
 from freewheel.engines.router import Router
 from freewheel.monitoring.failures import FailureMonitor
 from freewheel.monitoring.health_reporter import HealthReporter
 from freewheel.monitoring.step_reporter import StepReporter
 from freewheel.monitoring.usage import UsageCounter
+from freewheel.playing.pool import RolloutWorkers
+from freewheel.playing.turn_logs import TurnLogs
 from freewheel.rollout.group_reward import has_group_reward
 from freewheel.schedule.scheduler import RunShape, Scheduler
 from freewheel.startup.run_context import RunContext
@@ -39,6 +40,7 @@ class RunParts:
     failures: FailureMonitor
     health: HealthReporter
     reporter: StepReporter
+    rollout_workers: RolloutWorkers | None
 
 
 def wire(context: RunContext, started: Workers, run_store: RunStore, restarts: RestartPolicy) -> RunParts:
@@ -51,7 +53,8 @@ def wire(context: RunContext, started: Workers, run_store: RunStore, restarts: R
     )
     skipped_tasks = run_store.ledger.skipped_tasks()
     failures = FailureMonitor(run_store.journal, len(recipe.source), recipe.tools.patience, skipped_tasks)
-    rollouts = _rollout_loop(context, run_store, workers.router, failures)
+    rollout_workers = _rollout_workers(context, run_store, workers.router, restarts)
+    rollouts = _rollout_loop(context, run_store, workers.router, failures, rollout_workers)
     teaching = _teacher_scoring(context, run_store, workers)
     rollouts.on_complete_group = teaching.start
     health = HealthReporter(recipe, run_store)
@@ -73,11 +76,34 @@ def wire(context: RunContext, started: Workers, run_store: RunStore, restarts: R
         health,
         reporter,
     )
-    return RunParts(rollouts, training, evaluation, workers, checkpointer, failures, health, reporter)
+    return RunParts(
+        rollouts, training, evaluation, workers, checkpointer, failures, health, reporter, rollout_workers
+    )
+
+
+def _rollout_workers(
+    context: RunContext, run_store: RunStore, router: Router, restarts: RestartPolicy
+) -> RolloutWorkers | None:
+    if context.rollout_runtime is None:
+        return None
+    return RolloutWorkers(
+        context.recipe,
+        context.model.folder,
+        context.runners,
+        context.second_models,
+        context.rollout_runtime,
+        run_store,
+        router,
+        restarts,
+    )
 
 
 def _rollout_loop(
-    context: RunContext, run_store: RunStore, router: Router, failures: FailureMonitor
+    context: RunContext,
+    run_store: RunStore,
+    router: Router,
+    failures: FailureMonitor,
+    workers: RolloutWorkers | None,
 ) -> RolloutLoop:
     recipe = context.recipe
     database = run_store.database
@@ -94,9 +120,19 @@ def _rollout_loop(
     )
     tasks = GroupTasks(context.runners, database, recipe.run.seed, recipe.curriculum)
     changed = context.conditions.changed(database)
+    run_store.turn_logs.take_over(run_store.folder.worker_turns)
     turn_logs = TurnLogs(run_store.turn_logs, run_store.journal)
     return RolloutLoop(
-        scheduler, context.runners, tasks, router, database, run_store.journal, failures, changed, turn_logs
+        scheduler,
+        context.runners,
+        tasks,
+        router,
+        database,
+        run_store.journal,
+        failures,
+        changed,
+        turn_logs,
+        workers,
     )
 
 

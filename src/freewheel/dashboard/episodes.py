@@ -15,6 +15,7 @@ from freewheel.dashboard.tokens import decode_traces
 from freewheel.errors import InputError
 from freewheel.records import NOT_SAMPLED, POLICY, START
 from freewheel.store.continuation.branches import branches_file, read_branches
+from freewheel.store.episode_files.rows import details_of, traces_of
 from freewheel.store.episodes import plain_row, quoted_secrets, traces_by_episode, tree_of, without_secrets
 from freewheel.store.images import image_urls
 from freewheel.store.readers.search import Content, Cursor, Filter, Order, Search, step_of
@@ -44,7 +45,8 @@ def look_up(run: RunReader, text: str) -> dict[str, Any]:
         search = Search(db)
         rows = [search.find(int(number[1]), evaluated=evaluated) for evaluated in (False, True) if number]
         tasks = search.evaluations_with_task(text)
-    return {"episodes": [summarize(_shareable(run, plain_row(row))) for row in rows if row], "tasks": tasks}
+        found = [plain_row(row, db.execute) for row in rows if row]
+    return {"episodes": [summarize(_shareable(run, episode)) for episode in found], "tasks": tasks}
 
 
 def count(run: RunReader, filters: Filter) -> dict[str, Any]:
@@ -76,14 +78,15 @@ def _describe_call(call: dict[str, Any] | None) -> str | None:
 def details(run: RunReader, number: int, evaluated: bool) -> dict[str, Any]:
     with run.database() as db:
         row = _row(db, number, evaluated)
-        episode = _shareable(run, plain_row(row))
-        for member, traces in zip(tree_of(episode), traces_by_episode(episode, row["traces"]), strict=True):
+        episode = _shareable(run, plain_row(row, db.execute))
+        by_episode = traces_by_episode(episode, traces_of(row, db.execute))
+        for member, traces in zip(tree_of(episode), by_episode, strict=True):
             member["action_tokens"] = sum(trace.action_tokens for trace in traces)
             member["versions"] = sorted(
                 set().union(*(trace.own_versions for trace in traces)) - {NOT_SAMPLED}
             )
         return episode | {
-            "images": image_urls(db.execute, row["evaluation"], row["id"], row["details"]),
+            "images": image_urls(db.execute, row["evaluation"], row["id"], details_of(row, db.execute)),
             "branching": _branching(run, number, evaluated),
             "listed_step": step_of(dict(row)),
             "group_totals": asdict(Search(db).group_totals(row)),
@@ -105,8 +108,8 @@ def tokens(run: RunReader, number: int, evaluated: bool) -> dict[str, Any]:
     """With those of all its sub-episodes, each before its own. A second model's tokens can't be decoded."""
     with run.database() as db:
         row = _row(db, number, evaluated)
-        episode = plain_row(row)
-        by_episode = traces_by_episode(episode, row["traces"])
+        episode = plain_row(row, db.execute)
+        by_episode = traces_by_episode(episode, traces_of(row, db.execute))
         secrets = run.secrets().including(quoted_secrets(row))
     own, *of_sub_episodes = [
         decode_traces(run, traces if member.get("model", POLICY) in (POLICY, START) else [], secrets)

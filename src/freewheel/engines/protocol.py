@@ -113,11 +113,15 @@ class EngineLost(Exception):
     """Raised by every call to an engine that is gone. The work can be done on another."""
 
 
-class Engine(Protocol):
-    """Lets rollouts and the router use any engine, wherever it runs."""
+class TokenSource(Protocol):
+    """All that an episode needs of an engine."""
 
     async def generate(self, request: Request) -> Completion:
         """Cancelling the call frees the request's place in the engine."""
+
+
+class Engine(TokenSource, Protocol):
+    """Lets rollouts and the router use any engine, wherever it runs."""
 
     async def score(
         self, tokens: Sequence[int], count: int, temperature: float, images: Sequence[Image] = ()

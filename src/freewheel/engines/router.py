@@ -2,16 +2,18 @@
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, TypeVar
 
-from freewheel.engines.protocol import Completion, Engine, EngineLost, Request
+from freewheel.engines.protocol import Completion, Engine, EngineLost, Request, TokenSource
 from freewheel.records import Snapshot
 
 Result = TypeVar("Result")
+Chosen = TypeVar("Chosen", bound=TokenSource)
 
 
 @dataclass
@@ -28,7 +30,49 @@ def env_share(episode_seconds: float, request_seconds: float) -> float | None:
     return max(0.0, 1 - request_seconds / episode_seconds) if episode_seconds else None
 
 
-class Router:
+class TurnSampler(ABC, Generic[Chosen]):
+    """Samples whole turns, on whichever engines a subclass chooses."""
+
+    def __init__(self) -> None:
+        self.counts = TokenCounts()
+        self.request_seconds = 0.0
+
+    @abstractmethod
+    async def ready_engine(self, key: int) -> Chosen: ...
+
+    @abstractmethod
+    def note_interruption(self, key: int, engine: Chosen, *, is_lost: bool) -> None:
+        """The engine has aborted a request, or was lost with it."""
+
+    async def generate(self, key: int, request: Request) -> Completion:
+        """Sample until a stop token or the budget. After an abort, go on with what is left of the budget."""
+        started = time.monotonic()
+        try:
+            return await self._generate(key, request)
+        finally:
+            self.request_seconds += time.monotonic() - started
+
+    async def _generate(self, key: int, request: Request) -> Completion:
+        whole = Completion()
+        remainder = request
+        self.counts.prompt += len(request.prompt)
+        while True:
+            engine = await self.ready_engine(key)
+            try:
+                part = await engine.generate(remainder)
+            except EngineLost:
+                self.note_interruption(key, engine, is_lost=True)
+                continue
+            whole.extend(part)
+            self.counts.sampled += len(part.tokens)
+            self.counts.prefilled += part.prefilled
+            if part.finish != "abort":
+                return whole
+            self.note_interruption(key, engine, is_lost=False)
+            remainder = request.remainder(whole)
+
+
+class Router(TurnSampler[Engine]):
     """Episodes with one key, such as a group's, stay on one engine, where their prefix is cached.
 
     The requests of an engine that is lost go to the others, or wait for one to be added. So whoever owns the
@@ -36,6 +80,9 @@ class Router:
     """
 
     def __init__(self, engines: Sequence[Engine]) -> None:
+        super().__init__()
+        self.on_change: Callable[[Engine | None], None] = lambda removed: None
+        """Called whenever an episode may have to move to another engine, or wait for a sync."""
         self._engines = list(engines)
         self._dedicated = list(engines)
         """The engines that are not colocated with a trainer's rank, and so need weight syncs."""
@@ -46,9 +93,7 @@ class Router:
         self._episodes: Counter[int] = Counter()
         self._assigned_episodes: Counter[Engine] = Counter()
         """How many episodes are assigned to each engine."""
-        self.counts = TokenCounts()
         self.episode_seconds = 0.0
-        self.request_seconds = 0.0
 
     @property
     def env_share(self) -> float | None:
@@ -64,35 +109,16 @@ class Router:
         finally:
             self.episode_seconds += time.monotonic() - started
             self._count_episodes(key, -1)
-            if not self._episodes[key]:
-                del self._episodes[key]
-                self._assignments.pop(key, None)
+            self.release_if_idle(key)
 
-    async def generate(self, key: int, request: Request) -> Completion:
-        """Sample until a stop token or the budget. After an abort, go on with what is left of the budget."""
-        started = time.monotonic()
-        try:
-            return await self._generate(key, request)
-        finally:
-            self.request_seconds += time.monotonic() - started
+    def release_if_idle(self, key: int) -> None:
+        if not self._episodes[key]:
+            self._episodes.pop(key, None)
+            self._assignments.pop(key, None)
 
-    async def _generate(self, key: int, request: Request) -> Completion:
-        whole = Completion()
-        remainder = request
-        self.counts.prompt += len(request.prompt)
-        while True:
-            engine = await self._ready_engine(key)
-            try:
-                part = await engine.generate(remainder)
-            except EngineLost:
-                self.remove(engine)
-                continue
-            whole.extend(part)
-            self.counts.sampled += len(part.tokens)
-            self.counts.prefilled += part.prefilled
-            if part.finish != "abort":
-                return whole
-            remainder = request.remainder(whole)
+    def note_interruption(self, key: int, engine: Engine, *, is_lost: bool) -> None:
+        if is_lost:
+            self.remove(engine)
 
     async def call_any_engine(self, call: Callable[[Engine], Awaitable[Result]]) -> Result | None:
         """Call any engine that has the current weights. None if there is none: no step waits for one."""
@@ -118,6 +144,7 @@ class Router:
         for key in list(self._assignments)[:: len(self._engines)]:
             self._unassign(key)
         self._added.set()
+        self.on_change(None)
 
     def remove(self, engine: Engine) -> None:
         """Send it nothing more. When it aborts its requests, they go on elsewhere."""
@@ -127,6 +154,7 @@ class Router:
         for key in keys:
             self._unassign(key)
         self._assigned_episodes.pop(engine, None)
+        self.on_change(engine)
 
     def load(self, snapshot: Snapshot) -> "asyncio.Future[list[None]]":
         """Start a sync. From this moment no request starts under older weights."""
@@ -138,6 +166,7 @@ class Router:
             # The caches are about to be dropped, so it costs nothing to reassign the episodes.
             self._assignments.clear()
             self._assigned_episodes.clear()
+        self.on_change(None)
         return asyncio.gather(*self._loading.values())
 
     async def _sync(self, engine: Engine, snapshot: Snapshot) -> None:
@@ -146,7 +175,7 @@ class Router:
         except EngineLost:
             self.remove(engine)
 
-    async def _ready_engine(self, key: int) -> Engine:
+    async def ready_engine(self, key: int) -> Engine:
         while not self._engines:
             self._added.clear()
             await self._added.wait()

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from freewheel.algorithms.diagnostics import mismatch
 from freewheel.engines.protocol import Request
@@ -10,6 +11,7 @@ from freewheel.engines.router import Router
 from freewheel.episode_tree import trained_episodes
 from freewheel.records import Episode, StepRecord, StepResult
 from freewheel.rollout.runner import RolloutRunner
+from freewheel.store.episodes import read_from_file
 from freewheel.workers.trainer_supervisor import TrainerSupervisor
 
 PROBE_TOKENS = 16
@@ -28,6 +30,7 @@ class MismatchProbe:
         runners: Mapping[str, RolloutRunner],
         router: Router,
         trainer: TrainerSupervisor,
+        run: Path,
     ) -> None:
         self._router = router
         self._trainer = trainer
@@ -38,7 +41,7 @@ class MismatchProbe:
             self.task: asyncio.Future[list[float] | None] = asyncio.ensure_future(asyncio.sleep(0))
             return
         episode_index, trace_index = record.probe
-        episode = trained_episodes(episodes)[episode_index]
+        episode = _with_tokens(trained_episodes(episodes)[episode_index], episodes, run)
         trace = episode.traces[trace_index]
         first = trace.action_mask.index(1)
         count = min(PROBE_TOKENS, trace.turn_ends[0] - first)
@@ -71,3 +74,11 @@ class MismatchProbe:
         trace = sampled.as_trace(request.prompt, request.images)
         self._by_trainer = await self._trainer.logprobs(trace, request.temperature)
         return sampled.logprobs
+
+
+def _with_tokens(episode: Episode, roots: Sequence[Episode], run: Path) -> Episode:
+    if episode.brief is None:
+        return episode
+    root = next(root for root in roots if root.id == episode.id)
+    members = zip(root.tree(), read_from_file(run, episode.brief.location).tree(), strict=True)
+    return next(whole for member, whole in members if member is episode)

@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from freewheel.envs.runtime.host import EnvHost
 from freewheel.monitoring.run_status import RunStatus
 from freewheel.monitoring.summary import record_failure
 from freewheel.redaction import KNOWN
@@ -18,6 +17,12 @@ from freewheel.store.run_store import RunStore
 from freewheel.workers.manager import WorkerManager
 
 KEPT_REPORTS = 20
+
+
+class Pool(Protocol):
+    """Workers that the manager didn't start: an environment's, or the rollout workers."""
+
+    async def stacks(self) -> dict[str, str]: ...
 
 
 class StallReporter:
@@ -28,21 +33,21 @@ class StallReporter:
         status: RunStatus,
         run_store: RunStore,
         manager: WorkerManager,
-        hosts: Sequence[EnvHost],
+        pools: Sequence[Pool],
         stall_seconds: float,
     ) -> None:
         self._status = status
         self._run_store = run_store
         self._manager = manager
-        self._hosts = hosts
+        self._pools = pools
         self._stall_seconds = stall_seconds
 
     async def report(self, message: str) -> None:
         waits = self._waits()
         stacks = _task_stacks() | _thread_stacks()
         stacks |= await self._manager.stacks()
-        for host in self._hosts:
-            stacks |= await host.stacks()
+        for pool in self._pools:
+            stacks |= await pool.stacks()
         with suppress(OSError):  # the event still says what each part waits for
             path = _write_report(self._run_store.folder.stalls, message, waits, stacks)
             message += f" The stacks are in {path}."

@@ -11,11 +11,18 @@ from freewheel.rewards.markup import given_answers
 
 def commonest_answer(episodes: Sequence[Episode]) -> tuple[str | None, float]:
     """A hash of the answer that most of them gave, and the share that gave it. None if none gave any."""
-    counts = Counter(filter(None, map(_answer, episodes)))
+    counts = Counter(filter(None, map(answer_hash, episodes)))
     if not counts:
         return None, 0.0
-    ((answer, count),) = counts.most_common(1)
-    return hashlib.sha256(answer.encode()).hexdigest()[:16], count / len(episodes)
+    ((commonest, count),) = counts.most_common(1)
+    return commonest, count / len(episodes)
+
+
+def answer_hash(episode: Episode) -> str | None:
+    if episode.brief:
+        return episode.brief.answer_hash
+    answer = _answer(episode)
+    return hashlib.sha256(answer.encode()).hexdigest()[:16] if answer else None
 
 
 def _answer(episode: Episode) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from functools import partial
 from types import MappingProxyType
+from typing import Any
 
 from jinja2 import TemplateError
 
@@ -79,6 +80,11 @@ class RolloutRunner:
         """The most tokens in one of its episodes, or in a sub-episode."""
         return max(runner.token_limit for runner in (self, *self._agents.values()))
 
+    @property
+    def listed_tools(self) -> list[dict[str, Any]] | None:
+        """What its episodes have as their `tools`."""
+        return self.task_source.schemas if self._settings.tool_schemas and not self._settings.agent else None
+
     async def play(
         self,
         episode: Episode,
@@ -113,8 +119,7 @@ class RolloutRunner:
             episode.exceeded = fault.exceeded if episode.turns else None
         finally:
             episode.seconds = time.monotonic() - started
-            if self._settings.tool_schemas and not self._settings.agent:
-                episode.tools = self.task_source.schemas
+            episode.tools = self.listed_tools
 
     def can_continue(self, log: TurnLog) -> bool:
         """Whether a log from before a resume still fits the source's code and settings."""

@@ -67,6 +67,8 @@ class TaskSource(Generic[Settings]):
     """Its sub-agents, which have no tasks of their own."""
     root_settings: RootSettings | None = None
     """For a sub-agent that `check` plays by itself: those of its source, which limit what it spawns."""
+    known_version: str = ""
+    """In a rollout worker, the controller's `reward_version`. The files behind it may be on no other node."""
 
     @property
     def roles(self) -> "dict[str, TaskSource[PlaySettings]]":
@@ -95,7 +97,7 @@ class TaskSource(Generic[Settings]):
     @property
     def reward_version(self) -> str:
         """A hash of all that decides a score: the environment's code and options, the weights, the models."""
-        return self.earlier_versions.get(self.own_version, self.own_version)
+        return self.known_version or self.earlier_versions.get(self.own_version, self.own_version)
 
     @cached_property
     def own_version(self) -> str:

@@ -19,6 +19,8 @@ Result = TypeVar("Result")
 BLOCKED_SECONDS = 1.0
 DUPLICATE_SIGNAL_SECONDS = 0.2
 """A wrapper such as `timeout` passes on a signal that its whole group got, which is still one request."""
+YOUNG_OBJECTS = 50_000
+"""Thousands of live episodes make each collection slow, and at the default of 700 they are constant."""
 
 
 def run_interruptibly(main: Coroutine[Any, Any, Result]) -> Result:
@@ -75,8 +77,7 @@ def _run(main: Coroutine[Any, Any, Result]) -> Result:
         signals.append(signal.SIGHUP)
     handlers = {number: signal.signal(number, on_signal) for number in signals}
     thresholds = gc.get_threshold()
-    # Thousands of live episodes make each collection slow, and at the default of 700 they are constant.
-    gc.set_threshold(max(thresholds[0], 50_000), *thresholds[1:])
+    gc.set_threshold(max(thresholds[0], YOUNG_OBJECTS), *thresholds[1:])
     try:
         if not _inside_event_loop():
             return run()

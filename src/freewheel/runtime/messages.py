@@ -43,8 +43,16 @@ class Ping(Struct):
     id: int
 
 
+class Listen(Struct):
+    """Asks a worker to take calls from the peers that have `key`. The reply is its port."""
+
+    id: int
+    host: str
+    key: bytes
+
+
 class Reply(Struct):
-    """The result of the call or ping that has the same id."""
+    """The result of the request that has the same id."""
 
     id: int
     result: Any
@@ -64,6 +72,8 @@ class Heartbeat(Struct):
     spans: list[Span]
     progress: int
     costs: dict[str, float]
+    peer_calls: int = 0
+    """How many calls of other workers it has yet to answer."""
 
 
 class Failure(Struct):
@@ -72,7 +82,7 @@ class Failure(Struct):
     error: InputError | RunError
 
 
-ToWorker: TypeAlias = Start | Call | Ping
+ToWorker: TypeAlias = Start | Call | Ping | Listen
 ToController: TypeAlias = Reply | Notice | Heartbeat | Failure
 _TYPES = get_args(ToWorker | ToController)
 

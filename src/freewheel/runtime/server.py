@@ -20,6 +20,7 @@ from freewheel.runtime.messages import (
     Decoder,
     Failure,
     Heartbeat,
+    Listen,
     Notice,
     Ping,
     Reply,
@@ -28,6 +29,7 @@ from freewheel.runtime.messages import (
     ToWorker,
     encode,
 )
+from freewheel.runtime.peers.listener import Peer, PeerListener
 from freewheel.runtime.process_tree import kill_group
 from freewheel.runtime.service import Callback, Service
 from freewheel.runtime.spans import SpanRecorder, activity_of
@@ -43,9 +45,12 @@ class Server:
         self._connection = connection
         self._loop = asyncio.new_event_loop()
         self._decoder = Decoder()
-        self._inbox: deque[ToWorker] = deque()
+        self._inbox: deque[tuple[ToWorker, Peer | None]] = deque()
         self._message_arrived = asyncio.Event()
         self._outbox: list[bytes] = []
+        self._unflushed_peers: set[Peer] = set()
+        self._peer_calls = 0
+        self._peer_replies = 0
         self._send_lock = threading.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._service_class = Service
@@ -69,19 +74,23 @@ class Server:
                 self._service.work()
                 await self._finish_turn(self._service.work)
                 continue
-            message = await self._next_message()
+            message, peer = await self._next_message()
             if isinstance(message, Call):
-                method = getattr(self._service, message.method)
-                self._spawn(self._run_call(message, method))
+                method = getattr(peer.service if peer else self._service, message.method)
+                self._spawn(
+                    self._run_peer_call(message, method, peer) if peer else self._run_call(message, method)
+                )
                 if not self._service.runs_user_code and not self._next_call_repeats(message):
                     await self._finish_turn(method)
             elif isinstance(message, Ping):
                 self._send_heartbeat()
                 self._send(Reply(message.id, None))
+            elif isinstance(message, Listen):
+                self._listen(message)
             else:
                 await self._start_service(message)
 
-    async def _next_message(self) -> ToWorker:
+    async def _next_message(self) -> tuple[ToWorker, Peer | None]:
         if not self._inbox:
             self._message_arrived.clear()
             await self._message_arrived.wait()
@@ -90,7 +99,7 @@ class Server:
 
     def _next_call_repeats(self, call: Call) -> bool:
         """Calls of one method share a turn. A turn for each request would slow a small model by a tenth."""
-        following = self._inbox[0] if self._inbox else None
+        following = self._inbox[0][0] if self._inbox else None
         return isinstance(following, Call) and following.method == call.method
 
     async def _finish_turn(self, method: Callable[..., object]) -> None:
@@ -116,6 +125,31 @@ class Server:
         await self._loop.create_task(self._service.start())  # users' set-up code gets a task of its own
         self._spawn(self._fail_on_error(self._service.monitor(self._spans)))
         self._span_start = time.monotonic()
+
+    def _listen(self, request: Listen) -> None:
+        listener = PeerListener(
+            request.host, request.key, lambda: Peer(self._service.for_peer(), self._on_peer_call)
+        )
+        self._spawn(self._fail_on_error(listener.run()))
+        self._send(Reply(request.id, listener.port))
+
+    def _on_peer_call(self, peer: Peer, call: Call) -> None:
+        self._peer_calls += 1
+        self._inbox.append((call, peer))
+        self._message_arrived.set()
+
+    async def _run_peer_call(self, call: Call, method: Callable[..., Any], peer: Peer) -> None:
+        try:
+            result = await method(*call.args, **call.kwargs)
+        except Exception as error:
+            self._fail(error)
+        self._peer_calls -= 1
+        if call.id is not None:
+            if not self._unflushed_peers:
+                self._loop.call_soon(self._flush)
+            self._unflushed_peers.add(peer)
+            self._peer_replies += 1
+            peer.reply(call.id, result)
 
     def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(coroutine)
@@ -158,7 +192,7 @@ class Server:
                 if not data:
                     self._exit(0)
                 for message in self._decoder.feed(data):
-                    self._inbox.append(message)
+                    self._inbox.append((message, None))
                     self._message_arrived.set()
                 if len(data) < READ_BYTES:  # spares each call a system call that finds nothing
                     return
@@ -178,7 +212,8 @@ class Server:
                 self._send_heartbeat()
 
     def _send_heartbeat(self) -> None:
-        self._send(Heartbeat(self._spans.take(), self._service.progress, self._service.costs))
+        progress = self._service.progress + self._peer_replies
+        self._send(Heartbeat(self._spans.take(), progress, self._service.costs, self._peer_calls))
 
     def _send_notice(self, callback: int, /, *args: Any, **kwargs: Any) -> None:
         self._send(Notice(callback, args, kwargs))
@@ -187,6 +222,8 @@ class Server:
         self._write(encode(message))
 
     def _flush(self) -> None:
+        while self._unflushed_peers:
+            self._unflushed_peers.pop().flush()
         if self._outbox:
             self._write(b"".join(self._outbox))
             self._outbox.clear()

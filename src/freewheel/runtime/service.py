@@ -21,7 +21,7 @@ The controller starts it and calls it like this:
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypeVar
 
 from freewheel.runtime.spans import SpanRecorder
 
@@ -36,6 +36,13 @@ Method: TypeAlias = Callable[Concatenate[Api, Params], Awaitable[Result] | Futur
 It is `async`, or it returns the Future of another thread. The second kind is answered even while a later call
 blocks the worker.
 """
+
+
+class PeerService(Protocol):
+    """What one other worker may call. Its calls take their turns among the controller's."""
+
+    async def close(self) -> None:
+        """The peer has gone. This is its last call."""
 
 
 class Service:
@@ -71,6 +78,10 @@ class Service:
 
     def work(self) -> None:
         """Do one short step of the work that makes it `busy`."""
+        raise NotImplementedError
+
+    def for_peer(self) -> PeerService:
+        """Called for each worker that connects, once the controller has had this one listen."""
         raise NotImplementedError
 
     @classmethod

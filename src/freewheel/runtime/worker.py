@@ -16,6 +16,7 @@ from freewheel.runtime.messages import (
     Decoder,
     Failure,
     Heartbeat,
+    Listen,
     Notice,
     Ping,
     Reply,
@@ -52,6 +53,7 @@ class Worker(asyncio.Protocol):
         self._clock_offset = clock_offset
         self._last_heard = time.monotonic()
         self._service_progress = 0
+        self._peer_calls = 0
         self._decoder = Decoder()
         self._call_ids = itertools.count()
         self._pending: dict[int, tuple[str, asyncio.Future[Any]]] = {}
@@ -75,7 +77,8 @@ class Worker(asyncio.Protocol):
     @property
     def pending_calls(self) -> Counter[str]:
         """How many calls of each method it has yet to answer."""
-        return Counter(method for method, reply in self._pending.values() if not reply.done())
+        own = Counter(method for method, reply in self._pending.values() if not reply.done())
+        return own + Counter({"other workers": self._peer_calls})
 
     async def wait_for_silence(self, seconds: float) -> None:
         await wait_until_unchanged(lambda: self._last_heard, seconds)
@@ -92,6 +95,11 @@ class Worker(asyncio.Protocol):
         call_id = next(self._call_ids)
         return self._request(call_id, "ping", Ping(call_id))
 
+    def listen(self, key: bytes) -> asyncio.Future[int]:
+        """Let the workers that have `key` call it. Resolves to its port on `host`. Ask only once."""
+        call_id = next(self._call_ids)
+        return self._request(call_id, "listen", Listen(call_id, self.host, key))
+
     def fail(self, error: Exception) -> None:
         """Close the connection, and make every pending and later call raise `error`."""
         if self.is_dead:
@@ -102,6 +110,7 @@ class Worker(asyncio.Protocol):
             if not reply.done():
                 reply.set_exception(copy.copy(error))  # a shared one would gather every caller's frames
         self._pending.clear()
+        self._peer_calls = 0
 
     def disconnect(self) -> None:
         """Fail it because it is no longer wanted."""
@@ -139,6 +148,7 @@ class Worker(asyncio.Protocol):
             self._service_progress = heartbeat.progress
             self.progress += 1
         self.costs = heartbeat.costs
+        self._peer_calls = heartbeat.peer_calls
         for span in heartbeat.spans:
             span.start -= self._clock_offset
             span.end -= self._clock_offset
@@ -150,7 +160,7 @@ class Worker(asyncio.Protocol):
         else:
             self.fail(WorkerDied(f"The {self.name} failed. {failure.error}"))
 
-    def _request(self, call_id: int, label: str, message: Call | Ping) -> asyncio.Future[Any]:
+    def _request(self, call_id: int, label: str, message: Call | Ping | Listen) -> asyncio.Future[Any]:
         reply = asyncio.get_running_loop().create_future()
         if self.death.done():
             reply.set_exception(copy.copy(self.death.result()))

@@ -7,6 +7,7 @@ from freewheel.assistants.second_models import SecondModels
 from freewheel.config.recipe import Recipe
 from freewheel.envs.runtime.host import EnvHost
 from freewheel.rollout.runner import RolloutRunner
+from freewheel.runtime.protocol import Runtime
 from freewheel.runtime.worker import WorkerDied
 from freewheel.startup.score_conditions import ScoreConditions
 from freewheel.startup.starting_model import ModelInfo
@@ -36,6 +37,8 @@ class RunContext:
     resources: dict[str, list[str]]
     """For each source, the files or documents that its episodes can touch."""
     conditions: ScoreConditions
+    rollout_runtime: Runtime | None
+    """Where rollout workers run, if the recipe has any."""
 
     @property
     def token_limit(self) -> int:

@@ -95,6 +95,22 @@ class ModelInfo:
             records_support_logprobs=support_logprobs,
         )
 
+    def training_runners(
+        self, recipe: Recipe, sources: Sequence[TaskSource[PlaySettings]]
+    ) -> dict[str, RolloutRunner]:
+        """Each can propose tasks to all of them, so they share the dict that is being filled."""
+        runners: dict[str, RolloutRunner] = {}
+        for source in sources:
+            runners[source.settings.name] = self.runner(
+                source,
+                recipe.rollout,
+                recipe.health.audit_share,
+                recipe.trainer.routing_replay,
+                peers=runners,
+                support_logprobs=recipe.algorithm.objective_spec.needs_candidates,
+            )
+        return runners
+
 
 def keep_start(model: ModelInfo, run: RunFolder) -> None:
     """Give a run its own copy of a starting model that only the cache holds, since that may be deleted."""

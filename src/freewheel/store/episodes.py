@@ -12,11 +12,14 @@ from typing import Any, Literal
 from freewheel.context.edits import new_messages
 from freewheel.image import images_in
 from freewheel.jsonable import as_json
-from freewheel.records import AddedTool, Episode, Task, ToolCall, Trace
+from freewheel.records import AddedTool, Brief, Episode, FileLocation, Task, ToolCall, Trace
 from freewheel.redaction import KNOWN, Secrets
 from freewheel.store import offered_tools
 from freewheel.store.blobs import pack_traces, unpack_traces
-from freewheel.store.images import Query, put_back_images, take_out_images
+from freewheel.store.episode_files.layout import Text, read_text, read_traces_blob
+from freewheel.store.episode_files.rows import LOCATION, Query, details_of, traces_of
+from freewheel.store.episode_files.writer import PackedEpisode
+from freewheel.store.images import image_urls, put_back_images, take_out_images, urls_of
 from freewheel.store.reading import open_to_read
 
 WAITING = "waiting"
@@ -44,25 +47,64 @@ LOWEST_REWARD = "SELECT coalesce(min(reward), 0.0) FROM episodes WHERE evaluatio
 _TRACE_FIELDS = ("tokens", "action_mask", "logprobs", "versions")
 _COLUMNS = ("id", "source", "group", "ending", "reward", "audit")
 _OF_SUB_EPISODE = ("agent", "spawned_at", "model", "is_trained")
-_OF_GROUP_REWARD = ("reward_parts", "group_parts", "turn_rewards", "info", "error", "traceback")
+OF_GROUP_REWARD = ("reward_parts", "group_parts", "turn_rewards", "info", "error", "traceback")
 
 
 def episode_columns(episode: Episode) -> dict[str, Any]:
-    notes: dict[str, str] = {}
-    details, images = take_out_images(_to_json(_details(episode, notes)))
+    if episode.brief:
+        content = _brief_content(episode, episode.brief)
+    else:
+        notes: dict[str, str] = {}
+        content = _text_content(_details(episode, notes), notes) | {"traces": pack_tree(episode)}
+    tool_names = sorted({call.name for member in episode.tree() for call in member.tool_calls})
+    return _key_columns(episode) | content | {"tools": "".join(map(tool_entry, tool_names))}
+
+
+def group_reward_columns(episode: Episode) -> dict[str, Any]:
+    """As `episode_columns`, with details that have only what a group's reward can change."""
+    details = {name: getattr(episode, name) for name in OF_GROUP_REWARD}
+    for name in ("group_parts", "traceback"):
+        if not details[name]:
+            del details[name]
+    return _text_content(details, {})
+
+
+def pack_episode(episode: Episode) -> tuple[PackedEpisode, dict[str, str]]:
+    """For a rollout worker's file. The notes that it refers to have to go into episodes.db."""
+    columns = episode_columns(episode)
+    images = {image.digest: image.data for image in columns["images"]}
+    text = Text(json.dumps(_key_columns(episode)), columns["details"], images)
+    return PackedEpisode(episode.id, text.packed(), columns["traces"], columns[SECRETS]), columns["notes"]
+
+
+def read_from_file(run: Path, location: FileLocation) -> Episode:
+    """As it was when it ended, without what its row has gained since. It doesn't open episodes.db."""
+    text = read_text(run, location)
+    stored = json.loads(put_back_images(text.details, urls_of(text.images))) | json.loads(text.columns)
+    return _with_traces(stored, read_traces_blob(run, location))
+
+
+def _key_columns(episode: Episode) -> dict[str, Any]:
+    return {name: getattr(episode, name) for name in _COLUMNS} | {"task_id": episode.task.id}
+
+
+def _text_content(fields: dict[str, Any], notes: dict[str, str]) -> dict[str, Any]:
+    details, images = take_out_images(_to_json(fields))
     secrets = KNOWN.found_in_json(details + "".join(notes.values()))
     if secrets:
         details = json.dumps(json.loads(details) | {SECRETS: secrets})
-    tool_names = sorted({call.name for member in episode.tree() for call in member.tool_calls})
-    return {name: getattr(episode, name) for name in _COLUMNS} | {
-        "task_id": episode.task.id,
-        "details": details,
-        "traces": pack_tree(episode),
-        "tools": "".join(map(tool_entry, tool_names)),
-        "images": images,
-        SECRETS: secrets,
-        "notes": notes,
+    return {"details": details, "images": images, SECRETS: secrets, "notes": notes}
+
+
+def _brief_content(episode: Episode, brief: Brief) -> dict[str, Any]:
+    details: dict[str, Any] = {
+        LOCATION: brief.location,
+        "error": episode.error,
+        "reward_version": episode.reward_version,
     }
+    if brief.secrets:
+        details[SECRETS] = brief.secrets
+    return {"details": json.dumps(details), "traces": b"", "images": (), SECRETS: brief.secrets, "notes": {}}
 
 
 def pack_tree(episode: Episode) -> bytes:
@@ -77,7 +119,7 @@ def with_group_reward(stored: str, scored: str) -> str:
     """
     details = json.loads(stored)
     new = json.loads(scored)
-    details |= {name: new[name] for name in _OF_GROUP_REWARD if name in new}
+    details |= {name: new[name] for name in OF_GROUP_REWARD if name in new}
     if "group_parts" not in new:
         details.pop("group_parts", None)
     if SECRETS in new:
@@ -91,14 +133,19 @@ def tool_entry(name: str) -> str:
 
 
 def details_with_images(row: sqlite3.Row, query: Query) -> dict[str, Any]:
-    return dict(json.loads(put_back_images(query, row["evaluation"], row["id"], row["details"])))
+    details = details_of(row, query)
+    urls = image_urls(query, row["evaluation"], row["id"], details)
+    return dict(json.loads(put_back_images(details, urls)))
 
 
 def read_episode(row: sqlite3.Row, query: Query) -> Episode:
     columns = {name: row[name] for name in (*_COLUMNS, "task_id")}
-    stored = details_with_images(row, query) | columns
+    return _with_traces(details_with_images(row, query) | columns, traces_of(row, query))
+
+
+def _with_traces(stored: dict[str, Any], blob: bytes) -> Episode:
     stored.pop(SECRETS, None)
-    return _as_episode(stored, iter(traces_by_episode(stored, row["traces"])))
+    return _as_episode(stored, iter(traces_by_episode(stored, blob)))
 
 
 def tree_of(stored: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -136,15 +183,14 @@ def _as_episode(details: dict[str, Any], traces_in_order: Iterator[list[Trace]])
     return Episode(**details, traces=traces)
 
 
-def plain_row(row: sqlite3.Row) -> dict[str, Any]:
+def plain_row(row: sqlite3.Row, query: Query) -> dict[str, Any]:
     """An episode as JSON to show, without its traces or the secrets that it quotes."""
-    stored = _stored_row(row)
+    stored = _plain_columns(row) | json.loads(details_of(row, query))
     return without_secrets(stored, Secrets(stored.pop(SECRETS, ())))
 
 
-def _stored_row(row: sqlite3.Row) -> dict[str, Any]:
-    columns = {name: value for name, value in dict(row).items() if name not in ("tools", "details", "traces")}
-    return columns | dict(json.loads(row["details"]))
+def _plain_columns(row: sqlite3.Row) -> dict[str, Any]:
+    return {name: value for name, value in dict(row).items() if name not in ("tools", "details", "traces")}
 
 
 def quoted_secrets(row: sqlite3.Row) -> list[str]:
@@ -217,12 +263,13 @@ class EpisodeReader:
             where = f"rowid IN (SELECT rowid FROM episodes WHERE {where} ORDER BY id DESC LIMIT {int(last)})"
         known = Secrets(secrets)
         for row in self._episodes(f"{where} ORDER BY id", [*given.values()]):
-            stored = self._with_tools(_stored_row(row) | details_with_images(row, self._query))
+            stored = self._with_tools(_plain_columns(row) | details_with_images(row, self._query))
             quoted = stored.pop(SECRETS, ())
             shown = stored if raw else without_secrets(stored, known.including(quoted))
             shown = shown | {"redacted": shown != stored}
             if traces:
-                for member, own in zip(tree_of(shown), traces_by_episode(stored, row["traces"]), strict=True):
+                by_episode = traces_by_episode(stored, traces_of(row, self._query))
+                for member, own in zip(tree_of(shown), by_episode, strict=True):
                     member["traces"] = TraceRows(own)
             yield shown
 

@@ -36,6 +36,10 @@ def make_private(path: Path) -> None:
         path.chmod(OWNER_ONLY)
 
 
+def is_private(path: Path) -> bool:
+    return not path.stat().st_mode & 0o077
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
 

@@ -32,6 +32,7 @@ class RunFolder:
         self.usage = path / "usage.json"
         self.episodes = path / "episodes.db"
         self.turns = path / "turns.db"
+        self.worker_turns = path / "turns"
         self.branches = path / "branches"
         self.logs = path / "logs"
         self.stalls = path / "stalls"
@@ -60,6 +61,10 @@ class RunFolder:
     @property
     def is_evaluation(self) -> bool:
         return self.evaluation.is_file()
+
+    def turns_of(self, writer: int) -> Path:
+        """The turn logs of one rollout worker."""
+        return self.worker_turns / f"{writer:016x}.db"
 
     def find_tokenizer(self) -> Path | None:
         """Its own, or that of its newest checkpoint."""

@@ -1,11 +1,12 @@
 """The images of stored episodes. Each is kept once, and for as long as an episode refers to it."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection
 from contextlib import suppress
-from typing import Any, TypeAlias
 
 from freewheel.image import Image
+from freewheel.store.episode_files.layout import read_text
+from freewheel.store.episode_files.rows import Query, location_in, run_of
 
 SCHEMA = """
 BEGIN;
@@ -29,9 +30,6 @@ COMMIT;
 _PREFIX = "stored-image:"
 _DATA_URL = re.compile(r'"(data:image/[a-z]+;base64,[A-Za-z0-9+/=]+)"')
 _REFERENCE = re.compile(f'"({_PREFIX}[0-9a-f]{{64}})"')
-
-Query: TypeAlias = Callable[[str, Sequence[Any]], Iterable[Any]]
-"""Runs SQL with its values, and gives the rows."""
 
 
 def take_out_images(details: str) -> tuple[str, set[Image]]:
@@ -63,9 +61,17 @@ def image_urls(query: Query, evaluation: str, id: int, text: str) -> dict[str, s
         "SELECT digest, data FROM image_uses JOIN images USING (digest) WHERE evaluation = ? AND id = ?",
         (evaluation, id),
     )
-    return {_PREFIX + digest: Image(digest, data).url for digest, data in rows}
+    images = dict(map(tuple, rows))
+    for (details,) in query("SELECT details FROM episodes WHERE evaluation = ? AND id = ?", (evaluation, id)):
+        location = location_in(details)
+        if location:
+            images |= read_text(run_of(query), location).images
+    return urls_of(images)
 
 
-def put_back_images(query: Query, evaluation: str, id: int, text: str) -> str:
-    urls = image_urls(query, evaluation, id, text)
+def urls_of(images: dict[str, bytes]) -> dict[str, str]:
+    return {_PREFIX + digest: Image(digest, data).url for digest, data in images.items()}
+
+
+def put_back_images(text: str, urls: dict[str, str]) -> str:
     return _REFERENCE.sub(lambda found: f'"{urls.get(found[1], found[1])}"', text) if urls else text

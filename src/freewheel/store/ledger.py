@@ -6,11 +6,14 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import get_args
 
 from freewheel.records import Episode, FinalState, Task
 from freewheel.store import offered_tools, text_index
 from freewheel.store.database import Database
+from freewheel.store.episode_files.layout import remove_blocks
+from freewheel.store.episode_files.rows import location_in
 from freewheel.store.episodes import (
     EVALUATED,
     LOWEST_REWARD,
@@ -18,6 +21,7 @@ from freewheel.store.episodes import (
     WAITING,
     details_with_images,
     episode_columns,
+    group_reward_columns,
     pack_tree,
     read_episode,
     tool_entry,
@@ -67,7 +71,7 @@ class Ledger:
         query = f"SELECT rowid, details FROM episodes WHERE {_TRAINING} AND id = ?"
         with self._db.transaction() as db:
             for episode in episodes:
-                columns = episode_columns(episode)
+                columns = group_reward_columns(episode)
                 if columns[SECRETS]:
                     self._db.make_private()
                 rowid, stored = db.execute(query, (episode.id,)).fetchone()
@@ -76,7 +80,8 @@ class Ledger:
                     (episode.reward, with_group_reward(stored, columns["details"]), rowid),
                 )
                 add_images(db.execute, "", episode.id, columns["images"])
-                self._db.text_index.extend(rowid, text_index.lines_in([episode.info, episode.error]))
+                if location_in(stored) is None:
+                    self._db.text_index.extend(rowid, text_index.lines_in([episode.info, episode.error]))
 
     def revise_traces(self, episodes: Iterable[Episode]) -> None:
         """Store the scores that a teacher has given them since they ended."""
@@ -223,6 +228,22 @@ class Ledger:
             self._db.set_note("pruned", pruned + Counter(self._db.note("pruned", {})))
             db.execute(text_index.PRUNE)
 
+    def remove_unused_files(self, run: Path) -> None:
+        """Call it once `prune` is committed. A worker may have written what is still `running` here."""
+        has_row = f"SELECT 1 FROM episodes WHERE {_TRAINING} AND id >= ?1 AND id < ?2"
+        query = f"{has_row} UNION ALL SELECT 1 FROM running WHERE id >= ?1 AND id < ?2 LIMIT 1"
+
+        def is_needed(ids: range) -> bool:
+            return self._db.execute(query, (ids.start, ids.stop)).fetchone() is not None
+
+        self._db.flush()  # or a power cut could bring back rows whose files are gone
+        remove_blocks(run, is_needed)
+
+    def add_notes(self, notes: dict[str, str]) -> None:
+        """Those that episodes refer to."""
+        for note in notes.items():
+            self._db.execute(offered_tools.STORE, note)
+
     def buffer_depth(self) -> tuple[int, int]:
         """How many finished episodes wait in the buffer, and how many are running."""
         waiting, running = self._db.execute(
@@ -247,8 +268,7 @@ class Ledger:
         columns = episode_columns(episode)
         if columns[SECRETS]:
             self._db.make_private()
-        for note in columns["notes"].items():
-            self._db.execute(offered_tools.STORE, note)
+        self.add_notes(columns["notes"])
         inserted = self._db.execute(
             "INSERT INTO episodes VALUES (:evaluation, :id, :source, :task_id, :group, :state, :ending,"
             " :step, NULL, :reward, :audit, :tools, :details, :traces)",
@@ -256,6 +276,9 @@ class Ledger:
         )
         add_images(self._db.execute, evaluation, episode.id, columns["images"])
         assert inserted.lastrowid is not None
+        if episode.brief:
+            self._db.text_index.skip(inserted.lastrowid)
+            return
         stored = json.loads(columns["details"]) | {"task_id": columns["task_id"]}
         self._db.text_index.add(inserted.lastrowid, text_index.lines_of(stored))
 

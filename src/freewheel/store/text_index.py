@@ -1,7 +1,8 @@
 """Lets a search skip most episodes: each block of rows has one copy of every distinct line of their text.
 
 Episodes repeat their prompts and many tool results, so this is much less to read than the rows. A row that no
-block covers is searched directly. Such are the newest, and those that an earlier release stored.
+block covers is searched directly. Such are the newest, those that an earlier release stored, and those of
+rollout workers, whose text the controller never sees.
 """
 
 import sqlite3
@@ -110,6 +111,12 @@ class TextIndexWriter:
             block = (self._first, rowid, b"\n".join(self._lines))
             self._db.execute("INSERT OR REPLACE INTO text_index VALUES (?, ?, ?)", block)
             self._begin_block(self._next)
+
+    def skip(self, rowid: int) -> None:
+        """As `add`, for a row that no block may cover."""
+        if rowid != self._next:
+            self._db.execute("DELETE FROM text_index WHERE last >= ?", (rowid,))
+        self._begin_block(rowid + 1)
 
     def extend(self, rowid: int, lines: set[bytes]) -> None:
         """Add lines to a row that was added before."""

@@ -3,12 +3,12 @@
 import heapq
 import random
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from freewheel.records import SequenceId, Trace
-from freewheel.trainer.prefixes import in_prefix_order
+from freewheel.records import SequenceId, Trace, TraceSummary
+from freewheel.trainer.prefixes import OrderedSequence, in_estimated_order, in_prefix_order, summarize
 
 IMBALANCE = 1.1
 """A group is split, at the cost of its shared prefix, only while a rank has over this times its share."""
@@ -55,6 +55,8 @@ def partition_micro_batches(
     traces: Sequence[Sequence[Trace]], episodes: Sequence[int], groups: Sequence[int], budget: int, ranks: int
 ) -> list[list[SequenceId]]:
     """Rounds of one micro-batch for each rank, end to end. A rank that has run out gets empty ones."""
+    if any(map(_are_summaries, traces)):
+        traces = [own if _are_summaries(own) else summarize(own) for own in traces]
     episodes_by_rank = _balance_ranks(traces, episodes, groups, ranks) if ranks > 1 else [episodes]
     shares = [cut_micro_batches(traces, rank_episodes, budget) for rank_episodes in episodes_by_rank]
     return [micro_batch or [] for micro_batch in chain.from_iterable(zip_longest(*shares))]
@@ -70,7 +72,7 @@ def cut_micro_batches(
     """
     micro_batches: list[list[SequenceId]] = []
     computed = 0
-    for sequence_id, length, shared in in_prefix_order(_traces_with_actions(traces, episodes)):
+    for sequence_id, length, shared in _in_order(traces, episodes):
         added = length - shared
         computed += added
         if not micro_batches or (added and computed > budget):
@@ -122,18 +124,24 @@ def _assign_to_least_loaded(bundles: Sequence[_Bundle], ranks: int) -> list[_Ran
 
 def _make_bundle(traces: Sequence[Sequence[Trace]], episodes: list[int]) -> _Bundle:
     """A bundle's episodes come in prefix order, so that each half of it shares as much as it can."""
-    ordered = list(in_prefix_order(_traces_with_actions(traces, episodes)))
+    ordered = list(_in_order(traces, episodes))
     unique_tokens = sum(sequence.length - sequence.shared for sequence in ordered)
     ordered_episodes = dict.fromkeys(episode for (episode, _), _, _ in ordered)
     return _Bundle(unique_tokens, list(ordered_episodes))
 
 
-def _traces_with_actions(
-    traces: Sequence[Sequence[Trace]], episodes: Iterable[int]
-) -> dict[SequenceId, Trace]:
-    return {
+def _are_summaries(traces: Iterable[Trace]) -> bool:
+    return isinstance(next(iter(traces), None), TraceSummary)
+
+
+def _in_order(traces: Sequence[Sequence[Trace]], episodes: Iterable[int]) -> Iterator[OrderedSequence]:
+    """The episodes' traces that have actions. Either all of them are summaries, or none is."""
+    sampled = {
         (episode, index): trace
         for episode in episodes
         for index, trace in enumerate(traces[episode])
         if trace.turn_ends
     }
+    if _are_summaries(sampled.values()):
+        return in_estimated_order(cast(dict[SequenceId, TraceSummary], sampled))
+    return in_prefix_order(sampled)

@@ -1,6 +1,8 @@
 """The order in which sequences share the most, and how much each shares."""
 
-from collections.abc import Iterator, Mapping
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple, TypeAlias
@@ -9,9 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from freewheel.model.attention.tree import common_length
-from freewheel.records import SequenceId, Trace
+from freewheel.records import PrefixPlace, SequenceId, Trace, TraceSummary
 
 Keys: TypeAlias = NDArray[np.integer]
+PROMPT_MARKS = [size << shift for shift in range(3, 24) for size in (2, 3)]
+"""The lengths at which a prompt gets a checksum: 16, 24, 32, 48 and so on."""
+MARKED_TURNS = 4
+_CHECKSUM_BITS = 32
 
 
 class OrderedSequence(NamedTuple):
@@ -58,6 +64,53 @@ def in_prefix_order(traces: Mapping[SequenceId, Trace]) -> Iterator[OrderedSeque
             yield OrderedSequence(sequence_id, node.end, shared)
             shared = node.end
         unvisited += [node.children[key] for key in sorted(node.children, reverse=True)]
+
+
+def summarize(traces: Sequence[Trace]) -> list[TraceSummary]:
+    """One episode's traces without their tokens, for `in_estimated_order`."""
+    sampled = {(0, index): trace for index, trace in enumerate(traces) if trace.turn_ends}
+    places = {}
+    if sampled:
+        ordered = list(in_prefix_order(sampled))
+        common = min([ordered[0].length, *(sequence.shared for sequence in ordered[1:])])
+        marks = _marks(next(iter(sampled.values())), common)
+        for position, sequence in enumerate(ordered):
+            places[sequence.id] = PrefixPlace(position, sequence.shared, marks)
+    return [TraceSummary.of(trace, places.get((0, index))) for index, trace in enumerate(traces)]
+
+
+def in_estimated_order(traces: Mapping[SequenceId, TraceSummary]) -> Iterator[OrderedSequence]:
+    """As `in_prefix_order`, for all the sampled traces of some episodes. No share is overstated.
+
+    It is exact within an episode. Two episodes share the tokens up to the last mark that they have in common.
+    """
+    episodes = defaultdict(list)
+    for sequence_id, trace in traces.items():
+        assert trace.place is not None
+        episodes[trace.place.marks, sequence_id[0]].append((trace.place, sequence_id))
+    previous: tuple[int, ...] = ()
+    for (marks, _), sequences in sorted(episodes.items()):
+        common = max((mark for mark, other in zip(marks, previous, strict=False) if mark == other), default=0)
+        for place, sequence_id in sorted(sequences):
+            shared = place.shared if place.position else common >> _CHECKSUM_BITS
+            yield OrderedSequence(sequence_id, input_length(traces[sequence_id]), shared)
+        previous = marks
+
+
+def _marks(trace: Trace, common: int) -> tuple[int, ...]:
+    """For some lengths up to `common`: the length, and in the low bits a checksum of so many tokens."""
+    turns = zip(trace.turn_ends[:MARKED_TURNS], trace.turn_sizes, strict=False)
+    turn_starts = [end - size for end, size in turns]
+    lengths = [length for length in PROMPT_MARKS if length < turn_starts[0]] + turn_starts
+    keys = _token_keys(trace)
+    marks = []
+    checksum = 0
+    start = 0
+    for end in [*(length for length in lengths if length < common), common]:
+        checksum = zlib.crc32(keys[start:end].tobytes(), checksum)
+        marks.append(end << _CHECKSUM_BITS | checksum)
+        start = end
+    return tuple(marks)
 
 
 def shared_length(first: Trace, second: Trace) -> int:

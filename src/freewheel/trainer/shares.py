@@ -22,10 +22,17 @@ def split_batch(record: StepRecord, traces: Sequence[Sequence[Trace]], mesh: Mes
     shares: list[Traces] = []
     for turn in range(mesh.data):
         share: list[Sequence[Trace | TraceOutline]] = list(outlines)
-        for episode, _ in _computed_by(turn, mesh.data, record):
+        for episode in episodes_of_rank(record, turn * mesh.context, mesh):
             share[episode] = traces[episode]
         shares += [share] * mesh.context
     return shares
+
+
+def episodes_of_rank(record: StepRecord, rank: int, mesh: Mesh) -> set[int]:
+    """Those that `split_batch` gives the rank in full."""
+    if mesh.data == 1:
+        return set(range(len(record.groups)))
+    return {episode for episode, _ in _computed_by(rank // mesh.context, mesh.data, record)}
 
 
 def _computed_by(turn: int, turns: int, record: StepRecord) -> set[SequenceId]:

@@ -9,7 +9,7 @@ from freewheel.config.sections.model import TinySettings
 from freewheel.engines.protocol import Request
 from freewheel.engines.remote import GenerationApi
 from freewheel.engines.servers.api import ServerVersions
-from freewheel.records import StepRecord, StepResult, TeacherScores, Trace
+from freewheel.records import FileLocation, StepRecord, StepResult, TeacherScores, Trace, TraceOutline
 from freewheel.runtime.service import Callback, ServiceType
 from freewheel.trainer.shares import Traces
 from freewheel.weight_sync.protocol import WeightReceiverApi, WeightSenderApi
@@ -17,11 +17,24 @@ from freewheel.workers.placement import Hardware, WorkerPlacement
 from freewheel.workers.specs import EngineSpec, TeacherSpec, TrainerSpec
 
 
+class FiledBatch(NamedTuple):
+    """A step whose episodes are in rollout workers' files. It has an entry for each episode of `record`."""
+
+    run: Path
+    record: StepRecord
+    outlines: list[list[TraceOutline]]
+    locations: list[tuple[FileLocation, int] | None]
+    """Where its tree is, and its position in that tree. None if the controller has its traces."""
+
+
 class TrainerApi(GenerationApi, WeightSenderApi, Protocol):
     """One rank of a trainer. All ranks must get these calls in the same order."""
 
     async def step(self, record: StepRecord, share: Traces) -> StepResult:
         """`share` is this rank's, from `split_batch`."""
+
+    async def step_from_files(self, pickled_batch: bytes, sent: dict[int, list[Trace]]) -> StepResult:
+        """The rank reads its share of a `FiledBatch`. `sent` has, by index, those that are in no file."""
 
     async def logprobs(self, trace: Trace, temperature: float) -> list[float]: ...
 

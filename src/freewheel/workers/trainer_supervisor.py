@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from freewheel.episode_tree import trained_episodes
 from freewheel.errors import RunError
 from freewheel.records import Episode, Snapshot, StepRecord, StepResult, TeacherScores, Trace, WeightChecksums
 from freewheel.runtime.service import Result
@@ -80,8 +79,7 @@ class TrainerSupervisor:
         return await self._retry(TrainerGroup.checksums)
 
     async def step(self, record: StepRecord, episodes: Sequence[Episode]) -> StepResult:
-        traces = [episode.traces for episode in trained_episodes(episodes)]
-        result = await self._retry(lambda group: group.step(record, traces))
+        result = await self._retry(lambda group: group.step_on(record, episodes, self._run_store.folder.path))
         if not result.weights_are_finite:
             # An update can't be undone, so the log is made to say that it never happened.
             self._run_store.steps.record(replace(record, updates=[], probe=None))
@@ -128,7 +126,7 @@ class TrainerSupervisor:
             record = run_store.steps.find(step)
             assert record is not None
             episodes = run_store.ledger.episodes(record.episodes)
-            await self.group.step(record, [episode.traces for episode in trained_episodes(episodes)])
+            await self.group.step_on(record, episodes, run_store.folder.path)
         if lineage.steps:
             message = f"The trainer has redone steps {lineage.steps[0]} to {lineage.steps[-1]} from the log."
             run_store.journal.event("replayed", message)

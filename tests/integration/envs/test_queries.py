@@ -163,6 +163,6 @@ def test_no_slot_is_lost_or_gained_whenever_episodes_are_cancelled(seed):
             task.cancel()
         await asyncio.wait(tasks)
         assert {task.result() for task in tasks if not task.cancelled()} == {"[1, 2, 3]"}
-        assert host._throttle._slots._value == 2
+        assert host.throttle.slots._value == 2
 
     with_host(work, 0, concurrency=2)

@@ -12,11 +12,11 @@ from freewheel.chat.formats.hermes import format_call
 from freewheel.commands.branch.rebuild import rebuild
 from freewheel.commands.branch.run import plan_branches, sample_branches
 from freewheel.config.sections.rollout import SamplingSettings
-from freewheel.controller.turn_logs import TurnLogs
 from freewheel.engines.protocol import Completion
 from freewheel.engines.router import Router
 from freewheel.envs.builtin.terminal import env as terminal
 from freewheel.envs.builtin.terminal.options import TerminalOptions
+from freewheel.playing.turn_logs import TurnLogs
 from freewheel.rollout.runner import RolloutRunner
 from freewheel.store.continuation.turn_logs import TurnLogFile
 

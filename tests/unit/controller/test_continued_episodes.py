@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from freewheel.config.sections.schedule import ScheduleSettings
-from freewheel.controller import turn_logs
-from freewheel.controller.turn_logs import SpareTime, TurnLogs
 from freewheel.errors import InputError
+from freewheel.playing import turn_logs
+from freewheel.playing.turn_logs import SpareTime, TurnLogs
 from freewheel.rollout.continuation.log import LoggedTurn, encode_turn
 from freewheel.schedule.scheduler import RunShape
 from freewheel.store.continuation.turn_logs import LogEntry, TurnLogFile

@@ -11,7 +11,7 @@ from freewheel.config.sections.rollout import PlaySettings
 from freewheel.config.stored import is_from_first_release, moved_paths
 from freewheel.controller.curriculum import check_qualities
 from freewheel.monitoring.progress import Progress
-from freewheel.rollout.runner import RolloutRunner
+from freewheel.playing.placement import open_rollout_runtime
 from freewheel.rollout.task_source import TaskSource, TaskSources
 from freewheel.startup.best_metric import check_named_metric
 from freewheel.startup.frozen_agents import serve_frozen_agents
@@ -60,6 +60,7 @@ async def prepare_run(
     if algorithm_inputs.reference:
         await manager.check_shared(algorithm_inputs.reference, "algorithm.reference", is_written=False)
     await task_sources.start(cleanup, manager.open_runtime, trial=recipe.check.enabled)
+    rollout_runtime = await open_rollout_runtime(recipe, sources, manager.open_runtime, cleanup)
     await task_sources.models.load()
     cleanup.enter_context(progress)
     conditions = ScoreConditions(recipe, loaded)
@@ -71,7 +72,9 @@ async def prepare_run(
     model = start if isinstance(start, ModelInfo) else await start.prepare(manager, progress)
     model_lock = cleanup.enter_context(ExitStack())
     model_lock.enter_context(keep_checkpoint(model.folder))
-    runners = _training_runners(recipe, model, sources)
+    if rollout_runtime:
+        await rollout_runtime.check_shared(model.folder, "model.name", is_written=False)
+    runners = model.training_runners(recipe, sources)
     eval_runners = {
         evaluation.settings.name: model.runner(evaluation, evaluation.settings, peers=runners)
         for evaluation in evaluations
@@ -94,6 +97,7 @@ async def prepare_run(
         eval_runners=eval_runners,
         resources=resources,
         conditions=conditions,
+        rollout_runtime=rollout_runtime,
     )
     return context, findings
 
@@ -103,23 +107,6 @@ def _algorithm_inputs(recipe: Recipe, resumed: RunStore | None, checkpoint: Path
     if recipe.algorithm.reference == recipe.model.name:
         revision = revision or recipe.model.revision
     return AlgorithmInputs.gather(recipe.algorithm, is_resumed=checkpoint is not None, revision=revision)
-
-
-def _training_runners(
-    recipe: Recipe, model: ModelInfo, sources: Sequence[TaskSource[PlaySettings]]
-) -> dict[str, RolloutRunner]:
-    """Each can propose tasks to all of them, so they share the dict that is being filled."""
-    runners: dict[str, RolloutRunner] = {}
-    for source in sources:
-        runners[source.settings.name] = model.runner(
-            source,
-            recipe.rollout,
-            recipe.health.audit_share,
-            recipe.trainer.routing_replay,
-            peers=runners,
-            support_logprobs=recipe.algorithm.objective_spec.needs_candidates,
-        )
-    return runners
 
 
 def _earlier_versions(resumed: RunStore, task_sources: Sequence[TaskSource[PlaySettings]]) -> dict[str, str]:

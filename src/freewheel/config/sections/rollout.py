@@ -54,6 +54,11 @@ class RolloutSettings(SamplingSettings):
     continue_episodes: bool = True
     """Whether an episode [goes on from its last turn](long-episodes.md) after a lost worker or a resume, if
     its environment supports that. If false, it starts again."""
+    workers: Count = 0
+    """The number of [rollout workers](rollout-workers.md), which play the training episodes. With 0, the
+    controller plays them."""
+    worker_timeout: PositiveAmount = 60.0
+    """A rollout worker that gives no sign of life for this many seconds is replaced."""
 
 
 class CurriculumSettings(Section):
@@ -87,7 +92,8 @@ class ToolSettings(Section):
     timeout: PositiveAmount = 30.0
     """The most seconds that a tool call, or the `close` hook, may take."""
     workers: Count = 2
-    """The number of worker processes for each environment. With 0, environments run in the controller."""
+    """The number of worker processes for each environment, in the controller and in each rollout worker.
+    With 0, environments run in those processes themselves."""
     concurrency: Positive | None = None
     """The most tool calls that run at once, across an environment's workers."""
     rate: PositiveAmount | None = None

@@ -53,8 +53,8 @@ class EnvHost:
         """Where a run keeps its episodes' tracebacks."""
         self.on_session: list[Callable[[Session], None]] = []
         """Each is given every new session, to register handlers for its queries."""
+        self.throttle = Throttle(settings.tool_concurrency, settings.tool_rate)
         self._loss_listeners: list[Callable[[str], None]] = []
-        self._throttle = Throttle(settings.tool_concurrency, settings.tool_rate)
 
     @property
     def tool_names(self) -> Collection[str]:
@@ -109,7 +109,7 @@ class EnvHost:
                 while True:
                     link = await self.pool.link(isolated=suspicion >= ISOLATING_SUSPICION)
                     session = self.new_session(
-                        link, self.env, self.tools, self.settings, self._throttle, clock
+                        link, self.env, self.tools, self.settings, self.throttle, clock
                     )
                     for listener in self.on_session:
                         listener(session)

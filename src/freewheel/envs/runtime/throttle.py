@@ -3,12 +3,21 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Protocol
+
+
+class Slots(Protocol):
+    """A semaphore, which may be in another process."""
+
+    async def acquire(self) -> object: ...
+
+    def release(self) -> None: ...
 
 
 class Slot:
     """One call's share of `tools.concurrency`, which it can give up while it waits for the controller."""
 
-    def __init__(self, slots: asyncio.Semaphore | None) -> None:
+    def __init__(self, slots: Slots | None) -> None:
         self._slots = slots
         self._is_held = False
         self._taking_back: asyncio.Task[None] | None = None
@@ -36,21 +45,25 @@ class Throttle:
     """Shared by all episodes of an environment. Calls go in the order they came."""
 
     def __init__(self, concurrency: int | None, rate: float | None) -> None:
-        self._slots = asyncio.Semaphore(concurrency) if concurrency else None
+        self.slots: Slots | None = asyncio.Semaphore(concurrency) if concurrency else None
         self._interval = 1 / rate if rate else 0.0
         self._starting = asyncio.Lock()
         self._next_start = 0.0
 
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[Slot]:
-        slot = Slot(self._slots)
+        slot = Slot(self.slots)
         try:
             await slot.take()
             if self._interval:
-                async with self._starting:
-                    clock = asyncio.get_running_loop().time
-                    await asyncio.sleep(self._next_start - clock())
-                    self._next_start = clock() + self._interval
+                await self.keep_to_rate()
             yield slot
         finally:
             slot.give_up()
+
+    async def keep_to_rate(self) -> None:
+        """Returns when the next call may start."""
+        async with self._starting:
+            clock = asyncio.get_running_loop().time
+            await asyncio.sleep(self._next_start - clock())
+            self._next_start = clock() + self._interval

@@ -2,12 +2,14 @@
 
 It is apart from episodes.db because a snapshot may hold any secret, and because nothing else reads it. The
 ledger decides which episodes may go on, so a log that outlives its episode in a crash is only deleted later.
+
+Each rollout worker has such a file of its own, which only the controller opens once that worker has gone.
 """
 
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -94,7 +96,21 @@ class TurnLogFile:
         self.write({}, () if keeps_turns else [episode])
         with self._transaction() as db:
             db.execute("DELETE FROM snapshots WHERE episode = ?", (episode,))
-        db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        self.flush()
+
+    def flush(self) -> None:
+        """Make every write so far survive a power cut."""
+        if self._db:
+            self._db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
+    def take_over(self, folder: Path) -> None:
+        """Move here the logs that rollout workers have left in `folder`."""
+        for path in sorted(folder.glob("*.db")):
+            entries = read_left_logs(path)
+            if not self._db:
+                self.read()
+            self.write(entries, deleted=entries)
+            remove_logs(path)
 
     def close(self) -> None:
         if self._db is None:
@@ -117,6 +133,7 @@ class TurnLogFile:
             raise
 
     def _connect(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(exist_ok=True)
         self._path.touch(OWNER_ONLY)
         db = sqlite3.connect(self._path, isolation_level=None)
         try:
@@ -125,3 +142,19 @@ class TurnLogFile:
             db.close()
             raise
         return db
+
+
+def read_left_logs(path: Path) -> dict[int, LogEntry]:
+    """A worker that is only cut off still holds its lock. It may yet revoke a log, so none of its is used."""
+    try:
+        with closing(TurnLogFile(path)) as file:
+            return file.read()
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+            raise
+        return {}
+
+
+def remove_logs(path: Path) -> None:
+    for suffix in ("", "-wal"):
+        Path(f"{path}{suffix}").unlink(missing_ok=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal
 
+from freewheel.store.episode_files.rows import IS_IN_FILE
 from freewheel.store.episodes import DROPPED, WAITING, plain_row, tool_entry
 from freewheel.store.text_index import (
     CallProblem,
@@ -237,7 +238,7 @@ class Search:
             " ORDER BY id != :id, id LIMIT :most",
             dict(episode) | {"most": most},
         )
-        return sorted(map(plain_row, rows), key=lambda row: row["id"])
+        return sorted((plain_row(row, self._db.execute) for row in rows), key=lambda row: row["id"])
 
     def group_totals(self, episode: sqlite3.Row) -> Totals:
         query = f"SELECT {_TOTALS} FROM episodes INDEXED BY episodes_by_group WHERE {_SAME_GROUP}"
@@ -300,11 +301,12 @@ class Search:
 
     def _prefilter(self, rowids: list[int], content: Content) -> set[int]:
         query = "SELECT rowid FROM episodes WHERE rowid IN (SELECT value FROM json_each(:rowids))"
-        query += f" AND (details LIKE :like OR task_id LIKE :like) AND ({_HAS_PROBLEM[content.problem]})"
+        may_match = f"(details LIKE :like OR task_id LIKE :like) AND ({_HAS_PROBLEM[content.problem]})"
+        query += f" AND ({IS_IN_FILE} OR {may_match})"
         values = {"rowids": json.dumps(rowids), "like": content.like}
         return {rowid for (rowid,) in self._db.execute(query, values)}
 
     def _load(self, rowid: int) -> dict[str, Any] | None:
         """None if retention has just deleted it."""
         row = self._db.execute("SELECT * FROM episodes WHERE rowid = ?", (rowid,)).fetchone()
-        return plain_row(row) if row else None
+        return plain_row(row, self._db.execute) if row else None

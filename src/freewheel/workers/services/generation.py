@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 
@@ -11,7 +11,9 @@ from freewheel.engines.cost_model import CostModel
 from freewheel.engines.embedded.budget import cache_capacity, plain_settings
 from freewheel.engines.embedded.engine import EmbeddedEngine
 from freewheel.engines.held_prompts import Continuation, HeldPrompts
+from freewheel.engines.peer_requests import PeerRequests
 from freewheel.engines.protocol import Completion, Request
+from freewheel.engines.remote import GenerationApi
 from freewheel.errors import RunError
 from freewheel.image import Image
 from freewheel.model.policy import Policy
@@ -82,6 +84,9 @@ class GenerationService(Service):
         engine = self._engine  # read once, since the main thread may drop it
         return engine.tokens_computed if engine else 0
 
+    def for_peer(self) -> PeerRequests:
+        return PeerRequests(cast(GenerationApi, self))  # each subclass that listens is one
+
     @activity("generating")
     def work(self) -> None:
         assert self._engine is not None
@@ -95,8 +100,9 @@ class GenerationService(Service):
     async def generate(
         self, request_id: int, request: Request, continuation: Continuation | None = None
     ) -> Completion:
-        assert self._engine is not None
         request = self._held_prompts.restore(request, continuation)
+        if self._engine is None:  # a rollout worker had yet to hear that this rank no longer generates
+            return Completion()
         conversation = continuation.conversation if continuation else None
         completion: asyncio.Future[Completion] = asyncio.Future()
         self._engine.submit(request_id, request, completion.set_result, conversation)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from freewheel.cache import cache_root
 from freewheel.engines.held_prompts import Continuation, HeldPrompts
+from freewheel.engines.peer_requests import PeerRequests
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.servers import SERVER_APIS
 from freewheel.engines.servers.api import ExpertLayout, ServerRequirements, ServerVersions
@@ -67,6 +68,7 @@ class ServerService(Service, ServerEngineApi):
         self._held_prompts = HeldPrompts()
         self._requests: dict[int, asyncio.Task[Completion]] = {}
         self._progress = 0
+        self._is_asleep = spec.sleeps
 
     @property
     def progress(self) -> int:
@@ -93,10 +95,15 @@ class ServerService(Service, ServerEngineApi):
         with self._log_in_errors():
             await run_concurrently(self._record_spans(spans), self._check_progress())
 
+    def for_peer(self) -> PeerRequests:
+        return PeerRequests(self)
+
     async def generate(
         self, request_id: int, request: Request, continuation: Continuation | None = None
     ) -> Completion:
         request = self._held_prompts.restore(request, continuation)
+        if self._is_asleep:  # a rollout worker had yet to hear of that
+            return Completion()
         task = asyncio.current_task()
         assert task is not None
         self._requests[request_id] = task
@@ -128,10 +135,12 @@ class ServerService(Service, ServerEngineApi):
             self._requests[request_id].cancel()
 
     async def load(self, snapshot: Snapshot) -> None:
+        self._is_asleep = False
         with self._log_in_errors():
             await self._engine.load(snapshot)
 
     async def sleep(self) -> None:
+        self._is_asleep = True
         with self._log_in_errors():
             await self._engine.sleep()
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pickle
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -29,15 +30,16 @@ from freewheel.records import (
 from freewheel.runtime.memory import release_freed_memory
 from freewheel.runtime.spans import activity
 from freewheel.trainer.saving import SavedState
-from freewheel.trainer.shares import Traces
+from freewheel.trainer.shares import Traces, episodes_of_rank
 from freewheel.trainer.trainer import Trainer
 from freewheel.weight_sync.broadcast import Sender
 from freewheel.weight_sync.checksums import checksums_in
 from freewheel.weight_sync.flat_file import FlatFiles
 from freewheel.weight_sync.inference_copy import InferenceCopy, inference_memory_share
 from freewheel.weight_sync.stamp import write_stamp
-from freewheel.workers.api import TRAINER, TrainerApi
+from freewheel.workers.api import TRAINER, FiledBatch, TrainerApi
 from freewheel.workers.placement import WorkerPlacement
+from freewheel.workers.services.fetching import fetch_share
 from freewheel.workers.services.generation import EngineFactory, GenerationService
 from freewheel.workers.services.teacher import score_traces
 from freewheel.workers.specs import TeacherSpec, TrainerSpec
@@ -66,6 +68,8 @@ class TrainerService(GenerationService, TrainerApi):
         dtype = getattr(torch, place.dtype)
         policy = _load_policy(folder, torch.device(place.device), dtype, spec)
         self._policy = policy
+        self._rank = spec.rank
+        self._mesh = spec.settings.mesh
         self._dtype = dtype
         self._trainer = Trainer(policy, spec.settings, spec.algorithm, dtype, spec.algorithm_inputs)
         self._snapshot_dtype = getattr(torch, spec.snapshot_dtype)
@@ -112,6 +116,12 @@ class TrainerService(GenerationService, TrainerApi):
         self._training_seconds += self._clock() - started
         self._trained_tokens += result.packed_tokens / self._policy.ranks.count
         return result
+
+    @activity("training")
+    async def step_from_files(self, pickled_batch: bytes, sent: dict[int, list[Trace]]) -> StepResult:
+        batch: FiledBatch = pickle.loads(pickled_batch)
+        own = episodes_of_rank(batch.record, self._rank, self._mesh)
+        return await self.step(batch.record, fetch_share(batch, own, sent))
 
     async def logprobs(self, trace: Trace, temperature: float) -> list[float]:
         return self._trainer.score(trace, temperature)

@@ -1,21 +1,27 @@
-"""Stores the turn logs of a run's episodes, in time that the controller can spare."""
+"""Stores the turn logs of a run's episodes, in time that the process which plays them can spare."""
 
 import asyncio
 import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from freewheel.rollout.continuation.log import TurnLog
 from freewheel.store.continuation.turn_logs import LogEntry, TurnLogFile
-from freewheel.store.journal import Journal
 
 BUSY_SHARE = 0.005
 MOST_SAVED_SECONDS = 0.002
 LOOK_SECONDS = 0.02
 
 
+class EventLog(Protocol):
+    """The run's journal, or the way to it."""
+
+    def event(self, kind: str, message: str) -> None: ...
+
+
 class SpareTime:
-    """The CPU time that logging may take: all that the controller is idle, and a small share of the rest."""
+    """The CPU time that logging may take: all that the process is idle, and a small share of the rest."""
 
     def __init__(self) -> None:
         self._seconds = MOST_SAVED_SECONDS
@@ -54,7 +60,7 @@ def _queued_seconds() -> float:
 class TurnLogs:
     """The turns that are logged in one pass of the event loop are written together, in the next."""
 
-    def __init__(self, file: TurnLogFile, journal: Journal) -> None:
+    def __init__(self, file: TurnLogFile, journal: EventLog) -> None:
         self.on_error: Callable[[], None] = lambda: None
         self.spare_time = SpareTime()
         self._file = file
@@ -65,6 +71,7 @@ class TurnLogs:
         self._scheduled: asyncio.Handle | None = None
         self._error: Exception | None = None
         self._reported: set[str] = set()
+        self._has_handed_over = False
 
     def stored(self) -> dict[int, LogEntry]:
         """The logs that a stop or a crash has left, by episode."""
@@ -89,6 +96,16 @@ class TurnLogs:
             self.write()
         elif self._deleted and self._scheduled is None:
             self._schedule_write()
+
+    async def hand_over(self, episode: int) -> None:
+        """Delete a log that a rollout worker is about to take on, since only that worker can revoke it."""
+        self.delete([episode])
+        self._has_handed_over = True
+        await asyncio.sleep(0)  # so that all the episodes of a resume share one flush
+        if self._has_handed_over:
+            self._has_handed_over = False
+            self.write()
+            self._file.flush()
 
     def revoke(self, episode: int, *, keeps_turns: bool) -> None:
         """From when this returns, no resume continues the episode from what has been logged so far."""

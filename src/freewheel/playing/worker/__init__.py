@@ -1,0 +1,1 @@
+"""What runs inside a rollout worker. Start at `service.py`."""
