@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
+
+Axis = Literal["replicas", "shards", "context", "experts", "expert_shards"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,18 @@ class Mesh:
     def fewest_ranks(self) -> int:
         """Any multiple of this many ranks can have these axes."""
         return math.lcm(self.context, self.replicas * self.experts)
+
+    @property
+    def axes(self) -> dict[Axis, int]:
+        """The size of each axis along which ranks exchange tensors."""
+        sizes: dict[Axis, int] = {
+            "replicas": self.replicas,
+            "shards": self.shards,
+            "context": self.context,
+            "experts": self.experts,
+            "expert_shards": self.expert_shards if self.experts > 1 else 1,
+        }
+        return {axis: size for axis, size in sizes.items() if size > 1}
 
     @property
     def shards(self) -> int:

@@ -139,8 +139,8 @@ class EvalLoop:
             raise RunError(f"{describe_fault(error)}.") from error
 
     async def _start_workers(self) -> None:
-        token_limit = max(runner.longest_context for runner in self._context.eval_runners.values())
-        self._workers = await self._manager.start_evaluators(self._context.model.folder, token_limit)
+        context = self._context
+        self._workers = await self._manager.start_evaluators(context.model.folder, context.eval_token_limit)
         self._restarts.report_started(self._workers)
 
     async def _stop_workers(self) -> None:

@@ -53,7 +53,7 @@ def wire(context: RunContext, started: Workers, run_store: RunStore, restarts: R
     )
     skipped_tasks = run_store.ledger.skipped_tasks()
     failures = FailureMonitor(run_store.journal, len(recipe.source), recipe.tools.patience, skipped_tasks)
-    rollout_workers = _rollout_workers(context, run_store, workers.router, restarts)
+    rollout_workers = wire_rollout_workers(context, run_store, workers.router, restarts)
     rollouts = _rollout_loop(context, run_store, workers.router, failures, rollout_workers)
     teaching = _teacher_scoring(context, run_store, workers)
     rollouts.on_complete_group = teaching.start
@@ -81,7 +81,7 @@ def wire(context: RunContext, started: Workers, run_store: RunStore, restarts: R
     )
 
 
-def _rollout_workers(
+def wire_rollout_workers(
     context: RunContext, run_store: RunStore, router: Router, restarts: RestartPolicy
 ) -> RolloutWorkers | None:
     if context.rollout_runtime is None:

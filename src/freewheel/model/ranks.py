@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from freewheel.config.mesh import Mesh
+from freewheel.config.mesh import Axis, Mesh
 from freewheel.network import Address, listen, use_interface_toward
 
 Item = TypeVar("Item")
@@ -86,6 +86,12 @@ class Ranks:
             self.context_group = _device_mesh(device, data=mesh.data, context=mesh.context).get_group(
                 "context"
             )
+
+    def group_along(self, axis: Axis) -> dist.ProcessGroup:
+        """This rank's group on one of `mesh.axes`."""
+        if axis == "context":
+            return self.context_group
+        return (self.weight_mesh if axis in ("replicas", "shards") else self.expert_mesh).get_group(axis)
 
     def shard_rows(self, parameter: Tensor) -> slice:
         """This rank's rows of a parameter, cut as FSDP cuts it. The last ranks may get none."""

@@ -37,26 +37,34 @@ class MismatchCheck:
 
     async def run(self, name: str, engine: Engine, trainer: Scorer) -> float:
         """The KL between the two, if it is within the limit."""
+        return await self.compare(name, await self.sample(engine), trainer)
+
+    def request(self, prompt: list[int], tokens: int) -> Request:
+        routes_from = 0 if self.replays_routes else None
+        return Request(prompt, tokens, self.temperature, frozenset(), 0, self.top_k, self.top_p, routes_from)
+
+    async def sample(self, engine: Engine) -> list[Trace]:
         tokens = min(TOKENS, self.longest // 2)
         traces = []
         for number in range(SAMPLES):
             prompt = (self.prompt[number:] or self.prompt)[: self.longest - tokens]
-            routes_from = 0 if self.replays_routes else None
-            request = Request(
-                prompt, tokens, self.temperature, frozenset(), 0, self.top_k, self.top_p, routes_from
-            )
-            traces.append((await engine.generate(request)).as_trace(prompt))
+            traces.append((await engine.generate(self.request(prompt, tokens))).as_trace(prompt))
+        return traces
 
-        async def scored(temperature: float) -> list[float]:
-            return [logprob for trace in traces for logprob in await trainer(trace, temperature)]
+    async def kl(self, traces: list[Trace], trainer: Scorer) -> float:
+        return kl_estimate(await _scored(traces, trainer, self.temperature), _sampled(traces))
 
-        by_engine = [logprob for trace in traces for logprob in trace.logprobs[-trace.action_tokens :]]
-        by_trainer = await scored(self.temperature)
+    async def compare(
+        self, name: str, traces: list[Trace], trainer: Scorer, cause: str | None = None
+    ) -> float:
+        """As `run`, for what the engine has sampled. Without a `cause`, a failure is given the likeliest."""
         limit = self.limit or (EXACT_LIMIT if set(self.dtypes) == {"float32"} else ROUNDED_LIMIT)
-        kl = kl_estimate(by_trainer, by_engine)
+        kl = await self.kl(traces, trainer)
         if kl <= limit:
             return kl
-        cause = self._cause(by_engine, by_trainer, await scored(1.0))
+        if cause is None:
+            by_trainer = await _scored(traces, trainer, self.temperature)
+            cause = self._cause(_sampled(traces), by_trainer, await _scored(traces, trainer, 1.0))
         raise RunError(
             f"The {name} and the trainer disagree about the same tokens: their KL is {kl:.2g}, and "
             f"health.max_mismatch allows {limit:g}. {cause}"
@@ -76,6 +84,14 @@ class MismatchCheck:
                 f'{self.dtypes[1]}. Set both to "float32", or raise the limit.'
             )
         return "The engine seems to hold other weights: the sync missed some, or it runs another model."
+
+
+def _sampled(traces: list[Trace]) -> list[float]:
+    return [logprob for trace in traces for logprob in trace.logprobs[-trace.action_tokens :]]
+
+
+async def _scored(traces: list[Trace], trainer: Scorer, temperature: float) -> list[float]:
+    return [logprob for trace in traces for logprob in await trainer(trace, temperature)]
 
 
 def _gap(some: list[float], others: list[float]) -> float:

@@ -11,23 +11,27 @@ from freewheel.workers.placement import WorkerPlacement
 from freewheel.workers.supervised import SupervisedWorkers
 
 
+def mismatch_check(context: RunContext, place: WorkerPlacement) -> MismatchCheck:
+    recipe = context.recipe
+    return MismatchCheck(
+        context.model.renderer.vocabulary.encode(TEXT),
+        context.token_limit,
+        recipe.rollout.temperature,
+        dtypes=(place.dtype, context.manager.known_placement.trainer.dtype),
+        limit=recipe.health.max_mismatch,
+        replays_routes=recipe.trainer.routing_replay,
+        top_k=recipe.rollout.support_limit,
+        top_p=recipe.rollout.top_p,
+    )
+
+
 async def check_engines(context: RunContext, workers: SupervisedWorkers, version: int) -> None:
     """Raises `RunError` on a mismatch. `version` must have been published."""
     recipe = context.recipe
     placement = context.manager.known_placement
-    prompt = context.model.renderer.vocabulary.encode(TEXT)
 
     async def check(name: str, place: WorkerPlacement, live_engine: Callable[[], Awaitable[Engine]]) -> None:
-        mismatch = MismatchCheck(
-            prompt,
-            context.token_limit,
-            recipe.rollout.temperature,
-            dtypes=(place.dtype, placement.trainer.dtype),
-            limit=recipe.health.max_mismatch,
-            replays_routes=recipe.trainer.routing_replay,
-            top_k=recipe.rollout.support_limit,
-            top_p=recipe.rollout.top_p,
-        )
+        mismatch = mismatch_check(context, place)
         while True:
             with suppress(EngineLost):  # its replacement is checked
                 await mismatch.run(name, await live_engine(), workers.trainer.logprobs)

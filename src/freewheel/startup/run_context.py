@@ -45,6 +45,10 @@ class RunContext:
         """The most tokens in any training episode."""
         return max(runner.longest_context for runner in self.runners.values())
 
+    @property
+    def eval_token_limit(self) -> int:
+        return max(runner.longest_context for runner in self.eval_runners.values())
+
     async def start_workers(self) -> Workers:
         recipe = self.recipe
         manager = self.manager

@@ -20,11 +20,7 @@ async def check_servers(context: RunContext, workers: SupervisedWorkers, journal
     settings = context.recipe.engine
     if not settings.is_server:
         return
-    found = set()
-    for supervisor in workers.engines:
-        server = cast(Client[ServerEngineApi], supervisor.worker)
-        with suppress(WorkerDied):  # its supervisor reports that
-            found.add(await server.call(ServerEngineApi.versions))
+    found = await server_versions(workers)
     for message in untested_versions(settings, found):
         journal.event("untested_server", message)
     if context.manager.known_placement.to_engines != "broadcast":
@@ -33,6 +29,15 @@ async def check_servers(context: RunContext, workers: SupervisedWorkers, journal
     if obstacle:
         journal.event("sync_by_disk", obstacle)
         workers.publisher.sync_by_disk()
+
+
+async def server_versions(workers: SupervisedWorkers) -> set[ServerVersions]:
+    found = set()
+    for supervisor in workers.engines:
+        server = cast(Client[ServerEngineApi], supervisor.worker)
+        with suppress(WorkerDied):  # its supervisor reports that
+            found.add(await server.call(ServerEngineApi.versions))
+    return found
 
 
 def untested_versions(settings: EngineSettings, found: set[ServerVersions]) -> Iterator[str]:

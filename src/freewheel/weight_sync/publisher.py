@@ -61,6 +61,11 @@ class WeightPublisher:
         """Whether the engines' caches hold keys and values from earlier weights."""
         return self._current is not None and self._current.keeps_cache
 
+    @property
+    def transport(self) -> Transport | None:
+        """How weights reach the dedicated engines."""
+        return self._to_engines
+
     def sync_by_disk(self) -> None:
         """In place of the planned transport. Nothing may have been published yet."""
         assert self._current is None

@@ -5,10 +5,12 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from freewheel.config.mesh import Axis
 from freewheel.config.sections.model import TinySettings
 from freewheel.engines.protocol import Request
 from freewheel.engines.remote import GenerationApi
 from freewheel.engines.servers.api import ServerVersions
+from freewheel.network import Address
 from freewheel.records import FileLocation, StepRecord, StepResult, TeacherScores, Trace, TraceOutline
 from freewheel.runtime.service import Callback, ServiceType
 from freewheel.trainer.shares import Traces
@@ -48,6 +50,12 @@ class TrainerApi(GenerationApi, WeightSenderApi, Protocol):
         """Only the copying delays the next call. The result is the error, if writing failed."""
 
     async def save_policy(self, folder: Path) -> None: ...
+
+    async def try_collectives(self, axis: Axis) -> float:
+        """For a rehearsal. Returns the bytes per second of an all-reduce."""
+
+    async def add_noise(self, size: float) -> None:
+        """For a rehearsal: spoil the weights, by this share of their size."""
 
     async def start_generating(self, version: int) -> None:
         """Free what memory it can, and serve requests if it was started with an engine."""
@@ -104,6 +112,21 @@ class ModelToolsApi(Protocol):
     async def merge(self, adapters: Path, destination: Path) -> None: ...
 
 
+class NodeProbeApi(Protocol):
+    """What a rehearsal asks of a node."""
+
+    async def versions(self) -> dict[str, str]:
+        """Empty for a package that is not installed."""
+
+    async def write(self, file: Path) -> OSError | None: ...
+
+    async def listen(self, host: str) -> int:
+        """Returns the port."""
+
+    async def connect(self, peers: list[Address]) -> list[str]:
+        """Returns those that it can't reach, each with the reason."""
+
+
 TRAINER: ServiceType[[Path, WorkerPlacement, TrainerSpec], TrainerApi] = ServiceType(
     "freewheel.workers.services.trainer:TrainerService"
 )
@@ -121,4 +144,7 @@ TEACHER: ServiceType[[Path, WorkerPlacement, TeacherSpec], TeacherApi] = Service
 )
 MODEL_TOOLS: ServiceType[[], ModelToolsApi] = ServiceType(
     "freewheel.workers.services.model_tools:ModelToolsService"
+)
+NODE_PROBE: ServiceType[[], NodeProbeApi] = ServiceType(
+    "freewheel.workers.services.node_probe:NodeProbeService"
 )

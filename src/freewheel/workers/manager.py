@@ -21,10 +21,12 @@ from freewheel.trainer.algorithm_inputs import AlgorithmInputs
 from freewheel.workers.api import (
     EMBEDDED_ENGINE,
     MODEL_TOOLS,
+    NODE_PROBE,
     SERVER_ENGINE,
     TRAINER,
     EngineApi,
     ModelToolsApi,
+    NodeProbeApi,
     ServerEngineApi,
 )
 from freewheel.workers.placement import Placement, WorkerPlacement, gains_from_cpu_bf16, place_workers
@@ -106,6 +108,9 @@ class WorkerManager:
         result = await worker.call(method, *args, **kwargs)
         await self.stop(worker)
         return result
+
+    async def start_probe(self, bundle: str) -> Client[NodeProbeApi]:
+        return await self._start("probe", NODE_PROBE(), self._recipe.trainer.timeout, bundle=bundle)
 
     async def start_trainer(
         self,

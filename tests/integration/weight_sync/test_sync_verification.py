@@ -22,6 +22,7 @@ from freewheel.workers.specs import EngineSpec
 from support.faulty_proxy import STALE_TENSOR
 from support.faulty_servers import FaultyServer, shared_server
 from support.models import CPU, branching_traces, make_record, save_model
+from support.runs import RunFiles, Traps, freewheel, write_recipe
 from support.workers import ON_CPU
 
 LORA = LoraSettings(rank=8)
@@ -95,6 +96,25 @@ def test_an_embedded_engine_in_bf16_finds_one_tensor_that_is_one_small_step_old(
         save_file(load_file(file) | {STALE_TENSOR: old}, file, {"format": "pt"})
         with pytest.raises(WorkerDied, match=f"1 of its 24 tensors are not the trainer's: {STALE_TENSOR}"):
             pair.load(snapshot)
+
+
+@pytest.mark.long
+def test_a_run_whose_engine_keeps_ignoring_weights_stops_and_says_so(model, tmp_path):
+    traps = Traps(tmp_path)
+    traps.arm("unread-weights")
+    recipe = write_recipe(
+        tmp_path,
+        model={"name": str(model)},
+        run={"steps": 100},
+        trainer={"lr": 1e-6},
+        algorithm={"name": "reinforce++"},
+        schedule={"mode": "async"},
+        health={"max_restarts": 1},
+        check={"enabled": False},
+    )
+    error = freewheel("train", recipe, status=1, env=traps.environment).stderr
+    assert "tensors are not the trainer's" in error and "health.max_restarts" in error
+    assert len(RunFiles(tmp_path / "run").steps) <= 3
 
 
 @pytest.fixture(scope="module")

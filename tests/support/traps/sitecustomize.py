@@ -44,6 +44,16 @@ def trap_syncs(module):
     before(module.FlatFiles, "read", lambda *_: hold("sync-read"))
 
 
+def trap_collectives(module):
+    before(module, "try_collectives", lambda _, axis: hold(f"collective-{axis}"))
+
+
+def trap_engine_loads(module):
+    """Plants a bug: an engine reports the right step, but reads no weights."""
+    if (Path(os.environ["TRAPS"]) / "unread-weights.armed").exists():
+        module.EngineService._read_weights = lambda _, snapshot: snapshot.revision
+
+
 def trap_broadcasts(module):
     """Both hold with one bucket through and the others still to come."""
 
@@ -88,6 +98,8 @@ def trap_admission(module):
 TRAPS = {
     "freewheel.weight_sync.flat_file": trap_syncs,
     "freewheel.weight_sync.broadcast": trap_broadcasts,
+    "freewheel.workers.services.rehearsing": trap_collectives,
+    "freewheel.workers.services.engine": trap_engine_loads,
     "freewheel.trainer.saving": trap_checkpoint_writing,
     "freewheel.store.checkpoints": trap_checkpoint_sealing,
     "freewheel.trainer.optimizer": trap_steps,

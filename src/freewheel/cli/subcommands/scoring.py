@@ -113,13 +113,27 @@ def check(
     recipe: RecipeArgument,
     overrides: OverridesArgument = None,
     seconds: Annotated[float, typer.Option(min=0.1, help="How long to keep each source under load.")] = 10.0,
+    cluster: Annotated[
+        bool, typer.Option("--cluster", help="Instead, start the trainer and engines, and try every link.")
+    ] = False,
+    timeout: Annotated[
+        float, typer.Option(min=0.1, help="With --cluster, the seconds that each link may take.")
+    ] = 300.0,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Stress-test a recipe's environments and rewards, with no model."""
+    """Stress-test a recipe's environments and rewards, with no model. Or rehearse its layout."""
     from freewheel.cli.check_report import format_report, report_as_json
     from freewheel.commands.check.run import run_check
     from freewheel.config.loading import load_recipe
 
+    if cluster:
+        from freewheel.cli.rehearsal_report import format_rehearsal, has_passed, rehearsal_as_json
+        from freewheel.commands.rehearsal.run import run_rehearsal
+
+        with stdout_reserved(as_json):
+            outcomes = run_rehearsal(load_recipe(recipe, overrides or ()), timeout)
+        print(printable_json(rehearsal_as_json(outcomes)) if as_json else format_rehearsal(outcomes))
+        raise typer.Exit(0 if has_passed(outcomes) else 1)
     with stdout_reserved(as_json):
         report = run_check(load_recipe(recipe, overrides or ()), seconds)
     print(printable_json(report_as_json(report)) if as_json else format_report(report))

@@ -155,11 +155,12 @@ def stale_part(before: ServerChecksums, after: ServerChecksums, changed: set[str
     moved = set()
     idle_ranks = []
     for rank, checksums in after.items():
-        hidden = {_trainer_name(name) for name, checksum in checksums.items() if checksum == EMPTY_TENSOR}
+        visible = {name for name, checksum in checksums.items() if checksum != EMPTY_TENSOR}
         moved_here = {name for name, checksum in checksums.items() if checksum != before[rank].get(name)}
-        listed |= {name for name, checksum in checksums.items() if checksum != EMPTY_TENSOR}
+        listed |= visible
         moved |= moved_here
-        expected = changed & set(map(_trainer_name, checksums)) - hidden if hidden else changed
+        # If it hashes everything, any change must show, even under names that are unknown here.
+        expected = changed if visible == checksums.keys() else changed & set(map(_trainer_name, visible))
         if len(expected) >= MANY_TENSORS and not moved_here:
             idle_ranks.append(rank)
     # A tensor may be split over the ranks, and a small change may lie in one rank's part.

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
+from freewheel.config.mesh import Axis
 from freewheel.errors import InputError, RunError
 from freewheel.model.policy import Policy
 from freewheel.model.ranks import Ranks
@@ -39,6 +40,7 @@ from freewheel.weight_sync.inference_copy import InferenceCopy, inference_memory
 from freewheel.weight_sync.stamp import write_stamp
 from freewheel.workers.api import TRAINER, FiledBatch, TrainerApi
 from freewheel.workers.placement import WorkerPlacement
+from freewheel.workers.services import rehearsing
 from freewheel.workers.services.fetching import fetch_share
 from freewheel.workers.services.generation import EngineFactory, GenerationService
 from freewheel.workers.services.teacher import score_traces
@@ -176,6 +178,12 @@ class TrainerService(GenerationService, TrainerApi):
     async def broadcast(self, revision: int, engines: list[str]) -> dict[str, str]:
         assert self._sender is not None
         return self._sender.send(revision, engines)
+
+    async def try_collectives(self, axis: Axis) -> float:
+        return rehearsing.try_collectives(self._policy, axis)
+
+    async def add_noise(self, size: float) -> None:
+        rehearsing.add_noise(self._policy, size)
 
     async def load(self, snapshot: Snapshot) -> None:
         raise RunError("It was sent weights, but it generates from its own.")
