@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Hashable, Sequence
 
-from freewheel.records import Episode
+from freewheel.records import Episode, is_trained_turn
 
 
 def label_observations(episodes: Sequence[Episode]) -> list[int]:
@@ -27,7 +27,7 @@ def observation_hashes(episode: Episode) -> list[bytes | None]:
     found: list[bytes | None] = []
     unanswered: list[tuple[str, object]] = []
     for message in episode.messages:
-        if message["role"] == "assistant":
+        if is_trained_turn(message):
             found.append(hashlib.sha256(json.dumps(unanswered, sort_keys=True).encode()).digest()[:16])
             unanswered.clear()
         else:

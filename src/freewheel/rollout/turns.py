@@ -46,7 +46,7 @@ async def _run_calls(session: Session, reply: Reply, episode: Episode, first_cal
 
 
 async def _respond(session: Session, text: str) -> EnvResponse:
-    messages = await session.respond(text)
+    messages = as_context(await session.respond(text))
     if session.finished:
         return EnvResponse(messages, "finished")
     return EnvResponse(messages, None if messages else "answered")

@@ -74,4 +74,5 @@ class Hints:
 
 def _turns_of(episode: Episode) -> str:
     """What the assistant said and called, without its reasoning."""
-    return "\n".join(format_turn(message) for message in episode.messages if is_trained_turn(message))
+    turns = [message for message in episode.messages if is_trained_turn(message)]
+    return "\n".join(map(format_turn, turns[-episode.turns :]))  # any before them are examples in the prompt

@@ -1,11 +1,13 @@
 import pytest
 from pytest import approx
 
+import freewheel as fw
 from freewheel.algorithms.observations import label_observations
 from freewheel.algorithms.turn_advantages import Turns, gigpo, rebn, turn_group
 from freewheel.config.sections.algorithm import AlgorithmSettings
 from freewheel.records import Episode, Task
 
+from support.chats import play
 from support.models import make_record, trace_of
 
 
@@ -69,6 +71,25 @@ def test_examples_in_the_prompt_are_not_turns_and_unknown_observations_match_not
     with_example = episode(0, 1, "example", "", "start", "")
     several_conversations = episode(0, 2, "start", "")
     assert label_observations([with_example, with_example, several_conversations]) == [0, 0, 1, 2]
+
+
+class Interrupter(fw.Env):
+    """Answers "hint" with an exchange of its own."""
+
+    def reset(self, task):
+        return "start"
+
+    def respond(self, text):
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
+        return [*exchange, {"role": "user", "content": "hall"}] if text == "hint" else "hall"
+
+    def reward(self, episode):
+        return 0.0
+
+
+def test_an_assistant_message_that_the_environment_wrote_is_part_of_an_observation():
+    episodes = [play(Interrupter, turns, max_turns=3) for turns in (["hint", "go", "go"], ["go"] * 3)]
+    assert label_observations(episodes) == [0, 1, 2, 0, 2, 2]
 
 
 def test_messages_that_form_a_tree_give_no_observations():

@@ -20,8 +20,12 @@ def hints_for(tmp_path, env, group, **settings):
 
 
 def attempt(text, reward):
-    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": text}]
-    return Episode(Task({}), messages=messages, reward=reward, traces=[trace_of([1], [2] * len(text))])
+    """Its prompt has a worked example."""
+    messages = []
+    for answer in ("an example", text):
+        messages += [{"role": "user", "content": "?"}, {"role": "assistant", "content": answer}]
+    traces = [trace_of([1], [2] * len(text))]
+    return Episode(Task({}), messages=messages, reward=reward, traces=traces, turn_rewards=[reward])
 
 
 def test_a_sibling_is_the_shortest_of_the_best_and_is_not_shown_to_itself(tmp_path):
