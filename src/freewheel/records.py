@@ -21,6 +21,8 @@ FinalState: TypeAlias = Literal["trained", "stale", "filtered", "failed", "unuse
 Transport: TypeAlias = Literal["memory", "disk", "broadcast"]
 
 PASSING_REWARD = 1.0
+LEAST_TAIL = 1e-6
+"""Below this, what is left of a sum of probabilities in fp32 is rounding."""
 FINAL_PART = "reward"
 """The name of the part when `reward` returns a bare number."""
 POLICY = "policy"
@@ -91,7 +93,8 @@ class Trace:
     """For each assistant turn, the position just past its last token."""
     support_sizes: "array[int]" = field(default_factory=lambda: array("i"))
     supports: "array[int]" = field(default_factory=lambda: array("i"))
-    """Under top-p or top-k, the tokens that each action was drawn from, one set after another."""
+    """The tokens that each action was drawn from, one set after another. Without top-p or top-k it is empty,
+    unless the loss needs candidates. Then each set has the likeliest tokens, and `TAIL` for the others."""
     own_routes: "array[int]" = field(default_factory=lambda: array("B"))
     """Under routing replay, the ids of the experts chosen for each token before the last action, as bytes."""
     images: Sequence[Image] = field(default=(), compare=False)

@@ -6,8 +6,7 @@ Tensor names end in their shape: A action tokens, and S the tokens that they wer
 import torch
 from torch import Tensor
 
-LEAST_TAIL = 1e-6
-"""Below this, what is left of a sum of probabilities in fp32 is rounding."""
+from freewheel.records import LEAST_TAIL
 
 
 def teacher_advantages(logprobs: Tensor, teacher_logprobs: Tensor) -> Tensor:

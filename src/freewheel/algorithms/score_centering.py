@@ -13,7 +13,11 @@ from freewheel.config.sections.algorithm import AlgorithmSettings
 
 
 def score_centering(tokens: ObjectiveInputs, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
-    """The sampler draws only from the candidates, so the sum over them is the exact expectation."""
+    """Under top-p or top-k, the sum over the candidates is the exact expectation.
+
+    Otherwise the last candidate stands for all other tokens. Its term has the published gradient, for which
+    the sampler's tail is taken to be the policy's times a constant.
+    """
     weights_A, corrected_A = _weights(tokens.log_ratio_A, settings)
     scores_A = weights_A * tokens.logprobs_A
     candidates = tokens.candidates

@@ -202,14 +202,21 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _sampler_records_candidates(self) -> Self:
-        if not self.algorithm.objective_spec.needs_candidates:
-            return self
-        needs = f'objective "{self.algorithm.objective}" needs the probabilities of all that may be sampled'
-        if self.rollout.support_limit is None:
-            raise ValueError(f"{needs}. Limit those tokens, as with rollout.top_k = 128.")
-        if self.engine.is_server:
+        algorithm = self.algorithm
+        if algorithm.candidates and not self.candidates:
             raise ValueError(
-                f"{needs}, which only the embedded engine records. Use that, or another objective."
+                "algorithm.candidates would have no effect: under rollout.top_k or top_p, the candidates are "
+                "all the tokens that may be sampled. Leave it out."
+            )
+        if self.engine.is_server and algorithm.objective_spec.needs_candidates:
+            raise ValueError(
+                f'objective "{algorithm.objective}" needs the probabilities of tokens that were not sampled, '
+                "which only the embedded engine records. Use that, or another objective."
+            )
+        if self.engine.is_server and self.candidates:
+            raise ValueError(
+                f'algorithm.distill_loss "{algorithm.distill_loss}" needs the likeliest tokens, which a '
+                "server lists only if it samples from those alone. Set rollout.top_k, for example to 16."
             )
         return self
 
@@ -229,6 +236,11 @@ class Recipe(Section):
     def teachers(self) -> dict[str, str]:
         """For each source that has a teacher, that teacher's name."""
         return teacher_names(self.algorithm, self.source)
+
+    @property
+    def candidates(self) -> int:
+        """How many of the likeliest tokens an engine must list for each token that it draws from all."""
+        return 0 if self.rollout.support_limit else self.algorithm.candidates_needed
 
     @property
     def has_frozen_agents(self) -> bool:

@@ -34,7 +34,7 @@ def check_teachers(
                 f"Set {key} to a hub name, a folder or a name of [models]."
             )
     if teachers:
-        _check_loss(algorithm, rollout)
+        _check_loss(algorithm)
         return
     for key in TEACHER_KEYS:
         if key != "teacher" and getattr(algorithm, key) != AlgorithmSettings.model_fields[key].default:
@@ -73,13 +73,8 @@ def _check_teacher(
         )
 
 
-def _check_loss(algorithm: AlgorithmSettings, rollout: RolloutSettings) -> None:
+def _check_loss(algorithm: AlgorithmSettings) -> None:
     if algorithm.distills_top_k:
-        if rollout.top_k is None:
-            raise ValueError(
-                f'algorithm.distill_loss "{algorithm.distill_loss}" covers the tokens that the student '
-                "samples from. Set rollout.top_k, for example to 16."
-            )
         return
     if algorithm.objective_spec.has_sequence_ratio or algorithm.correction in ("sequence-mask", "m2po"):
         part = algorithm.objective if algorithm.objective_spec.has_sequence_ratio else algorithm.correction

@@ -60,6 +60,9 @@ class Request:
     """All that the prompt's tokens stand for, and maybe more."""
     wants_support_logprobs: bool = False
     """Only the embedded engine gives them."""
+    candidates: int = 0
+    """Without a `top_k`, the embedded engine gives a support anyway: this many of the likeliest tokens, and
+    one entry for all the others."""
 
     def remainder(self, sampled: "Completion") -> "Request":
         """The request for the rest of the turn."""
@@ -84,7 +87,7 @@ class Completion:
     prefilled: int = 0
     """How many prompt tokens had to be computed because no cache held them."""
     supports: list[Sequence[int]] = field(default_factory=list)
-    """With a `top_k`, the tokens that each one was drawn from."""
+    """With a `top_k` or `candidates`, the tokens that each one was drawn from."""
     routes: bytes = b""
     """From `routes_from` up to the last sampled token, which no layer has seen. Empty if none was sampled."""
     support_logprobs: list[Sequence[float]] = field(default_factory=list)

@@ -13,13 +13,16 @@ from torch.utils.checkpoint import checkpoint
 
 from freewheel.model.compiling import compile_function
 from freewheel.model.policy import Policy
+from freewheel.records import LEAST_TAIL
 
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
+TAIL = -1
+"""In a support, all the tokens that it doesn't list, counted as one."""
 
 
 @dataclass(frozen=True)
 class Supports:
-    """The tokens that top-p or top-k let the sampler choose from: S of them, each with its action's index."""
+    """The tokens that the sampler chose from: S of them, each with its action's index."""
 
     tokens_S: Tensor
     actions_S: Tensor
@@ -54,12 +57,21 @@ def token_logprobs(
         )
         return logprobs_A, entropy_R[rows_A], None
     rows = torch.cat([rows_A, rows_A[supports.actions_S]])
-    tokens = torch.cat([tokens_A, supports.tokens_S])
+    tokens = torch.cat([tokens_A, supports.tokens_S.clamp(min=0)])
     selected, entropy_R = _chunked_logprobs(policy, hidden_RW, rows, tokens, temperature, entropy_grad)
     logprobs_A = selected[: len(rows_A)]
-    logprobs_S = selected[len(rows_A) :]
+    logprobs_S = _with_tails(selected[len(rows_A) :], supports, len(rows_A))
     log_totals_A = support_logsumexp(logprobs_S, supports.actions_S, len(rows_A))
     return logprobs_A - log_totals_A, entropy_R[rows_A], logprobs_S
+
+
+def _with_tails(logprobs_S: Tensor, supports: Supports, count: int) -> Tensor:
+    """Each `TAIL` gets the probability that the other tokens of its support leave."""
+    is_tail_S = supports.tokens_S == TAIL
+    listed_S = logprobs_S.exp().masked_fill(is_tail_S, 0.0)
+    listed_A = logprobs_S.new_zeros(count).index_add(0, supports.actions_S, listed_S)
+    tails_A = (1 - listed_A).clamp(min=LEAST_TAIL).log()
+    return tails_A[supports.actions_S].where(is_tail_S, logprobs_S)
 
 
 def _chunked_logprobs(

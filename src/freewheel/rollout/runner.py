@@ -50,6 +50,7 @@ class RolloutRunner:
         peers: Mapping[str, "RolloutRunner"] = NO_PEERS,
         *,
         records_support_logprobs: bool = False,
+        candidates: int = 0,
     ) -> None:
         """`peers` has, by name, the runners of the sources that its episodes may propose tasks to."""
         self.task_source = task_source
@@ -63,6 +64,7 @@ class RolloutRunner:
         self._audit_share = audit_share
         self._records_routes = records_routes
         self._records_support_logprobs = records_support_logprobs
+        self._candidates = candidates
         self._agents = {
             name: RolloutRunner(
                 agent,
@@ -71,6 +73,7 @@ class RolloutRunner:
                 sampling,
                 records_routes=records_routes and agent.settings.trained,
                 records_support_logprobs=records_support_logprobs and agent.settings.trained,
+                candidates=candidates if agent.settings.trained else 0,
             )
             for name, agent in task_source.agents.items()
         }
@@ -131,7 +134,7 @@ class RolloutRunner:
     def _conditions(self) -> str:
         """What a log's turns depend on, beside their prompts, which are compared one by one."""
         supports = f"{self._sampling.top_p} {self._sampling.top_k} {self._records_support_logprobs}"
-        return f"{self.task_source.reward_version} {supports}"
+        return f"{self.task_source.reward_version} {supports} {self._candidates}"
 
     def spawner(self, root: Episode, router: Sampler) -> Spawner:
         async def play(agent: TaskSource[PlaySettings], episode: Episode, spawner: Spawner) -> None:
@@ -171,6 +174,7 @@ class RolloutRunner:
             conversation,
             images=images,
             wants_support_logprobs=self._records_support_logprobs,
+            candidates=self._candidates,
         )
 
     async def _play(

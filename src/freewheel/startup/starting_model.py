@@ -80,6 +80,7 @@ class ModelInfo:
         peers: Mapping[str, RolloutRunner] = NO_PEERS,
         *,
         support_logprobs: bool = False,
+        candidates: int = 0,
     ) -> RolloutRunner:
         has_tools = any(played.host.tools for played in task_source.roles.values())
         if has_tools and self.renderer.template.has_unknown_format:
@@ -93,6 +94,7 @@ class ModelInfo:
             routes,
             peers,
             records_support_logprobs=support_logprobs,
+            candidates=candidates,
         )
 
     def training_runners(
@@ -108,6 +110,7 @@ class ModelInfo:
                 recipe.trainer.routing_replay,
                 peers=runners,
                 support_logprobs=recipe.algorithm.objective_spec.needs_candidates,
+                candidates=recipe.candidates,
             )
         return runners
 

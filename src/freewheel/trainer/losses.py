@@ -40,7 +40,7 @@ class Predictions:
     entropy_A: Tensor
     values_A: Tensor | None
     support_logprobs_S: Tensor | None = None
-    """Under top-p or top-k, of the tokens that each action was drawn from. They are not renormalised."""
+    """Of the tokens that each action was drawn from, if those were recorded. They are not renormalised."""
 
 
 class ImitationLoss:

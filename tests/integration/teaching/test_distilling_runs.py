@@ -8,13 +8,15 @@ import tomllib
 import psutil
 import pytest
 import tomli_w
+from peft import AutoPeftModelForCausalLM
 from pytest import approx
 
 from freewheel.chat.renderer import Renderer
 from freewheel.config.loading import load_recipe
 from freewheel.teaching.hinted_traces import HintWriter
 
-from support.models import action_logprobs, plain_model, save_model
+from support.delegating import talker_source
+from support.models import action_logprobs, curt_model, plain_model, save_model
 from support.runs import RunFiles, after_more_steps, freewheel, in_background, write_recipe
 from support.teachers import teacher_server
 from support.waiting import eventually
@@ -23,7 +25,8 @@ DEMONSTRATION = '<tool_call>\n{"name": "shout", "arguments": {"word": "%s"}}\n</
 
 
 def assert_scored_by(teacher, episodes, show=lambda episode, trace: trace, temperature=1.0):
-    plain = plain_model(teacher)
+    is_adapter = (teacher / "adapter_config.json").exists()
+    plain = AutoPeftModelForCausalLM.from_pretrained(teacher) if is_adapter else plain_model(teacher)
     assert episodes
     for episode in episodes:
         (trace,) = episode["traces"].traces
@@ -32,15 +35,16 @@ def assert_scored_by(teacher, episodes, show=lambda episode, trace: trace, tempe
 
 
 @pytest.mark.parametrize(
-    ("teacher", "ranks", "context_parallel"),
+    ("teacher", "ranks", "context_parallel", "lora"),
     [
-        ("policy", 1, 1),
-        pytest.param("policy", 4, 2, marks=pytest.mark.long),
-        pytest.param("start", 1, 1, marks=pytest.mark.long),
+        ("policy", 1, 1, False),
+        pytest.param("policy", 1, 1, True, marks=pytest.mark.long),
+        pytest.param("policy", 4, 2, False, marks=pytest.mark.long),
+        pytest.param("start", 1, 1, False, marks=pytest.mark.long),
     ],
 )
 def test_a_self_teacher_gives_a_gradient_where_every_episode_fails(
-    tmp_path, model, teacher, ranks, context_parallel
+    tmp_path, model, teacher, ranks, context_parallel, lora
 ):
     recipe = write_recipe(
         tmp_path,
@@ -48,14 +52,14 @@ def test_a_self_teacher_gives_a_gradient_where_every_episode_fails(
         source={"tool_schemas": False},
         run={"steps": 2, "patience": 1},
         model={"name": str(model)},
-        rollout={"top_k": 4, "temperature": 0.8},
+        rollout={"temperature": 0.8},
         algorithm={"teacher": teacher, "hint": "demonstration", "distill_loss": "forward-top-k"},
         trainer={"devices": ["cpu"] * ranks, "context_parallel": context_parallel},
         tools={"workers": 0},
         check={"enabled": False},
         checkpoint={"every": 1},
     )
-    freewheel("train", recipe)
+    freewheel("train", recipe, *(["lora.rank=4"] if lora else []))
     run = RunFiles(tmp_path / "run")
     for row in run.steps:
         assert (row["train/reward"], row["train/teacher_share"], row["train/backward_episodes"]) == (0, 1, 8)
@@ -68,12 +72,39 @@ def test_a_self_teacher_gives_a_gradient_where_every_episode_fails(
 
     weights = run.checkpoints.find(1) if teacher == "policy" else model
     assert_scored_by(weights, run.episodes(step=2), with_hint, 0.8)
+    if lora:
+        return
     if ranks == 1:
         run.assert_replay_is_exact(0, model)
         return
     replayed = run.replay(0, model).policy.model.state_dict()
     for name, weight in plain_model(run.checkpoints.find(2)).state_dict().items():
         assert (replayed[name] - weight).abs().mean() < 1e-5  # a step moves each by about 3e-3
+
+
+@pytest.mark.long
+def test_a_teacher_scores_trained_sub_agents_beside_credit_by_turn(tmp_path):
+    model = curt_model(tmp_path)
+    teacher = save_model(tmp_path / "teacher", "qwen3", seed=1)
+    recipe = write_recipe(
+        tmp_path,
+        source=talker_source(),
+        model=model,
+        run={"steps": 2},
+        rollout={"max_turns": 2, "max_turn_tokens": 12},
+        algorithm={"name": "gigpo", "teacher": "./teacher", "distill_loss": "top-k"},
+        tools={"workers": 0},
+        check={"enabled": False},
+    )
+    freewheel("train", recipe)
+    run = RunFiles(tmp_path / "run")
+    roots = run.episodes(state="trained")
+    spawned = [sub_episode for root in roots for sub_episode in root["sub_episodes"]]
+    assert_scored_by(teacher, roots)
+    assert_scored_by(teacher, [episode for episode in spawned if episode["agent"] == "helper"])
+    frozen = [episode["traces"].traces for episode in spawned if episode["agent"] == "frozen"]
+    assert frozen and not any(trace.teacher_logprobs for traces in frozen for trace in traces)
+    run.assert_replay_is_exact(0, tmp_path / model["name"])
 
 
 def teacher_process(controller):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from pytest import approx
 
+from freewheel.model.head import TAIL
 from freewheel.model.policy import Policy
 from freewheel.store.blobs import pack_traces, unpack_traces
 from freewheel.workers.services.teacher import score_traces
@@ -36,10 +37,17 @@ def actions_of(trace):
     return torch.tensor(list(trace.tokens))[torch.tensor(list(trace.action_mask), dtype=torch.bool), None]
 
 
-def add_supports(trace):
+def add_supports(trace, has_tail):
+    """With a tail, the action is in it half of the time."""
     for action in actions_of(trace)[:, 0].tolist():
-        trace.support_sizes.append(TOP_K)
-        trace.supports.extend((action + 7 * offset) % 259 for offset in range(TOP_K))
+        first = action + action % 2 if has_tail else action
+        trace.support_sizes.append(TOP_K + has_tail)
+        trace.supports.extend((first + 7 * offset) % 259 for offset in range(TOP_K))
+        trace.supports.extend([TAIL] * has_tail)
+
+
+def with_tail(logprobs):
+    return torch.cat([logprobs, (1 - logprobs.exp().sum(1, keepdim=True)).log()], 1)
 
 
 def test_a_prefix_that_traces_share_is_scored_once(teacher):
@@ -53,21 +61,23 @@ def test_a_prefix_that_traces_share_is_scored_once(teacher):
 
 
 @pytest.mark.parametrize(
-    ("name", "loss", "has_supports", "budget"),
+    ("name", "loss", "recorded", "budget"),
     [
-        ("distill", "sampled", False, 4096),
-        ("dr-grpo", "sampled", False, 30),
-        ("distill", "sampled", True, 30),
-        ("distill", "top-k", True, 30),
-        ("dr-grpo", "forward-top-k", True, 4096),
+        ("distill", "sampled", None, 4096),
+        ("dr-grpo", "sampled", None, 30),
+        ("distill", "sampled", "top_k", 30),
+        ("distill", "top-k", "top_k", 30),
+        ("dr-grpo", "forward-top-k", "top_k", 4096),
+        ("dr-grpo", "top-k", "candidates", 4096),
+        ("distill", "forward-top-k", "candidates", 4096),
     ],
 )
-def test_the_gradient_equals_a_plain_reference(model, teacher, name, loss, has_supports, budget):
+def test_the_gradient_equals_a_plain_reference(model, teacher, name, loss, recorded, budget):
     episodes = branching_traces()
     student = nearly_on_policy(model, episodes, TEMPERATURE)
     traces = list(chain.from_iterable(episodes))
-    for trace in traces if has_supports else ():
-        add_supports(trace)
+    for trace in traces if recorded else ():
+        add_supports(trace, has_tail=recorded == "candidates")
     taught = [trace for index, trace in enumerate(traces) if index != UNTAUGHT]
     spec = TeacherSpec(TEMPERATURE, loss != "sampled", budget)
     for trace, scores in zip(taught, score_traces(teacher, torch.float32, taught, spec, int), strict=True):
@@ -83,15 +93,18 @@ def test_the_gradient_equals_a_plain_reference(model, teacher, name, loss, has_s
         logprobs = pi.gather(1, actions_of(trace))[:, 0]
         gap = of_teacher.gather(1, actions_of(trace))[:, 0] - logprobs.detach()
         gaps += gap.tolist() if weight else []
-        if has_supports:
-            supports = torch.tensor(list(trace.supports)).view(-1, TOP_K)
+        if recorded:
+            supports = torch.tensor([token for token in trace.supports if token != TAIL]).view(-1, TOP_K)
             pi, of_teacher = pi.gather(1, supports), of_teacher.gather(1, supports)
+        if recorded == "top_k":
             logprobs = logprobs - pi.logsumexp(1)
         mean = sum(REWARDS[4 * GROUPS[index] :][:4]) / 4
         advantage = (REWARDS[index] - mean) * (name != "distill") + weight * gap * (loss == "sampled")
         mu = torch.tensor(list(trace.logprobs))[torch.tensor(list(trace.action_mask), dtype=torch.bool)]
         ratio = (logprobs - mu).exp()
         total += torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).sum()
+        if loss == "top-k" and recorded == "candidates":
+            pi, of_teacher = with_tail(pi), with_tail(of_teacher)
         if loss == "top-k":
             total += weight * ((pi.softmax(1) * (of_teacher - pi)).detach() * pi).sum()
         if loss == "forward-top-k":

@@ -115,13 +115,49 @@ def test_score_centering_subtracts_what_the_sampler_expected_where_it_recorded_t
     assert 0 < result.metrics["clip_fraction"] < 1
 
 
+@pytest.mark.parametrize("cap", [None, 1.05])
+def test_score_centering_models_the_tail_of_a_sampler_that_draws_from_all_tokens(model, cap):
+    prompts = [random_tokens(9, 0), [5, 6, 7] * 4]
+    traces = sampled_traces(Bench(model), prompts, candidates=20, wants_support_logprobs=True)
+    algorithm = {"name": "dr-grpo", "normalizer": "token", "objective": "score-centering"}
+    trainer = make_trainer(
+        model, algorithm | ({"correction": "truncate", "correction_high": cap} if cap else {})
+    )
+    sampler = plain_model(model).requires_grad_(False)
+    plain = plain_model(model)
+    for policy in (plain, trainer.policy.model):
+        torch.manual_seed(0)
+        for parameter in policy.parameters():
+            parameter.data += 0.003 * torch.randn_like(parameter)
+
+    def weight(ratio):
+        return ratio.clamp(max=cap) if cap else torch.ones_like(ratio)
+
+    gains = []
+    drawn_from_tail = 0
+    for advantage, (trace,) in zip([0.5, -0.5], traces, strict=True):
+        tokens = torch.tensor([list(trace.tokens)])
+        for position, token in enumerate(trace.tokens[-6:]):
+            log_pi = (plain(tokens).logits[0, position - 7] / 0.7).log_softmax(0)
+            pi = log_pi.detach().exp()
+            mu = (sampler(tokens).logits[0, position - 7] / 0.7).softmax(0)
+            top = mu.topk(20).indices
+            drawn_from_tail += token not in top
+            scale = (1 - mu[top].sum()) / (1 - pi[top].sum())
+            expected = (mu * weight(pi / mu) - scale * weight(1 / scale) * pi)[top] @ log_pi[top]
+            gains.append(advantage * (weight(pi / mu)[token] * log_pi[token] - expected))
+    (-torch.stack(gains).mean()).backward()
+    _, gradients = step_with_gradients(trainer, make_record(traces, [1.0, 0.0], temperature=0.7), traces)
+    assert_same_gradients(gradients, plain, atol=1e-5)
+    assert 0 < drawn_from_tail < len(gains)
+
+
 @pytest.mark.long
 def test_a_run_with_score_centering_stores_the_samplers_probabilities_and_its_log_replays(tmp_path):
     recipe = write_recipe(
         tmp_path,
         run={"steps": 4},
         model={"tiny": {"layers": 1}},
-        rollout={"top_k": 128},
         algorithm={"objective": "score-centering"},
         trainer={"threads": 1},
         schedule={"max_staleness": 2, "force_staleness": True},

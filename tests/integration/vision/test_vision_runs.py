@@ -4,6 +4,7 @@ import json
 import sqlite3
 import tomllib
 from contextlib import closing
+from itertools import compress
 
 import openai
 import pytest
@@ -148,3 +149,16 @@ def test_two_ranks_train_the_tower_and_the_engine_follows(tmp_path):
     assert run.worst_mismatch < 1e-6
     changed = changed_weights(tmp_path / "model", run.checkpoints.find(2))
     assert any("vision_model" in name for name in changed) and any("connector" in name for name in changed)
+
+
+def test_the_starting_weights_teach_a_lora_student_with_the_images_that_it_saw(tmp_path):
+    algorithm = {"name": "gigpo", "teacher": "start"}
+    run = train(tmp_path, vision={"processor": PROCESSOR}, lora={"rank": 4}, algorithm=algorithm)
+    first_batch = [episode for episode in run.episodes() if episode["trained_step"] == 1]
+    traces = [trace for episode in first_batch for trace in episode["traces"].traces]
+    assert traces and all(max(trace.tokens) >= FIRST_IMAGE_TOKEN for trace in traces)
+    for trace in traces:  # the adapters start at zero, so at first the teacher is the sampler
+        sampled = list(compress(trace.logprobs, trace.action_mask))
+        assert trace.teacher_logprobs.tolist() == pytest.approx(sampled, abs=1e-3)
+    first, second = (abs(row["train/teacher_kl"]) for row in run.steps)
+    assert first < 1e-4 < second

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from freewheel.config.algorithm_registry import ADVANTAGES, OBJECTIVES, AdvantageSpec, ObjectiveSpec
 from freewheel.config.sections.base import Amount, Count, Positive, PositiveAmount, Section, Share
+from freewheel.config.sections.rollout import MAX_SUPPORT
 from freewheel.errors import suggest
 
 Hint: TypeAlias = Literal["none", "demonstration", "reference", "sibling"]
@@ -40,6 +41,8 @@ TEACHER_KEYS = (
     *("hint", "hint_column", "hint_template", "hint_tokens"),
 )
 """They are kept too, unless the file's own preset is the one that they belong to."""
+CENTERING_CANDIDATES = 128
+DISTILLING_CANDIDATES = 16
 FORMER_DEFAULTS = {"gae_lambda": 0.95}
 """A stored run's recipe and steps hold every key, also those that its algorithm doesn't use."""
 
@@ -97,6 +100,10 @@ class AlgorithmSettings(Section):
     """For `"sapo"`: the same for the other tokens."""
     ewma_beta: Annotated[float, Field(ge=0, lt=1)] = 0.889
     """For `"ewma"`: the decay of the weights' moving average."""
+    candidates: Annotated[int, Field(ge=1, le=MAX_SUPPORT)] | None = None
+    """For `"score-centering"` and a teacher's top-k losses: how many of the sampler's
+    [likeliest tokens](algorithms.md#candidates) they sum over. The default is 128 for the first, and 16 for
+    the second."""
 
     correction: Literal["none", "truncate", "mask", "sequence-mask", "m2po"] = "none"
     """A [correction](algorithms.md#corrections) for off-policy data."""
@@ -142,7 +149,7 @@ class AlgorithmSettings(Section):
     """The [teacher](distillation.md) to distil from: a hub name, a folder, a name of `[models]`, `"policy"`
     or `"start"`. With any preset but `"distill"`, it adds to what the rewards teach."""
     distill_loss: Literal["sampled", "top-k", "forward-top-k"] = "sampled"
-    """[What is learned](distillation.md#losses) from the teacher. The last two need `rollout.top_k`."""
+    """[What is learned](distillation.md#losses) from the teacher."""
     distill_weight: PositiveAmount = 1.0
     """The weight of the teacher's term."""
     hint: Hint = "none"
@@ -264,6 +271,15 @@ class AlgorithmSettings(Section):
         return self.distill_loss != "sampled"
 
     @property
+    def candidates_needed(self) -> int:
+        """How many of the sampler's likeliest tokens the loss sums over at each action."""
+        if self.objective_spec.needs_candidates:
+            return self.candidates or CENTERING_CANDIDATES
+        if self.distills_top_k:
+            return self.candidates or DISTILLING_CANDIDATES
+        return 0
+
+    @property
     def weighs_by_correction(self) -> bool:
         return self.correction in ("truncate", "mask")
 
@@ -289,6 +305,8 @@ class AlgorithmSettings(Section):
         """Each key that the chosen parts ignore, with what it is for."""
         yield from _keys_of_others("advantage", ADVANTAGES, self.advantage_spec.keys)
         yield from _keys_of_others("objective", OBJECTIVES, self.objective_spec.keys)
+        if not self.candidates_needed:
+            yield "candidates", 'objective "score-centering", and a top-k distill_loss'
         if not self.weighs_by_correction:
             for key in ("correction_level", "correction_high"):
                 yield key, 'corrections "truncate" and "mask"'

@@ -192,6 +192,7 @@ class EmbeddedEngine:
                         request.top_p,
                         seed,
                         request.wants_support_logprobs,
+                        request.candidates,
                     )
                 )
         samples = iter(sample(self._policy, self._cache, inputs, self._generator))

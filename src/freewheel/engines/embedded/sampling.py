@@ -15,8 +15,9 @@ from torch import Tensor
 
 from freewheel.engines.embedded.kv_cache import KVCache
 from freewheel.errors import RunError
-from freewheel.model.head import tempered_logits
+from freewheel.model.head import TAIL, tempered_logits
 from freewheel.model.policy import Policy
+from freewheel.records import LEAST_TAIL
 
 BLOCK = 128
 
@@ -31,6 +32,7 @@ class SamplingInput(NamedTuple):
     seed: str | None = None
     """Fixes its random numbers, in place of the generator."""
     wants_support_logprobs: bool = False
+    candidates: int = 0
 
     @property
     def is_truncated(self) -> bool:
@@ -43,13 +45,13 @@ class SampledToken(NamedTuple):
     token: int
     logprob: float
     support: Sequence[int]
-    """What it was drawn from, or empty for every token."""
+    """What it was drawn from. If that is every token, it is empty, or the candidates and then `TAIL`."""
     support_logprobs: Sequence[float]
     """Empty unless its input wants them."""
 
 
 class _Draws(NamedTuple):
-    """The tokens drawn from each distinct input, and the support of each if it is truncated."""
+    """The tokens drawn from each distinct input, and the support of each if it is recorded."""
 
     tokens_RD: Tensor
     logprobs_RD: Tensor
@@ -104,8 +106,26 @@ def _draw_from_all(
         tokens_RD = _draw(probabilities_RV, inputs, count, generator).clamp_(max=policy.vocabulary_size - 1)
         if greedy_rows:
             tokens_RD[greedy_rows] = logits_RV[greedy_rows].argmax(-1, keepdim=True)
-    no_supports = [()] * len(inputs)
-    return _Draws(tokens_RD, probabilities_RV.gather(1, tokens_RD).log(), no_supports, no_supports)
+    supports, support_logprobs = _list_candidates(probabilities_RV, inputs)
+    return _Draws(tokens_RD, probabilities_RV.gather(1, tokens_RD).log(), supports, support_logprobs)
+
+
+def _list_candidates(
+    probabilities_RV: Tensor, inputs: Sequence[SamplingInput]
+) -> tuple[Sequence[Sequence[int]], Sequence[Sequence[float]]]:
+    """For each input that asks, its likeliest tokens and then `TAIL`, with their log-probabilities."""
+    supports: list[Sequence[int]] = [()] * len(inputs)
+    support_logprobs: list[Sequence[float]] = [()] * len(inputs)
+    for size in {item.candidates for item in inputs} - {0}:
+        rows = [row for row, item in enumerate(inputs) if item.candidates == size]
+        listed_RK, tokens_RK = probabilities_RV[rows].topk(min(size, probabilities_RV.shape[1]))
+        tails_R1 = (1 - listed_RK.sum(-1, keepdim=True)).clamp(min=LEAST_TAIL)
+        logprobs_RK = torch.cat([listed_RK, tails_R1], -1).log()
+        for row, tokens, logprobs in zip(rows, tokens_RK.tolist(), logprobs_RK.tolist(), strict=True):
+            supports[row] = [*tokens, TAIL]
+            if inputs[row].wants_support_logprobs:
+                support_logprobs[row] = logprobs
+    return supports, support_logprobs
 
 
 def _draw_from_top(

@@ -101,7 +101,7 @@ class VisionTower:
                 raise RunError(
                     f"An image takes {len(layout.tokens)} tokens for {self._folder}, and "
                     f"{piece.run_length} in its episode. "
-                    "A reference model needs the policy's tokenizer and image processor."
+                    "A reference model or a teacher needs the policy's tokenizer and image processor."
                 )
             holds_pixels = layout.holds_pixels[piece.part]
             # The image token itself may be past the end of the embeddings.
