@@ -11,7 +11,7 @@ demo: .venv/installed
 
 # In the order of their names, the slow integration tests come first, and no worker is left alone at the end.
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not (long or cluster or vllm)"
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not (long or cluster or vllm or sglang)"
 
 test-unit: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not long" tests/unit
@@ -50,8 +50,8 @@ test-vllm: .venv/installed
 	$(BIN)/python -c "from freewheel.model.folder import find_model; find_model('HuggingFaceTB/SmolLM2-135M-Instruct')"
 	tests/support/isolated.sh $(BIN)/pytest -m vllm -rP --timeout 3600
 
-test-sglang: .venv/sglang
-	FREEWHEEL_SGLANG_SOURCE=$(CURDIR)/$< $(BIN)/pytest tests/integration/engines/test_engine_contract.py -k sglang
+test-sglang: .venv/sglang-cpu
+	FREEWHEEL_SGLANG_PYTHON=$(CURDIR)/$</bin/python tests/support/isolated.sh $(BIN)/pytest -m sglang -rP --timeout 3600
 
 test-mini-swe-agent: .venv/mini-swe-agent
 	FREEWHEEL_MINI_SWE_AGENT=$(CURDIR)/$< tests/support/isolated.sh $(BIN)/pytest tests/integration/envs/test_mini_swe_agent.py
@@ -112,9 +112,12 @@ study: .venv/installed
 .venv/triton: .venv/installed
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $@ 'triton==3.6.0'
 
-# Only its source is wanted, so nothing that it needs is installed.
-.venv/sglang: .venv/installed
-	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $@ 'sglang==1.0.*'
+# An environment of its own, without the packages for GPUs that SGLang asks for.
+.venv/sglang-cpu: tests/support/sglang_requirements.txt | .venv/installed
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --no-compile $(PIP_FLAGS) --requirement $<
+	$@/bin/pip install --quiet --no-compile --no-deps 'sglang==1.0.*' 'xgrammar==0.2.9' 'apache-tvm-ffi==0.1.11' 'torchvision==0.28.*'
+	touch $@
 
 # Apart from the rest, since it brings LiteLLM and some seventy other packages.
 .venv/mini-swe-agent: .venv/installed

@@ -16,6 +16,7 @@ from pathlib import Path
 from safetensors.numpy import load_file, save_file
 
 STALE_TENSOR = "model.layers.1.mlp.down_proj.weight"
+UPSTREAM_KEY = "sesame"
 DONE = {"success": True}
 
 
@@ -49,6 +50,8 @@ class Proxy(BaseHTTPRequestHandler):
             threading.Event().wait()
         if route == "update_weights_from_disk" and "keeps_one_tensor" in faults:
             body["model_path"] = self.with_one_old_tensor(body["model_path"])
+        if route == "update_weights_from_disk" and "ignores:flush_cache" in faults:
+            body["flush_cache"] = False
         if route == "load_lora_adapter" and "keeps_adapter" in faults:
             if not (self.scratch / "adapter").exists():
                 shutil.copytree(body["lora_path"], self.scratch / "adapter")
@@ -66,7 +69,8 @@ class Proxy(BaseHTTPRequestHandler):
     def forward(self, body):
         connection = http.client.HTTPConnection("127.0.0.1", self.flags.upstream)
         content = None if body is None else json.dumps(body)
-        connection.request(self.command, self.path, content, {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {UPSTREAM_KEY}"}
+        connection.request(self.command, self.path, content, headers)
         response = connection.getresponse()
         return response.status, json.loads(response.read() or "null")
 

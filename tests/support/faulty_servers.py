@@ -10,6 +10,7 @@ import httpx2
 
 from freewheel.network import LOOPBACK, free_port
 
+from support.faulty_proxy import UPSTREAM_KEY
 from support.waiting import eventually
 from support.workers import stand_in_program
 
@@ -36,7 +37,7 @@ def shared_server(folder, model, *flags):
     """Yields its port."""
     program = Path(stand_in_program(folder))
     program.write_text(program.read_text().replace("\n", "\nexec ", 1))  # so that one kill ends it
-    with _serving(program, "--model-path", str(model), *flags) as port:
+    with _serving(program, "--model-path", str(model), "--admin-api-key", UPSTREAM_KEY, *flags) as port:
         yield port
 
 
@@ -55,6 +56,7 @@ class FaultyServer:
         self.program.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         self.program.chmod(0o755)
         with httpx2.Client(base_url=f"http://{LOOPBACK}:{upstream}", trust_env=False, timeout=60) as client:
+            client.headers["Authorization"] = f"Bearer {UPSTREAM_KEY}"
             if not has_lora:
                 client.post("/update_weights_from_disk", json={"model_path": str(model)}).raise_for_status()
             client.post("/flush_cache", params={"timeout": 60}).raise_for_status()

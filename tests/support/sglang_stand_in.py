@@ -1,6 +1,6 @@
 """Speaks SGLang's routes over the embedded engine, on a CPU. Run it as `sglang serve` would be run.
 
-It is as strict and as awkward as SGLang's source says that SGLang is.
+It starts faster than SGLang, and needs no install. `test_sglang_quirks.py` holds it to the real one's ways.
 """
 
 import argparse
@@ -9,7 +9,6 @@ import hashlib
 import json
 import math
 import os
-import sys
 import threading
 import time
 import traceback
@@ -30,7 +29,8 @@ from freewheel.engines.protocol import Request
 from freewheel.model.policy import Policy
 from freewheel.model.stored import stored_tensors
 
-SWITCHES = "enable-lora enable-return-routed-experts enable-memory-saver enable-priority-scheduling".split()
+CACHE_TOKENS = 2**16
+SWITCHES = "enable-lora enable-return-routed-experts enable-priority-scheduling".split()
 
 
 def join_group(backend, init_method, world_size, rank, group_name):
@@ -43,14 +43,15 @@ def join_group(backend, init_method, world_size, rank, group_name):
 
 
 class StandIn:
-    """SGLang needs a GPU, so tests launch this. Each public method is the route of that name."""
+    """Each public method is the route of that name."""
 
-    def __init__(self, flags, make_group):
+    def __init__(self, flags):
         self.flags = flags
-        self.make_group = make_group
         lora = LoraSettings(rank=flags.max_lora_rank) if flags.enable_lora else None
         self.policy = Policy(Path(flags.model_path), torch.device("cpu"), torch.float32, lora)
-        self.engine = EmbeddedEngine(self.policy, EngineSettings(guess_tokens=0), 2**16, 0, torch.float32)
+        self.engine = EmbeddedEngine(
+            self.policy, EngineSettings(guess_tokens=0), CACHE_TOKENS, 0, torch.float32
+        )
         self.condition = threading.Condition()
         self.version = "default"
         self.adapters = set()
@@ -69,8 +70,9 @@ class StandIn:
             time.sleep(0.001)  # or no request would get the lock
 
     def server_info(self):
-        limit = {"max_req_input_len": self.flags.context_length - 6, "dp_size": 1, "version": "1.0.1"}
-        return vars(self.flags) | limit | {"schedule_low_priority_values_first": True}
+        limit = {"max_req_input_len": self.flags.context_length - 6, "max_total_num_tokens": CACHE_TOKENS}
+        fixed = {"dp_size": 1, "pp_size": 1, "max_queued_requests": None, "version": "1.0.1"}
+        return vars(self.flags) | limit | fixed | {"schedule_low_priority_values_first": True}
 
     def model_info(self):
         return {"weight_version": self.version}
@@ -87,6 +89,12 @@ class StandIn:
         )
         assert len(input_ids) <= self.flags.context_length - 6, "the input is too long"
         params = sampling_params
+        assert len(input_ids) + params["max_new_tokens"] <= self.flags.context_length, (
+            "the budget is too large"
+        )
+        assert 0 < params.get("top_k", -1) <= 4096 or not extras.get("return_sampling_mask")
+        if rid in self.aborted:  # it remembers an abort that came first
+            return {"meta_info": {"finish_reason": {"type": "abort"}, "output_token_logprobs": []}}
         answer = Future()
         stops = {*params.get("stop_token_ids", ()), *np.atleast_1d(self.policy.model.config.eos_token_id)}
         first_routed = extras["routed_experts_start_len"] if extras.get("return_routed_experts") else None
@@ -120,8 +128,6 @@ class StandIn:
         if wanted:
             listed = [[[logprob, wanted[0], None]] for logprob in done.logprobs]
             return {"meta_info": meta | {"output_token_ids_logprobs": listed}}
-        if first_routed is not None and done.finish == "abort":
-            return {"meta_info": meta | {"output_token_logprobs": [], "routed_experts": ""}}
         logprobs = done.logprobs
         if extras.get("return_sampling_mask"):
             meta |= {
@@ -165,8 +171,10 @@ class StandIn:
         assert not self.engine.busy
         self.engine.drop_cache()
 
-    def update_weights_from_disk(self, model_path):
+    def update_weights_from_disk(self, model_path, flush_cache=True):
         self.policy.load(Path(model_path))
+        if flush_cache:
+            self.engine.drop_cache()
 
     def load_lora_adapter(self, lora_name, lora_path):
         assert load_file(Path(lora_path) / "adapter_model.safetensors") and lora_name not in self.adapters
@@ -181,13 +189,7 @@ class StandIn:
         self, master_address, master_port, rank_offset, world_size, group_name, backend
     ):
         address = f"tcp://{master_address}:{master_port}"
-        self.groups[group_name] = self.make_group(
-            backend=backend,
-            init_method=address,
-            world_size=world_size,
-            rank=rank_offset,
-            group_name=group_name,
-        )
+        self.groups[group_name] = join_group(backend, address, world_size, rank_offset, group_name)
 
     def destroy_weights_update_group(self, group_name):
         dist.destroy_process_group(self.groups.pop(group_name))
@@ -231,11 +233,26 @@ class StandIn:
         self.version = new_version
 
     def release_memory_occupation(self):
-        assert self.flags.enable_memory_saver and not self.engine.busy
+        assert not self.engine.busy
         self.is_asleep = True
 
     def resume_memory_occupation(self):
         self.is_asleep = False
+
+
+def refusal_of(route, authorization, flags):
+    """The status with which it refuses a request, if it does."""
+    if route.startswith("health"):
+        return None
+    if route in ("generate", "server_info", "model_info"):
+        key = flags.api_key
+    elif route in ("abort_request", "flush_cache"):
+        key = flags.admin_api_key or flags.api_key
+    elif flags.admin_api_key:
+        key = flags.admin_api_key
+    else:
+        return 403
+    return 401 if key and authorization != f"Bearer {key}" else None
 
 
 def main():
@@ -243,20 +260,14 @@ def main():
     parser.add_argument("command", choices=["serve"])
     for name in ("model-path", "host", "api-key"):
         parser.add_argument(f"--{name}")
+    parser.add_argument("--admin-api-key", default=os.environ.get("SGLANG_ADMIN_API_KEY"))
     for name, default in {"port": 0, "context-length": 8192, "max-lora-rank": None, "tp-size": 1}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     for name in SWITCHES:
         parser.add_argument(f"--{name}", action="store_true")
     flags, _ = parser.parse_known_args()
-    source = None
-    folder = os.environ.get("FREEWHEEL_SGLANG_SOURCE")
-    if folder:
-        from sglang_source import Source
-
-        source = Source(Path(folder))
-        source.check_flags(word for word in sys.argv if word.startswith("--"))
     torch.set_num_threads(1)
-    stand_in = StandIn(flags, source.group_maker() if source else join_group)
+    stand_in = StandIn(flags)
 
     class Handler(BaseHTTPRequestHandler):
         """Calls the stand-in's method that the path names."""
@@ -269,13 +280,12 @@ def main():
             content = self.rfile.read(int(self.headers["Content-Length"] or 0))
             query = dict(parse_qsl(url.query))
             body = json.loads(content) if content else None
-            if flags.api_key and self.headers["Authorization"] != f"Bearer {flags.api_key}":
-                return self.answer(401, {"error": "Unauthorized"})
+            refusal = refusal_of(url.path[1:], self.headers["Authorization"], flags)
+            if refusal:
+                return self.answer(refusal, {"error": "Unauthorized"})
             if not hasattr(stand_in, url.path[1:]):
                 return self.answer(404, {"detail": "Not Found"})
             try:
-                if source:
-                    source.check_request(self.command, url.path, query, body)
                 with stand_in.condition:
                     result = getattr(stand_in, url.path[1:])(**query, **body or {})
             except Exception:

@@ -18,6 +18,7 @@ class TeacherServer:
     def __init__(self, folder, kind):
         self.kind = kind
         self.status = None
+        self.distort = lambda logprob: logprob
         self.context = 8192
         self.scored = []
         self.tokenizer = read_tokenizer(folder)
@@ -46,7 +47,8 @@ class TeacherServer:
     @torch.no_grad()
     def _score(self, tokens):
         self.scored.append(tokens)
-        return list(zip(plain_logprobs(self._model, tokens).tolist(), tokens[1:], strict=True))
+        logprobs = map(self.distort, plain_logprobs(self._model, tokens).tolist())
+        return list(zip(logprobs, tokens[1:], strict=True))
 
 
 @contextmanager

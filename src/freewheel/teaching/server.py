@@ -20,7 +20,9 @@ MALFORMED = (LookupError, TypeError, ValueError, AttributeError)
 CONTEXT_MARGIN = 8
 """vLLM samples one token after the prompt, and SGLang refuses a prompt that comes this near to its limit."""
 LOWEST_LOGPROB = -100.0
-"""Servers write a probability of 0 as -9999 or as null, and either would swamp a batch's gradient."""
+"""vLLM writes a probability of 0 as -9999, which would swamp a batch's gradient."""
+HIGHEST_LOGPROB = 1e-3
+"""Rounding can put a log-probability just above 0."""
 
 
 class ServerTeacher:
@@ -84,7 +86,9 @@ class ServerTeacher:
         try:
             async with self._slots, asyncio.timeout(self._settings.timeout):
                 found = await self._logprobs(tokens, actions)
-            logprobs = [LOWEST_LOGPROB if value is None else float(value) for value in found]
+            logprobs = [
+                math.nan if value is None else float(value) for value in found
+            ]  # SGLang's NaN is null
         except TimeoutError:
             raise TryAgain(f"gave no answer in {self._settings.timeout:g} s ({self._key}.timeout)") from None
         except ServerError as error:
@@ -96,6 +100,11 @@ class ServerTeacher:
             raise TryAgain("answered without the log-probabilities of the prompt's tokens") from None
         if any(map(math.isnan, logprobs)):
             raise TryAgain("answered with log-probabilities that are not numbers")
+        if max(logprobs) > HIGHEST_LOGPROB:
+            raise RunError(
+                f"The {self.name} answers with logits in place of log-probabilities. "
+                "Start its server without --logprobs-mode."
+            )
         scores.logprobs = [max(logprob, LOWEST_LOGPROB) for logprob in logprobs]
 
     async def _from_vllm(self, tokens: list[int], actions: list[int]) -> list[float | None]:

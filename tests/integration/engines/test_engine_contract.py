@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 from contextlib import closing
 
 import pytest
@@ -12,7 +11,7 @@ from pytest import approx
 
 from freewheel.config.sections.model import LoraSettings
 from freewheel.config.sections.workers import EngineSettings
-from freewheel.engines.protocol import Conversation, Request
+from freewheel.engines.protocol import Completion, Conversation, Request
 from freewheel.engines.remote import WorkerEngine
 from freewheel.engines.router import Router
 from freewheel.engines.servers import SERVER_APIS
@@ -23,6 +22,7 @@ from freewheel.workers.api import ServerEngineApi
 from freewheel.workers.specs import EngineSpec
 
 from support.models import (
+    SHAPE,
     branching_traces,
     make_record,
     make_trainer,
@@ -32,22 +32,24 @@ from support.models import (
     save_model,
     worst_gap,
 )
-from support.workers import stand_in_program
+from support.real_servers import DENSE, MIXTURE, kind_of, program_of
 
 PROMPT = random_tokens(20, 0)
 LONGEST = 4096
-# The head size is one that vLLM has kernels for, and the first layer of the mixture is dense.
-DENSE = {"head_dim": 64, "tie_word_embeddings": True}
-MIXTURE = DENSE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-MIXTURE |= {"num_hidden_layers": 3, "mlp_only_layers": [0]}
+END_OF_TEXT = SHAPE["eos_token_id"]
+STOP = 7
+FIRST_LAYER_DENSE = {"num_hidden_layers": 3, "mlp_only_layers": [0], "tie_word_embeddings": True}
 ENGINES = {
     "embedded memory": [],
     "embedded disk lora": [],
     "embedded broadcast experts": [],
-    "sglang broadcast experts": [],
-    "sglang disk lora": [pytest.mark.long],
-    "sglang disk": [pytest.mark.long],
-    "vllm disk": [pytest.mark.vllm],
+    "stand-in broadcast experts": [],
+    "stand-in disk lora": [pytest.mark.long],
+    "stand-in disk": [pytest.mark.long],
+    "sglang broadcast experts tensor-parallel": [pytest.mark.sglang],
+    "sglang disk lora": [pytest.mark.sglang],
+    "sglang disk": [pytest.mark.sglang],
+    "vllm disk tensor-parallel": [pytest.mark.vllm],
     "vllm disk lora": [pytest.mark.vllm],
 }
 
@@ -55,20 +57,29 @@ ENGINES = {
 class Subject:
     """One engine under test, the trainer that it syncs from, and a plain model of the same weights."""
 
-    def __init__(self, harness, folder, pool, kind, transport, *features):
+    def __init__(self, harness, folder, pool, name, transport, *features):
         self.harness = harness
         self.folder = folder
         self.pool = pool
         self.transport = transport
-        self.is_server = kind != "embedded"
+        self.is_server = name != "embedded"
         self.has_experts = "experts" in features
         self.lora = LoraSettings(rank=8) if "lora" in features else None
         if self.has_experts:
-            self.start = save_model(folder / "start", "qwen3_moe", **MIXTURE)
+            # SGLang's Qwen3 mixture can have neither a dense layer nor a tied head.
+            shape = MIXTURE if name == "sglang" else MIXTURE | FIRST_LAYER_DENSE
+            self.start = save_model(folder / "start", "qwen3_moe", **shape)
         else:
             self.start = save_model(folder / "start", "qwen3", **DENSE)
-        program = os.environ["FREEWHEEL_VLLM"] if kind == "vllm" else stand_in_program(folder)
-        settings = EngineSettings(kind=kind, program=program, bucket_mb=0.05, cache_gb=0.25, guess_tokens=0)
+        self.ranks = 2 if "tensor-parallel" in features else 1
+        settings = EngineSettings(
+            kind=kind_of(name),
+            program=program_of(name, folder) if self.is_server else "",
+            tensor_parallel=self.ranks,
+            bucket_mb=0.05,
+            cache_gb=0.25,
+            guess_tokens=0,
+        )
         broadcasts = transport == "broadcast"
         spec = EngineSpec(
             settings,
@@ -110,9 +121,10 @@ class Subject:
             self.engine.generate(Request(prompt, max_tokens, temperature, frozenset(stop), **options))
         )
 
-    async def interrupt(self, change):
+    async def interrupt(self, change, **options):
         """What a long request gives if `change` comes in its middle."""
-        running = asyncio.ensure_future(self.engine.generate(Request(PROMPT, LONGEST - 20, 1.0, frozenset())))
+        request = Request(PROMPT, LONGEST - 20, 1.0, frozenset(), **options)
+        running = asyncio.ensure_future(self.engine.generate(request))
         for seed in range(2):
             await self.engine.generate(Request(random_tokens(5, seed), 3, 1.0, frozenset()))
         await change()
@@ -150,6 +162,25 @@ def test_a_stop_token_ends_a_request_and_is_part_of_it(subject):
     stopped = subject.generate(stop=[tokens[3]])
     assert (stopped.finish, stopped.tokens) == ("stop", tokens[: tokens.index(tokens[3]) + 1])
     assert subject.generate(max_tokens=1, stop=tokens[:1]).finish == "stop"
+
+
+def test_the_models_own_end_of_text_ends_no_turn_that_does_not_name_it(subject):
+    async def main():
+        # With no stop token at all, SGLang would be told to ignore its own.
+        request = Request(PROMPT, 64, 2.0, frozenset([STOP]))
+        router = Router([subject.engine])
+        return await asyncio.gather(*(router.generate(0, request) for _ in range(8)))
+
+    completions = []
+    while not any(END_OF_TEXT in completion.tokens for completion in completions):
+        completions = subject.harness.run(main())
+    for completion in completions:
+        assert completion.tokens[-1] == STOP or len(completion.tokens) == 64
+
+
+def test_a_request_may_fill_the_whole_context(subject):
+    completion = subject.generate(random_tokens(LONGEST - 1, 4), 1)
+    assert (completion.finish, len(completion.tokens)) == ("length", 1)
 
 
 def test_a_conversation_is_sampled_from_each_whole_prompt_as_it_grows_and_is_rewritten(subject):
@@ -237,12 +268,15 @@ def test_a_server_hands_its_requests_back_as_it_falls_asleep_and_a_sync_wakes_it
         pytest.skip("an embedded engine is colocated without sleeping")
     part = subject.harness.run(subject.interrupt(lambda: subject.worker.call(ServerEngineApi.sleep)))
     assert part.finish == "abort"
+    # SGLang would hold these until it woke, out of reach of any abort, and so block the sync that wakes it.
+    assert subject.generate() == Completion()
+    assert subject.harness.run(subject.engine.score(PROMPT, 2, 1.0)) == []
     subject.train()
     subject.harness.run(subject.sync())
     assert worst_gap(subject.model, [PROMPT], [subject.generate()]) < 1e-3
 
 
-def test_a_server_is_of_the_tested_release_and_its_torch_is_known(subject):
+def test_a_server_is_of_the_tested_release_and_its_torch_and_ranks_are_known(subject):
     if not subject.is_server:
         pytest.skip("it is no server")
 
@@ -252,6 +286,7 @@ def test_a_server_is_of_the_tested_release_and_its_torch_is_known(subject):
     versions = subject.harness.run(ask())
     assert release_of(versions.server) in {api.tested_release for api in SERVER_APIS.values()}
     assert versions.torch.startswith("2.")
+    assert subject.harness.call(subject.worker, ServerEngineApi.broadcast_ranks) == subject.ranks
 
 
 def test_the_trainer_can_replay_its_routes_and_its_supports(subject):
@@ -265,3 +300,14 @@ def test_the_trainer_can_replay_its_routes_and_its_supports(subject):
     assert trainer.policy.routing.stats().disagreements == 0
     later = subject.generate([*PROMPT, *completion.tokens], 1, 1.0, top_k=5, routes_from=10)
     assert later.routes[:-4] == completion.routes[10 * 4 :]
+
+
+def test_a_turn_that_a_sync_cuts_short_keeps_its_routes_and_its_supports(subject):
+    if not subject.has_experts:
+        pytest.skip("it was started without them")
+    trainer = make_trainer(subject.saved, {"name": "grpo"})
+    subject.train()
+    part = subject.harness.run(subject.interrupt(subject.sync, top_k=5, routes_from=0))
+    assert part.finish == "abort" and part.tokens
+    assert trainer.score(part.as_trace(PROMPT), 1.0) == approx(part.logprobs, abs=1e-3)
+    assert trainer.policy.routing.stats().disagreements == 0

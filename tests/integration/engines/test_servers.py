@@ -1,10 +1,14 @@
-"""Whole runs on inference servers: SGLang's stand-in, and with `make test-vllm` a real vLLM."""
+"""Whole runs on inference servers: SGLang's stand-in, a real vLLM and a real SGLang."""
 
 import os
+import re
+import resource
 import subprocess
 import sys
+from copy import deepcopy
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 import pytest
@@ -14,11 +18,13 @@ from freewheel.config.sections.workers import EngineSettings
 from freewheel.errors import InputError
 from freewheel.network import LOOPBACK, free_port
 from freewheel.runtime.worker import WorkerDied
+from freewheel.workers.api import MODEL_TOOLS
 from freewheel.workers.placement import WorkerPlacement
 from freewheel.workers.specs import EngineSpec
 
-from support.models import curt_model
+from support.models import curt_model, save_model
 from support.paths import SUPPORT
+from support.real_servers import DENSE, MIXTURE, program_of
 from support.runs import RunFiles, Traps, after_more_steps, freewheel, in_background, write_recipe
 from support.servers import routing
 from support.waiting import eventually
@@ -37,13 +43,22 @@ PLAIN_VLLM = {
             },
             "lora_config": None,
             "device_config": {"device": "cuda"},
-            "scheduler_config": {"policy": "fcfs"},
+            "scheduler_config": {
+                "policy": "fcfs",
+                "max_num_queued_reqs": None,
+                "max_num_queued_tokens": None,
+            },
             "weight_transfer_config": None,
         }
     },
 }
 PLAIN_SGLANG = {"tp_size": 1, "dp_size": 1, "max_req_input_len": 58, "enable_priority_scheduling": False}
-PLAIN_SGLANG |= {"enable_lora": False, "max_lora_rank": None}
+PLAIN_SGLANG |= {"enable_lora": False, "max_lora_rank": None, "pp_size": 1}
+PLAIN_SGLANG |= {"max_total_num_tokens": 1000, "max_queued_requests": None, "admin_api_key": None}
+MASKING_VLLM = deepcopy(PLAIN_VLLM)
+MASKING_VLLM["/server_info"]["vllm_config"]["model_config"]["return_sampling_mask"] = True
+MASKING_VLLM["/server_info"]["vllm_config"]["scheduler_config"]["max_num_queued_tokens"] = 1000
+SMALL_SGLANG = PLAIN_SGLANG | {"max_total_num_tokens": 64, "max_queued_requests": 8, "pp_size": 2}
 
 
 def attach(harness, model, kind, url, settings=(), **needs):
@@ -79,7 +94,14 @@ def attach(harness, model, kind, url, settings=(), **needs):
             "sglang",
             {"/server_info": PLAIN_SGLANG},
             {"lora": LoraSettings()},
-            ["--context-length 108", "--enable-lora"],
+            ["--admin-api-key", "--context-length 108", "--enable-lora"],
+        ),
+        ("vllm", MASKING_VLLM, {}, ["no --return-sampling-mask", "no --max-num-queued-tokens"]),
+        (
+            "sglang",
+            {"/server_info": SMALL_SGLANG},
+            {"broadcast": True},
+            ["its KV cache holds 64", "no --max-queued-requests", "--pp-size 1"],
         ),
         ("sglang", PLAIN_VLLM, {}, ["is not a SGLang server"]),
     ],
@@ -89,6 +111,13 @@ def test_a_server_that_lacks_a_flag_is_refused_with_its_name(harness, model, kin
     with routing(answers) as server, pytest.raises(InputError) as refusal:
         attach(harness, model, kind, server.url, **needs)
     assert server.url in str(refusal.value) and all(flag in str(refusal.value) for flag in flags)
+
+
+def test_a_server_that_refuses_the_key_only_for_its_admin_routes_is_explained(harness, model):
+    info = PLAIN_SGLANG | {"max_req_input_len": 1000, "admin_api_key": "<redacted>"}
+    routes = {"/server_info": [(200, info)], "/continue_generation": [(401, {"error": "Unauthorized"})]}
+    with routing(routes) as server, pytest.raises(InputError, match=r"variable in engine\.api_key_env"):
+        attach(harness, model, "sglang", server.url)
 
 
 def test_a_server_that_is_not_there_or_cannot_start_is_explained(harness, model, tmp_path):
@@ -109,6 +138,23 @@ def test_a_server_that_is_not_there_or_cannot_start_is_explained(harness, model,
     log = Path(str(end.value).partition("log is ")[2].partition(":")[0])
     command = log.read_text().splitlines()[0]
     assert "--tensor-parallel-size 2" in command and command.endswith("--last")
+
+
+def test_a_launched_server_may_open_many_sockets_and_gets_a_key_that_no_command_line_shows(
+    harness, model, tmp_path
+):
+    program = tmp_path / "sglang"
+    program.write_text('#!/bin/sh\necho "Error: $(ulimit -Sn) files, key $SGLANG_ADMIN_API_KEY."\n')
+    program.chmod(0o755)
+    harness.stop(harness.run(harness.runtime.start("first", MODEL_TOOLS())))  # so that the fork server is up
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for fork_server in psutil.Process().children():
+        fork_server.rlimit(resource.RLIMIT_NOFILE, (1000, hard_limit))
+    with pytest.raises(WorkerDied) as end:
+        harness.start_engine(model, EngineSpec(EngineSettings(kind="sglang", program=str(program)), 100, 0))
+    command, printed = Path(str(end.value).partition("log is ")[2].partition(":")[0]).read_text().splitlines()
+    files, key = re.fullmatch(r"Error: (\d+) files, key (\w{32,})\.", printed).groups()
+    assert int(files) == hard_limit and key not in command
 
 
 @pytest.mark.long
@@ -158,7 +204,7 @@ def test_an_attached_server_serves_one_run_after_another_and_needs_its_key(tmp_p
     attached = {"kind": "sglang", "urls": [f"http://{LOOPBACK}:{port}"], "dtype": "float32"}
     recipe = write_recipe(tmp_path, model=model, engine=attached, eval=[{"max_tasks": 4}])
     run = RunFiles(tmp_path / "run")
-    with subprocess.Popen([*command, "--api-key", "sesame"]) as server:
+    with subprocess.Popen([*command, "--admin-api-key", "sesame"]) as server:
         try:
             assert "engine.api_key_env" in freewheel("train", recipe, status=2).stderr
             keyed = os.environ | {"KEY": "sesame"}
@@ -178,6 +224,49 @@ def test_an_attached_server_serves_one_run_after_another_and_needs_its_key(tmp_p
     assert not (run.path / "weights").exists()
 
 
+@pytest.mark.parametrize(
+    ("kind", "family", "shape", "overrides"),
+    [
+        pytest.param("vllm", "qwen3", DENSE, [], marks=pytest.mark.vllm),
+        pytest.param(
+            "sglang",
+            "qwen3_moe",
+            MIXTURE,
+            ["engine.weights=broadcast", "rollout.top_k=50"],
+            marks=pytest.mark.sglang,
+        ),
+    ],
+    ids=["vllm", "sglang"],
+)
+def test_a_small_model_learns_on_a_real_server_with_every_sync_verified(
+    tmp_path, kind, family, shape, overrides
+):
+    model = save_model(tmp_path / "model", family, **shape, eos_token_id=[2, *range(200, 230)])
+    recipe = write_recipe(
+        tmp_path,
+        model={"name": str(model)},
+        run={"steps": 20},
+        trainer={"batch_size": 16},
+        engine={"kind": kind, "program": program_of(kind, tmp_path), "cache_gb": 0.25, "verify_sync": "full"},
+        schedule={"mode": "async"},
+        tools={"workers": 0},
+    )
+    freewheel("train", recipe, *overrides)
+    run = RunFiles(tmp_path / "run")
+    run.assert_each_step_was_done_once()
+    rewards = [row["train/reward"] for row in run.steps]
+    print(f"{continued_turns(run)} turns were continued. Mismatch KL: at most {run.worst_mismatch:.2g}.")
+    print("Rewards:", [round(reward, 2) for reward in rewards])
+    assert run.worst_mismatch < 1e-6 and not run.events("restart")
+    assert fmean(rewards[-5:]) > fmean(rewards[:5])
+
+
+def continued_turns(run):
+    """How often the weights changed within a turn."""
+    traces = [trace for episode in run.episodes() for trace in episode["traces"]]
+    return sum(0 <= before < after for trace in traces for before, after in pairwise(trace["versions"]))
+
+
 @pytest.mark.vllm
 def test_the_calculator_trains_on_a_real_vllm(tmp_path):
     engine = ["engine.kind=vllm", f"engine.program={os.environ['FREEWHEEL_VLLM']}", "engine.cache_gb=1"]
@@ -192,10 +281,7 @@ def test_the_calculator_trains_on_a_real_vllm(tmp_path):
     )
     run = RunFiles(tmp_path)
     run.assert_each_step_was_done_once()
-    continued = 0
-    for episode in run.episodes():
-        for trace in episode["traces"]:
-            continued += sum(0 <= before < after for before, after in pairwise(trace["versions"]))
+    continued = continued_turns(run)
     mismatches = [row["train/mismatch_kl"] for row in run.steps]
     print(f"{continued} turns were continued across a sync. Mismatch KL: at most {max(mismatches):.2g}.")
     print("Rewards:", [round(row["train/reward"], 2) for row in run.steps])

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 from pytest import approx
 
+from freewheel.assistants.retries import TryAgain
 from freewheel.config.sections.second_models import SecondModelSettings
 from freewheel.errors import InputError, RunError
 from freewheel.model.tiny_tokenizer import save_tiny_tokenizer
@@ -46,6 +47,19 @@ def test_a_servers_scores_are_those_of_the_actions(model, kind):
     plain = plain_model(model)
     for trace, own in zip(traces, scores, strict=True):
         assert own.logprobs == approx(action_logprobs(plain, trace).tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "distort", "error", "message"),
+    [
+        ("sglang", lambda logprob: None, TryAgain, "not numbers"),
+        ("vllm", lambda logprob: logprob + 20, RunError, "without --logprobs-mode"),
+    ],
+)
+def test_scores_that_are_no_log_probabilities_are_never_trained_on(model, kind, distort, error, message):
+    with teacher_server(model, kind) as server, pytest.raises(error, match=message):
+        server.distort = distort
+        asyncio.run(score(server, model, [trace_of([5], [6, 7])]))
 
 
 def test_a_server_that_cannot_teach_is_refused(model):

@@ -1,23 +1,30 @@
 """Answers that a real server gives only now and then, from a server that gives them at once."""
 
 import asyncio
+import base64
+import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from freewheel.config.loading import load_recipe
 from freewheel.config.sections.workers import EngineSettings
-from freewheel.engines.protocol import Request
+from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.servers import sglang
 from freewheel.engines.servers.api import ServerRequirements, ServerVersions
 from freewheel.engines.servers.engine import ServerEngine
+from freewheel.engines.servers.experts import ExpertLayout
 from freewheel.engines.servers.http import ConnectionPool, ServerError
 from freewheel.engines.servers.sglang import Sglang
 from freewheel.engines.servers.vllm import Vllm
+from freewheel.errors import InputError, RunError
 from freewheel.records import BroadcastInit
 
-from support.servers import routing
+from support.servers import routing, serving
 
 STOP = 7
+REQUEST = Request([1, 2], 3, 1.0, frozenset([STOP]), routes_from=0)
 
 
 def call(api_type, routes, action, **needs):
@@ -35,18 +42,109 @@ def call(api_type, routes, action, **needs):
         return asyncio.run(run(server.url)), server.paths
 
 
+def sglang_reply(finish, tokens, logprob=-0.5, matched=None, **meta):
+    meta |= {"finish_reason": {"type": finish, "matched": matched}, "weight_version": "0"}
+    meta["output_token_logprobs"] = [[logprob, token, None] for token in tokens]
+    return {"/generate": [(200, {"meta_info": meta})]}
+
+
+def generate(routes, **needs):
+    return call(Sglang, routes, lambda api: ServerEngine(api).generate(REQUEST), **needs)[0]
+
+
 @pytest.mark.parametrize(
-    ("tokens", "finish"),
-    [([5, STOP], "stop"), ([5, 5, 5], "length"), ([5, 5, STOP], "stop"), ([5, 5], "abort"), ([], "abort")],
+    ("reported", "tokens", "finish"),
+    [
+        ("abort", [5, STOP], "stop"),
+        ("abort", [5, 5, 5], "length"),
+        ("abort", [5, 5, STOP], "stop"),
+        ("abort", [5, 5], "abort"),
+        ("abort", [], "abort"),
+        ("stop", [5, 6], "abort"),
+        ("stop", [5, 5, 6], "length"),
+        ("length", [5], "abort"),
+    ],
 )
-def test_an_abort_that_came_with_the_turns_last_token_ends_the_turn(tokens, finish):
-    meta = {"finish_reason": {"type": "abort"}, "weight_version": "0"}
-    meta["output_token_logprobs"] = [[-0.5, token, None] for token in tokens]
-    request = Request([1, 2], 3, 1.0, frozenset([STOP]))
-    routes = {"/generate": [(200, {"meta_info": meta})]}
-    completion, _ = call(Sglang, routes, lambda api: ServerEngine(api).generate(request))
+def test_the_tokens_decide_whether_a_turn_has_ended(reported, tokens, finish):
+    completion = generate(sglang_reply(reported, tokens))
     assert completion.tokens == tokens
     assert completion.finish == finish
+
+
+@pytest.mark.parametrize(
+    ("routes", "message"),
+    [
+        (sglang_reply("length", []), "sampled nothing after a prompt of 2"),
+        (sglang_reply("stop", [STOP], logprob=None), "not a number"),
+        (sglang_reply("stop", [STOP], matched="NaN happened"), "not numbers"),
+    ],
+)
+def test_a_reply_that_is_no_sample_is_an_error(routes, message):
+    with pytest.raises(RunError, match=message):
+        generate(routes)
+
+
+def test_a_score_that_sglang_writes_as_null_is_not_a_number():
+    routes = sglang_reply("length", [5], output_token_ids_logprobs=[[[None, 2, None]]])
+    (score,), _ = call(Sglang, routes, lambda api: ServerEngine(api).score([1, 2], 1, 1.0))
+    assert math.isnan(score)
+
+
+def with_experts(finish, chosen):
+    encoded = base64.b64encode(np.array(chosen, np.int32).tobytes()).decode()
+    return generate(sglang_reply(finish, [5], routed_experts=encoded), experts=ExpertLayout(8, 2))
+
+
+def test_routes_are_sorted_and_leave_out_the_layers_that_have_no_experts():
+    completion = with_experts("abort", [[[0, 0], [3, 0], [0, 0], [1, 2]], [[0, 0], [7, 6], [0, 0], [5, 4]]])
+    assert list(completion.routes) == [0, 3, 1, 2, 6, 7, 4, 5]
+
+
+@pytest.mark.parametrize("chosen", [[[[0, 0]], [[0, 0]]], [[[1, 2]], [[0, 0]]]])
+def test_routes_that_the_server_did_not_record_are_never_replayed(chosen):
+    with pytest.raises(RunError, match=r"did not record the experts.*--moe-runner-backend"):
+        with_experts("abort", chosen)
+
+
+def test_too_few_routes_drop_an_aborted_turn_and_fail_any_other():
+    assert with_experts("abort", [[[1, 2]]]) == Completion()
+    with pytest.raises(RunError, match="left out the routes"):
+        with_experts("length", [[[1, 2]]])
+
+
+def test_a_server_whose_tokens_are_coming_is_not_asked_for_a_sign_of_life():
+    async def main(api):
+        engine = ServerEngine(api)
+        signs = []
+        for _ in range(2):
+            await engine.generate(REQUEST)
+            signs.append(await engine.progress())
+        return [*signs, await engine.progress()]
+
+    signs, paths = call(Sglang, sglang_reply("stop", [STOP]) | {"/health_generate": [(200, "")]}, main)
+    assert len(set(signs)) == 3 and paths == ["/generate", "/generate", "/health_generate"]
+
+
+def test_a_vllm_that_returns_supports_is_asked_for_scores_with_a_top_k_that_cuts_nothing():
+    listed = {"content": [{"top_logprobs": [{"token_id": 2, "logprob": -0.25}]}]}
+
+    def answer(body):
+        status = 200 if body["sampling_params"].get("top_k", 0) > 10**6 else 400
+        return (
+            status,
+            {"choices": [{"token_ids": [2], "logprobs": listed}]},
+            {"Content-Type": "application/json"},
+        )
+
+    async def score(url):
+        api = Vllm(ConnectionPool(url), ServerRequirements(EngineSettings(), Path(), 100, supports=True))
+        try:
+            return await ServerEngine(api).score([1, 2], 1, 1.0)
+        finally:
+            await api.http.close()
+
+    with serving(answer) as server:
+        assert asyncio.run(score(server.url)) == [-0.25]
 
 
 def test_sglangs_own_health_timeout_is_no_verdict_but_another_error_is(monkeypatch):
@@ -79,6 +177,13 @@ def test_a_vllm_that_was_left_in_a_weight_update_must_be_restarted(is_paused, ra
             call(Vllm, routes, prepare, broadcast=broadcast)
     else:
         assert call(Vllm, routes, prepare, broadcast=broadcast)[1][-1] == "/resume"
+
+
+@pytest.mark.parametrize("override", ["rollout.temperature=2.5", "eval.val.temperature=0.001"])
+def test_a_temperature_that_vllm_would_refuse_or_change_is_refused_in_the_recipe(override):
+    assert load_recipe("cluster-moe", [override])
+    with pytest.raises(InputError, match=f"{override.partition('=')[0]} is .* only at 0.01 to 2"):
+        load_recipe("cluster-dense", [override])
 
 
 def test_each_server_reports_its_versions():

@@ -4,55 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TypeAlias
 
 from freewheel.config.sections.model import LoraSettings
 from freewheel.config.sections.workers import InferenceSettings
 from freewheel.engines.protocol import Completion, Request
+from freewheel.engines.servers.experts import ExpertLayout
 from freewheel.engines.servers.http import ConnectionPool
 from freewheel.records import BroadcastInit
 
-EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+KEEP_ALIVE_SECONDS = "3600"
+"""For a launched server. At its default of 5, a busy one can hang up just as a connection is used again."""
 ServerChecksums: TypeAlias = dict[str, dict[str, str]]
 """For each of a server's ranks, a hash of each of its tensors, under the server's own names."""
-
-
-@dataclass(frozen=True)
-class ExpertLayout:
-    """Where a mixture-of-experts model has experts, which it takes to read the routes that a server sends."""
-
-    count: int
-    per_token: int
-    layers: int
-    routed_layers: list[int]
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "ExpertLayout | None":
-        """None for a dense model."""
-        counts = [config[key] for key in EXPERT_COUNT_KEYS if config.get(key)]
-        if not counts:
-            return None
-        layers = config["num_hidden_layers"]
-        first_routed = config.get("first_k_dense_replace") or 0
-        period = config.get("decoder_sparse_step") or 1
-        dense = config.get("mlp_only_layers") or ()
-        routed = [
-            layer for layer in range(first_routed, layers) if layer not in dense and (layer + 1) % period == 0
-        ]
-        return cls(counts[0], config["num_experts_per_tok"], layers, routed)
-
-    @property
-    def row_bytes(self) -> int:
-        return len(self.routed_layers) * self.per_token * (1 if self.count <= 256 else 2)
-
-    def as_routes(self, chosen_TLK: NDArray[Any]) -> bytes:
-        """In the trainer's form. A server lists dense layers too, and experts in any order."""
-        if chosen_TLK.shape[1] == self.layers:
-            chosen_TLK = chosen_TLK[:, self.routed_layers]
-        return np.sort(chosen_TLK).astype(np.uint8 if self.count <= 256 else np.int16).tobytes()
 
 
 @dataclass(frozen=True)
@@ -116,7 +80,10 @@ class ServerApi(ABC):
 
     @abstractmethod
     async def missing_flags(self) -> list[str]:
-        """The flags that the running server lacks. This also sets `ranks` and notes optional features."""
+        """The flags that the running server lacks, and "no FLAG" for each that it must not have.
+
+        This also sets `ranks` and notes optional features.
+        """
 
     @abstractmethod
     async def versions(self) -> ServerVersions: ...
@@ -185,6 +152,13 @@ class ServerApi(ABC):
 
     @abstractmethod
     async def wake(self) -> None: ...
+
+
+def routed_positions(request: Request, sampled: int) -> int:
+    """How many tokens' routes are due. No layer has seen the last one that was sampled."""
+    if request.routes_from is None or not sampled:
+        return 0
+    return len(request.prompt) + sampled - 1 - request.routes_from
 
 
 def release_of(version: str) -> str:

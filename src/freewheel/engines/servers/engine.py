@@ -6,11 +6,11 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from freewheel.engines.cost_model import CostModel
 from freewheel.engines.protocol import Completion, Request
-from freewheel.engines.servers.api import ServerApi
+from freewheel.engines.servers.api import ServerApi, routed_positions
 from freewheel.engines.servers.verification import SyncVerifier
 from freewheel.errors import RunError
 from freewheel.image import Image
@@ -20,6 +20,10 @@ Result = TypeVar("Result")
 ABORT_AGAIN_SECONDS = 0.1
 LOGPROB_FLOOR = -9999
 """vLLM sends this in place of a log-probability that JSON can't hold."""
+
+
+class _Asleep(Exception):
+    """SGLang would hold a request until it woke, out of reach of an abort, and so block its own waking."""
 
 
 class ServerEngine:
@@ -36,6 +40,8 @@ class ServerEngine:
         """Held while it syncs, falls asleep or wakes. Requests that come meanwhile wait."""
         self.change_count = 0
         self._is_asleep = False
+        self._sampled = 0
+        self._sampled_when_asked = 0
         self._request_seconds = 0.0
         self._request_seconds_updated = time.monotonic()
         self.cost_model = CostModel()
@@ -52,10 +58,23 @@ class ServerEngine:
         await self._api.prepare()
         await self._api.set_version(str(self._version))
 
+    async def progress(self) -> object:
+        """A value that changes while the server computes.
+
+        The server is asked only if no tokens have come, since SGLang's answer holds up a sync for a second.
+        """
+        if self._sampled == self._sampled_when_asked:
+            return await self._api.progress()
+        self._sampled_when_asked = self._sampled
+        return self._sampled
+
     async def generate(self, request: Request) -> Completion:
         started = time.monotonic()
         request_seconds_before = self._update_request_seconds()
-        reply, version = await self._send(partial(self._api.sample, request=request))
+        try:
+            reply, version = await self._send(partial(self._api.sample, request=request))
+        except _Asleep:
+            return Completion()
         completion, reported_versions = reply
         wrong_versions = reported_versions - {str(version)}
         if wrong_versions:
@@ -67,12 +86,13 @@ class ServerEngine:
                 return Completion()
             raise RunError("It left out the routes or the supports of the tokens that it sampled.")
         count = len(completion.tokens)
-        # SGLang decodes an aborted request once more, and reports the abort even if that ended the turn.
-        if completion.finish == "abort" and count:
-            if completion.tokens[-1] in request.stop_tokens:
-                completion.finish = "stop"
-            elif count >= request.max_tokens:
-                completion.finish = "length"
+        if not count and completion.finish != "abort":
+            raise RunError(
+                f"It sampled nothing after a prompt of {len(request.prompt)} tokens. "
+                "If its KV cache is too small for that, raise its memory_share."
+            )
+        self._sampled += count
+        completion.finish = _finish(request, completion.tokens)
         completion.versions = [version] * count
         seconds = time.monotonic() - started
         mean_batch_size = (self._update_request_seconds() - request_seconds_before) / seconds
@@ -82,6 +102,8 @@ class ServerEngine:
     async def score(
         self, tokens: Sequence[int], count: int, temperature: float, images: Sequence[Image] = ()
     ) -> list[float]:
+        """Empty if the server is asleep before all are scored."""
+
         async def logprob_at(position: int) -> float:
             call = partial(
                 self._api.logprob, prompt=tokens[:position], token=tokens[position], temperature=temperature
@@ -92,8 +114,11 @@ class ServerEngine:
                     return logprob
 
         first_position, *later_positions = range(len(tokens) - count, len(tokens))
-        first = await logprob_at(first_position)  # alone, so that it fills the prefix cache for the others
-        later = await asyncio.gather(*map(logprob_at, later_positions))
+        try:
+            first = await logprob_at(first_position)  # alone, to fill the prefix cache for the others
+            later = await asyncio.gather(*map(logprob_at, later_positions))
+        except _Asleep:
+            return []
         return [first, *later]
 
     async def join_broadcast(self, broadcast_init: BroadcastInit) -> None:
@@ -152,6 +177,8 @@ class ServerEngine:
     async def _send(self, call: Callable[[str], Awaitable[Result]]) -> tuple[Result, int]:
         """Make `call` with a new request id. Returns its result, and the version that the server held."""
         async with self._change_lock:
+            if self._is_asleep:
+                raise _Asleep
             request_id = f"freewheel-{os.urandom(8).hex()}"
             version = self._version
             self._update_request_seconds()
@@ -182,10 +209,8 @@ class ServerEngine:
         """Whether it has all of those that the request asked for."""
         requirements = self._api.requirements
         count = len(completion.tokens)
-        if count and requirements.experts and request.routes_from is not None:
-            positions = len(request.prompt) + count - 1 - request.routes_from
-            if len(completion.routes) != positions * requirements.experts.row_bytes:
-                return False
+        if requirements.experts and routed_positions(request, count) and not completion.routes:
+            return False
         if requirements.supports and request.top_k:
             return len(completion.supports) == count
         return True
@@ -197,3 +222,14 @@ class ServerEngine:
         self._request_seconds += running * (now - self._request_seconds_updated)
         self._request_seconds_updated = now
         return self._request_seconds
+
+
+def _finish(request: Request, tokens: list[int]) -> Literal["stop", "length", "abort"]:
+    """The tokens decide, and after an abort the router goes on. SGLang's own word can't be trusted.
+
+    It decodes an aborted request once more, and reports the abort even if that ended the turn. It also stops
+    at tokens that the request doesn't name, and shortens a budget that its cache can't hold.
+    """
+    if tokens and tokens[-1] in request.stop_tokens:
+        return "stop"
+    return "length" if len(tokens) >= request.max_tokens else "abort"

@@ -23,6 +23,7 @@ class ConnectionPool:
 
     def __init__(self, url: str, api_key: str = "") -> None:
         self.url = url.rstrip("/")
+        self.api_key = api_key
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._certificates = httpx2.create_ssl_context()
         self._idle: list[httpx2.AsyncClient] = []

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,13 +13,16 @@ import numpy as np
 
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.servers.api import (
+    KEEP_ALIVE_SECONDS,
     ServerApi,
     ServerChecksums,
     ServerVersions,
     command_line_flags,
     release_of,
+    routed_positions,
 )
 from freewheel.engines.servers.http import ServerError
+from freewheel.errors import RunError
 from freewheel.records import BroadcastInit
 
 CONTEXT_MARGIN = 8
@@ -26,6 +30,8 @@ CONTEXT_MARGIN = 8
 PINNED_TORCH = "2.15"
 """What the tested release requires. No route reports it."""
 ASK_AGAIN_SECONDS = 1.0
+ROUTES_ADVICE = "On Blackwell GPUs, add --moe-runner-backend flashinfer_trtllm_routed to its flags. "
+"""Its default kernel there chooses the experts out of sight of the code that records them."""
 
 
 class Sglang(ServerApi):
@@ -59,6 +65,7 @@ class Sglang(ServerApi):
             values["--device"] = "cpu"
         if requirements.lora:
             values |= {"--max-lora-rank": requirements.lora.rank, "--lora-target-modules": "all"}
+        frees_memory = requirements.sleeps and not requirements.on_cpu
         switches = {
             "--enable-priority-scheduling": True,
             "--schedule-low-priority-values-first": True,
@@ -66,15 +73,19 @@ class Sglang(ServerApi):
             "--disable-prefill-cuda-graph": not settings.cuda_graphs,
             "--enable-lora": requirements.lora,
             "--enable-return-routed-experts": requirements.experts,
-            "--enable-memory-saver": requirements.sleeps,
-            "--enable-weights-cpu-backup": requirements.sleeps,
+            "--enable-memory-saver": frees_memory,
+            "--enable-weights-cpu-backup": frees_memory,
         }
         return ["serve", *command_line_flags(values, switches)]
 
     def environment(self) -> dict[str, str]:
         return {
+            "SGLANG_ADMIN_API_KEY": self.http.api_key,  # without one it refuses to pause or load weights
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # for the margin, which no token ever uses
             "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
+            "SGLANG_TIMEOUT_KEEP_ALIVE": KEEP_ALIVE_SECONDS,
+            # It would refuse GPUs of which other workers hold unequal shares. It sizes itself by the fullest.
+            "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
         }
 
     async def missing_flags(self) -> list[str]:
@@ -85,14 +96,21 @@ class Sglang(ServerApi):
             info["enable_priority_scheduling"] and info["schedule_low_priority_values_first"]
         )
         missing = []
+        if not info["admin_api_key"]:
+            missing.append("--admin-api-key (name that key's variable in api_key_env)")
         if info["max_req_input_len"] < requirements.max_episode_tokens - 1:
-            missing.append(f"--context-length {requirements.max_episode_tokens + CONTEXT_MARGIN}")
-        if requirements.broadcast and info["dp_size"] > 1:
-            missing.append("--dp-size 1")
+            context = requirements.max_episode_tokens + CONTEXT_MARGIN
+            cache = info["max_total_num_tokens"]
+            if cache < context:
+                missing.append(f"more memory (its KV cache holds {cache} of an episode's {context} tokens)")
+            else:
+                missing.append(f"--context-length {context}")
+        if info["max_queued_requests"] is not None:  # it would answer the rest with errors
+            missing.append("no --max-queued-requests")
+        if requirements.broadcast:  # a process takes its place in the group from its tensor-parallel rank
+            missing += [f"--{axis}-size 1" for axis in ("dp", "pp") if info[f"{axis}_size"] > 1]
         if requirements.experts and not info["enable_return_routed_experts"]:
             missing.append("--enable-return-routed-experts")
-        if requirements.sleeps and not info["enable_memory_saver"]:
-            missing.append("--enable-memory-saver")
         if requirements.lora:
             if not info["enable_lora"]:
                 missing.append("--enable-lora")
@@ -132,20 +150,23 @@ class Sglang(ServerApi):
         if wants_supports:
             options |= {"return_sampling_mask": True}
         meta = await self._generate(request_id, request.prompt, parameters, request.priority, options)
+        if meta["finish_reason"].get("matched") == "NaN happened":  # it puts a stop token in that place
+            raise RunError("Its logits are not numbers.")
         completion = Completion(finish=meta["finish_reason"]["type"])
         # Not `output_ids`, from which a stop token may have been trimmed.
         sampled = meta.get("output_token_logprobs")
         if not sampled:
             return completion, set()
         completion.tokens = [token for _, token, _ in sampled]
-        completion.logprobs = [logprob for logprob, _, _ in sampled]
+        completion.logprobs = [_number(logprob) for logprob, _, _ in sampled]
         completion.prefilled = len(request.prompt) - meta.get("cached_tokens", 0)
         if wants_supports:
-            completion.logprobs = meta["output_token_sampling_logprobs"]
+            completion.logprobs = list(map(_number, meta["output_token_sampling_logprobs"]))
             completion.supports = meta["output_token_sampling_mask"]
         if experts and meta.get("routed_experts"):
             chosen = np.frombuffer(base64.b64decode(meta["routed_experts"]), dtype=np.int32)
-            completion.routes = experts.as_routes(chosen.reshape(-1, experts.layers, experts.per_token))
+            positions = routed_positions(request, len(sampled))
+            completion.routes = experts.as_routes(chosen, positions, ROUTES_ADVICE)
         return completion, {meta["weight_version"]}
 
     async def logprob(
@@ -155,7 +176,7 @@ class Sglang(ServerApi):
         parameters = {"max_new_tokens": 1, "temperature": temperature}
         meta = await self._generate(request_id, prompt, parameters, -1, {"token_ids_logprob": [token]})
         listed = meta.get("output_token_ids_logprobs")
-        return float(listed[0][0][0]) if listed else None
+        return _number(listed[0][0][0]) if listed else None
 
     async def abort(self, request_id: str) -> None:
         await self.http.post("/abort_request", {"rid": request_id})
@@ -248,6 +269,11 @@ class Sglang(ServerApi):
             body["priority"] = priority
         reply = await self.http.post("/generate", body | options)
         return reply["meta_info"]
+
+
+def _number(logprob: float | None) -> float:
+    """It writes NaN and minus infinity as null."""
+    return math.nan if logprob is None else logprob
 
 
 API = Sglang

@@ -13,7 +13,14 @@ from typing import Any
 import numpy as np
 
 from freewheel.engines.protocol import Completion, Request
-from freewheel.engines.servers.api import ServerApi, ServerChecksums, ServerVersions, command_line_flags
+from freewheel.engines.servers.api import (
+    KEEP_ALIVE_SECONDS,
+    ServerApi,
+    ServerChecksums,
+    ServerVersions,
+    command_line_flags,
+    routed_positions,
+)
 from freewheel.engines.servers.http import ServerError
 from freewheel.engines.servers.untying import untied
 from freewheel.records import BroadcastInit
@@ -25,6 +32,8 @@ UNTIE_FLAGS = {
     "--hf-overrides": '{"tie_word_embeddings": false}',
     "--model-loader-extra-config": '{"enable_weights_track": false}',  # the head comes once it is up
 }
+EVERY_TOKEN = 2**31 - 1
+"""A top-k that cuts nothing."""
 DEV_MODE = "VLLM_SERVER_DEV_MODE=1 in its environment"
 
 
@@ -78,6 +87,7 @@ class Vllm(ServerApi):
             "VLLM_SERVER_DEV_MODE": "1",
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if self.requirements.lora else "0",
             "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": KEEP_ALIVE_SECONDS,
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         }
@@ -108,8 +118,11 @@ class Vllm(ServerApi):
             missing.append("--logprobs-mode processed_logprobs")
         if model["max_model_len"] < requirements.max_episode_tokens:
             missing.append(f"--max-model-len {requirements.max_episode_tokens}")
-        if requirements.supports and not model["return_sampling_mask"]:
-            missing.append("--return-sampling-mask")
+        if requirements.supports != model["return_sampling_mask"]:  # with it, every request needs a top-k
+            missing.append("--return-sampling-mask" if requirements.supports else "no --return-sampling-mask")
+        for limit in ("reqs", "tokens"):  # it would answer the rest with errors
+            if config["scheduler_config"][f"max_num_queued_{limit}"] is not None:
+                missing.append(f"no --max-num-queued-{limit}")
         if requirements.experts and not config["aux_output_config"]["enable_return_routed_experts"]:
             missing.append("--enable-return-routed-experts")
         if requirements.broadcast and (config["weight_transfer_config"] or {}).get("backend") != "nccl":
@@ -167,7 +180,8 @@ class Vllm(ServerApi):
         completion.supports = choice["sampling_mask"] or []
         if experts and choice["routed_experts"]:
             file = io.BytesIO(base64.b64decode(choice["routed_experts"]))
-            completion.routes = experts.as_routes(np.load(file, allow_pickle=False))
+            chosen = np.load(file, allow_pickle=False)
+            completion.routes = experts.as_routes(chosen, routed_positions(request, len(tokens)))
         return completion, {span["version"] for span in choice["weight_versions"] or ()}
 
     async def logprob(
@@ -177,6 +191,8 @@ class Vllm(ServerApi):
         # to the length of this list, so it takes a second token to keep the first one in.
         ids = [token, int(not token)]
         parameters = {"max_tokens": 1, "temperature": temperature, "logprobs": 2, "logprob_token_ids": ids}
+        if self.requirements.supports:  # it then refuses a request that has no top-k
+            parameters["top_k"] = EVERY_TOKEN
         reply = await self._generate(request_id, prompt, parameters, priority=-1)
         (choice,) = reply["choices"]
         if not choice["token_ids"]:

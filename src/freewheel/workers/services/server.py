@@ -6,6 +6,7 @@ placement need know nothing about servers, and a launched one never has to liste
 
 import asyncio
 import os
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,8 +18,9 @@ from freewheel.engines.held_prompts import Continuation, HeldPrompts
 from freewheel.engines.peer_requests import PeerRequests
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.servers import SERVER_APIS
-from freewheel.engines.servers.api import ExpertLayout, ServerRequirements, ServerVersions
+from freewheel.engines.servers.api import ServerRequirements, ServerVersions
 from freewheel.engines.servers.engine import ServerEngine
+from freewheel.engines.servers.experts import ExpertLayout
 from freewheel.engines.servers.http import ConnectionPool, ServerError
 from freewheel.engines.servers.process import ServerProcess
 from freewheel.errors import InputError, RunError
@@ -36,6 +38,7 @@ from freewheel.workers.specs import EngineSpec
 SPAN_SECONDS = 0.02
 PROGRESS_CHECK_SECONDS = 2.0
 STARTUP_CHECK_SECONDS = 0.25
+KEY_REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 
 @SERVER_ENGINE.implementation
@@ -47,15 +50,20 @@ class ServerService(Service, ServerEngineApi):
         self._settings = settings
         self._section = spec.section
         refuse_adapters(folder, SERVER_APIS[settings.kind].title)
-        requirements = _requirements(folder, place, spec)
+        requirements = server_requirements(folder, place, spec)
         key_name = settings.api_key_env
         if key_name and place.url and key_name not in os.environ:
             raise InputError(
                 f"{spec.section}.api_key_env: {key_name} is not set. Put the server's key in it."
             )
         port = free_port(LOOPBACK)
-        connections = ConnectionPool(place.url or f"http://{LOOPBACK}:{port}", os.environ.get(key_name, ""))
+        key = os.environ.get(key_name, "")
+        if not (key or place.url):
+            key = secrets.token_hex()
+        connections = ConnectionPool(place.url or f"http://{LOOPBACK}:{port}", key)
         self._api = SERVER_APIS[settings.kind](connections, requirements)
+        # Each request is a socket. A launched server inherits the limit, which SGLang may fail to raise.
+        raise_open_file_limit()
         self._process = None
         if not place.url:
             use_interface_toward(LOOPBACK, also_nccl=not (spec.broadcast and spec.on_cluster))
@@ -63,7 +71,6 @@ class ServerService(Service, ServerEngineApi):
                 cache_root() / "logs" / f"{settings.kind}-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
             )
             self._process = ServerProcess(self._api, port, place.gpus, place.threads, log, spec.section)
-        raise_open_file_limit()  # each request is a socket
         self._engine = ServerEngine(self._api)
         self._held_prompts = HeldPrompts()
         self._requests: dict[int, asyncio.Task[Completion]] = {}
@@ -79,7 +86,7 @@ class ServerService(Service, ServerEngineApi):
         return self._engine.cost_model.costs()
 
     async def start(self) -> None:
-        with self._log_in_errors():
+        with self._log_in_errors(), self._explain_refused_key():
             missing_flags = await self._wait_for_server()
             if missing_flags:
                 raise InputError(
@@ -167,6 +174,18 @@ class ServerService(Service, ServerEngineApi):
             message = f"{error} {self._process.log_tail()}" if self._process else str(error)
             raise RunError(message) from None
 
+    @contextmanager
+    def _explain_refused_key(self) -> Iterator[None]:
+        try:
+            yield
+        except ServerError as error:
+            if error.status not in KEY_REFUSALS:
+                raise
+            raise InputError(
+                f"{error} Name its key's variable in {self._section}.api_key_env. "
+                "If it has both an API key and an admin key, they must be the same."
+            ) from None
+
     async def _wait_for_server(self) -> list[str]:
         """Returns the flags that it lacks."""
         key = "startup_timeout" if self._process else "timeout"
@@ -194,8 +213,8 @@ class ServerService(Service, ServerEngineApi):
                 await api.http.get("/health")  # SGLang answers other routes while it still warms up
             return await api.missing_flags()
         except ServerError as error:
-            if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-                raise InputError(f"{error} Name its key's variable in {self._section}.api_key_env.") from None
+            if error.status in KEY_REFUSALS:
+                raise
             if error.status in (None, HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE):
                 return None
             problem = str(error)
@@ -226,7 +245,7 @@ class ServerService(Service, ServerEngineApi):
                 continue
             change_count = self._engine.change_count
             try:
-                current = await asyncio.wait_for(self._api.progress(), seconds)
+                current = await asyncio.wait_for(self._engine.progress(), seconds)
             except (TimeoutError, ServerError) as error:
                 if self._engine.is_changing or self._engine.change_count != change_count:
                     continue  # a paused server need not answer
@@ -242,7 +261,7 @@ class ServerService(Service, ServerEngineApi):
             raise ServerError(f"Its {self._api.title} server has ended.")
 
 
-def _requirements(folder: Path, place: WorkerPlacement, spec: EngineSpec) -> ServerRequirements:
+def server_requirements(folder: Path, place: WorkerPlacement, spec: EngineSpec) -> ServerRequirements:
     config = read_config(folder)
     return ServerRequirements(
         settings=spec.settings,
