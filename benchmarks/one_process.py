@@ -4,25 +4,32 @@ It has no workers to start and no run folder. The caller chooses the tasks, and 
 """
 
 import asyncio
+import gc
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from freewheel.chat.template import Template
 from freewheel.config.recipe import Recipe
 from freewheel.controller.step_plan import plan_step
 from freewheel.engines.embedded.engine import EmbeddedEngine
 from freewheel.engines.protocol import Completion, Request
 from freewheel.model.policy import Policy
-from freewheel.records import Episode, Task
+from freewheel.records import Episode, Message, Task, Trace
 from freewheel.rollout.runner import RolloutRunner
 from freewheel.rollout.task_source import TaskSources
 from freewheel.startup.starting_model import ModelInfo
 from freewheel.trainer.trainer import Trainer
 
 CACHE_TOKENS = 2**17
+
+# Or the collector keeps walking through the waiting episodes, and all that torch and transformers have made.
+gc.freeze()
+gc.set_threshold(100_000)
 
 
 class LocalSampler:
@@ -78,6 +85,14 @@ class LocalRun:
         episodes = await self._play(self._eval_runner, self._eval_runner.task_source.tasks, 1)
         return mean_reward(episodes)
 
+    @torch.no_grad()
+    def probabilities(self, traces: Sequence[Trace]) -> list[float]:
+        """For each trace, the chance that the policy would sample exactly its actions."""
+        ids = [(index, 0) for index in range(len(traces))]
+        pack = self._trainer.pack(ids, [[trace] for trace in traces])
+        logprobs = pack.by_sequence(self._trainer.predict(pack, self._recipe.rollout.temperature).logprobs_A)
+        return [float(logprobs[id].sum().exp()) for id in ids]
+
     def step(self, batch: Sequence[Episode]) -> dict[str, float]:
         engine = self._sampler.engine
         engine.version += 1
@@ -97,10 +112,27 @@ class LocalRun:
         return episodes
 
 
+def cache_renders(template: Template) -> None:
+    """With a tiny model Jinja takes a third of the time, and short tasks repeat their messages."""
+    render = template.render
+    texts: dict[str, str] = {}
+
+    def cached_render(
+        messages: Sequence[Message], schemas: Sequence[Any] = (), *, prompt: bool = True
+    ) -> str:
+        key = repr((messages, schemas, prompt))
+        if key not in texts:
+            texts[key] = render(messages, schemas, prompt=prompt)
+        return texts[key]
+
+    template.render = cached_render
+
+
 @asynccontextmanager
 async def local_run(recipe: Recipe) -> AsyncIterator[LocalRun]:
     torch.set_num_threads(1)
     model = ModelInfo.read(Path(recipe.model.name), recipe)
+    cache_renders(model.renderer.template)
     loader = TaskSources()
     source = await loader.load(recipe.source[0])
     evaluation = await loader.load(recipe.eval[0])
