@@ -51,6 +51,12 @@ class Listen(Struct):
     key: bytes
 
 
+class Pace(Struct):
+    """Tells a worker how many seconds to leave between its heartbeats."""
+
+    seconds: float
+
+
 class Reply(Struct):
     """The result of the request that has the same id."""
 
@@ -82,7 +88,7 @@ class Failure(Struct):
     error: InputError | RunError
 
 
-ToWorker: TypeAlias = Start | Call | Ping | Listen
+ToWorker: TypeAlias = Start | Call | Ping | Listen | Pace
 ToController: TypeAlias = Reply | Notice | Heartbeat | Failure
 _TYPES = get_args(ToWorker | ToController)
 

@@ -22,6 +22,7 @@ from freewheel.runtime.messages import (
     Heartbeat,
     Listen,
     Notice,
+    Pace,
     Ping,
     Reply,
     Start,
@@ -49,6 +50,7 @@ class Server:
         self._message_arrived = asyncio.Event()
         self._outbox: list[bytes] = []
         self._unflushed_peers: set[Peer] = set()
+        self._heartbeat_seconds = HEARTBEAT_SECONDS
         self._peer_calls = 0
         self._peer_replies = 0
         self._send_lock = threading.Lock()
@@ -87,6 +89,8 @@ class Server:
                 self._send(Reply(message.id, None))
             elif isinstance(message, Listen):
                 self._listen(message)
+            elif isinstance(message, Pace):
+                self._heartbeat_seconds = message.seconds
             else:
                 await self._start_service(message)
 
@@ -205,7 +209,7 @@ class Server:
 
     def _send_heartbeats(self) -> None:
         while True:
-            time.sleep(HEARTBEAT_SECONDS)
+            time.sleep(self._heartbeat_seconds)
             if self._service_class.runs_user_code:
                 self._loop.call_soon_threadsafe(self._send_heartbeat)
             else:

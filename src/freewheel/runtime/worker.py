@@ -18,6 +18,7 @@ from freewheel.runtime.messages import (
     Heartbeat,
     Listen,
     Notice,
+    Pace,
     Ping,
     Reply,
     Start,
@@ -94,6 +95,9 @@ class Worker(asyncio.Protocol):
         """Resolves once it has started its service, begun every earlier call and sent its spans."""
         call_id = next(self._call_ids)
         return self._request(call_id, "ping", Ping(call_id))
+
+    def pace_heartbeats(self, seconds: float) -> None:
+        self._send(Pace(seconds))
 
     def listen(self, key: bytes) -> asyncio.Future[int]:
         """Let the workers that have `key` call it. Resolves to its port on `host`. Ask only once."""

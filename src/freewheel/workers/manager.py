@@ -266,7 +266,9 @@ class WorkerManager:
         wait_forever: bool = False,
     ) -> Client[Api]:
         worker = await self._runtime.start(name, service, bundle=bundle, wait_forever=wait_forever)
-        self.watcher.watch(worker, heartbeat_timeout)
+        placement = self._placement
+        workers = len(placement.trainers) + len(placement.engines) if placement else 1
+        self.watcher.watch(worker, heartbeat_timeout, workers)
         return worker
 
     def _next_seed(self) -> int:

@@ -5,7 +5,12 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from freewheel.records import Span
+from freewheel.runtime.server import HEARTBEAT_SECONDS
 from freewheel.runtime.worker import Worker, WorkerDied
+
+HEARTBEATS_A_SECOND = 64
+"""From all workers together. On Ray each one costs the controller about a millisecond."""
+HEARTBEATS_IN_TIMEOUT = 6
 
 
 class WorkerWatcher:
@@ -24,7 +29,10 @@ class WorkerWatcher:
         self._on_spans = on_spans
         self._on_stall = on_stall
 
-    def watch(self, worker: Worker, heartbeat_timeout: float) -> None:
+    def watch(self, worker: Worker, heartbeat_timeout: float, workers: int = 1) -> None:
+        """`workers` is how many the run has."""
+        longest = min(heartbeat_timeout, self._stall_seconds) / HEARTBEATS_IN_TIMEOUT
+        worker.pace_heartbeats(max(HEARTBEAT_SECONDS, min(workers / HEARTBEATS_A_SECOND, longest)))
         worker.on_spans = lambda spans: self._on_spans(worker.name, spans)
         self._run_while_alive(worker, self._fail_on_silence(worker, heartbeat_timeout))
         self._run_while_alive(worker, self._fail_on_stall(worker))
