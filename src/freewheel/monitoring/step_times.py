@@ -100,10 +100,12 @@ def find_bottleneck(
 
 
 def _controller_advice(recipe: Recipe) -> str:
+    if recipe.rollout.workers:
+        return "See what still passes through it, in docs/rollout-workers.md. Evaluating less often may help."
     inside = [source.name for source in recipe.source if not source.tool_workers]
     if inside:
         return f"With tools.workers = 0, the environment of {', '.join(inside)} runs in it. Give it workers."
-    return "Shorten the prompts and the tools' results, which it tokenises and stores."
+    return "Set rollout.workers, so that other processes tokenise and store the episodes."
 
 
 def _allow_overlap(recipe: Recipe) -> str:

@@ -40,7 +40,8 @@ def test_idle_workers_are_blamed_on_the_environment_only_if_episodes_wait_for_it
 @pytest.mark.parametrize(
     ("training", "generating", "controller", "override", "misfit"),
     [
-        (0.2, 0.5, 0.95, "tools.workers=1", "workers"),
+        (0.2, 0.5, 0.95, "tools.workers=1", "tools.workers"),
+        (0.2, 0.5, 0.95, "rollout.workers=1", "Set rollout.workers"),
         (0.95, 0.4, 0.1, "trainer.epochs=1", "epochs"),
         (0.45, 0.5, 0.1, "schedule.max_staleness=0", "schedule.mode"),
         (0.45, 0.5, 0.1, "schedule.mode=sync", "max_staleness"),
