@@ -17,6 +17,7 @@ import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ import freewheel as fw
 from freewheel.chat.formats.hermes import format_call
 from freewheel.config.loading import load_recipe
 from freewheel.config.recipe import Recipe
+from freewheel.config.sections.cluster import ClusterSettings
 from freewheel.controller.group_tasks import GroupTasks
 from freewheel.controller.rollout_loop import RolloutLoop
 from freewheel.controller.step_plan import plan_step
@@ -42,10 +44,12 @@ from freewheel.playing.pool import RolloutWorkers
 from freewheel.playing.turn_logs import TurnLogs
 from freewheel.records import Snapshot, StepRecord, StepResult, Trace
 from freewheel.rollout.task_source import TaskSources
+from freewheel.runtime.cluster import join_cluster
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.interrupts import run_interruptibly
-from freewheel.runtime.local import LocalRuntime, on_this_machine
-from freewheel.runtime.protocol import Setup
+from freewheel.runtime.local import on_this_machine
+from freewheel.runtime.protocol import OpenRuntime, ResourceBundle, Setup
+from freewheel.runtime.ray_runtime import RayRuntime
 from freewheel.runtime.service import Service, ServiceSpec
 from freewheel.schedule.scheduler import RunShape, Scheduler
 from freewheel.startup.starting_model import ModelInfo
@@ -55,9 +59,15 @@ from freewheel.trainer.shares import episodes_of_rank
 from freewheel.workers.restarts import RestartPolicy
 from freewheel.workers.services.fetching import fetch_share
 from freewheel.workers.trainer_group import TrainerGroup
+from freewheel.workers.watcher import HEARTBEATS_A_SECOND, WorkerWatcher
 
 HERE = Path(__file__).absolute()
 GROUP_SIZE = 8
+LARGE_ENGINES = 192
+LARGE_RANKS = 256
+LARGE_WORKERS = LARGE_ENGINES + LARGE_RANKS
+IDLE_WORKERS = 32
+IDLE_SECONDS = 5.0
 CALL = format_call("count", {"step": 1})
 LETTERS = "abcdefghijklmnopqrstuvwxyz "
 
@@ -134,7 +144,8 @@ class Workload:
     workers: int
     padding: int
     """The tokens that each turn samples beside its call, and that each result has."""
-    batch: int = 256
+    ray_address: str
+    batch: int = 128
     steps: int = 4
     turns: int = 10
     engines: int = 1
@@ -142,10 +153,13 @@ class Workload:
 
 
 class Cost(NamedTuple):
-    """CPU seconds for each turn."""
+    """CPU seconds for each turn, and the bytes that the controller gets from rollout workers for one."""
 
     controller: float
+    heartbeats: float
+    """The part of `controller` that it would have spent in that time with no episode running."""
     rollout_workers: float
+    received: float
     episode_tokens: float
 
 
@@ -170,6 +184,30 @@ def cpu_seconds(pids: Sequence[int]) -> float:
     return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
 
 
+async def cpu_share(seconds: float = IDLE_SECONDS) -> float:
+    """That of this process, while it only waits."""
+    started = time.process_time()
+    await asyncio.sleep(seconds)
+    return (time.process_time() - started) / seconds
+
+
+async def runtime_at(ray_address: str, cleanup: AsyncExitStack) -> OpenRuntime:
+    if not ray_address:
+        return on_this_machine
+    cluster = await cleanup.enter_async_context(join_cluster(ClusterSettings(address=ray_address)))
+    return partial(RayRuntime.open, cluster, {"PYTHONPATH": os.environ["PYTHONPATH"]})
+
+
+def count_bytes(worker: Any, sizes: list[int]) -> None:
+    receive = worker.data_received
+
+    def count_and_receive(data: bytes) -> None:
+        sizes.append(len(data))
+        receive(data)
+
+    worker.data_received = count_and_receive
+
+
 async def measure(workload: Workload, scratch: Path) -> Cost:
     recipe = recipe_of(workload, scratch)
     save_tiny_tokenizer(scratch)
@@ -177,7 +215,10 @@ async def measure(workload: Workload, scratch: Path) -> Cost:
     model = ModelInfo.read(scratch, recipe)
     encode = model.renderer.vocabulary.encode
     async with AsyncExitStack() as cleanup:
-        stand_ins = await cleanup.enter_async_context(LocalRuntime(Setup([HERE.stem])))
+        open_runtime = await runtime_at(workload.ray_address, cleanup)
+        stand_ins = await cleanup.enter_async_context(
+            open_runtime(Setup([HERE.stem]), [ResourceBundle("all")])
+        )
         turn = (encode(LETTERS), workload.padding, [*encode(CALL), model.renderer.end_of_turn])
         engine: Any = await stand_ins.start("engine", ServiceSpec(f"{HERE.stem}:InstantEngine", turn, {}))
         rank: Any = await stand_ins.start("ranks", ServiceSpec(f"{HERE.stem}:InstantRanks", (recipe,), {}))
@@ -190,7 +231,7 @@ async def measure(workload: Workload, scratch: Path) -> Cost:
         runners = model.training_runners(recipe, sources)
         store = cleanup.enter_context(closing(RunStore(RunFolder(scratch))))
         journal = store.journal
-        runtime = await open_rollout_runtime(recipe, sources, on_this_machine, cleanup)
+        runtime = await open_rollout_runtime(recipe, sources, open_runtime, cleanup)
         workers = None
         if runtime:
             restarts = RestartPolicy(0, journal)
@@ -218,8 +259,14 @@ async def measure(workload: Workload, scratch: Path) -> Cost:
             await asyncio.gather(engine.ping(), rank.ping())
             if workers:
                 await workers.wait_until_ready()
-            pids = [worker.pid for worker in runtime.workers] if runtime else []
+            pids = []
+            sizes: list[int] = []
+            for worker in runtime.workers if runtime else ():
+                pids.append(worker.pid)
+                count_bytes(worker, sizes)
+            idle_share = await cpu_share()
             workers_started = cpu_seconds(pids)
+            began = time.monotonic()
             started = time.process_time()
             turns = 0
             tokens = 0
@@ -240,11 +287,31 @@ async def measure(workload: Workload, scratch: Path) -> Cost:
             seconds = time.process_time() - started
             episodes = workload.steps * workload.batch
             assert turns == episodes * workload.turns
-            return Cost(seconds / turns, (cpu_seconds(pids) - workers_started) / turns, tokens / episodes)
+            workers_seconds = cpu_seconds(pids) - workers_started
+            totals = (seconds, idle_share * (time.monotonic() - began), workers_seconds, sum(sizes))
+            return Cost._make([*(total / turns for total in totals), tokens / episodes])
 
         training = asyncio.ensure_future(train())
         await run_concurrently(training, beside=[rollouts.run(), *([workers.run()] if workers else [])])
     return training.result()
+
+
+async def idle_seconds(address: str) -> float:
+    """The controller's CPU time a second for each worker process that only sends heartbeats."""
+    async with AsyncExitStack() as cleanup:
+        open_runtime = await runtime_at(address, cleanup)
+        runtime = await cleanup.enter_async_context(open_runtime(Setup(), [ResourceBundle("idle")]))
+        watcher = WorkerWatcher(stall_seconds=900)
+
+        with_none = await cpu_share()
+        for _ in range(IDLE_WORKERS):
+            worker: Any = await runtime.start(
+                "idle", ServiceSpec("freewheel.runtime.service:Service", (), {})
+            )
+            watcher.watch(worker, heartbeat_timeout=60, workers=LARGE_WORKERS)
+            await worker.ping()
+        await asyncio.sleep(1)  # for the first heartbeats, which come early
+        return (await cpu_share(3 * LARGE_WORKERS / HEARTBEATS_A_SECOND) - with_none) / IDLE_WORKERS
 
 
 def median_costs(workloads: Sequence[Workload], repeats: int) -> list[Cost]:
@@ -258,23 +325,37 @@ def median_costs(workloads: Sequence[Workload], repeats: int) -> list[Cost]:
     return [Cost(*map(statistics.median, zip(*own, strict=True))) for own in costs]
 
 
+def compare(paddings: Sequence[int], address: str, repeats: int) -> None:
+    print("| Tokens an episode | No workers | With workers | Ratio | Less heartbeats | Bytes | The workers |")
+    print("| --- " * 7 + "|")
+    for padding in paddings:
+        workload = Workload(0, padding, address)
+        alone, helped = median_costs([workload, replace(workload, workers=2)], repeats)
+        figures = [f"{alone.episode_tokens:,.0f}", f"{alone.controller * 1e6:,.0f} µs"]
+        figures += [f"{helped.controller * 1e6:,.0f} µs", f"{helped.controller / alone.controller:.3f}"]
+        figures.append(f"{(helped.controller - helped.heartbeats) * 1e6:,.0f} µs")
+        figures += [f"{helped.received:,.0f}", f"{helped.rollout_workers * 1e6:,.0f} µs"]
+        print(f"| {' | '.join(figures)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--padding", type=int, nargs="+", default=[0, 200, 1600])
-    parser.add_argument("--cluster", action="store_true", help="768 engines, 256 ranks and batches of 4,096")
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--padding", type=int, nargs="+", default=[0, 200, 800])
+    parser.add_argument("--large", action="store_true", help="192 engines, 256 ranks and batches of 2,048")
+    parser.add_argument("--ray", default="", metavar="ADDRESS", help="of a cluster of this machine's nodes")
     arguments = parser.parse_args()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(HERE.parent)]))
-    workloads = [Workload(0, padding) for padding in arguments.padding]
-    if arguments.cluster:
-        workloads = [Workload(0, 0, batch=4096, steps=2, engines=768, ranks=256)]
-    print("| Tokens an episode | Controller alone | Controller with workers | Ratio | The workers |")
-    print("| --- " * 5 + "|")
-    for workload in workloads:
-        alone, helped = median_costs([workload, replace(workload, workers=2)], arguments.repeats)
-        figures = [f"{alone.episode_tokens:,.0f}", f"{alone.controller * 1e6:,.0f} µs"]
-        figures += [f"{helped.controller * 1e6:,.1f} µs", f"{helped.controller / alone.controller:.3f}"]
-        print(f"| {' | '.join(figures)} | {helped.rollout_workers * 1e6:,.0f} µs |", flush=True)
+    if not arguments.large:
+        compare(arguments.padding, arguments.ray, arguments.repeats)
+        return
+    workload = Workload(2, 0, arguments.ray, batch=2048, steps=2, engines=LARGE_ENGINES, ranks=LARGE_RANKS)
+    (cost,) = median_costs([workload], arguments.repeats)
+    print(
+        f"A turn takes the controller {(cost.controller - cost.heartbeats) * 1e6:,.0f} µs, less heartbeats."
+    )
+    idle = run_interruptibly(idle_seconds(arguments.ray))
+    print(f"Each worker process takes it {idle * 1e6:,.0f} µs a second.")
 
 
 if __name__ == "__main__":

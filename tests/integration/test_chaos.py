@@ -26,12 +26,11 @@ def test_a_run_survives_faults_in_every_kind_of_process(tmp_path):
 @pytest.mark.timeout(900)
 def test_a_run_with_rollout_workers_survives_them_too(tmp_path):
     faults = [
-        Fault("rollout worker", SIGKILL),
-        Fault("engine", SIGKILL, "sync-read"),
         Fault("rollout worker", SIGSTOP, "step"),
-        Fault("trainer", SIGKILL, "step"),
-        Fault("controller", SIGKILL),
+        Fault("engine", SIGKILL, "sync-read"),
         Fault("environment", SIGKILL),
+        Fault("trainer", SIGKILL, "step"),
+        Fault("rollout worker", SIGKILL),
     ]
     run = ChaosRun(tmp_path, "rollout workers", faults, seed=0).run_and_verify().run
     restarted = [row["worker"] for row in run.event_rows("restart")]

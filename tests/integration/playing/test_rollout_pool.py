@@ -4,7 +4,9 @@ import asyncio
 import json
 import os
 import pickle
+import shutil
 import signal
+import socket
 import stat
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,11 +15,14 @@ import pytest
 
 from freewheel.config.mesh import Mesh
 from freewheel.controller.step_plan import plan_step
+from freewheel.engines.protocol import Request
 from freewheel.episode_tree import trained_episodes
 from freewheel.errors import InputError, RunError
 from freewheel.monitoring.batch_metrics import batch_metrics
 from freewheel.monitoring.usage import UsageCounter
-from freewheel.playing.api import ROLLOUT_WORKER
+from freewheel.network import LOOPBACK
+from freewheel.playing.api import ROLLOUT_WORKER, EngineAddress
+from freewheel.playing.worker.engines import AssignedEngines
 from freewheel.records import Snapshot
 from freewheel.rewards.answers import commonest_answer
 from freewheel.runtime.local import LocalRuntime
@@ -211,8 +216,44 @@ def test_a_worker_that_keeps_dying_ends_the_run(pool, tmp_path):
         play_batch(pool, recipe, {"Add": [call("die")]})
 
 
-@pytest.mark.parametrize("engine_dies", [False, True])
-def test_a_turn_goes_on_under_new_weights_or_on_another_engine(pool, tmp_path, engine_dies):
+def test_a_crash_just_after_a_rollback_continues_none_of_the_dropped_episodes(pool, tmp_path):
+    source = env("Waits", options={"folder": str(tmp_path)})
+
+    async def crash(runtime):
+        async with open_rollouts(runtime, pool_recipe(tmp_path / "run", source), WAITING) as rollouts:
+
+            async def scenario():
+                await until(lambda: len(waiters(tmp_path)) == 4)
+                await asyncio.gather(*(worker.ping() for worker in runtime.workers))
+                rollouts.loop.roll_back()
+                shutil.copytree(tmp_path / "run", tmp_path / "left")  # before any worker has heard of it
+
+            await rollouts.run(scenario)
+
+    pool(crash)
+    assert len(list((tmp_path / "left" / "turns").glob("*.db"))) == 2
+    (tmp_path / "go").touch()
+    batch = play_batch(pool, pool_recipe(tmp_path / "left", source, 0), WAITING).batch
+    assert [episode.continued for episode in batch.episodes] == [[]] * 4
+
+
+def test_a_worker_says_which_engine_it_cannot_reach():
+    async def main():
+        with socket.socket() as unused:
+            unused.bind((LOOPBACK, 0))
+            engines = AssignedEngines(
+                lambda group: asyncio.get_running_loop().call_soon(engines.assign, group, address), b"", 0.1
+            )
+            address = EngineAddress(0, "engine 3", unused.getsockname())
+            await engines.generate(0, Request([1], 1, 1.0, frozenset()))
+
+    with pytest.raises(RunError, match=r"can't reach the engine 3 at 127\.0\.0\.1, port \d+"):
+        asyncio.run(main())
+
+
+@pytest.mark.parametrize("change", ["sync", "death", "removal"])
+def test_a_turn_goes_on_under_new_weights_or_on_another_engine(pool, tmp_path, change):
+    is_replaced = change != "sync"
     scripts = {"Work": [HELD]}
 
     async def test(runtime):
@@ -221,11 +262,15 @@ def test_a_turn_goes_on_under_new_weights_or_on_another_engine(pool, tmp_path, e
             async def scenario():
                 while (await rollouts.engine.call(ScriptedService.held))[0] < 4:
                     await asyncio.sleep(0.01)
-                if engine_dies:
+                await rollouts.engine.ping()
+                assert rollouts.engine.pending_calls.total() == 4  # so a stall of the engine would be seen
+                if change == "death":
                     os.kill(rollouts.engine.pid, signal.SIGKILL)
                     await rollouts.engine.death
+                elif change == "removal":  # as of a rank that has begun its step, and so answers nothing
+                    rollouts.router.remove(await rollouts.router.ready_engine(0))
                 await rollouts.router.load(Snapshot(1, "", 1))
-                if engine_dies:
+                if is_replaced:
                     await rollouts.add_engine(scripts)
                 await rollouts.loop.next_batch()
                 await until(lambda: rollouts.router.counts.sampled == 4 * (len(HELD) + 1))
@@ -236,7 +281,7 @@ def test_a_turn_goes_on_under_new_weights_or_on_another_engine(pool, tmp_path, e
     for row in pool(test):
         (trace,) = row["traces"].traces
         assert row["final_text"] == HELD.strip()
-        assert trace.versions[-21:].tolist() == [int(engine_dies)] * 10 + [1] * 11
+        assert trace.versions[-21:].tolist() == [int(is_replaced)] * 10 + [1] * 11
 
 
 def test_tools_concurrency_holds_across_workers_and_a_lost_worker_frees_its_slots(pool, tmp_path):

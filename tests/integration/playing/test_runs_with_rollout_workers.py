@@ -1,17 +1,29 @@
 """Whole runs whose episodes rollout workers play."""
 
+import json
+import tomllib
+
 import pytest
+import tomli_w
+
+from freewheel.dashboard.episodes import details
+from freewheel.dashboard.run_reader import RunReader
+from freewheel.image import images_in
+from freewheel.store.folder import RunFolder
 
 from support.delegating import talker_source
 from support.models import curt_model
+from support.paths import SUPPORT
 from support.runs import RunFiles, freewheel, write_recipe
+from support.vision import save_vision_model
+from support.workers import stand_in_program
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
 
 def train(folder, env, source, **sections):
     sections["rollout"] = {"workers": 2, "max_turns": 2} | sections.get("rollout", {})
-    sections.setdefault("model", curt_model(folder))
+    sections["model"] = sections.get("model") or curt_model(folder)
     recipe = write_recipe(folder, env, source, tools={"workers": 0}, check={"enabled": False}, **sections)
     freewheel("train", recipe)
     run = RunFiles(folder / "run")
@@ -49,3 +61,39 @@ def test_routing_replay_and_top_p_are_exact_and_a_resume_needs_no_workers(tmp_pa
     assert run.worst_mismatch < 1e-4
     assert all(row["traces"].traces[0].route_width for row in run.episodes(state="trained"))
     assert [row["step"] for row in run.evaluations] == [0, 4, 6]
+
+
+def test_images_reach_the_trainer_and_the_dashboard_beside_a_source_with_a_teacher(tmp_path):
+    model = save_vision_model(tmp_path / "model", "idefics3")
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(4, 260, 3))}))
+    sources = [
+        {"name": "album", "env": f"{SUPPORT}/picture_envs.py:Album", "tool_schemas": False, "teacher": ""},
+        {"name": "echo", "env": f"{SUPPORT}/toy_envs.py:Echo", "tool_schemas": False},
+    ]
+    recipe = write_recipe(
+        tmp_path,
+        model={"name": str(model)},
+        run={"steps": 2},
+        rollout={"workers": 2, "max_turns": 3, "max_episode_tokens": 400},
+        vision={"processor": {"do_image_splitting": False, "max_image_size": {"longest_edge": 24}}},
+        algorithm={"teacher": "policy", "hint": "demonstration"},
+        tools={"workers": 0},
+        check={"enabled": False},
+    )
+    recipe.write_text(tomli_w.dumps(tomllib.loads(recipe.read_text()) | {"source": sources}))
+    freewheel("train", recipe)
+    run = RunFiles(tmp_path / "run")
+    run.assert_each_step_was_done_once()
+    assert run.worst_mismatch < 1e-6
+    taught = run.episodes(state="trained", source="echo")
+    assert taught and all(row["traces"].traces[0].teacher_logprobs for row in taught)
+    (album, *_) = run.episodes(state="trained", source="album")
+    shown = details(RunReader(RunFolder(run.path), "run"), album["id"], False)["images"]
+    assert shown and set(shown.values()) >= {image.url for image in images_in(album["messages"])}
+
+
+def test_servers_that_share_the_trainers_devices_sleep_and_wake(tmp_path):
+    engine = {"kind": "sglang", "program": stand_in_program(tmp_path)}
+    run = train(tmp_path, "Chatter", {"options": {"wait": 0.3}}, engine=engine, schedule={"mode": "hybrid"})
+    assert run.pids("lent engine") and not run.events("restart")
+    assert run.worst_mismatch < 1e-6
