@@ -205,7 +205,7 @@ def test_a_second_update_is_centred_on_the_policy_before_the_batch_or_on_the_ave
     plain.load_state_dict(once.policy.model.state_dict())
     if name == "ppo-ewma":
         for average, moved in zip(proximal.parameters(), plain.parameters(), strict=True):
-            average.data = (moved.data + 0.889 * average.data) / 1.889
+            average.data = (moved.data + 0.667 * average.data) / 1.667
     plain_loss(settings, traces, plain, proximal, start).backward()
     record = make_record(
         traces, REWARDS, GROUPS, temperature=TEMPERATURE, updates=updates * 2, minibatches=[[*range(8)]] * 2

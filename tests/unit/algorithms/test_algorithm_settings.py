@@ -3,6 +3,15 @@ import pytest
 import freewheel as fw
 from freewheel.config.loading import BUILT_IN, load_recipe
 from freewheel.config.sections.algorithm import PRESETS, AlgorithmSettings
+from freewheel.config.stored import dump_recipe
+
+
+@pytest.mark.parametrize("name", ["ppo-ewma", "grpo"])
+def test_a_run_that_was_stored_with_the_former_ewma_beta_keeps_it(tmp_path, name):
+    stored = dump_recipe(load_recipe("vault-grpo", [f"algorithm.name={name}"]))
+    (tmp_path / "recipe.toml").write_text(stored.replace("ewma_beta = 0.667", "ewma_beta = 0.889"))
+    algorithm = load_recipe(tmp_path).algorithm
+    assert algorithm.ewma_beta == AlgorithmSettings(**algorithm.model_dump()).ewma_beta == 0.889
 
 
 def test_the_presets():

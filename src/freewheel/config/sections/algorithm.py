@@ -43,7 +43,7 @@ TEACHER_KEYS = (
 """They are kept too, unless the file's own preset is the one that they belong to."""
 CENTERING_CANDIDATES = 128
 DISTILLING_CANDIDATES = 16
-FORMER_DEFAULTS = {"gae_lambda": 0.95}
+FORMER_DEFAULTS = {"gae_lambda": 0.95, "ewma_beta": 0.889}
 """A stored run's recipe and steps hold every key, also those that its algorithm doesn't use."""
 
 
@@ -98,8 +98,9 @@ class AlgorithmSettings(Section):
     1."""
     sapo_tau_negative: PositiveAmount = 1.05
     """For `"sapo"`: the same for the other tokens."""
-    ewma_beta: Annotated[float, Field(ge=0, lt=1)] = 0.889
-    """For `"ewma"`: the decay of the weights' moving average."""
+    ewma_beta: Annotated[float, Field(ge=0, lt=1)] = 0.667
+    """For `"ewma"`: the decay of the weights' moving average, per update. The default makes its mean age 2
+    updates. An older average [slows learning](study.md#why-ppo-ewma-is-slow)."""
     candidates: Annotated[int, Field(ge=1, le=MAX_SUPPORT)] | None = None
     """For `"score-centering"` and a teacher's top-k losses: how many of the sampler's
     [likeliest tokens](algorithms.md#candidates) they sum over. The default is 128 for the first, and 16 for
