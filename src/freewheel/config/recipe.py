@@ -33,6 +33,7 @@ from freewheel.records import POLICY, START
 
 NOT_FOR_START = (*sorted(ANSWER_KEYS - {"name"}), "context", "timeout")
 """The starting weights are prompted and sampled as the policy is."""
+SGLANG_MAX_SUPPORT = 4096
 
 
 class Recipe(Section):
@@ -211,6 +212,16 @@ class Recipe(Section):
                     f"{key}.temperature is {temperature:g}, but vLLM samples only at 0.01 to 2. "
                     "Change it, or use another kind of engine."
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _sglang_lists_the_support(self) -> Self:
+        """It would start, and then refuse every request."""
+        if self.engine.kind == "sglang" and (self.rollout.top_k or 0) > SGLANG_MAX_SUPPORT:
+            raise ValueError(
+                f"rollout.top_k is {self.rollout.top_k}, but SGLang lists at most {SGLANG_MAX_SUPPORT} "
+                "tokens that it sampled from. Lower it, or use another kind of engine."
+            )
         return self
 
     @model_validator(mode="after")

@@ -2,13 +2,17 @@
 
 import asyncio
 import itertools
+import re
+import time
 from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from pytest import approx
 
+from freewheel.cache import cache_root
 from freewheel.config.sections.model import LoraSettings
 from freewheel.config.sections.workers import EngineSettings
 from freewheel.engines.protocol import Completion, Conversation, Request
@@ -16,6 +20,8 @@ from freewheel.engines.remote import WorkerEngine
 from freewheel.engines.router import Router
 from freewheel.engines.servers import SERVER_APIS
 from freewheel.engines.servers.api import release_of
+from freewheel.errors import RunError
+from freewheel.network import LOOPBACK
 from freewheel.records import Snapshot
 from freewheel.weight_sync.snapshot_pool import SnapshotPool
 from freewheel.workers.api import ServerEngineApi
@@ -62,6 +68,7 @@ class Subject:
         self.folder = folder
         self.pool = pool
         self.transport = transport
+        self.name = name
         self.is_server = name != "embedded"
         self.has_experts = "experts" in features
         self.lora = LoraSettings(rank=8) if "lora" in features else None
@@ -289,6 +296,18 @@ def test_a_server_is_of_the_tested_release_and_its_torch_and_ranks_are_known(sub
     assert subject.harness.call(subject.worker, ServerEngineApi.broadcast_ranks) == subject.ranks
 
 
+def test_a_launched_server_keeps_an_idle_connection_for_longer_than_its_default(subject):
+    if subject.name not in SERVER_APIS:
+        pytest.skip("it is no real server")
+    (log,) = cache_root().glob(f"logs/*-{subject.worker.pid}.log")
+    port = int(re.search(r"--port (\d+)", log.read_text())[1])
+    with closing(HTTPConnection(LOOPBACK, port)) as connection:
+        for pause in (0, 6):
+            time.sleep(pause)
+            connection.request("GET", "/v1/models")
+            assert connection.getresponse().read()
+
+
 def test_the_trainer_can_replay_its_routes_and_its_supports(subject):
     if not subject.has_experts:
         pytest.skip("it was started without them")
@@ -311,3 +330,21 @@ def test_a_turn_that_a_sync_cuts_short_keeps_its_routes_and_its_supports(subject
     assert part.finish == "abort" and part.tokens
     assert trainer.score(part.as_trace(PROMPT), 1.0) == approx(part.logprobs, abs=1e-3)
     assert trainer.policy.routing.stats().disagreements == 0
+
+
+def test_a_server_that_keeps_its_old_weights_is_found_out_by_the_second_sync(subject):
+    """It comes last, since it leaves the server behind the trainer."""
+    if not subject.is_server or subject.lora:
+        pytest.skip("its checksums are not the server's")
+    old_folder = str(subject.saved)
+    with pytest.raises(RunError, match="none of its tensors changed"):
+        for _ in range(2):
+            subject.train()
+            stale = Snapshot(
+                subject.version,
+                old_folder,
+                subject.version,
+                transport="disk",
+                checksums=subject.harness.run(subject.trainer.checksums),
+            )
+            subject.harness.call(subject.worker, ServerEngineApi.load, stale)

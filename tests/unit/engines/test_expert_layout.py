@@ -13,7 +13,8 @@ from support.models import SHAPE
 @pytest.mark.parametrize("family", MIXTURES)
 def test_every_family_whose_routes_are_replayed_has_a_layout(family):
     config = AutoConfig.for_model(family, **SHAPE | MIXTURES[family])
-    assert ExpertLayout.from_config(config.to_dict()) == ExpertLayout(count=8, per_token=2)
+    expected = ExpertLayout(count=8, per_token=2, layers=config.num_hidden_layers)
+    assert ExpertLayout.from_config(config.to_dict()) == expected
 
 
 def test_a_dense_model_has_none_and_an_unknown_mixture_is_explained():

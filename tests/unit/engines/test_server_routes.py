@@ -92,7 +92,8 @@ def test_a_score_that_sglang_writes_as_null_is_not_a_number():
 
 def with_experts(finish, chosen):
     encoded = base64.b64encode(np.array(chosen, np.int32).tobytes()).decode()
-    return generate(sglang_reply(finish, [5], routed_experts=encoded), experts=ExpertLayout(8, 2))
+    layout = ExpertLayout(count=8, per_token=2, layers=len(chosen[0]))
+    return generate(sglang_reply(finish, [5], routed_experts=encoded), experts=layout)
 
 
 def test_routes_are_sorted_and_leave_out_the_layers_that_have_no_experts():
@@ -107,9 +108,9 @@ def test_routes_that_the_server_did_not_record_are_never_replayed(chosen):
 
 
 def test_too_few_routes_drop_an_aborted_turn_and_fail_any_other():
-    assert with_experts("abort", [[[1, 2]]]) == Completion()
+    assert with_experts("abort", [[[1, 2], [3, 4]]]) == Completion()
     with pytest.raises(RunError, match="left out the routes"):
-        with_experts("length", [[[1, 2]]])
+        with_experts("length", [[[1, 2], [3, 4]]])
 
 
 def test_a_server_whose_tokens_are_coming_is_not_asked_for_a_sign_of_life():
@@ -184,6 +185,13 @@ def test_a_temperature_that_vllm_would_refuse_or_change_is_refused_in_the_recipe
     assert load_recipe("cluster-moe", [override])
     with pytest.raises(InputError, match=f"{override.partition('=')[0]} is .* only at 0.01 to 2"):
         load_recipe("cluster-dense", [override])
+
+
+def test_a_top_k_whose_tokens_sglang_would_not_list_is_refused_in_the_recipe():
+    assert load_recipe("cluster-moe", ["rollout.top_k=4096"])
+    assert load_recipe("cluster-dense", ["rollout.top_k=4097"])
+    with pytest.raises(InputError, match=r"rollout\.top_k is 4097, but SGLang lists at most 4096"):
+        load_recipe("cluster-moe", ["rollout.top_k=4097"])
 
 
 def test_each_server_reports_its_versions():

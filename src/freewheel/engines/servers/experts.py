@@ -17,10 +17,12 @@ PER_TOKEN_KEYS = ("num_experts_per_tok", "top_k_experts")
 
 @dataclass(frozen=True)
 class ExpertLayout:
-    """How many experts each layer of a mixture has, and how many of them a token goes to."""
+    """How many experts a layer of a mixture has, and how many of them a token goes to."""
 
     count: int
     per_token: int
+    layers: int
+    """Dense ones too."""
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "ExpertLayout | None":
@@ -34,13 +36,14 @@ class ExpertLayout:
                 f"The model's config.json has no {PER_TOKEN_KEYS[0]}, so the experts that a server chose "
                 "can't be read. Set trainer.routing_replay = false."
             )
-        return cls(counts[0], per_token[0])
+        layers = config.get("num_hidden_layers") or len(config["layers_block_type"])
+        return cls(counts[0], per_token[0], layers)
 
-    def as_routes(self, chosen: NDArray[Any], positions: int, advice: str = "") -> bytes:
-        """Empty unless `chosen` holds `positions` tokens. `advice` is for a server that recorded nothing."""
-        if not (positions and chosen.size) or chosen.size % (positions * self.per_token):
+    def as_routes(self, chosen_TLK: NDArray[Any], positions: int, advice: str = "") -> bytes:
+        """Empty unless it holds `positions` tokens. `advice` is for a server that recorded nothing."""
+        if not positions or len(chosen_TLK) != positions:
             return b""
-        chosen_TLK = np.sort(chosen.reshape(positions, -1, self.per_token))
+        chosen_TLK = np.sort(chosen_TLK)
         # A server lists every layer, with zeros where it recorded nothing. No router picks an expert twice.
         is_recorded_TL = np.all(np.diff(chosen_TLK) > 0, axis=-1)
         is_routed_L = is_recorded_TL.any(0)

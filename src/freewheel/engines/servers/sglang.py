@@ -165,8 +165,9 @@ class Sglang(ServerApi):
             completion.supports = meta["output_token_sampling_mask"]
         if experts and meta.get("routed_experts"):
             chosen = np.frombuffer(base64.b64decode(meta["routed_experts"]), dtype=np.int32)
+            chosen_TLK = chosen.reshape(-1, experts.layers, experts.per_token)
             positions = routed_positions(request, len(sampled))
-            completion.routes = experts.as_routes(chosen, positions, ROUTES_ADVICE)
+            completion.routes = experts.as_routes(chosen_TLK, positions, ROUTES_ADVICE)
         return completion, {meta["weight_version"]}
 
     async def logprob(
