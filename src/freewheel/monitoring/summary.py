@@ -1,6 +1,7 @@
 """Records how a run ended: summary.json, and the event that goes with it."""
 
 import errno
+import shlex
 import sqlite3
 from contextlib import closing, suppress
 from typing import Any
@@ -51,7 +52,7 @@ def record_failure(run_store: RunStore, details: dict[str, Any], error: str) -> 
 
 
 def explain_disk_error(error: OSError | sqlite3.Error, folder: RunFolder) -> RunError:
-    resume = f"`freewheel resume {folder.path}`"
+    resume = f"`freewheel resume {shlex.quote(str(folder.path))}`"
     if _is_disk_full(error):
         return RunError(
             f"The disk that holds {folder.path} is full. Make room for a few checkpoints, or lower "

@@ -1,6 +1,7 @@
 """A run folder's layout."""
 
 import os
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -77,7 +78,7 @@ class RunFolder:
         if self.is_run and not self.is_evaluation:
             raise InputError(
                 f"{key}: {self.path} is already in use and won't be overwritten. "
-                f"Choose another, or go on with `freewheel resume {self.path}`."
+                f"Choose another, or go on with `freewheel resume {shlex.quote(str(self.path))}`."
             )
         if self.path.exists() and (not self.path.is_dir() or self._has_foreign_files()):
             raise InputError(

@@ -1,6 +1,7 @@
 """Runs the controller, again after each stall, and records how the run ended."""
 
 import asyncio
+import shlex
 import traceback
 from functools import partial
 from typing import Any
@@ -46,7 +47,7 @@ class Attempts:
             summary = write_summary(run_store, "finished", self._summary_details())
         except asyncio.CancelledError:
             write_summary(run_store, "stopped", self._summary_details())
-            advice = f"Go on with `freewheel resume {run_store.folder.path}`."
+            advice = f"Go on with `freewheel resume {shlex.quote(str(run_store.folder.path))}`."
             journal.event("stopped", f"The run stopped after {journal.step} steps. {advice}")
             raise
         except DISK_ERRORS as error:
