@@ -45,6 +45,7 @@ class Cluster:
     def __init__(self, ray: Any, settings: ClusterSettings) -> None:
         self.ray = ray
         self.placement_timeout = max(settings.wait, PLACING_SECONDS)
+        self.node_timeout = settings.timeout
         self._may_grow = settings.wait > 0
         self._reserved: list[ResourceBundle] = []
 

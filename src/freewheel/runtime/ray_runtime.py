@@ -12,24 +12,25 @@ from typing import Any
 from freewheel.errors import InputError, RunError
 from freewheel.network import Address
 from freewheel.runtime.cluster import Cluster, Reservation
+from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.protocol import ResourceBundle, Setup
 from freewheel.runtime.ray_actor import ActorClient, Output, RayActor, code_fingerprint
 from freewheel.runtime.service import Api, Result, ServiceSpec
-from freewheel.runtime.worker import Client, Worker, WorkerDied
+from freewheel.runtime.worker import Client, NodeLost, Worker
 
 OPENING_SECONDS = 120.0
 REPLY_SECONDS = 15.0
+POLL_SECONDS = 1.0
 SAME_CODE = "Install the same Freewheel, in the Python that runs Ray, on every node."
 
 
 class _RelayedTransport(asyncio.Transport):
     """A worker's socket, as its actor relays it."""
 
-    def __init__(self, actor: ActorClient, worker: Worker, ray_error: type[Exception]) -> None:
+    def __init__(self, actor: ActorClient, worker: Worker) -> None:
         self._actor = actor
         self._worker = worker
-        self._ray_error = ray_error
         self._unsent = bytearray()
         self._has_unsent = asyncio.Event()
         self._tasks = [
@@ -48,27 +49,31 @@ class _RelayedTransport(asyncio.Transport):
     async def _run_until_lost(self, relaying: Coroutine[Any, Any, None]) -> None:
         worker = self._worker
         try:
-            await relaying
+            await self._actor.unless_lost(relaying)
             worker.connection_lost(None)
-        except self._ray_error:
-            worker.fail(WorkerDied(f"The {worker.name} was lost with its actor or its node, {worker.host}."))
+        except NodeLost as lost:
+            worker.fail(NodeLost(f"The {worker.name} {lost}."))
         except Exception as error:
             worker.fail(error)
 
     async def _send(self) -> None:
+        offset = 0
         while True:
             await self._has_unsent.wait()
             self._has_unsent.clear()
             data = bytes(self._unsent)
             self._unsent.clear()
             # One at a time, since Ray keeps no order among an async actor's calls.
-            await self._actor.call(RayActor.write, self._worker.pid, data)
+            await self._actor.call(RayActor.write, self._worker.pid, offset, data)
+            offset += len(data)
 
     async def _receive(self) -> None:
+        offset = 0
         while True:
-            data = await self._actor.call(RayActor.read, self._worker.pid)
+            data = await self._actor.call(RayActor.read, self._worker.pid, offset)
             if not data:
                 return
+            offset += len(data)
             self._worker.data_received(data)
 
 
@@ -77,7 +82,7 @@ class _ActorSlot:
 
     def __init__(
         self,
-        ray: Any,
+        cluster: Cluster,
         bundle: ResourceBundle,
         reservation: Reservation,
         setup: Setup,
@@ -85,11 +90,11 @@ class _ActorSlot:
         logs: WorkerLogs,
     ) -> None:
         self.bundle = bundle
-        self.host = ""
         self.clock_offset = 0.0
         self.load = 0
         """The number of its workers, with those that are being started."""
-        self._ray = ray
+        self._ray = cluster.ray
+        self._node_timeout = cluster.node_timeout
         self._reservation = reservation
         self._setup = setup
         self._variables = dict(variables)
@@ -101,15 +106,22 @@ class _ActorSlot:
     def is_open(self) -> bool:
         return self.opening.done() and not self.opening.cancelled() and not self.opening.exception()
 
-    def replace(self, actor: ActorClient) -> None:
-        """Replace a lost actor, unless another caller has done so."""
-        if actor is self.actor:
-            self.kill()
-            self._create_actor()
+    @property
+    def host(self) -> str:
+        return self.actor.host
+
+    def is_placed(self) -> bool:
+        """Whether Ray has a node for the bundle, as far as it knows. This blocks."""
+        return bool(self._ray.util.placement_group_table(self._reservation.group)["state"] == "CREATED")
+
+    def replace_actor(self) -> None:
+        self.kill()
+        self._create_actor()
 
     def kill(self) -> None:
         self.opening.cancel()
         self._logging.cancel()
+        self._leasing.cancel()
         self._ray.kill(self.actor.handle)
 
     def log(self, outputs: list[Output]) -> None:
@@ -123,11 +135,18 @@ class _ActorSlot:
         actor_class = self._ray.remote(RayActor).options(
             num_cpus=self.bundle.cpus, num_gpus=self.bundle.gpus, scheduling_strategy=strategy
         )
-        self.actor = ActorClient(actor_class.remote())
+        self.actor = ActorClient(actor_class.remote(), self._ray)
         self.opening = asyncio.create_task(self._open())
         # Keeps asyncio from logging an error that nobody has asked for yet.
         self.opening.add_done_callback(lambda task: task.cancelled() or task.exception())
         self._logging = asyncio.create_task(self._relay_output())
+        self._leasing = asyncio.create_task(self._replace_when_lost())
+
+    async def _replace_when_lost(self) -> None:
+        await asyncio.wait([self.opening])
+        if self.is_open:
+            await self.actor.keep_lease(self._node_timeout)
+            self.replace_actor()
 
     async def _relay_output(self) -> None:
         await asyncio.wait([self.opening])
@@ -136,13 +155,13 @@ class _ActorSlot:
                 self.log(await self.actor.call(RayActor.output))
 
     async def _open(self) -> None:
-        self.host, fingerprint = await self.actor.call(
+        self.actor.host, fingerprint = await self.actor.call(
             RayActor.open, self._setup, self._variables, self._folder
         )
         if fingerprint != code_fingerprint():
             raise InputError(f"The node {self.host} has other code than this one. {SAME_CODE}")
         asked_at = time.monotonic()
-        node_time = await self.actor.call(RayActor.clock)
+        node_time = await self.actor.renew_lease()
         self.clock_offset = node_time - (asked_at + time.monotonic()) / 2
 
 
@@ -172,9 +191,7 @@ class RayRuntime:
         logs = logs or WorkerLogs()
         async with cluster.reserve(bundles) as reservations:
             slots = {
-                bundle.name: _ActorSlot(
-                    cluster.ray, bundle, reservations[bundle.name], setup, variables, logs
-                )
+                bundle.name: _ActorSlot(cluster, bundle, reservations[bundle.name], setup, variables, logs)
                 for bundle in bundles
             }
             runtime = cls(cluster, slots, logs)
@@ -192,16 +209,15 @@ class RayRuntime:
             actor = slot.actor
             slot.load += 1
             try:
-                pid = await actor.call(RayActor.fork, name)
+                pid = await actor.unless_lost(actor.call(RayActor.fork, name))
                 break
-            except WorkerDied as error:  # which Ray wraps in one of its own
-                raise WorkerDied(f"On {slot.host}: {getattr(error, 'cause', error)}") from None
-            except self._ray_error:
-                slot.replace(actor)
+            except NodeLost:
+                continue
             finally:
                 slot.load -= 1
-        client: Client[Api] = Client(name, pid, slot.host, slot.clock_offset)
-        client.connection_made(_RelayedTransport(actor, client, self._ray_error))
+        client: Client[Api] = Client(name, pid, actor.host, slot.clock_offset)
+        client.contact = actor.contact
+        client.connection_made(_RelayedTransport(actor, client))
         slot.load += 1
         self.workers.append(client)
         self._parents[client] = (slot, actor)
@@ -215,10 +231,8 @@ class RayRuntime:
         slot, actor = self._parents.pop(worker)
         self.workers.remove(worker)
         slot.load -= 1
-        try:
-            await asyncio.wait_for(actor.call(RayActor.stop, worker.pid), REPLY_SECONDS)
-        except (TimeoutError, self._ray_error):
-            slot.replace(actor)
+        with suppress(NodeLost):  # it is paused for good, if it still exists
+            await actor.unless_lost(actor.call(RayActor.stop, worker.pid))
 
     async def stacks(self) -> dict[str, str]:
         replies = await self._call_all(lambda actor: actor.call(RayActor.stacks))
@@ -232,10 +246,8 @@ class RayRuntime:
         while True:
             slot = await self._open_slot(bundle)
             actor = slot.actor
-            try:
-                return slot.host, await actor.call(RayActor.free_port, slot.host)
-            except self._ray_error:
-                slot.replace(actor)
+            with suppress(NodeLost):
+                return actor.host, await actor.unless_lost(actor.call(RayActor.free_port, actor.host))
 
     async def check_shared(self, folder: Path, what: str, *, is_written: bool) -> None:
         with ExitStack() as cleanup:
@@ -272,30 +284,38 @@ class RayRuntime:
     async def _open_slot(self, bundle: str, *, wait_forever: bool = False) -> _ActorSlot:
         """That bundle's slot, once it is open. With no bundle, the open slot that has the fewest workers."""
         slots = [self._slots[bundle]] if bundle else list(self._slots.values())
-        if wait_forever:
-            return await self._wait_for_any(slots)
+        while not any(slot.is_open for slot in slots):
+            await (self._wait_for_any(slots) if wait_forever else self._wait_within_limit(slots))
+        # Nothing is awaited from here until the caller has added to the load, so starts at once are spread.
+        open_slots = [slot for slot in slots if slot.is_open]
+        return min(open_slots, key=lambda slot: (slot.actor.contact.is_late, slot.load))
+
+    async def _wait_within_limit(self, slots: list[_ActorSlot]) -> None:
         self.waiting_for_node += 1
         try:
-            async with asyncio.timeout(self._placement_timeout + REPLY_SECONDS):
-                return await self._wait_for_any(slots)
-        except TimeoutError:
-            raise RunError(
-                f"The {slots[0].bundle.name} has lost its node, and the cluster has no room for it. "
-                "Add a node and resume the run. cluster.wait says how long a run waits for one."
-            ) from None
+            await run_concurrently(self._wait_for_any(slots), beside=[self._raise_unless_placed(slots)])
         finally:
             self.waiting_for_node -= 1
 
-    async def _wait_for_any(self, slots: list[_ActorSlot]) -> _ActorSlot:
-        while True:
-            open_slots = [slot for slot in slots if slot.is_open]
-            if open_slots:
-                return min(open_slots, key=lambda slot: slot.load)
+    async def _raise_unless_placed(self, slots: list[_ActorSlot]) -> None:
+        # Ray may take longer than `cluster.timeout` to give up a node, and only then looks for another.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(OPENING_SECONDS):
+                while await asyncio.to_thread(any, (slot.is_placed() for slot in slots)):
+                    await asyncio.sleep(POLL_SECONDS)
+        await asyncio.sleep(self._placement_timeout + REPLY_SECONDS)
+        raise RunError(
+            f"The {slots[0].bundle.name} has lost its node, and the cluster has no room for it. "
+            "Add a node and resume the run. cluster.wait says how long a run waits for one."
+        )
+
+    async def _wait_for_any(self, slots: list[_ActorSlot]) -> None:
+        while not any(slot.is_open for slot in slots):
             await asyncio.wait([slot.opening for slot in slots], return_when=asyncio.FIRST_COMPLETED)
             for slot in slots:
                 error = slot.opening.exception() if slot.opening.done() else None
                 if isinstance(error, self._ray_error):
-                    slot.replace(slot.actor)
+                    slot.replace_actor()
                 elif error:
                     raise error
 
@@ -308,5 +328,6 @@ class RayRuntime:
                 if isinstance(reply, list):
                     slot.log(reply)
         finally:
+            self._parents.clear()
             for slot in self._slots.values():
                 slot.kill()

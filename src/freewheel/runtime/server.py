@@ -34,6 +34,7 @@ from freewheel.runtime.peers.listener import Peer, PeerListener
 from freewheel.runtime.process_tree import kill_group
 from freewheel.runtime.service import Callback, Service
 from freewheel.runtime.spans import SpanRecorder, activity_of
+from freewheel.runtime.ticks import PausableLoop
 
 HEARTBEAT_SECONDS = 0.5
 READ_BYTES = 2**18
@@ -44,7 +45,7 @@ class Server:
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self._loop = asyncio.new_event_loop()
+        self._loop = PausableLoop()
         self._decoder = Decoder()
         self._inbox: deque[tuple[ToWorker, Peer | None]] = deque()
         self._message_arrived = asyncio.Event()

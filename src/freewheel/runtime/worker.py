@@ -3,8 +3,9 @@
 import asyncio
 import copy
 import itertools
+import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, Generic, cast
 
@@ -28,9 +29,42 @@ from freewheel.runtime.messages import (
 from freewheel.runtime.service import Api_co, Callback, Method, Params, Result, ServiceSpec
 from freewheel.runtime.ticks import wait_until_unchanged
 
+REMEMBERED_GAPS = 1024
+
 
 class WorkerDied(RunError):
     """A worker crashed, was killed or stopped answering."""
+
+
+class NodeLost(WorkerDied):
+    """A worker was lost with its node, or with the way to it. Its own code is not known to be at fault."""
+
+
+class Contact:
+    """When a worker's node has answered. While the node is late, the worker's silence says nothing."""
+
+    def __init__(self, expected_seconds: float = math.inf) -> None:
+        """The node is late once it has not answered for `expected_seconds`. This machine never is."""
+        self.answered_at = time.monotonic()
+        self._expected_seconds = expected_seconds
+        self._gaps: deque[tuple[float, float]] = deque(maxlen=REMEMBERED_GAPS)
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self._due_at
+
+    def note_answer(self) -> None:
+        if self.is_late:
+            self._gaps.append((self._due_at, time.monotonic()))
+        self.answered_at = time.monotonic()
+
+    def late_seconds(self, since: float) -> float:
+        gaps = [*self._gaps, (self._due_at, time.monotonic())]
+        return sum(max(0.0, end - max(start, since)) for start, end in gaps)
+
+    @property
+    def _due_at(self) -> float:
+        return self.answered_at + self._expected_seconds
 
 
 class Worker(asyncio.Protocol):
@@ -41,6 +75,7 @@ class Worker(asyncio.Protocol):
         self.name = name
         self.pid = pid
         self.host = node or LOOPBACK
+        self.contact = Contact()
         self.costs: dict[str, float] = {}
         """What it last said that its work costs."""
         self.death: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
@@ -82,11 +117,15 @@ class Worker(asyncio.Protocol):
         return own + Counter({"other workers": self._peer_calls})
 
     async def wait_for_silence(self, seconds: float) -> None:
-        await wait_until_unchanged(lambda: self._last_heard, seconds)
+        await wait_until_unchanged(lambda: self._last_heard, seconds, is_paused=lambda: self.contact.is_late)
 
     async def wait_for_stall(self, seconds: float) -> None:
         """Return once it has had a call pending and made no progress for so long, heartbeat or not."""
-        await wait_until_unchanged(lambda: self.progress if self.pending_calls else object(), seconds)
+        await wait_until_unchanged(
+            lambda: self.progress if self.pending_calls else object(),
+            seconds,
+            is_paused=lambda: self.contact.is_late,
+        )
 
     async def raise_on_death(self) -> None:
         raise await asyncio.shield(self.death)

@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
@@ -159,6 +160,35 @@ def test_an_environment_reaches_the_nodes_and_a_run_there_survives_and_resumes(n
     assert run.worst_mismatch < 1e-6 and not workers_left(nodes)
     scores = json.loads(freewheel("eval", run.path, "--json", env=environment, cwd=tmp_path).stdout)
     assert scores["val"]["reward"] == pytest.approx(run.evaluations[-1]["eval/val/reward"])
+
+
+def test_a_rollout_workers_episodes_do_not_time_out_while_it_is_paused(nodes, tmp_path):
+    episode_timeout = 20
+    recipe = write_recipe(
+        tmp_path,
+        "Gated",
+        {"options": {"gate": str(tmp_path / "gate")}},
+        run={"steps": 2},
+        rollout={"workers": 1, "episode_timeout": episode_timeout},
+        engine={"workers": 0},
+        trainer={"threads": 1},
+        schedule={"mode": "sync"},
+        tools={"workers": 0},
+        check={"enabled": False},
+    )
+    run = RunFiles(tmp_path / "run")
+    with in_background(recipe, on(nodes), env=nodes.environment) as controller:
+        eventually(lambda: (tmp_path / "gate.reached").exists() or controller.poll() is not None)
+        worker = psutil.Process(run.pids("rollout worker")[-1])
+        controller.send_signal(signal.SIGSTOP)  # so that the lease runs out
+        eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
+        time.sleep(episode_timeout)
+        (tmp_path / "gate").touch()
+        controller.send_signal(signal.SIGCONT)
+        assert controller.wait() == 0, controller.stderr.read()
+    run.assert_each_step_was_done_once()
+    assert [episode["error"] for episode in run.episodes() if episode["error"]] == []
+    assert not run.events("restart")
 
 
 def test_the_vault_is_learned_although_a_node_with_an_engine_is_lost(nodes, tmp_path):

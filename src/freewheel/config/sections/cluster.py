@@ -1,7 +1,7 @@
 """The `[cluster]` section."""
 
 import re
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -18,6 +18,9 @@ class ClusterSettings(Section):
     so `"cuda:5"` in `devices` means the run's sixth GPU."""
     wait: Amount = 0.0
     """Seconds to wait for the cluster to have room. On an autoscaling cluster, set both this and `gpus`."""
+    timeout: Annotated[float, Field(ge=5)] = 60.0
+    """A node that gives no answer for this many seconds is [given up](scaling.md#network-faults), and its
+    workers are replaced."""
     variables: list[str] = Field(default_factory=list)
     """Environment variables to pass to the workers. Variables that other keys refer to are always passed."""
 

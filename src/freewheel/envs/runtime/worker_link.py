@@ -1,6 +1,7 @@
 """Calls one episode's instance in a worker, and decides whose fault it is when that worker is lost."""
 
 import asyncio
+import time
 from collections.abc import Awaitable
 from typing import Concatenate
 
@@ -11,11 +12,14 @@ from freewheel.envs.runtime.protocol import EnvResult, EpisodeApi, Interruption,
 from freewheel.envs.runtime.service import EnvApi
 from freewheel.errors import InputError, RunError
 from freewheel.runtime.service import Method
+from freewheel.runtime.worker import NodeLost
 
 STOP_SECONDS = 0.25
 """How long a call that has timed out gets to stop."""
 BLOCKED_SECONDS = 1.0
 """A worker that has been silent for longer has its event loop blocked."""
+CUT_OFF_SHARE = 0.1
+"""A call is not to blame for its time if its node was cut off for more than this share of it."""
 
 # An episode gains suspicion each time that it loses its worker, by what it was doing then.
 BYSTANDER_SUSPICION = 1
@@ -54,6 +58,7 @@ class WorkerLink(Link):
         self._close_wait_seconds = close_wait_seconds
         self._is_isolated = is_isolated
         self._activity = ""
+        self._called_at = time.monotonic()
         worker.episodes.add(episode_id)
 
     def call(
@@ -61,6 +66,7 @@ class WorkerLink(Link):
     ) -> Awaitable[EnvResult[Value]]:
         is_tool = method.__name__ == EpisodeApi.call_tool.__name__
         self._activity = f"the tool {args[0]}" if is_tool else method.__name__
+        self._called_at = time.monotonic()
         return self._call_service(method, *args, **kwargs)
 
     def listen(self, on_query: OnQuery) -> None:
@@ -75,7 +81,8 @@ class WorkerLink(Link):
         if self._worker.client.result().silence > BLOCKED_SECONDS:
             suspects = suspects[-1:]
         interruption = await self._call_service(EnvApi.interrupt, STOP_SECONDS)
-        if self._episode_id not in suspects and not self._is_isolated:
+        is_innocent = self._episode_id not in suspects or self._was_cut_off()
+        if is_innocent and not self._is_isolated:
             raise WorkerLost(BYSTANDER_SUSPICION)
         return interruption
 
@@ -112,8 +119,19 @@ class WorkerLink(Link):
         except (InputError, RunError) as error:
             raise self._blame(error) from None
 
+    def _was_cut_off(self) -> bool:
+        """During the last call."""
+        starting = self._worker.client
+        if starting.exception():
+            return False
+        late_seconds = starting.result().contact.late_seconds(since=self._called_at)
+        return late_seconds > CUT_OFF_SHARE * (time.monotonic() - self._called_at)
+
     def _blame(self, error: Exception) -> EnvFault | WorkerLost:
         worker = self._worker
+        # An episode that brings down one node after another is isolated in the end, and then blamed.
+        if (isinstance(error, NodeLost) or self._was_cut_off()) and not self._is_isolated:
+            return WorkerLost(BYSTANDER_SUSPICION)
         if not worker.is_ready:
             return EnvFault(f"its worker could not start. {error}")
         suspects = list(worker.executing)
