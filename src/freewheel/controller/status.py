@@ -13,6 +13,7 @@ class AttemptStatus:
     def __init__(self, context: RunContext, parts: RunParts, run_store: RunStore) -> None:
         self._recipe = context.recipe
         self._manager = context.manager
+        self._teachers = context.teachers
         self._parts = parts
         self._run_store = run_store
 
@@ -48,10 +49,13 @@ class AttemptStatus:
 
     def summary_details(self) -> dict[str, Any]:
         parts = self._parts
+        costs = {worker.name: worker.costs for worker in parts.workers.current if worker.costs}
+        if parts.rollout_workers:
+            costs |= parts.rollout_workers.costs
         details: dict[str, Any] = {
             "health": parts.health.summary(),
             "skipped_tasks": len(parts.failures.skipped_tasks),
-            "costs": {worker.name: worker.costs for worker in parts.workers.current if worker.costs},
+            "costs": costs | self._teachers.costs,
             "export": parts.health.advice(),
         }
         placement = self._manager.known_placement

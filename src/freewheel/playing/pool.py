@@ -86,6 +86,11 @@ class RolloutWorkers:
             for worker in self._started.values()
         ]
 
+    @property
+    def costs(self) -> dict[str, dict[str, float]]:
+        """What their work costs, by their names."""
+        return {name: worker.client.costs for name, worker in self._started.items() if worker.client.costs}
+
     async def run(self) -> None:
         """Starts the workers, and replaces those that die. It ends only by raising. Then call `stop`."""
         supervising = [

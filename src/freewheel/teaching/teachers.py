@@ -88,6 +88,12 @@ class Teachers:
             await worker.serve(folder, context)
             self._started[name] = worker
 
+    @property
+    def costs(self) -> dict[str, dict[str, float]]:
+        """What the local teachers' work costs, by their workers' names."""
+        local = [teacher for teacher in self._started.values() if isinstance(teacher, WorkerTeacher)]
+        return {teacher.name: teacher.costs for teacher in local if teacher.costs}
+
     def by_source(self, trainer: TrainerSupervisor) -> dict[str, Teacher]:
         live = LiveTeacher(trainer, TeacherSpec.of(self._recipe), self._student_context)
         by_name: dict[str, Teacher] = {POLICY: live, **self._started}

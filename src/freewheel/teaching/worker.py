@@ -36,6 +36,10 @@ class WorkerTeacher(LocalModel):
         self._client: Client[TeacherApi]
         self._lost_in_a_row: set[Client[TeacherApi]] = set()
 
+    @property
+    def costs(self) -> dict[str, float]:
+        return self._client.costs
+
     async def serve(self, folder: Path, context: int) -> None:
         self._folder = folder
         self.context = context

@@ -42,6 +42,9 @@ def test_two_ranks_that_also_generate_train_on_sub_agents_of_which_one_is_frozen
     run.assert_trees_are_whole(max_staleness=0)
     assert max(row["train/mismatch_max"] for row in run.steps) < 1e-3
     assert all(row["engine/tokens_per_second"] > 0 for row in run.steps)
+    costs = json.loads(freewheel("plan", run.path, "--devices", 2, "--steps", 5, "--json").stdout)["costs"]
+    playing = [run.summary["costs"][f"rollout worker {index}"]["turn_seconds"] for index in range(2)]
+    assert costs["turn_seconds"] * (1 - costs["controller_share"]) == pytest.approx(sum(playing) / 2)
 
 
 def test_routing_replay_and_top_p_are_exact_and_a_resume_needs_no_workers(tmp_path):

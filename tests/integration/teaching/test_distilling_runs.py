@@ -1,5 +1,6 @@
 """Whole runs with teachers."""
 
+import json
 import os
 import shutil
 import signal
@@ -72,6 +73,10 @@ def test_a_self_teacher_gives_a_gradient_where_every_episode_fails(
 
     weights = run.checkpoints.find(1) if teacher == "policy" else model
     assert_scored_by(weights, run.episodes(step=2), with_hint, 0.8)
+    if teacher == "start":
+        plan = json.loads(freewheel("plan", run.path, "--devices", 2, "--steps", 5, "--json").stdout)
+        measured = run.summary["costs"]["teacher 'start'"]["teacher_seconds"]
+        assert plan["costs"]["teacher_seconds"] == measured > 0
     if lora:
         return
     if ranks == 1:

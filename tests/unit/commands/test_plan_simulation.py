@@ -1,16 +1,21 @@
 """The simulation and the memory estimate of `freewheel plan`, against values worked by hand."""
 
+import math
 from dataclasses import replace
 
 import pytest
 from pytest import approx
 
 from freewheel.commands.plan.costs import Costs
-from freewheel.commands.plan.memory import ModelSize, estimate
-from freewheel.commands.plan.simulation import Simulation, Split
+from freewheel.commands.plan.memory import GB, Memory, ModelSize, estimate
+from freewheel.commands.plan.ranking import Ranking, rank
+from freewheel.commands.plan.simulation import Forecast, Simulation, Split
+from freewheel.commands.plan.splits import Option, compare_splits
+from freewheel.commands.plan.traffic import Links, Traffic, TrainingTime
 from freewheel.commands.plan.workload import EpisodeShape, GroupShape, Workload
 from freewheel.config.loading import load_recipe
 from freewheel.engines.cost_model import CostModel
+from freewheel.errors import InputError
 
 from support.runs import write_recipe
 
@@ -22,11 +27,16 @@ QWEN3_32B |= {"num_attention_heads": 64, "num_key_value_heads": 8}
 QWEN3_30B_A3B = QWEN3 | {"num_hidden_layers": 48, "hidden_size": 2048, "intermediate_size": 6144}
 QWEN3_30B_A3B |= {"num_attention_heads": 32, "num_key_value_heads": 4, "num_experts": 128}
 QWEN3_30B_A3B |= {"num_experts_per_tok": 8, "moe_intermediate_size": 768}
+# 1,000 parameters in each of its tables, and 200 in attention and 600 in experts in each of its layers.
+SMALL = {"vocab_size": 100, "num_hidden_layers": 2, "hidden_size": 10, "intermediate_size": 5, "head_dim": 2}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 1, "num_experts": 4, "num_experts_per_tok": 2}
+INSTANT = Links(8, math.inf, math.inf)
 
 
-def seconds_per_step(tmp_path, costs, split, workload=EVEN, *overrides):
+def seconds_per_step(tmp_path, costs, split, workload=EVEN, *overrides, links=INSTANT, steps=200):
     recipe = load_recipe(write_recipe(tmp_path), overrides)
-    forecast = Simulation(recipe, costs, workload, Split(*split), 200).run()
+    training = TrainingTime(recipe, Traffic.of(recipe, ModelSize.of(SMALL), split[1]), links)
+    forecast = Simulation(recipe, costs, workload, Split(*split), steps, training).run()
     return 3600 / forecast.steps_per_hour, forecast
 
 
@@ -121,3 +131,108 @@ def test_turns_that_are_ready_together_leave_the_controller_together(tmp_path):
     costs = Costs(decode_seconds=0.0, token_seconds=0.5, prefill_seconds=0, train_seconds=0, turn_seconds=1.0)
     # The engine gets nothing until all 8 are started. Its 80 tokens end at once, and then all 8 are scored.
     assert seconds_per_step(tmp_path, costs, ("sync", 1, 0))[0] == approx(8 + 40 + 8)
+
+
+def traffic_of(tmp_path, *overrides):
+    recipe = load_recipe(write_recipe(tmp_path), ["trainer.devices=[]", "trainer.workers=4", *overrides])
+    traffic = Traffic.of(recipe, ModelSize.of(SMALL), 4)
+    return traffic.dense, traffic.experts, traffic.replicas, traffic.attention, traffic.routing
+
+
+def test_each_axis_of_the_mesh_moves_the_bytes_that_it_should(tmp_path):
+    # Each of 3,600 parameters is gathered twice in bf16 and reduced once in fp32.
+    assert traffic_of(tmp_path) == (3600 * 8 * 3 / 4, 0, 0, 0, 0)
+    assert traffic_of(tmp_path, "lora.rank=2") == (3600 * 4 * 3 / 4, 0, 0, 0, 0)
+    assert traffic_of(tmp_path, "trainer.replicas=2") == (3600 * 8 / 2, 0, 1800 * 4, 0, 0)
+    # Queries and outputs of 4 heads, and a copy of the key head and its values for each of the two ranks.
+    assert traffic_of(tmp_path, "trainer.context_parallel=2")[3] == 2 * (4 + 2) * 2 * 2 * 2 * 2 / 2
+    # A token's 10 numbers go to two experts and back, in two layers, and so do their gradients.
+    routing = 10 * 2 * 2 * 2 * 2 * 2 / 2
+    assert traffic_of(tmp_path, "trainer.expert_parallel=2") == (2400 * 8 * 3 / 4, 600 * 8 / 2, 0, 0, routing)
+    repeated = traffic_of(tmp_path, "trainer.expert_parallel=2", "trainer.activation_checkpointing=true")
+    assert repeated[4] == 1.5 * routing
+
+
+@pytest.mark.parametrize(
+    ("model", "key", "message"),
+    [
+        ("tiny", "context_parallel", r"model's \d query heads"),
+        ("tiny", "expert_parallel", "has no experts"),
+        ("tiny-moe", "expert_parallel", r"a layer has \d experts"),
+    ],
+)
+def test_a_mesh_that_the_model_cannot_have_is_not_planned(tmp_path, model, key, message):
+    trainer = {"devices": [], "workers": 11, key: 11}
+    recipe = load_recipe(write_recipe(tmp_path, model={"name": model}, trainer=trainer))
+    with pytest.raises(InputError, match=f"trainer.{key}.*{message}"):
+        compare_splits(
+            recipe, Costs(1, 1, 1, 1), EVEN, INSTANT, devices=22, device_gb=80, trainers=[], steps=1
+        )
+
+
+def test_a_group_that_spans_nodes_shares_their_network():
+    links = Links(node_devices=4, link_gb=10, network_gb=2)
+    assert links.ring_seconds(GB, 4) == links.all_to_all_seconds(GB, 4) == approx(1 / 10)
+    assert links.ring_seconds(GB, 8) == approx(1 / 2)
+    # Each of a node's devices is in a ring of its own.
+    assert links.ring_seconds(GB, 2, stride=4) == approx(4 / 2)
+    assert links.all_to_all_seconds(GB, 8) == approx(4 * (4 / 7) / 2)
+
+
+def test_weights_move_while_ranks_compute_and_activations_do_not(tmp_path):
+    costs = Costs(decode_seconds=1.0, token_seconds=0.5, prefill_seconds=0.1, train_seconds=0.25)
+
+    def step(bytes_a_second, *overrides):
+        links = Links(8, bytes_a_second / GB, math.inf)
+        overrides = ("trainer.devices=[]", "trainer.workers=2", *overrides)
+        return seconds_per_step(tmp_path, costs, ("sync", 2, 0), EVEN, *overrides, links=links)
+
+    # Generating takes 32 s. A rank computes its 60 tokens in 15 s, and a pass brings it 14,400 bytes.
+    assert step(1440)[0] == approx(32 + 15)
+    seconds, forecast = step(720)
+    assert (seconds, forecast.communicating) == approx((32 + 20, 5 / 20))
+    assert step(1440, "trainer.micro_batch_tokens=30")[0] == approx(32 + 20)
+    assert step(1440, "trainer.context_parallel=2")[0] == approx(32 + 15 + 60 * 96 / 1440)
+
+
+def test_a_local_teacher_holds_up_a_batch_and_the_policy_adds_a_forward_pass(tmp_path):
+    costs = Costs(0.0, 0.5, 0.0, train_seconds=0.25, teacher_seconds=0.5)
+    teacher = ("algorithm.teacher=start", "algorithm.hint=demonstration")
+    apart = (*teacher, "cluster.address=auto")
+    # Generating takes 40 s, scoring 60 s and training 30 s.
+    assert seconds_per_step(tmp_path, costs, ("sync", 1, 0), EVEN, *apart)[0] == approx(40 + 60 + 30)
+    # The scheduler doesn't see the wait for a teacher, and so keeps just two batches under way.
+    assert seconds_per_step(tmp_path, costs, ("async", 1, 1), EVEN, *apart)[0] == approx(130 / 2, rel=0.02)
+    # On one machine it shares the last engine's GPU.
+    assert seconds_per_step(tmp_path, costs, ("async", 1, 1), EVEN, *teacher)[0] == approx(100, rel=0.03)
+    itself = ("algorithm.teacher=policy", "algorithm.hint=demonstration")
+    assert seconds_per_step(tmp_path, costs, ("sync", 1, 0), EVEN, *itself)[0] == approx(40 + 30 + 10)
+
+
+def test_the_noise_of_a_simulation_is_that_of_its_steps(tmp_path):
+    costs = Costs(1.0, 0.0, 0.0, 0.0)
+    # The two groups of a batch take 10 s in the first step, and 30 s in the second.
+    groups = [GroupShape(1, [EpisodeShape(1, tokens, 0, 0.0, 0)]) for tokens in (10, 10, 30, 30)]
+    _, forecast = seconds_per_step(tmp_path, costs, ("sync", 1, 0), Workload(groups), steps=2)
+    assert forecast.standard_error == approx(10 / 20)
+    assert seconds_per_step(tmp_path, costs, ("sync", 1, 0))[1].standard_error == approx(0)
+
+
+def test_choices_within_the_measured_error_or_the_noise_are_not_ranked():
+    def option(speed, noise=0.0, too_large=None):
+        forecast = Forecast(speed, 1, 1, 0, 0, 0, 0, noise)
+        return Option(Split("async", 1, 1), forecast, Memory(1, 1, 1), too_large)
+
+    fastest, close, behind, noisy = option(120), option(100), option(98), option(90, noise=0.2)
+    too_large = option(125, too_large="trainer")
+    assert rank([noisy, behind, too_large, close, fastest]) == Ranking(fastest, [close, noisy])
+    assert rank([too_large]) == Ranking(None, [])
+
+
+def test_rollout_workers_share_the_turns_and_leave_the_controller_its_part(tmp_path):
+    def step(share):
+        costs = Costs(0.0, 0.5, 0, 0, turn_seconds=1.0, controller_share=share)
+        return seconds_per_step(tmp_path, costs, ("sync", 1, 0), EVEN, "rollout.workers=2")[0]
+
+    # Each worker starts 4 episodes, and ends them. The controller does its part once they have ended.
+    assert (step(0.0), step(1.0)) == approx((4 + 40 + 4, 40 + 16))

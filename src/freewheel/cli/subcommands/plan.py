@@ -24,6 +24,13 @@ def plan(
     ] = None,
     devices: Annotated[int, typer.Option(min=1, max=2**16, help="How many devices there are.")] = 8,
     device_gb: Annotated[float, typer.Option(min=0, help="Each device's memory, in GB.")] = 80.0,
+    node_devices: Annotated[int, typer.Option(min=1, help="How many devices a node has.")] = 8,
+    link_gb: Annotated[
+        float, typer.Option(min=1e-6, help="The GB a second that a device can receive within its node.")
+    ] = 200.0,
+    network_gb: Annotated[
+        float, typer.Option(min=1e-6, help="The GB a second that a node can receive from other nodes.")
+    ] = 50.0,
     trainers: Annotated[
         list[int] | None, typer.Option(help="Try only this many trainers. It can be repeated.")
     ] = None,
@@ -40,7 +47,14 @@ def plan(
         float | None, _cost("The time to switch a trainer to generating and back. Default: 0.")
     ] = None,
     overhead_seconds: Annotated[float | None, _cost("All other time in a training step. Default: 0.")] = None,
-    turn_seconds: Annotated[float | None, _cost("The controller's time per turn. Default: 0.")] = None,
+    turn_seconds: Annotated[
+        float | None, _cost("The controller's time per turn, without rollout workers. Default: 0.")
+    ] = None,
+    controller_share: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="The share of that which rollout workers leave it. Default: 0.2."),
+    ] = None,
+    teacher_seconds: Annotated[float | None, _cost("A local teacher's time to score a token.")] = None,
     turn_tokens: Annotated[
         int | None, typer.Option(min=1, help="Simulate synthetic episodes, with this mean turn length.")
     ] = None,
@@ -59,14 +73,18 @@ def plan(
     """Simulate each way to split devices between trainers and engines, and estimate what fits in memory."""
     from freewheel.cli.plan_table import format_options, option_as_json
     from freewheel.commands.plan.costs import Costs, measure
+    from freewheel.commands.plan.ranking import rank
     from freewheel.commands.plan.splits import compare_splits
+    from freewheel.commands.plan.teacher import local_teachers
+    from freewheel.commands.plan.traffic import Links
     from freewheel.commands.plan.workload import Workload
     from freewheel.config.loading import load_recipe
     from freewheel.store.folder import RunFolder
 
     loaded = load_recipe(recipe, overrides or (), runs_episodes=False)
     run = run or (Path(recipe) if RunFolder(Path(recipe)).is_run else None)
-    costs, workload = measure(RunFolder.existing(run)) if run else ({}, None)
+    links = Links(node_devices, link_gb, network_gb)
+    costs, workload = measure(RunFolder.existing(run), links) if run else ({}, None)
     flags = {
         "decode_seconds": decode_seconds,
         "token_seconds": token_seconds,
@@ -76,15 +94,18 @@ def plan(
         "switch_seconds": switch_seconds,
         "overhead_seconds": overhead_seconds,
         "turn_seconds": turn_seconds,
+        "controller_share": controller_share,
+        "teacher_seconds": teacher_seconds,
     }
     costs |= {name: value for name, value in flags.items() if value is not None}
-    if not all(map(math.isfinite, (*costs.values(), device_gb, tool_seconds, spread))):
+    if not all(map(math.isfinite, (*costs.values(), device_gb, link_gb, network_gb, tool_seconds, spread))):
         raise InputError("Costs and sizes must be finite numbers.")
     if turn_tokens:
         workload = Workload.synthetic(
             loaded.rollout.group_size, prompt_tokens, turns, turn_tokens, result_tokens, tool_seconds, spread
         )
-    missing = [name for name in NEEDED_COSTS if name not in costs]
+    needed = (*NEEDED_COSTS, "teacher_seconds") if local_teachers(loaded) else NEEDED_COSTS
+    missing = [name for name in needed if name not in costs]
     if workload is None or missing:
         if workload is None:
             missing.append("turn_tokens")
@@ -96,14 +117,20 @@ def plan(
         loaded,
         Costs(**costs),
         workload,
+        links,
         devices=devices,
         device_gb=device_gb,
         trainers=trainers or [],
         steps=steps,
     )
+    ranking = rank(options)
     if as_json:
-        rows = [option_as_json(option) for option in options]
-        print(json.dumps({"simulated": True, "costs": asdict(Costs(**costs)), "splits": rows}, indent=2))
+        rows = [option_as_json(option, ranking) for option in options]
+        inputs = {"costs": asdict(Costs(**costs)), "links": asdict(links)}
+        print(json.dumps({"simulated": True, **inputs, "splits": rows}, indent=2))
     else:
-        print(f"Simulated, not measured: {steps} steps on {devices} devices of {device_gb:g} GB.\n")
-        print(format_options(options))
+        print(
+            f"Simulated, not measured: {steps} steps on {devices} devices of {device_gb:g} GB, "
+            f"at {link_gb:g} GB/s in a node of {node_devices} and {network_gb:g} GB/s between nodes.\n"
+        )
+        print(format_options(options, ranking))

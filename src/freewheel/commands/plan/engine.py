@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,19 @@ class SimulatedRollout:
     cache: object = None
     """The cache that holds its context, if any does."""
     engine: "SimulatedEngine | None" = None
+    scored_at: float | None = None
+    """When a local teacher is done with it."""
+
+    @property
+    def tokens(self) -> float:
+        """Those after its prompt, once it has ended."""
+        return self.episode.sampled + self.episode.observed
+
+
+def distinct_tokens(group: Sequence[SimulatedRollout]) -> float:
+    """What a packed pass over these episodes of one group computes, without the workload's preamble."""
+    shape = group[0].group_shape
+    return shape.prompt + shape.distinct * sum(rollout.tokens for rollout in group)
 
 
 class SimulatedEngine:

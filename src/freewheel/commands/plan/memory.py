@@ -1,10 +1,13 @@
 """Estimates what a device has to hold, from a model's configuration alone."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from freewheel.config.recipe import Recipe
+from freewheel.config.sections.model import TINY, TINY_MOE
 from freewheel.errors import InputError
+from freewheel.model.folder import find_config
 from freewheel.workers.trainer_memory import persistent_bytes
 
 GB = 2**30
@@ -29,10 +32,30 @@ class ModelSize:
     keys: int
     """The keys and values of one token."""
     context: int
+    heads: int
+    key_heads: int
+    head_width: int
+    expert_count: int
+    """Of one layer."""
+    chosen_experts: int
+    """How many of those each token goes to."""
 
     @property
     def parameters(self) -> float:
         return self.tables + self.layers * self.layer
+
+    def exchanged(self, ranks: int) -> int:
+        """The queries, keys, values and outputs of one token and layer, if `ranks` ranks share the heads."""
+        counts = (self.heads // ranks + (rank < self.heads % ranks) for rank in range(ranks))
+        key_copies = self.heads // math.gcd(self.heads // self.key_heads, *counts)
+        return 2 * (self.heads + key_copies) * self.head_width
+
+    @classmethod
+    def of_recipe(cls, recipe: Recipe) -> "ModelSize":
+        model = recipe.model
+        if model.name in (TINY, TINY_MOE):
+            return cls.of(model.tiny.as_config(has_experts=model.name == TINY_MOE))
+        return cls.of(find_config(model.name, model.revision))
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "ModelSize":
@@ -48,7 +71,8 @@ class ModelSize:
             ) from None
         head = config.get("head_dim") or width // heads
         queries = heads * head
-        keys = 2 * (config.get("num_key_value_heads") or heads) * head
+        key_heads = config.get("num_key_value_heads") or heads
+        keys = 2 * key_heads * head
         total_mlp = mlp
         active_mlp = mlp
         experts = (
@@ -67,6 +91,11 @@ class ModelSize:
             activations=10 * width + 5 * (queries + keys) + 4 * active_mlp,
             keys=layers * keys,
             context=config.get("max_position_embeddings") or 2**31,
+            heads=heads,
+            key_heads=key_heads,
+            head_width=head,
+            expert_count=experts or 0,
+            chosen_experts=config["num_experts_per_tok"] if experts else 0,
         )
 
 

@@ -1,23 +1,33 @@
 """Runs the real scheduler and colocation policy with simulated engines and trainers, on a virtual clock."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from operator import attrgetter
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Literal
 
 from freewheel.commands.plan.costs import Costs
-from freewheel.commands.plan.engine import Clock, SimulatedEngine, SimulatedRollout
+from freewheel.commands.plan.engine import Clock, SimulatedEngine, SimulatedRollout, distinct_tokens
+from freewheel.commands.plan.event_loop import SimulatedLoop
+from freewheel.commands.plan.teacher import SimulatedTeacher, local_teachers
+from freewheel.commands.plan.traffic import TrainingTime
 from freewheel.commands.plan.workload import Workload
 from freewheel.config.recipe import Recipe
+from freewheel.records import POLICY
 from freewheel.schedule.colocation_policy import ColocationPolicy
-from freewheel.schedule.groups import Slot
+from freewheel.schedule.groups import Group, Slot
 from freewheel.schedule.lending_trials import StepMeasurement
 from freewheel.schedule.scheduler import Batch, RunShape, Scheduler
 
 Mode = Literal["sync", "async", "hybrid"]
 TURNS_SIMULATED = 200_000
 """Past so many in all, neighbouring turns are merged. An episode keeps its tokens and its time in tools."""
+PASSES_PER_EPOCH = 3
+"""In forward passes, of which a backward pass costs two. Activation checkpointing adds one."""
+BLOCKS = 5
+"""Neighbouring steps make up for each other, so the noise is judged from this many runs of steps."""
 
 
 @dataclass(frozen=True)
@@ -40,12 +50,25 @@ class Forecast:
     staleness_max: int
     discarded: float
     """The share of started episodes that went stale."""
+    communicating: float
+    """The share of the trainer's steps during which its ranks only wait for each other's tensors."""
+    standard_error: float
+    """Of `steps_per_hour`, as a share of it."""
 
 
 class Simulation:
     """Times one split. It drives the run's own scheduler, so the staleness rules can't drift from a run's."""
 
-    def __init__(self, recipe: Recipe, costs: Costs, workload: Workload, split: Split, steps: int) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        costs: Costs,
+        workload: Workload,
+        split: Split,
+        steps: int,
+        training: TrainingTime,
+    ) -> None:
+        self._training = training
         self._costs = costs
         self._workload = workload
         self._split = split
@@ -60,6 +83,18 @@ class Simulation:
         self._context_parallel = recipe.trainer.context_parallel
         self._trains_on_ties = recipe.algorithm.learns_from_ties or bool(recipe.teachers)
         self._most_turns = max(2, TURNS_SIMULATED // (steps * recipe.trainer.batch_size))
+        teachers = local_teachers(recipe)
+        self._teacher = None
+        if teachers:
+            self._teacher = SimulatedTeacher(self._clock, costs.teacher_seconds, workload.preamble)
+        on_one_machine = not recipe.cluster.address
+        has_gpu = not costs.cores and any(teacher.device != "cpu" for teacher in teachers)
+        self._teacher_shares_a_gpu = on_one_machine and has_gpu
+        self._self_teaching_share = 0.0
+        """What it adds to the training time if the policy is a teacher."""
+        if POLICY in recipe.teachers.values():
+            passes = PASSES_PER_EPOCH + recipe.trainer.activation_checkpointing
+            self._self_teaching_share = 1 / (passes * recipe.trainer.epochs)
 
         def engines(count: int) -> list[SimulatedEngine]:
             limit = recipe.engine.max_running
@@ -87,10 +122,15 @@ class Simulation:
         self._switched_at = 0.0
         self._staleness: list[int] = []
         self._training_seconds = 0.0
+        self._stepping_seconds = 0.0
+        self._communicating_seconds = 0.0
+        self._publications: list[float] = []
         self._step_ends_at = 0.0
-        self._round: list[tuple[float, Callable[[SimulatedRollout], None], SimulatedRollout]] = []
-        self._round_seconds = 0.0
-        self._controller_is_busy = False
+        self._controller = SimulatedLoop(self._clock, self._occupy_a_core)
+        workers = [SimulatedLoop(self._clock, self._occupy_a_core) for _ in range(recipe.rollout.workers)]
+        self._players = workers or [self._controller]
+        self._kept_turn_seconds = costs.turn_seconds * costs.controller_share if workers else 0.0
+        """What the controller still does of a turn that a rollout worker plays."""
         self._shares_cores = costs.cores == split.trainers + split.engines
 
     def run(self) -> Forecast:
@@ -108,6 +148,8 @@ class Simulation:
             staleness_mean=fmean(self._staleness or [0]),
             staleness_max=max(self._staleness, default=0),
             discarded=self._stale / self._started,
+            communicating=self._communicating_seconds / (self._stepping_seconds or 1),
+            standard_error=_standard_error(self._publications),
         )
 
     def _publish(self, version: int) -> None:
@@ -115,11 +157,12 @@ class Simulation:
             self._clock.at(self._step_ends_at, self._publish, version)
             return
         self._version = version
+        self._publications.append(self._clock.now)
         self._is_waiting = False
         pause = self._costs.sync_seconds if version else 0.0
         for rollout in [rollout for engine in self._dedicated for rollout in engine.interrupt(pause)]:
             rollout.engine = None
-            self._on_controller(self._generate, rollout)
+            self._on_player(self._generate, rollout)
         self._engine_of_group.clear()
         for engine in self._dedicated + self._colocated:
             engine.version = version
@@ -176,7 +219,7 @@ class Simulation:
             turns = min(episode.turns, self._most_turns)
             rollout = SimulatedRollout(slot, group_shape, episode, turns, tokens_left=episode.sampled / turns)
             self._rollouts[slot] = rollout
-            self._on_controller(self._generate, rollout)
+            self._on_player(self._generate, rollout)
             self._started += 1
         while scheduler.to_drop:
             slot = scheduler.to_drop.popleft()
@@ -211,48 +254,46 @@ class Simulation:
         rollout.tokens_left = episode.sampled / rollout.turns
         merged = episode.turns / rollout.turns
         if rollout.turn < rollout.turns:
-            self._on_controller(self._generate, rollout, merged, episode.tool_seconds / (rollout.turns - 1))
+            self._on_player(self._generate, rollout, merged, episode.tool_seconds / (rollout.turns - 1))
         else:
-            self._on_controller(self._end_episode, rollout, merged)
+            self._on_player(self._report_episode, rollout, merged)
+
+    def _report_episode(self, rollout: SimulatedRollout) -> None:
+        if self._kept_turn_seconds:
+            seconds = (rollout.episode.turns + 1) * self._kept_turn_seconds
+            self._controller.queue(seconds, self._end_episode, rollout)
+        else:
+            self._end_episode(rollout)
 
     def _end_episode(self, rollout: SimulatedRollout) -> None:
         if not rollout.slot.final_state:
             self._release_engine(rollout)
             self._scheduler.finish(rollout.slot, rollout.version or 0, rollout.episode.reward)
+            self._teach(rollout.slot.group)
             self._apply_scheduler()
 
-    def _on_controller(
+    def _teach(self, group: Group) -> None:
+        if self._teacher is None or not group.complete:
+            return
+        seconds = self._teacher.score(self._rollouts[slot] for slot in group.finished if not slot.final_state)
+        if not self._teacher_shares_a_gpu:
+            self._occupy_a_core(seconds)
+        elif self._serving:
+            (self._dedicated or self._serving)[-1].delay(seconds)
+
+    def _on_player(
         self,
         then: Callable[[SimulatedRollout], None],
         rollout: SimulatedRollout,
         turns: float = 1.0,
         delay: float = 0.0,
     ) -> None:
-        """Queue `then` behind the controller's work.
-
-        An event loop interleaves all the work that is ready, so that work finishes together, in rounds.
-        """
-        if not self._costs.turn_seconds:
-            self._clock.at(self._clock.now + delay, then, rollout)
-            return
-        self._round.append((delay, then, rollout))
-        self._round_seconds += turns * self._costs.turn_seconds
-        if not self._controller_is_busy:
-            self._controller_is_busy = True
-            self._clock.at(self._clock.now, self._start_round)
-
-    def _start_round(self, _: None) -> None:
-        self._controller_is_busy = bool(self._round)
-        if self._round:
-            ends_at = self._clock.now + self._occupy_a_core(self._round_seconds)
-            for delay, then, rollout in self._round:
-                self._clock.at(ends_at + delay, then, rollout)
-            self._round = []
-            self._round_seconds = 0.0
-            self._clock.at(ends_at, self._start_round)
+        """Queue `then` behind the work of the process that plays the episode's group."""
+        player = self._players[rollout.slot.group.id % len(self._players)]
+        player.queue(turns * (self._costs.turn_seconds - self._kept_turn_seconds), then, rollout, delay)
 
     def _occupy_a_core(self, seconds: float) -> float:
-        """Returns how long the controller's work takes. If every core is busy, they all slow down alike."""
+        """Returns how long an event loop's work takes. If every core is busy, they all slow down alike."""
         is_training = self._clock.now < self._step_ends_at
         if (
             self._shares_cores
@@ -301,18 +342,39 @@ class Simulation:
             rollout = self._rollouts.pop(slot)
             groups.setdefault(slot.group.id, []).append(rollout)
             self._staleness.append(self._version - (rollout.version or 0))
-        tokens = 0.0
-        longest = 0.0
-        for members in groups.values():
-            if self._trains_on_ties or len({member.episode.reward for member in members}) > 1:
-                group_shape = members[0].group_shape
-                lengths = [member.episode.sampled + member.episode.observed for member in members]
-                tokens += group_shape.prompt + group_shape.distinct * sum(lengths)
-                longest = max(longest, group_shape.prompt + max(lengths))
+        if self._teacher:
+            for members in groups.values():
+                self._teacher.score(members)  # what was not complete when it was taken
+                starts_at = max(starts_at, *(member.scored_at or 0.0 for member in members))
+        seconds = self._time_to_train(list(groups.values()))
+        self._training_seconds += seconds + costs.sync_seconds
+        self._step_ends_at = starts_at + seconds + costs.overhead_seconds
+        self._clock.at(self._step_ends_at, self._publish, self._version + 1)
+
+    def _time_to_train(self, groups: list[list[SimulatedRollout]]) -> float:
+        if not self._trains_on_ties:
+            groups = [group for group in groups if len({member.episode.reward for member in group}) > 1]
+        if not groups:
+            return 0.0
+        lengths = [member.group_shape.prompt + member.tokens for group in groups for member in group]
         # No rank can take less than its part of one episode.
         context = self._context_parallel
-        share = max(tokens / self._split.trainers, longest / context)
-        share += self._workload.preamble / context if tokens else 0
-        self._training_seconds += share * costs.train_seconds + costs.sync_seconds
-        self._step_ends_at = starts_at + share * costs.train_seconds + costs.overhead_seconds
-        self._clock.at(self._step_ends_at, self._publish, self._version + 1)
+        share = max(sum(map(distinct_tokens, groups)) / self._split.trainers, max(lengths) / context)
+        share += self._workload.preamble / context
+        computing = share * self._costs.train_seconds
+        seconds = self._training.seconds(share, fmean(lengths), self._costs.train_seconds)
+        self._communicating_seconds += seconds - computing
+        seconds += computing * self._self_teaching_share
+        self._stepping_seconds += seconds
+        return seconds
+
+
+def _standard_error(publications: list[float]) -> float:
+    """Of the mean time of a step, as a share of it. A single step gives no measure, and counts as 100%."""
+    steps = len(publications) - 1
+    blocks = min(BLOCKS, steps)
+    if blocks < 2:
+        return 1.0
+    bounds = pairwise(steps * block // blocks for block in range(blocks + 1))
+    means = [(publications[end] - publications[start]) / (end - start) for start, end in bounds]
+    return stdev(means) / math.sqrt(blocks) / fmean(means)

@@ -6,14 +6,14 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from freewheel.commands.plan.costs import Costs
 from freewheel.commands.plan.memory import Memory, ModelSize, estimate
 from freewheel.commands.plan.simulation import Forecast, Mode, Simulation, Split
+from freewheel.commands.plan.traffic import Links, Traffic, TrainingTime
 from freewheel.commands.plan.workload import Workload
+from freewheel.config.mesh import Mesh
 from freewheel.config.recipe import Recipe
-from freewheel.config.sections.model import TINY, TINY_MOE
 from freewheel.config.sections.workers import (
     COLOCATED_SERVER_SHARE,
     DEDICATED_GPU_SHARE,
@@ -21,7 +21,6 @@ from freewheel.config.sections.workers import (
     USABLE_SHARE,
 )
 from freewheel.errors import InputError
-from freewheel.model.folder import find_config
 
 MODES: tuple[Mode, ...] = ("sync", "async", "hybrid")
 EVERY_SPLIT_UP_TO = 8
@@ -44,6 +43,7 @@ def compare_splits(
     recipe: Recipe,
     costs: Costs,
     workload: Workload,
+    links: Links,
     *,
     devices: int,
     device_gb: float,
@@ -55,7 +55,8 @@ def compare_splits(
     With no `trainers`, every count of them is tried, or on many devices a few shares.
     """
     width = recipe.engine.tensor_parallel
-    size = ModelSize.of(_config(recipe))
+    size = ModelSize.of_recipe(recipe)
+    _check_mesh(recipe.trainer.mesh, size)
     if any(not 1 <= count <= devices for count in trainers):
         raise InputError(f"--trainers must be from 1 to the {devices} of --devices.")
     fewest = recipe.trainer.mesh.fewest_ranks
@@ -80,7 +81,7 @@ def compare_splits(
         raise InputError(
             f"No split of {devices} devices has room for an engine of {width} (engine.tensor_parallel)."
         )
-    simulate = partial(_simulate, recipe, costs, workload, steps)
+    simulate = partial(_simulate, recipe, costs, workload, size, links, steps)
     if len(splits) * steps * recipe.trainer.batch_size < EPISODES_FOR_A_POOL:
         forecasts = list(map(simulate, splits))
     else:
@@ -93,6 +94,22 @@ def compare_splits(
         memory = estimate(recipe, size, split.trainers)
         options.append(Option(split, forecast, memory, _too_large(recipe, split, memory, device_gb)))
     return options
+
+
+def _check_mesh(mesh: Mesh, size: ModelSize) -> None:
+    """A trainer would refuse these, but only once it has its devices."""
+    if mesh.context > size.heads:
+        raise InputError(
+            f"trainer.context_parallel is {mesh.context}, but each rank needs one of the model's "
+            f"{size.heads} query heads. Lower it."
+        )
+    if mesh.experts > 1 and not size.expert_count:
+        raise InputError("trainer.expert_parallel: the model has no experts. Set it to 1.")
+    if size.expert_count % mesh.experts:
+        raise InputError(
+            f"trainer.expert_parallel is {mesh.experts}, but a layer has {size.expert_count} experts. "
+            "Choose a divisor of that."
+        )
 
 
 def _too_large(recipe: Recipe, split: Split, memory: Memory, device_gb: float) -> str | None:
@@ -112,11 +129,8 @@ def _too_large(recipe: Recipe, split: Split, memory: Memory, device_gb: float) -
     return None
 
 
-def _simulate(recipe: Recipe, costs: Costs, workload: Workload, steps: int, split: Split) -> Forecast:
-    return Simulation(recipe, costs, workload, split, steps).run()
-
-
-def _config(recipe: Recipe) -> dict[str, Any]:
-    if recipe.model.name not in (TINY, TINY_MOE):
-        return find_config(recipe.model.name, recipe.model.revision)
-    return recipe.model.tiny.as_config(has_experts=recipe.model.name == TINY_MOE)
+def _simulate(
+    recipe: Recipe, costs: Costs, workload: Workload, size: ModelSize, links: Links, steps: int, split: Split
+) -> Forecast:
+    training = TrainingTime(recipe, Traffic.of(recipe, size, split.trainers), links)
+    return Simulation(recipe, costs, workload, split, steps, training).run()

@@ -4,10 +4,12 @@ import asyncio
 import copy
 import gc
 import sys
+import time
 from collections.abc import Iterable
 from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.queries import QueryClient, QueryResult
@@ -47,6 +49,7 @@ from freewheel.runtime.interrupts import YOUNG_OBJECTS
 from freewheel.runtime.local import on_this_machine
 from freewheel.runtime.service import Callback, Service
 from freewheel.runtime.spans import SpanRecorder
+from freewheel.runtime.ticks import PausableLoop
 from freewheel.startup.starting_model import ModelInfo
 from freewheel.store.continuation.turn_logs import TurnLogFile
 from freewheel.store.episode_files.writer import EpisodeWriter
@@ -87,9 +90,20 @@ class RolloutService(Service, RolloutApi):
         self._spawned: dict[int, list[Episode]] = {}
         self._sent_notes: set[str] = set()
         self._sent_totals = Totals()
+        self._cpu_seconds_at_start = 0.0
+        self._turns = 0
+        """Of the episodes that have ended, with the start of each counted as one."""
+
+    @property
+    def costs(self) -> dict[str, float]:
+        if not self._turns:
+            return {}
+        return {"turn_seconds": (time.process_time() - self._cpu_seconds_at_start) / self._turns}
 
     async def start(self) -> None:
         recipe = self._spec.recipe
+        if recipe.cluster.address:  # where a node that is cut off pauses it, by no fault of its episodes
+            cast(PausableLoop, asyncio.get_running_loop()).skip_pauses()
         sources = [await self._load(settings) for settings in recipe.source]
         for host in self._task_sources.hosts.values():
             host.logs = self._logs
@@ -98,6 +112,7 @@ class RolloutService(Service, RolloutApi):
         self._runners = ModelInfo.read(self._spec.model, recipe).training_runners(recipe, sources)
         for runner in self._runners.values():
             runner.on_spawn = self._note_spawn
+        self._cpu_seconds_at_start = time.process_time()
 
     async def monitor(self, spans: SpanRecorder) -> None:
         while True:
@@ -116,6 +131,7 @@ class RolloutService(Service, RolloutApi):
         await asyncio.wait([playing])
         del self._playing[episode.id]
         del self._spawned[episode.id]
+        self._turns += 1 + episode.turns
         error = None if playing.cancelled() else playing.exception()
         if isinstance(error, PromptTooLong):
             episode.error = str(error)

@@ -1,5 +1,6 @@
 """What a teacher's worker hosts, and the scoring that a trainer's rank also does when the policy teaches."""
 
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from freewheel.runtime.service import Service
 from freewheel.trainer.distillation import untruncated_logprobs
 from freewheel.trainer.passes import PassRunner
 from freewheel.trainer.plan import partition_micro_batches
+from freewheel.trainer.prefixes import in_prefix_order
 from freewheel.workers.api import TEACHER, TeacherApi
 from freewheel.workers.placement import WorkerPlacement
 from freewheel.workers.specs import TeacherSpec
@@ -28,6 +30,8 @@ class TeacherService(Service, TeacherApi):
         self._policy = Policy(folder, torch.device(place.device), self._dtype, vision=spec.vision)
         self._spec = spec
         self._passes = 0
+        self._seconds = 0.0
+        self._tokens = 0
         release_freed_memory()
 
     @classmethod
@@ -42,8 +46,17 @@ class TeacherService(Service, TeacherApi):
     def progress(self) -> int:
         return self._passes
 
+    @property
+    def costs(self) -> dict[str, float]:
+        return {"teacher_seconds": self._seconds / self._tokens} if self._tokens else {}
+
     async def score(self, traces: Sequence[Trace]) -> list[TeacherScores]:
-        return score_traces(self._policy, self._dtype, traces, self._spec, self._count_pass)
+        started = time.monotonic()
+        scores = score_traces(self._policy, self._dtype, traces, self._spec, self._count_pass)
+        self._seconds += time.monotonic() - started
+        sequences = {(index, 0): trace for index, trace in enumerate(traces)}
+        self._tokens += sum(length - shared for _, length, shared in in_prefix_order(sequences))
+        return scores
 
     def _count_pass(self) -> None:
         self._passes += 1
