@@ -2,16 +2,18 @@ PYTHON ?= python3
 HARBOR_PYTHON ?= python3.12
 FREEWHEEL_VLLM ?= vllm
 export FREEWHEEL_VLLM
+FREEWHEEL_RAYJOB_CRD ?= .venv/ray.io_rayjobs.yaml
+export FREEWHEEL_RAYJOB_CRD
 BIN := .venv/bin
 
-.PHONY: demo test test-unit test-long lint keys chaos test-gpu test-kernels gpu-report test-cluster test-harbor test-vllm test-sglang test-mini-swe-agent test-install bench bench-vllm bench-graders bench-learning bench-stability study
+.PHONY: demo test test-unit test-long lint keys chaos test-gpu test-kernels gpu-report test-cluster test-hosts test-slurm test-kuberay test-harbor test-vllm test-sglang test-mini-swe-agent test-install bench bench-vllm bench-graders bench-learning bench-stability study
 
 demo: .venv/installed
 	$(BIN)/freewheel train vault-ppo
 
 # In the order of their names, the slow integration tests come first, and no worker is left alone at the end.
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not (long or cluster or vllm or sglang)"
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not (long or cluster or hosts or slurm or kuberay or vllm or sglang)"
 
 test-unit: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not long" tests/unit
@@ -42,6 +44,15 @@ gpu-report: .venv/installed
 
 test-cluster: .venv/installed
 	tests/support/isolated.sh $(BIN)/pytest -m cluster -rP
+
+test-hosts: .venv/installed
+	$(BIN)/pytest -m hosts -rP
+
+test-slurm: .venv/installed
+	$(BIN)/pytest -m slurm -rP
+
+test-kuberay: .venv/installed $(FREEWHEEL_RAYJOB_CRD)
+	$(BIN)/pytest -m kuberay
 
 test-harbor: .venv/installed .venv/harbor
 	FREEWHEEL_HARBOR_PYTHON=$(CURDIR)/.venv/harbor/bin/python $(BIN)/pytest -m harbor
@@ -127,6 +138,11 @@ study: .venv/installed
 .venv/harbor: | .venv/installed
 	$(HARBOR_PYTHON) -m venv $@
 	$@/bin/pip install --quiet --no-compile 'harbor==0.26.*' psutil  # the tests' provider imports it
+
+# The test checks its hash.
+.venv/ray.io_rayjobs.yaml: | .venv/installed
+	curl --fail --silent --show-error --remove-on-error --output $@ \
+		https://raw.githubusercontent.com/ray-project/kuberay/v1.7.0/ray-operator/config/crd/bases/ray.io_rayjobs.yaml
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -41,7 +41,8 @@ def test_the_readme_lists_every_page():
 def test_pages_that_the_source_mentions_exist():
     """The settings' docstrings link without `docs/`, and are checked as part of the key reference."""
     mentions = 0
-    for pattern in ("src/**/*.py", "src/**/*.toml", "src/**/*.js", "benchmarks/*.py", "examples/*.*"):
+    examples = ("examples/*.*", "examples/cluster/*")
+    for pattern in ("src/**/*.py", "src/**/*.toml", "src/**/*.js", "benchmarks/*.py", *examples):
         for file in ROOT.glob(pattern):
             for name, anchor in re.findall(r"\b(docs/[\w-]+\.md)(?:#([\w-]+))?", manual.read(file)):
                 assert_resolves(ROOT / name, anchor, file)

@@ -55,7 +55,7 @@ COMMAND_RECIPE = MINIMAL_RECIPE | {
     "source": [{"agent": ["node"], "name": "agent", "tasks": "train.jsonl"}, SHOP, SHOP | {"name": "essay"}],
     "eval": [{"source": "shop"}],
 }
-PLACEHOLDERS = {"[KEY=VALUE...]": "", "$head": "head:6379", "$run": "runs/first"}
+PLACEHOLDERS = {"[KEY=VALUE...]": ""}
 SCHEMA = {"name": "note", "parameters": {"type": "object", "properties": {"text": {"type": "string"}}}}
 TASK = {"question": "How much is tea?", "answer": "3.5", "item": "tea", "order": 7, "tools": [SCHEMA]}
 JSON_HEADERS = {"Content-Type": "application/json"}
@@ -414,7 +414,7 @@ def commands_in(snippets):
         text = re.sub(r"\bN\b", "1", snippet.text.replace("\\\n", " "))
         for placeholder, value in PLACEHOLDERS.items():
             text = text.replace(placeholder, value)
-        for line in re.findall(r"(?:^|exec |entrypoint: )freewheel ([^;>\n]+)", text, re.MULTILINE):
+        for line in re.findall(r"^freewheel ([^;>\n]+)", text, re.MULTILINE):
             commands.append((snippet, shlex.split(line, comments=True)))
     return commands
 
@@ -434,13 +434,17 @@ def assert_is_valid(name, *arguments):
         load_recipe(built_in if built_in.is_file() else stand_in, overrides)
 
 
-@pytest.mark.parametrize(
-    ("block", "words"), commands_in(manual.blocks("sh") + manual.blocks("yaml")), ids=str
-)
+@pytest.mark.parametrize(("block", "words"), commands_in(manual.blocks("sh")), ids=str)
 def test_command_in_a_block_parses_and_has_valid_overrides(block, words, monkeypatch):
     if block.page.name == "CONTRIBUTING.md":  # its command follows the registration of a new objective
         monkeypatch.setitem(OBJECTIVES, "reinforce", registered_objective())
     assert_is_valid(*words)
+
+
+def test_the_ray_job_runs_a_valid_command():
+    ray_job = manual.read(ROOT / "examples" / "cluster" / "rayjob.yaml")
+    (command,) = re.findall(r"entrypoint: freewheel (.+)", ray_job)
+    assert_is_valid(*shlex.split(command))
 
 
 def test_commands_in_sentences_have_valid_names_flags_and_overrides():

@@ -16,6 +16,48 @@ RAY = str(Path(sys.executable).with_name("ray"))
 HEAD = "127.0.0.2"
 
 
+def ray_environment(folder, interface):
+    """Every Ray that a test starts needs this, and a network that has no route out."""
+    # Unless its home holds this file, a head probes cloud metadata addresses, whatever else is off.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    return os.environ | {
+        "HOME": str(folder),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+        "GLOO_SOCKET_IFNAME": interface,
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": os.urandom(16).hex(),
+        "RAY_worker_niceness": "0",
+        "RAY_TMPDIR": str(folder),
+    }
+
+
+def ray_start(host, head_address, cpus, gpus=0):
+    """The command that runs a node until it is killed."""
+    command = [RAY, "start", "--block", f"--node-ip-address={host}", f"--object-store-memory={2**28}"]
+    command += [f"--num-cpus={cpus}", f"--num-gpus={gpus}"]
+    head, _, port = head_address.partition(":")
+    if host == head:
+        return [*command, "--head", f"--port={port}", "--include-dashboard=false", "--disable-usage-stats"]
+    return [*command, f"--address={head_address}"]
+
+
+def launch_node(command, environment, log):
+    """Returns its process once the node is up."""
+    with log.open("w") as output:
+        node = psutil.Popen(
+            command,
+            env=environment | {"PYTHONUNBUFFERED": "1"},
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            cwd=log.parent,
+        )
+    eventually(lambda: "--block" in log.read_text() or node.poll() is not None)
+    assert node.poll() is None, log.read_text()
+    return node
+
+
 class Nodes:
     """No node can see `hidden`, as if it were on the controller's own disk."""
 
@@ -23,55 +65,15 @@ class Nodes:
         self._folder = folder
         self._hidden = hidden
         self._nodes = {}
-        # Unless its home holds this file, a head probes cloud metadata addresses, whatever else is off.
-        (folder / "ray_bootstrap_config.yaml").write_text("{}")
-        self.environment = os.environ | {
-            "HOME": str(folder),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "disabled://",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "RAY_health_check_period_ms": "1000",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": os.urandom(16).hex(),
-            "RAY_worker_niceness": "0",
-            "RAY_TMPDIR": str(folder),
-        }
+        self.environment = ray_environment(folder, "lo") | {"RAY_health_check_period_ms": "1000"}
         self.address = f"{HEAD}:{free_port(HEAD)}"
 
     def add(self, host, cpus, gpus=0):
-        role = [
-            "--head",
-            f"--port={self.address.partition(':')[2]}",
-            "--include-dashboard=false",
-            "--disable-usage-stats",
-        ]
-        command = [
-            RAY,
-            "start",
-            "--block",
-            f"--node-ip-address={host}",
-            f"--num-cpus={cpus}",
-            f"--num-gpus={gpus}",
-        ]
-        command += [
-            f"--object-store-memory={2**28}",
-            *(role if host == HEAD else [f"--address={self.address}"]),
-        ]
+        command = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", self._hidden]
+        command += ray_start(host, self.address, cpus, gpus)
         first_port = 20_000 + 1000 * int(host.rpartition(".")[2])  # or the nodes would hand out the same ones
         command += [f"--min-worker-port={first_port}", f"--max-worker-port={first_port + 999}"]
-        log = self._folder / f"{host}.log"
-        with log.open("w") as output:
-            node = psutil.Popen(
-                ["bwrap", "--dev-bind", "/", "/", "--tmpfs", self._hidden, *command],
-                env=self.environment | {"PYTHONUNBUFFERED": "1"},
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                cwd=self._folder,
-            )
-        self._nodes[host] = node
-        eventually(lambda: "--block" in log.read_text() or node.poll() is not None)
-        assert node.poll() is None, log.read_text()
+        self._nodes[host] = launch_node(command, self.environment, self._folder / f"{host}.log")
 
     def processes(self, host):
         return [self._nodes[host], *self._nodes[host].children(recursive=True)]

@@ -192,8 +192,11 @@ class RunFiles:
             )
 
     def assert_each_step_was_done_once(self):
-        self.assert_counts_add_up()
         assert self.summary["status"] == "finished"
+        self.assert_no_episode_was_trained_twice()
+
+    def assert_no_episode_was_trained_twice(self):
+        self.assert_counts_add_up()
         assert [row["step"] for row in self.steps] == list(range(1, self.summary["steps"] + 1))
         assert [row["time"] for row in self.steps] == sorted(row["time"] for row in self.steps)
         assert len({row["step"] for row in self.evaluations}) == len(self.evaluations)

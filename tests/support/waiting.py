@@ -6,9 +6,9 @@ import time
 TIMEOUT = 120
 
 
-def eventually(condition):
+def eventually(condition, seconds=TIMEOUT):
     """Returns the first true value of `condition()`."""
-    deadline = time.monotonic() + TIMEOUT
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         found = condition()
         if found:
