@@ -5,6 +5,7 @@ import hashlib
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from measure import median_and_range, print_header, print_row
@@ -29,7 +30,7 @@ def milliseconds(work: Callable[[], object]) -> str:
         started = time.thread_time()
         work()
         times.append(1000 * (time.thread_time() - started))
-    return median_and_range(times, ".0f")
+    return median_and_range(times, ".1f")
 
 
 def report_costs(policy: Policy) -> None:
@@ -39,7 +40,7 @@ def report_costs(policy: Policy) -> None:
 
     print_header("Work", "Milliseconds")
     for dtype in (torch.float32, torch.bfloat16):
-        print_row(f"Checksums in {dtype}", milliseconds(lambda: checksums_in(policy, dtype)))  # noqa: B023
+        print_row(f"Checksums in {dtype}", milliseconds(partial(checksums_in, policy, dtype)))
     with tempfile.NamedTemporaryFile() as file:
         files = FlatFiles(policy, torch.float32)
         print_row("Writing a snapshot to shared memory", milliseconds(lambda: files.write(file.name, 0)))

@@ -13,6 +13,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import numpy as np
 from safetensors.numpy import load_file, save_file
 
 STALE_TENSOR = "model.layers.1.mlp.down_proj.weight"
@@ -46,10 +47,14 @@ class Proxy(BaseHTTPRequestHandler):
             return 200, DONE
         if f"lacks:{route}" in faults:
             return 404, {"detail": "Not Found"}
+        if f"refuses:{route}" in faults:
+            return 400, {"success": False, "message": "Unsupported"}
         if f"hangs:{route}" in faults:
             threading.Event().wait()
         if route == "update_weights_from_disk" and "keeps_one_tensor" in faults:
-            body["model_path"] = self.with_one_old_tensor(body["model_path"])
+            body["model_path"] = self.edited(body["model_path"], self.with_one_old_tensor)
+        if route == "update_weights_from_disk" and "quantises" in faults:
+            body["model_path"] = self.edited(body["model_path"], quantised)
         if route == "update_weights_from_disk" and "ignores:flush_cache" in faults:
             body["flush_cache"] = False
         if route == "load_lora_adapter" and "keeps_adapter" in faults:
@@ -62,8 +67,14 @@ class Proxy(BaseHTTPRequestHandler):
         if route == "generate" and "jitters" in faults:
             for listed in reply["meta_info"].get("output_token_ids_logprobs", ()):
                 listed[0][0] += random.uniform(-0.01, 0.01)
+        if route == "generate" and "rounds_badly" in faults:  # and more so with each new set of weights
+            loads = self.flags.faults.with_suffix(".log").read_text().count("update_weights_from_disk")
+            for position, sampled in enumerate(reply["meta_info"].get("output_token_logprobs", ())):
+                sampled[0] += 0.15 * loads * (-1) ** position
         if route == "server_info" and "is_old" in faults:
             reply["version"] = "0.4.6"
+        if route == "server_info" and "quantises" in faults:
+            reply["quantization"] = "w8a8_int8"
         return status, reply
 
     def forward(self, body):
@@ -74,15 +85,22 @@ class Proxy(BaseHTTPRequestHandler):
         response = connection.getresponse()
         return response.status, json.loads(response.read() or "null")
 
-    def with_one_old_tensor(self, folder):
+    def edited(self, folder, edit):
         copy = shutil.copytree(folder, tempfile.mkdtemp(dir=self.scratch), dirs_exist_ok=True)
-        old = load_file(Path(self.flags.model_path, "model.safetensors"))[STALE_TENSOR]
         file = Path(copy, "model.safetensors")
-        save_file(load_file(file) | {STALE_TENSOR: old}, file, {"format": "pt"})
+        save_file(edit(load_file(file)), file, {"format": "pt"})
         return str(copy)
+
+    def with_one_old_tensor(self, tensors):
+        old = load_file(Path(self.flags.model_path, "model.safetensors"))[STALE_TENSOR]
+        return tensors | {STALE_TENSOR: old}
 
     def log_message(self, *_):
         pass
+
+
+def quantised(tensors):
+    return tensors | {name: np.round(tensor * 64) / 64 for name, tensor in tensors.items() if "_proj" in name}
 
 
 def main():

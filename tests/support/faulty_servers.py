@@ -59,6 +59,8 @@ class FaultyServer:
             client.headers["Authorization"] = f"Bearer {UPSTREAM_KEY}"
             if not has_lora:
                 client.post("/update_weights_from_disk", json={"model_path": str(model)}).raise_for_status()
+            label = {"new_version": "default", "abort_all_requests": False}
+            client.post("/update_weight_version", json=label).raise_for_status()
             client.post("/flush_cache", params={"timeout": 60}).raise_for_status()
 
     def misbehave(self, *faults):

@@ -72,6 +72,7 @@ class StandIn:
     def server_info(self):
         limit = {"max_req_input_len": self.flags.context_length - 6, "max_total_num_tokens": CACHE_TOKENS}
         fixed = {"dp_size": 1, "pp_size": 1, "max_queued_requests": None, "version": "1.0.1"}
+        fixed |= {"dtype": "float32", "quantization": None}
         return vars(self.flags) | limit | fixed | {"schedule_low_priority_values_first": True}
 
     def model_info(self):
@@ -179,6 +180,10 @@ class StandIn:
     def load_lora_adapter(self, lora_name, lora_path):
         assert load_file(Path(lora_path) / "adapter_model.safetensors") and lora_name not in self.adapters
         self.policy.load(Path(lora_path))
+        config = json.loads((Path(lora_path) / "adapter_config.json").read_text())
+        for layer in self.policy.model.modules():
+            if hasattr(layer, "lora_A"):
+                layer.scaling["default"] = config["lora_alpha"] / config["r"]
         self.engine.drop_cache()
         self.adapters.add(lora_name)
 

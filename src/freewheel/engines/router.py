@@ -188,6 +188,11 @@ class Router(TurnSampler[Engine]):
         while engine in self._loading and not self._loading[engine].done():
             await asyncio.wait([self._loading[engine]])
 
+    async def wait_until_all_synced(self) -> None:
+        """That includes the engines which were added after the last sync began."""
+        for engine in list(self._loading):
+            await self.wait_until_synced(engine)
+
     def _least_loaded(self, engines: Sequence[Engine]) -> Engine:
         return min(engines, key=self._assigned_episodes.__getitem__)
 

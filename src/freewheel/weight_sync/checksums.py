@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardshrink
 
 from freewheel.errors import RunError, some_names
 from freewheel.model.policy import Policy
@@ -15,6 +16,7 @@ from freewheel.model.ranks import local_shard
 from freewheel.records import WeightChecksums
 
 COLUMNS = 16
+SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
 
 def checksums_in(policy: Policy, dtype: torch.dtype) -> dict[str, int]:
@@ -46,7 +48,9 @@ def _own_checksum(policy: Policy, parameter: Tensor, dtype: torch.dtype) -> Tens
     """The sum of the values' bits, each times an odd number for its row, so that swapped rows show."""
     shard = torch.atleast_1d(local_shard(parameter))
     values = shard[..., :COLUMNS].flatten(1) if shard.ndim > 1 else shard[:, None]
-    row_sums = values.to(dtype).float().view(torch.int32).sum(1)
+    # A broadcast sums the ranks' rows, which turns -0.0 into 0.0. Some devices flush subnormal values too.
+    values = hardshrink(values.to(dtype).float(), SMALLEST_NORMAL)
+    row_sums = values.view(torch.int32).sum(1)
     first_row = policy.ranks.shard_rows(parameter).start if parameter.ndim else 0
     rows = torch.arange(first_row, first_row + len(shard), device=shard.device)
     return torch.sum(row_sums * (2 * rows + 1))

@@ -141,6 +141,8 @@ class WeightPublisher:
         if changed:
             self._sync_count += 1
         if transport == "broadcast":
+            # A replacement may still be verifying its first weights, and a broadcast would give up on it.
+            await self._router.wait_until_all_synced()
             await self._broadcaster.broadcast(
                 self._revision, self._engines, lambda: self._begin_sync(snapshot)
             )

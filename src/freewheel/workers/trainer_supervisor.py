@@ -67,11 +67,13 @@ class TrainerSupervisor:
 
     async def write_snapshot(self, snapshot: Snapshot) -> WeightChecksums:
         async def write(group: TrainerGroup) -> WeightChecksums:
-            for error in await group.call(TrainerApi.write_snapshot, snapshot):
+            # Sent together, so that no step or replay can change the weights between the two.
+            writing = group.call(TrainerApi.write_snapshot, snapshot)
+            errors, checksums = await asyncio.gather(writing, group.checksums())
+            for error in errors:
                 if error:
                     raise error
-            # From the same ranks: on a GPU, a replay gives slightly other weights.
-            return await group.checksums()
+            return checksums
 
         return await self._retry(write)
 

@@ -1,6 +1,7 @@
 """An engine that doesn't take the weights is found out, however small the step, and no other is accused."""
 
 import itertools
+import shutil
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ from freewheel.model.policy import Policy
 from freewheel.runtime.worker import WorkerDied
 from freewheel.weight_sync.checksums import checksums_in
 from freewheel.weight_sync.snapshot_pool import SnapshotPool
-from freewheel.workers.api import EngineApi
+from freewheel.workers.api import EngineApi, TrainerApi
 from freewheel.workers.specs import EngineSpec
 
 from support.faulty_proxy import STALE_TENSOR
@@ -72,6 +73,20 @@ def test_a_checksum_sees_one_value_of_any_row_and_rows_that_are_swapped(model):
         assert [other for other in before if before[other] != after[other]] == [name]
         parameter.data[[0, -1]] = parameter.data[[-1, 0]]
         assert checksums_in(policy, torch.float32)[name] != after[name]
+
+
+@pytest.mark.long
+def test_negative_zeros_that_a_sharded_trainer_broadcasts_raise_no_alarm(harness, model, tmp_path):
+    """Weights that were once quantised are full of them."""
+    folder = shutil.copytree(model, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    weights[STALE_TENSOR][:, 0] = -0.0
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    trainer = harness.start_trainer(folder, 2, broadcast=EngineSettings())
+    engine = harness.start_engine(folder, EngineSpec(EngineSettings(), 100, 0))
+    harness.run(harness.connect_broadcast(trainer, engine))
+    harness.run(harness.sync(trainer, engine, 0, "broadcast", SnapshotPool(tmp_path / "weights")))
+    assert not engine.is_dead
 
 
 @pytest.mark.long
@@ -194,23 +209,61 @@ def test_steps_too_small_to_see_raise_no_alarm(harness, model, tmp_path, server,
 def test_an_attached_server_that_keeps_its_weights_ends_the_run(harness, model, tmp_path, server):
     server.misbehave(IGNORES_WEIGHTS)
     with server.running() as url:
-        pair = Pair(
-            harness, model, tmp_path, EngineSettings(kind="sglang", urls=[url]), replace(ON_CPU, url=url)
-        )
+        settings = EngineSettings(kind="sglang", urls=[url])
+        place = replace(ON_CPU, url=url)
+        pair = Pair(harness, model, tmp_path, settings, place)
         pair.sync()
         with pytest.raises(InputError, match=f"{url} can't be used.*none of its tensors changed. Restart it"):
             pair.step_and_sync()
+        # An evaluation is tried again, and the first sync of its new worker would only set a baseline.
+        with pytest.raises(InputError, match="kept its old weights in an earlier sync"):
+            harness.start_engine(model, EngineSpec(settings, 100, 0), place)
 
 
 @pytest.mark.long
+def test_a_server_that_quantises_is_accused_only_if_it_takes_nothing(harness, model, tmp_path, server):
+    server.misbehave("quantises")
+    pair = Pair(harness, model, tmp_path, launched(server, verify_sync="full"))
+    pair.sync()
+    for _ in range(3):
+        pair.step_and_sync()
+    server.misbehave("quantises", IGNORES_WEIGHTS)
+    with pytest.raises(WorkerDied, match="step 4, but none of its tensors changed"):
+        pair.step_and_sync()
+
+
+@pytest.mark.long
+def test_a_server_does_not_hash_its_weights_while_a_broadcast_waits_for_it(harness, model, tmp_path, server):
+    """That may take longer than `engine.timeout`, and a replacement would then fail in the same way."""
+    settings = launched(server)
+    trainer = harness.start_trainer(model, 1, broadcast=settings)
+    harness.call(trainer, TrainerApi.add_noise, 0.1)  # as in a resumed run
+    engine = harness.start_engine(model, EngineSpec(settings, 100, 0, broadcast=True))
+    harness.run(harness.connect_broadcast(trainer, engine))
+    assert server.calls("weights_checker") == 1
+    harness.run(harness.sync(trainer, engine, 5, "broadcast", SnapshotPool(tmp_path / "weights")))
+    assert server.calls("weights_checker") == 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fault", ["lacks", "refuses"])
 def test_a_server_without_checksums_is_refused_unless_verifying_is_off(
-    harness, model, tmp_path, server, pair
+    harness, model, tmp_path, server, pair, fault
 ):
-    server.misbehave("lacks:weights_checker")
+    server.misbehave(f"{fault}:weights_checker")
     with pytest.raises(InputError, match='set verify_sync = "off"'):
         pair.sync()
     Pair(harness, model, tmp_path, launched(server, verify_sync="off")).step_and_sync()
     assert server.calls("weights_checker") == 1
+
+
+@pytest.mark.long
+def test_faint_adapters_on_a_nondeterministic_server_raise_no_alarm(harness, model, tmp_path, lora_upstream):
+    server = FaultyServer(tmp_path, model, lora_upstream, has_lora=True)
+    server.misbehave("jitters")
+    pair = Pair(harness, model, tmp_path, launched(server), lora=LoraSettings(rank=8, alpha=0.01))
+    pair.sync()
+    assert server.calls("load_lora_adapter") == 3 and not pair.engine.is_dead
 
 
 @pytest.mark.long

@@ -31,6 +31,12 @@ def test_a_fused_tensor_is_stale_only_if_it_is_on_every_rank(name):
     assert stale_part(BEFORE, {"0": stale, "1": rank("new")}, CHANGED) is None
 
 
+def test_a_tensor_that_the_trainer_has_fused_too_is_known_by_its_own_name():
+    name = "layers.3.self_attn.qkv_proj.weight"
+    stale = rank("new") | {name: "old"}
+    assert stale_part(BEFORE, {"0": stale, "1": stale}, {name}) == f"it kept its old {name}"
+
+
 def test_a_rank_is_stale_only_if_it_must_hold_a_part_of_the_change():
     after = {"0": rank("new"), "1": rank("old")}
     assert stale_part(BEFORE, after, CHANGED) == "no tensor changed on its rank 1"

@@ -141,6 +141,10 @@ class ServerApi(ABC):
     async def checksums(self) -> ServerChecksums: ...
 
     @abstractmethod
+    async def rounds_weights(self) -> bool:
+        """Whether it may lose a change that shows in bf16, since it quantises or holds fp16."""
+
+    @abstractmethod
     async def set_version(self, version: str) -> None: ...
 
     @abstractmethod

@@ -56,6 +56,7 @@ class ServerEngine:
 
     async def start(self) -> None:
         await self._api.prepare()
+        await self._verifier.start()
         await self._api.set_version(str(self._version))
 
     async def progress(self) -> object:

@@ -23,6 +23,7 @@ from freewheel.engines.servers.api import (
 )
 from freewheel.engines.servers.http import ServerError
 from freewheel.errors import RunError
+from freewheel.model.folder import read_config
 from freewheel.records import BroadcastInit
 
 CONTEXT_MARGIN = 8
@@ -233,6 +234,14 @@ class Sglang(ServerApi):
     async def checksums(self) -> ServerChecksums:
         reply = await self.http.post("/weights_checker", {"action": "checksum", "selector": "target"})
         return {str(number): rank["checksums"] for number, rank in enumerate(reply["ranks"])}
+
+    async def rounds_weights(self) -> bool:
+        info = await self.http.get("/server_info")
+        is_fp16 = info["dtype"] in ("half", "float16")
+        if info["dtype"] == "auto":  # which is fp16 even for a model in fp32
+            config = read_config(self.requirements.model)
+            is_fp16 = config.get("dtype", config.get("torch_dtype")) != "bfloat16"
+        return bool(info["quantization"]) or is_fp16
 
     async def set_version(self, version: str) -> None:
         await self.http.post("/update_weight_version", {"new_version": version, "abort_all_requests": False})

@@ -9,6 +9,7 @@ differ from the trainer's. So the server is compared with itself, in two stages:
 """
 
 import hashlib
+import math
 import os
 import shutil
 import tempfile
@@ -17,11 +18,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from http import HTTPStatus
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from freewheel.config.sections.model import LoraSettings
 from freewheel.engines.servers.api import ServerApi, ServerChecksums
 from freewheel.engines.servers.http import ServerError
 from freewheel.errors import InputError, RunError, some_names
@@ -34,8 +36,12 @@ TIME_SHARE = 0.02
 """What the slower test may take of a server's time, when nothing is suspected."""
 MANY_TENSORS = 10
 """When so many have changed, every rank of a server holds a part of the change."""
-SCRAMBLE_SIZE = 0.3
+SCRAMBLE_SIZE = 2.0
+"""At this, a scrambled adapter adds about as much to a layer's output as the layer takes in."""
 NOISE_FACTOR = 4
+STALE_LABEL = "stale"
+"""An attached server that has failed keeps this as its version, so that no later worker trusts it."""
+NOTHING_CHANGED = "none of its tensors changed"
 EMPTY_TENSOR = hashlib.sha256().hexdigest()
 """On a CPU, vLLM moves a linear layer's weights into a kernel, and leaves an empty tensor to be hashed."""
 FUSED_NAMES = {
@@ -63,20 +69,32 @@ class SyncVerifier:
         self._api = api
         self._settings = api.requirements.settings
         self._use_adapter = use_adapter
+        self._hashes_at_start: ServerChecksums | None = None
         self._verified: Mapping[str, int] | None = None
         self._probe_logprob: float | None = None
         self._baseline: _Baseline | None = None
         self._next_test = 0.0
+
+    async def start(self) -> None:
+        """Call it before the server's version is set."""
+        if self._settings.verify_sync == "off":
+            return
+        if self._settings.urls:
+            if await self._api.version() == STALE_LABEL:
+                await self._fail("It has kept its old weights in an earlier sync.")
+        elif self._api.requirements.broadcast:
+            # Hashing can take minutes, and a trainer that is sending would give up on the server.
+            self._hashes_at_start = await self._server_checksums()
 
     async def before_load(self, snapshot: Snapshot) -> None:
         """A launched server starts with known weights, so even its first sync can be verified."""
         checksums = snapshot.checksums
         if checksums is None or self._settings.verify_sync == "off" or self._verified is not None:
             return
-        if not (
-            self._settings.urls or self._api.requirements.lora or checksums.rounded == checksums.at_start
-        ):
-            self._baseline = _Baseline(await self._server_checksums(), checksums.at_start)
+        if self._settings.urls or self._api.requirements.lora or checksums.rounded == checksums.at_start:
+            return
+        hashes = self._hashes_at_start or await self._server_checksums()
+        self._baseline = _Baseline(hashes, checksums.at_start)
 
     async def after_load(self, snapshot: Snapshot) -> None:
         """Raises if the server has kept its old weights."""
@@ -94,40 +112,54 @@ class SyncVerifier:
 
     async def _test(self, snapshot: Snapshot, weights: Mapping[str, int]) -> None:
         started = time.monotonic()
-        if self._api.requirements.lora:
-            await self._test_adapters(Path(snapshot.path))
-        else:
-            before = self._baseline
+        lora = self._api.requirements.lora
+        if lora:
+            await self._test_adapters(Path(snapshot.path), lora)
+        elif self._baseline is None:
             self._baseline = _Baseline(await self._server_checksums(), weights)
-            if before is None:
-                return  # nothing has been compared, so the next sync is tested too
-            changed = {name for name, checksum in weights.items() if checksum != before.trainer[name]}
-            fault = stale_part(before.server, self._baseline.server, changed)
-            if fault:
-                raise self._failure(f"It accepted the weights of step {snapshot.revision}, but {fault}.")
+            return  # nothing has been compared, so the next sync is tested too
+        else:
+            await self._test_tensors(self._baseline, weights, snapshot.revision)
         self._next_test = started + (time.monotonic() - started) / TIME_SHARE
 
-    async def _test_adapters(self, folder: Path) -> None:
+    async def _test_tensors(self, before: _Baseline, weights: Mapping[str, int], revision: int) -> None:
+        hashes = await self._server_checksums()
+        has_moved = hashes != before.server
+        changed = {name for name, checksum in weights.items() if checksum != before.trainer[name]}
+        fault = stale_part(before.server, hashes, changed)
+        if fault and await self._api.rounds_weights():
+            # It may round away the change of any one tensor, but not those of half the model.
+            is_certain = not has_moved and len(changed) >= max(MANY_TENSORS, len(weights) / 2)
+            fault = NOTHING_CHANGED if is_certain else None
+        if fault:
+            await self._fail(f"It accepted the weights of step {revision}, but {fault}.")
+        if has_moved:  # or else changes that are each too small to judge add up
+            self._baseline = _Baseline(hashes, weights)
+
+    async def _test_adapters(self, folder: Path, lora: LoraSettings) -> None:
         """No server hashes its adapters. So it gets one that no rounding can hide, and then the real one."""
-        with tempfile.TemporaryDirectory(dir=folder) as scrambled:
-            _scramble_adapter(folder, Path(scrambled))
+        # On NFS, a file that the server still maps can't be removed. It then goes with the snapshot.
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scrambled:
+            _scramble_adapter(folder, Path(scrambled), lora)
             await self._use_adapter(scrambled)
             with_scrambled = await self._logprobs()
             await self._use_adapter(str(folder))
         with_real = await self._logprobs()
         noise = _gap(with_real, await self._logprobs())
         if _gap(with_real, with_scrambled) <= NOISE_FACTOR * noise:
-            raise self._failure("It accepts LoRA adapters, but samples the same whichever one it is given.")
+            await self._fail("It accepts LoRA adapters, but samples the same whichever one it is given.")
 
     async def _server_checksums(self) -> ServerChecksums:
         try:
             return await self._api.checksums()
         except ServerError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
+            # Older releases lack the route or the action, and SGLang refuses for some quantised formats.
+            is_refused = error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.BAD_REQUEST)
+            if self._baseline or not is_refused:
                 raise
             raise InputError(
-                f"The server at {self._api.http.url} has no checksums of its weights, so no sync can be "
-                f'verified. Install {self._api.title} {self._api.tested_release}, or set verify_sync = "off".'
+                f"The server gives no checksums of its weights, so no sync can be verified. Use "
+                f'{self._api.title} {self._api.tested_release}, or set verify_sync = "off". {error}'
             ) from None
 
     async def _logprobs(self) -> list[float]:
@@ -140,13 +172,14 @@ class SyncVerifier:
             raise RunError("It aborted a request unasked. Is another run using the same server?")
         return logprob
 
-    def _failure(self, finding: str) -> Exception:
+    async def _fail(self, finding: str) -> NoReturn:
         if self._settings.urls:  # a new worker would find the same server, with nothing to compare it with
-            return InputError(
+            await self._api.set_version(STALE_LABEL)
+            raise InputError(
                 f"The server at {self._api.http.url} can't be used. {finding} "
                 "Restart it, or take it out of urls."
             )
-        return ServerError(f"{finding} If that goes on, look at its flags, or choose another engine.weights.")
+        raise ServerError(f"{finding} If that goes on, look at its flags, or choose another engine.weights.")
 
 
 def stale_part(before: ServerChecksums, after: ServerChecksums, changed: set[str]) -> str | None:
@@ -160,13 +193,14 @@ def stale_part(before: ServerChecksums, after: ServerChecksums, changed: set[str
         listed |= visible
         moved |= moved_here
         # If it hashes everything, any change must show, even under names that are unknown here.
-        expected = changed if visible == checksums.keys() else changed & set(map(_trainer_name, visible))
+        known = visible | set(map(_trainer_name, visible))
+        expected = changed if visible == checksums.keys() else changed & known
         if len(expected) >= MANY_TENSORS and not moved_here:
             idle_ranks.append(rank)
     # A tensor may be split over the ranks, and a small change may lie in one rank's part.
-    stale = sorted(name for name in listed - moved if _trainer_name(name) in changed)
+    stale = sorted(name for name in listed - moved if name in changed or _trainer_name(name) in changed)
     if not moved and (stale or idle_ranks):
-        return "none of its tensors changed"
+        return NOTHING_CHANGED
     if idle_ranks:
         return f"no tensor changed on its rank {some_names(idle_ranks)}"
     return f"it kept its old {some_names(stale)}" if stale else None
@@ -178,12 +212,13 @@ def _trainer_name(name: str) -> str:
     return name
 
 
-def _scramble_adapter(source: Path, target: Path) -> None:
+def _scramble_adapter(source: Path, target: Path, lora: LoraSettings) -> None:
+    size = SCRAMBLE_SIZE * math.sqrt(lora.rank) / lora.alpha  # so that the effect depends on neither
     tensors = load_file(source / ADAPTER_WEIGHTS)
     generator = np.random.default_rng(0)
     for name, tensor in tensors.items():
         if ".lora_B." in name:
-            tensors[name] = SCRAMBLE_SIZE * generator.standard_normal(tensor.shape, np.float32)
+            tensors[name] = size * generator.standard_normal(tensor.shape, np.float32)
     save_file(tensors, target / ADAPTER_WEIGHTS, metadata={"format": "pt"})
     shutil.copy(source / ADAPTER_CONFIG, target)
     shutil.copymode(source, target)  # the server may run as another user

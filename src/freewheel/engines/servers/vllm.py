@@ -254,6 +254,11 @@ class Vllm(ServerApi):
             by_rank.setdefault(rank, {})[name] = checksum
         return by_rank
 
+    async def rounds_weights(self) -> bool:
+        info = await self.http.get("/server_info", config_format="json")
+        model = info["vllm_config"]["model_config"]
+        return bool(model["quantization"]) or model["dtype"] == "torch.float16"
+
     async def set_version(self, version: str) -> None:
         await self.http.post("/update_weight_version", {"new_version": version})
 
