@@ -9,7 +9,9 @@ from support.faulty_proxy import STALE_TENSOR
 from support.faulty_servers import FaultyServer, shared_server
 from support.models import save_model
 from support.rehearsals import Rehearsal, only_failure, with_status
-from support.runs import freewheel, write_recipe
+from support.runs import freewheel, in_background, write_recipe
+from support.waiting import eventually
+from support.workers import stand_in_program
 
 IGNORES_WEIGHTS = "ignores:update_weights_from_disk"
 EVALUATION = [{"name": "val", "source": "toy"}]
@@ -84,6 +86,14 @@ def test_a_healthy_distillation_into_adapters_passes_with_no_engine_of_its_own(r
 
 
 @pytest.mark.long
+def test_a_healthy_colocated_server_with_adapters_passes(rehearsal, tmp_path):
+    engine = {"kind": "sglang", "program": stand_in_program(tmp_path), "workers": 0}
+    links = rehearsal.run(engine=engine, lora={"rank": 4}, schedule={"mode": "sync"})
+    assert list(links) == with_status(links, "ok")
+    assert links["changed weights"]["seen"].endswith("of the lent engine")
+
+
+@pytest.mark.long
 def test_an_attached_server_of_another_release_passes_and_gets_its_weights_back(rehearsal, server, upstream):
     def sampled():
         parameters = {"max_new_tokens": 8, "temperature": 0.0, "ignore_eos": True}
@@ -101,12 +111,24 @@ def test_an_attached_server_of_another_release_passes_and_gets_its_weights_back(
 
 
 @pytest.mark.long
+def test_a_mismatch_that_grows_with_the_noise_is_not_taken_for_old_weights(rehearsal, server):
+    server.misbehave("rounds_badly")
+    links = rehearsal.run(**behind(server), health={"max_mismatch": 0.02})
+    assert list(links) == with_status(links, "ok")
+    assert "KL is 0.01" in links["mismatch"]["seen"] and "KL is 0.05" in links["changed weights"]["seen"]
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "link", "words"),
     [
-        (IGNORES_WEIGHTS, "changed weights", ["none of its tensors changed", "engine.weights"]),
+        (
+            IGNORES_WEIGHTS,
+            "changed weights",
+            ["none of its tensors changed", "went by disk. Try engine.weights"],
+        ),
         ("keeps_one_tensor", "changed weights", [f"kept its old {STALE_TENSOR}", "engine.flags"]),
-        ("ignores:flush_cache", "changed weights", ["or its prefix cache"]),
+        ("ignores:flush_cache", "changed weights", ["or its prefix cache", "--disable-radix-cache"]),
         ("ignores_temperature", "mismatch", ["from before the temperature", "engine.flags"]),
     ],
 )
@@ -185,6 +207,20 @@ def test_storage_with_no_room_for_a_checkpoint_is_found(rehearsal):
     links = rehearsal.run(wrapper=wrapper, run={"dir": "small/run"})
     failure = only_failure(links, "checkpoint")
     assert "No space left on device" in failure and "run.dir" in failure
+
+
+@pytest.mark.long
+def test_a_rehearsal_that_is_stopped_leaves_nothing(rehearsal, model):
+    traps = rehearsal.traps
+    traps.arm("step")
+    recipe = write_recipe(rehearsal.project, model={"name": str(model)})
+    with in_background(recipe, "--cluster", command="check", env=traps.environment) as controller:
+        eventually(lambda: traps.is_sprung("step"))
+        assert list(rehearsal.project.glob(".rehearsal-*"))
+        controller.terminate()
+        assert controller.wait(60) != 0 and "Traceback" not in controller.stderr.read()
+    assert list(rehearsal.project.iterdir()) == [recipe]
+    eventually(lambda: not traps.processes())
 
 
 def test_a_run_folder_that_cannot_be_made_is_reported_before_any_worker_starts(tmp_path):

@@ -117,9 +117,18 @@ def test_an_engine_that_ignores_weights_is_found(cluster, tmp_path, model):
 
 
 def test_a_healthy_cluster_passes(cluster, tmp_path, model):
-    """It comes last, since it adds a node for a rollout worker."""
+    """It and the next come last, since they add nodes."""
     cluster.nodes.add("127.0.0.4", cpus=1)
     links = cluster.rehearse(tmp_path, model, "rollout.workers=1")
     assert list(links) == with_status(links, "ok") and {"rollout workers", "checkpoint"} < set(links)
     assert links["ports"]["seen"] == "connections made: 4"
     assert "synced by broadcast" in links["changed weights"]["seen"]
+
+
+def test_a_healthy_cluster_passes_with_a_mesh_a_teacher_and_adapters(cluster, tmp_path, model):
+    cluster.nodes.add("127.0.0.5", cpus=3)
+    mesh = ["trainer.workers=2", "trainer.context_parallel=2"]
+    distilling = ["algorithm.name=distill", f"algorithm.teacher={model}", "lora.rank=4"]
+    links = cluster.rehearse(tmp_path, model, *mesh, *distilling, "rollout.workers=1")
+    assert list(links) == with_status(links, "ok")
+    assert {"collectives: context", "rollout workers", "checkpoint"} < set(links)

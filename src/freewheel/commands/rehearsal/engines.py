@@ -24,7 +24,12 @@ NOISE_SIZES = (0.02, 0.04, 0.08, 0.16, 0.32)
 """Relative to each tensor's values. The first is more than twice the spacing of bf16."""
 CHANGE_KL = 0.2
 """Ten times what the mismatch check allows in bf16."""
-STALE_CAUSE = "They agreed before the weights were changed, so it has kept old weights, or its prefix cache."
+MISMATCH_GROWTH = 5
+"""A model with noise in it is more sensitive to rounding. SmolLM2's mismatch in bf16 grows threefold."""
+STALE_CAUSE = (
+    "They agreed before the weights were changed, so it has kept old weights, or its prefix cache. To rule "
+    "out the cache, add --no-enable-prefix-caching (vLLM) or --disable-radix-cache (SGLang) to its flags."
+)
 
 ENGINES = Link(
     "engines",
@@ -34,13 +39,7 @@ ENGINES = Link(
 SERVER_VERSIONS = Link(
     "server versions", "Set engine.program or engine.urls to a server of the tested release."
 )
-_TRANSPORT_ADVICE = (
-    'Try another engine.weights: "disk" needs only that the engines can read run.dir. For a server, also '
-    "look at engine.flags and its log."
-)
-FIRST_SYNC = Link("weight sync", _TRANSPORT_ADVICE)
 MISMATCH = Link("mismatch", "See engine.flags, engine.dtype, trainer.dtype and health.max_mismatch.")
-CHANGED_WEIGHTS = Link("changed weights", _TRANSPORT_ADVICE)
 LONGEST_PROMPT = Link(
     "longest prompt",
     "Lower rollout.max_episode_tokens or engine.prefill_tokens, or change engine.memory_share or "
@@ -81,7 +80,15 @@ class Engines:
         self._evaluators: list[Client[EngineApi]] = []
         self._version = 0
         self._sampled: tuple[MismatchCheck, list[Trace]] | None = None
+        self._kls_before: dict[str, float] = {}
         self.has_changed_weights = False
+
+    def sync_link(self, name: str) -> Link:
+        """Its advice depends on the transport, which the servers' versions may have changed."""
+        transport = self._workers.publisher.transport or self._placement.to_evaluators
+        other = '"broadcast"' if transport == "disk" else '"disk", which needs only a shared run.dir'
+        advice = f"The weights went by {transport}. Try engine.weights = {other}."
+        return Link(name, f"{advice} For a server, also look at engine.flags and its log.")
 
     async def start(self) -> str:
         context = self._context
@@ -120,12 +127,19 @@ class Engines:
 
     async def compare(self) -> str:
         async def compare_one(sampler: _Sampler) -> float:
-            traces = await sampler.check.sample(sampler.engine)
-            self._sampled = (sampler.check, traces)
-            cause = STALE_CAUSE if self.has_changed_weights else None
-            return await sampler.check.compare(sampler.name, traces, self._workers.trainer.logprobs, cause)
+            check = sampler.check
+            logprobs = self._workers.trainer.logprobs
+            traces = await check.sample(sampler.engine)
+            self._sampled = (check, traces)
+            if not self.has_changed_weights:
+                return await check.compare(sampler.name, traces, logprobs)
+            kl = await check.kl(traces, logprobs)
+            if kl <= MISMATCH_GROWTH * self._kls_before[sampler.name]:
+                return kl
+            return await check.compare(sampler.name, traces, logprobs, STALE_CAUSE)
 
         kls = await self._on_every_sampler(compare_one)
+        self._kls_before = kls
         worst = max(kls, key=kls.__getitem__)
         return f"the largest KL is {kls[worst]:.1g}, of the {worst}"
 

@@ -118,9 +118,10 @@ class _Rehearsal:
         are_up = await trials.run(engines.ENGINES, samplers.start, more_seconds=launching)
         if recipe.engine.is_server and self._workers.engines:
             are_up = await trials.run(engines.SERVER_VERSIONS, samplers.compare_server_versions, needs=are_up)
-        are_synced = await trials.run(engines.FIRST_SYNC, samplers.sync, needs=are_up)
+        are_synced = await trials.run(samplers.sync_link("weight sync"), samplers.sync, needs=are_up)
         agree = await trials.run(engines.MISMATCH, samplers.compare, needs=are_synced)
-        follow = await trials.run(engines.CHANGED_WEIGHTS, samplers.sync_changed_weights, needs=agree)
+        changed_weights = samplers.sync_link("changed weights")
+        follow = await trials.run(changed_weights, samplers.sync_changed_weights, needs=agree)
         await trials.run(engines.LONGEST_PROMPT, samplers.prefill_longest, needs=follow)
 
         has_stepped = await trials.run(training.LONGEST_STEP, trainer.step_at_longest)
