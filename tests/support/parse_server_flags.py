@@ -22,6 +22,7 @@ def vllm_parts():
     def parse(words):
         values = parser.parse_args(words)
         command.validate(values)
+        values.model = values.model_tag  # as `vllm serve` does
         AsyncEngineArgs.from_cli_args(values)
         return values
 

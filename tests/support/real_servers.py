@@ -7,7 +7,9 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 import httpx2
 from safetensors.torch import load_file, save_file
@@ -16,6 +18,7 @@ from freewheel.engines.servers.process import NO_TELEMETRY
 from freewheel.network import LOOPBACK, free_port
 
 from support.paths import SUPPORT
+from support.runs import RunFiles, freewheel, write_recipe
 from support.workers import stand_in_program
 
 # The head size is one that vLLM has kernels for.
@@ -29,6 +32,19 @@ ENVIRONMENT = NO_TELEMETRY | {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
 }
+
+
+@dataclass
+class Server:
+    """A running server, and the folder of its model."""
+
+    kind: str
+    model: Path
+    client: httpx2.Client
+
+    @property
+    def url(self):
+        return str(self.client.base_url).rstrip("/")
 
 
 def kind_of(server):
@@ -83,6 +99,20 @@ def started_by_hand(server, model, *flags, **environment):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def assert_it_learns(folder, model, **sections):
+    """An asynchronous run on the server that `sections` name, with every sync verified in full."""
+    defaults = {"run": {"steps": 20}, "trainer": {"batch_size": 16}, "tools": {"workers": 0}}
+    recipe = write_recipe(folder, model={"name": str(model)}, **defaults | sections)
+    freewheel("train", recipe, "schedule.mode=async", "engine.verify_sync=full")
+    run = RunFiles(folder / "run")
+    run.assert_each_step_was_done_once()
+    rewards = [row["train/reward"] for row in run.steps]
+    print(f"{run.continued_turns} turns were continued. Mismatch KL: at most {run.worst_mismatch:.2g}.")
+    print("Rewards:", [round(reward, 2) for reward in rewards])
+    assert run.worst_mismatch < 1e-6 and not run.events("restart")
+    assert fmean(rewards[-5:]) > fmean(rewards[:5])
 
 
 def spoil_weights(model):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import closing, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -144,6 +145,12 @@ class RunFiles:
     def worst_mismatch(self):
         """A step during which no engine is up has none."""
         return max(row["train/mismatch_kl"] for row in self.steps if "train/mismatch_kl" in row)
+
+    @property
+    def continued_turns(self):
+        """How often the weights changed within a turn."""
+        traces = [trace for episode in self.episodes() for trace in episode["traces"]]
+        return sum(0 <= before < after for trace in traces for before, after in pairwise(trace["versions"]))
 
     def event_rows(self, kind):
         return [row for row in self._lines("events.jsonl") if row["kind"] == kind]

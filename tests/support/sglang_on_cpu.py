@@ -52,6 +52,19 @@ def allow_import():
             )
 
 
+def never_pin():
+    """Pinned memory takes CUDA. SGLang wants it for the routed experts, and for LoRA's offsets."""
+    from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
+
+    def unpinned(make):
+        return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+    ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **options: torch.empty(shape, dtype=dtype)
+    torch.tensor = unpinned(torch.tensor)
+    torch.zeros = unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
 def main():
     allow_import()
     torch._dynamo.config.disable = True  # compiling would take longer than all the tests
@@ -62,10 +75,8 @@ def main():
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda method, force: None
     from sglang.cli.main import main as run_sglang
-    from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
 
-    # It keeps the routed experts in pinned memory, which takes CUDA.
-    ALLOC_MEMORY_FUNCS["cpu"] = lambda shape, dtype, **options: torch.empty(shape, dtype=dtype)
+    never_pin()
     for flag, value in CPU_FLAGS.items():
         sys.argv += [flag, value]
     sys.argv.append("--sleep-on-idle")

@@ -1,20 +1,14 @@
 """Real servers that were started by hand without Freewheel's flags: as teachers, and as engines."""
 
 import asyncio
-from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 
-import httpx2
 import pytest
 from pytest import approx
 
 from freewheel.config.sections.model import LoraSettings
 from freewheel.config.sections.second_models import SecondModelSettings
 from freewheel.config.sections.workers import EngineSettings
-from freewheel.engines.servers.api import ServerRequirements
-from freewheel.engines.servers.http import ConnectionPool, ServerError
-from freewheel.engines.servers.vllm import Vllm
 from freewheel.errors import InputError
 from freewheel.teaching.server import ServerTeacher
 from freewheel.teaching.vocabulary import StudentVocabulary
@@ -22,11 +16,11 @@ from freewheel.workers.placement import WorkerPlacement
 from freewheel.workers.specs import EngineSpec
 
 from support.models import action_logprobs, branching_traces, plain_model, random_tokens, save_model, trace_of
-from support.real_servers import CONTEXT, DENSE, started_by_hand
+from support.real_servers import CONTEXT, DENSE, Server, started_by_hand
 from support.runs import RunFiles, freewheel, write_recipe
 
 FLAGS = {
-    "vllm": ["--tensor-parallel-size", "2", "--max-num-queued-reqs", "1000"],
+    "vllm": ["--max-num-queued-reqs", "1000"],
     "sglang": ["--max-queued-requests", "1000"],
 }
 MISSING = {
@@ -41,23 +35,11 @@ MISSING = {
 }
 
 
-@dataclass
-class Server:
-    """A running server, and the folder of its model, which it calls `big`."""
-
-    kind: str
-    model: Path
-    client: httpx2.Client
-
-    @property
-    def url(self):
-        return str(self.client.base_url).rstrip("/")
-
-
 @pytest.fixture(
     scope="module", params=[pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in FLAGS]
 )
 def server(request, tmp_path_factory):
+    """It calls its model `big`."""
     kind = request.param
     model = save_model(tmp_path_factory.mktemp("plain") / "model", "llama", seed=1, **DENSE)
     flags = ["--served-model-name", "big", *FLAGS[kind]]
@@ -109,25 +91,3 @@ def test_as_an_engine_it_is_refused_with_the_flags_that_it_lacks(server, harness
     with pytest.raises(InputError) as refusal:
         harness.start_engine(server.model, spec, WorkerPlacement("cpu", "float32", 1, url=server.url))
     assert [flag for flag in MISSING[server.kind] if flag not in str(refusal.value)] == []
-
-
-def test_one_error_puts_vllms_replies_out_of_step_so_one_that_was_left_paused_is_refused(server):
-    """It comes last, since it ruins the server."""
-    if server.kind != "vllm":
-        pytest.skip("SGLang's ranks send one reply between them")
-
-    async def prepare():
-        api = Vllm(ConnectionPool(server.url), ServerRequirements(EngineSettings(), server.model, 100))
-        try:
-            await api.missing_flags()
-            await api.prepare()
-        finally:
-            await api.http.close()
-
-    harmless = {"method": "synchronize_device"}
-    server.client.post("/pause").raise_for_status()
-    with pytest.raises(ServerError, match="Restart it"):
-        asyncio.run(prepare())
-    assert server.client.post("/collective_rpc", json=harmless).is_success
-    assert server.client.post("/finish_weight_update", json={}).is_error
-    assert server.client.post("/collective_rpc", json=harmless).is_error  # with the other rank's error

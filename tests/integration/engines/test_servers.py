@@ -6,9 +6,7 @@ import resource
 import subprocess
 import sys
 from copy import deepcopy
-from itertools import pairwise
 from pathlib import Path
-from statistics import fmean
 
 import psutil
 import pytest
@@ -24,7 +22,7 @@ from freewheel.workers.specs import EngineSpec
 
 from support.models import curt_model, save_model
 from support.paths import SUPPORT
-from support.real_servers import DENSE, MIXTURE, program_of
+from support.real_servers import MIXTURE, assert_it_learns, program_of
 from support.runs import RunFiles, Traps, after_more_steps, freewheel, in_background, write_recipe
 from support.servers import routing
 from support.waiting import eventually
@@ -108,6 +106,7 @@ def attach(harness, model, kind, url, settings=(), **needs):
 )
 def test_a_server_that_lacks_a_flag_is_refused_with_its_name(harness, model, kind, routes, needs, flags):
     answers = {path: [(200, value)] for path, value in routes.items()}
+    answers["/inference/v1/generate"] = [(403, {"error": "Scale-out endpoints are disabled."})]
     with routing(answers) as server, pytest.raises(InputError) as refusal:
         attach(harness, model, kind, server.url, **needs)
     assert server.url in str(refusal.value) and all(flag in str(refusal.value) for flag in flags)
@@ -224,47 +223,11 @@ def test_an_attached_server_serves_one_run_after_another_and_needs_its_key(tmp_p
     assert not (run.path / "weights").exists()
 
 
-@pytest.mark.parametrize(
-    ("kind", "family", "shape", "overrides"),
-    [
-        pytest.param("vllm", "qwen3", DENSE, [], marks=pytest.mark.vllm),
-        pytest.param(
-            "sglang",
-            "qwen3_moe",
-            MIXTURE,
-            ["engine.weights=broadcast", "rollout.top_k=50"],
-            marks=pytest.mark.sglang,
-        ),
-    ],
-    ids=["vllm", "sglang"],
-)
-def test_a_small_model_learns_on_a_real_server_with_every_sync_verified(
-    tmp_path, kind, family, shape, overrides
-):
-    model = save_model(tmp_path / "model", family, **shape, eos_token_id=[2, *range(200, 230)])
-    recipe = write_recipe(
-        tmp_path,
-        model={"name": str(model)},
-        run={"steps": 20},
-        trainer={"batch_size": 16},
-        engine={"kind": kind, "program": program_of(kind, tmp_path), "cache_gb": 0.25, "verify_sync": "full"},
-        schedule={"mode": "async"},
-        tools={"workers": 0},
-    )
-    freewheel("train", recipe, *overrides)
-    run = RunFiles(tmp_path / "run")
-    run.assert_each_step_was_done_once()
-    rewards = [row["train/reward"] for row in run.steps]
-    print(f"{continued_turns(run)} turns were continued. Mismatch KL: at most {run.worst_mismatch:.2g}.")
-    print("Rewards:", [round(reward, 2) for reward in rewards])
-    assert run.worst_mismatch < 1e-6 and not run.events("restart")
-    assert fmean(rewards[-5:]) > fmean(rewards[:5])
-
-
-def continued_turns(run):
-    """How often the weights changed within a turn."""
-    traces = [trace for episode in run.episodes() for trace in episode["traces"]]
-    return sum(0 <= before < after for trace in traces for before, after in pairwise(trace["versions"]))
+@pytest.mark.sglang
+def test_a_mixture_learns_on_a_real_sglang_with_every_broadcast_verified(tmp_path):
+    model = save_model(tmp_path / "model", "qwen3_moe", **MIXTURE, eos_token_id=[2, *range(200, 230)])
+    engine = {"kind": "sglang", "program": program_of("sglang", tmp_path), "weights": "broadcast"}
+    assert_it_learns(tmp_path, model, engine=engine, rollout={"top_k": 50})
 
 
 @pytest.mark.vllm
@@ -281,7 +244,7 @@ def test_the_calculator_trains_on_a_real_vllm(tmp_path):
     )
     run = RunFiles(tmp_path)
     run.assert_each_step_was_done_once()
-    continued = continued_turns(run)
+    continued = run.continued_turns
     mismatches = [row["train/mismatch_kl"] for row in run.steps]
     print(f"{continued} turns were continued across a sync. Mismatch KL: at most {max(mismatches):.2g}.")
     print("Rewards:", [round(row["train/reward"], 2) for row in run.steps])

@@ -91,8 +91,10 @@ def test_it_refuses_a_prompt_near_its_context_length_and_a_budget_past_it(
     assert generate(server, "size", [5] * prompt_tokens, max_new_tokens=budget).status_code == status
 
 
-def test_it_refuses_supports_without_a_top_k(server):
-    assert generate(server, "support", options={"return_sampling_mask": True}).status_code == 400
+@pytest.mark.parametrize(("top_k", "status"), [(-1, 400), (4096, 200), (4097, 400)])
+def test_it_lists_supports_only_under_a_top_k_that_is_small_enough(server, top_k, status):
+    reply = generate(server, "support", options={"return_sampling_mask": True}, top_k=top_k)
+    assert reply.status_code == status
 
 
 def test_a_weight_update_is_opened_and_closed_exactly_once(server):

@@ -112,7 +112,7 @@ class Vllm(ServerApi):
         missing = []
         if keeps_old_head and not self._is_untied:
             missing.append(shlex.join(command_line_flags(UNTIE_FLAGS, switches={})))
-        if not await self._has_route(GENERATE_ROUTE):
+        if not await self._takes_tokens():
             missing.append("--enable-scale-out")
         if model["logprobs_mode"] != "processed_logprobs":
             missing.append("--logprobs-mode processed_logprobs")
@@ -284,6 +284,17 @@ class Vllm(ServerApi):
             "priority": priority if self._takes_priorities else 0,
         }
         return await self.http.post(GENERATE_ROUTE, body)
+
+    async def _takes_tokens(self) -> bool:
+        """The route is there even when it is turned off. It then forbids a request before reading it."""
+        try:
+            await self.http.post(GENERATE_ROUTE, {})
+        except ServerError as error:
+            if error.status in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+                return False
+            if error.status != HTTPStatus.BAD_REQUEST:
+                raise
+        return True
 
     async def _has_route(self, path: str) -> bool:
         try:
