@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from freewheel.errors import InputError
-from freewheel.store.files import write_json
+from freewheel.store.files import fsync, write_json
 from freewheel.store.format import FORMAT, check_format
 
 STATE_FILE = "state.json"
@@ -83,9 +83,9 @@ class Checkpoints:
         files = {str(file.relative_to(partial)): self._checksum(file) for file in written}
         write_json(partial / STATE_FILE, {"format": FORMAT, "step": step, "files": files})
         for path in (*partial.rglob("*"), partial):
-            _flush(path)
+            fsync(path)
         partial.rename(self.path(step))
-        _flush(self._root)
+        fsync(self._root)
 
     def remove_leftovers(self) -> None:
         """Delete what a crash left half written or half removed."""
@@ -137,11 +137,3 @@ def keep_checkpoint(checkpoint: Path) -> Iterator[Path]:
         if not checkpoint.is_dir():
             raise InputError(f"{checkpoint} has just been removed by its run. Try again.")
         yield checkpoint
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -31,6 +31,15 @@ def write_text(path: Path, text: str, *, private: bool = False) -> None:
         partial.unlink(missing_ok=True)
 
 
+def fsync(path: Path) -> None:
+    """Make a file's content, or a folder's entries, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def make_private(path: Path) -> None:
     with suppress(FileNotFoundError, PermissionError):  # some mounts have one mode for all their files
         path.chmod(OWNER_ONLY)

@@ -78,7 +78,7 @@ def trap_checkpoint_writing(module):
 
 
 def trap_checkpoint_sealing(module):
-    before(module, "_flush", lambda *_: hold("checkpoint-seal"))
+    before(module, "fsync", lambda *_: hold("checkpoint-seal"))
 
 
 def trap_steps(module):

@@ -1,6 +1,7 @@
 """A worker's port, on loopback."""
 
 import asyncio
+import socket
 
 import pytest
 
@@ -44,6 +45,35 @@ def test_a_peer_of_another_run_is_refused():
     async def test(address, calls):
         with pytest.raises(ConnectionError, match="this run's key"):
             await connect_to_peer("engine", address, new_key())
+
+    assert with_listener(test) == []
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has it")
+def test_a_request_that_is_never_acknowledged_has_a_time_limit():
+    async def test(address, calls):
+        client = await connect_to_peer("engine", address, KEY)
+        connection = client._transport.get_extra_info("socket")
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 30_000
+        client.disconnect()
+
+    with_listener(test)
+
+
+def test_a_handshake_that_is_forwarded_from_another_port_is_refused():
+    async def pipe(reader, writer):
+        while data := await reader.read(1024):
+            writer.write(data)
+        writer.close()
+
+    async def test(address, calls):
+        async def forward(reader, writer):
+            far_reader, far_writer = await asyncio.open_connection(*address)
+            await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer), return_exceptions=True)
+
+        async with await asyncio.start_server(forward, LOOPBACK, 0) as forwarder:
+            with pytest.raises(ConnectionError, match="this run's key"):
+                await connect_to_peer("engine", forwarder.sockets[0].getsockname(), KEY)
 
     assert with_listener(test) == []
 

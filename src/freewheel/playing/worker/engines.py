@@ -1,6 +1,7 @@
 """Samples on the engines that the controller's router assigns, over connections of the worker's own."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ from freewheel.playing.api import EngineAddress
 from freewheel.runtime.peers.client import connect_to_peer
 
 RETRY_SECONDS = 0.2
+SAME_OUTAGE_SECONDS = 30.0
+"""Failures to connect that are further apart don't add up."""
 REMOVED_SECONDS = 1.0
 """How long a removed engine gets to return what it has sampled. A request that reached a rank only after its
 step had begun would otherwise wait for that whole step."""
@@ -28,7 +31,8 @@ class EngineLink:
         self._patience = patience
         self._opening: asyncio.Task[None] | None = None
         self._open: WorkerEngine | None = None
-        self._failing_since: float | None = None
+        self._failing_since = 0.0
+        self._last_failure = -math.inf
         self._is_closed = False
 
     async def generate(self, request: Request) -> Completion:
@@ -58,13 +62,15 @@ class EngineLink:
     async def _try_to_open(self) -> None:
         engine = self._engine
         self._open = None
+        if time.monotonic() - self._last_failure > SAME_OUTAGE_SECONDS:
+            self._failing_since = time.monotonic()
         try:
             self._open = WorkerEngine(await connect_to_peer(engine.name, engine.address, self._key))
-            self._failing_since = None
+            self._last_failure = -math.inf
         except OSError as error:
-            self._failing_since = self._failing_since or time.monotonic()
+            self._last_failure = time.monotonic()
             # By then the controller would have removed an engine that had died.
-            if time.monotonic() - self._failing_since > self._patience:
+            if self._last_failure - self._failing_since > self._patience:
                 host, port = engine.address
                 raise RunError(
                     f"It can't reach the {engine.name} at {host}, port {port} ({str(error) or 'no answer'}), "

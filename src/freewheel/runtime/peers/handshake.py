@@ -8,8 +8,9 @@ import socket
 NONCE_BYTES = 32
 DIGEST = "sha256"
 DIGEST_BYTES = 32
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
-"""A link that has gone silent ends within 30 s. macOS lacks the first."""
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4, "TCP_USER_TIMEOUT": 30_000}
+"""A link that has gone silent ends within 30 s. The last is for one with a request under way, which gets no
+probes and would be retried for 15 minutes. macOS lacks it and the first."""
 
 
 def new_key() -> bytes:
@@ -23,9 +24,12 @@ async def authenticate(connection: socket.socket, key: bytes, *, is_server: bool
     own_nonce = secrets.token_bytes(NONCE_BYTES)
     await loop.sock_sendall(connection, own_nonce)
     other_nonce = await _receive(connection, NONCE_BYTES)
-    # With the role in it, a proof can't be sent back to the end that gave it.
-    proof = hmac.digest(key, bytes([is_server]) + own_nonce + other_nonce, DIGEST)
-    expected = hmac.digest(key, bytes([not is_server]) + other_nonce + own_nonce, DIGEST)
+    # With the role in it, a proof can't be sent back to the end that gave it. With the listener's port,
+    # whatever has taken a dead worker's port can't pass it on to a live one.
+    address = connection.getsockname() if is_server else connection.getpeername()
+    port = int(address[1]).to_bytes(2)
+    proof = hmac.digest(key, bytes([is_server]) + port + own_nonce + other_nonce, DIGEST)
+    expected = hmac.digest(key, bytes([not is_server]) + port + other_nonce + own_nonce, DIGEST)
     await loop.sock_sendall(connection, proof)
     if not hmac.compare_digest(await _receive(connection, DIGEST_BYTES), expected):
         raise ConnectionError("it doesn't have this run's key")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from freewheel.records import FileLocation
 from freewheel.store.episode_files.layout import BLOCK_IDS, file_of
-from freewheel.store.files import is_private, make_private
+from freewheel.store.files import fsync, is_private, make_private
 from freewheel.store.folder import RunFolder
 
 
@@ -55,6 +55,7 @@ class EpisodeWriter:
     def _append(self, block: int, episodes: list[PackedEpisode]) -> dict[int, FileLocation]:
         path = file_of(self._run, block, self._number)
         path.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not path.exists()
         locations = {}
         with path.open("ab") as file:
             if is_private(RunFolder(self._run).episodes) or any(episode.secrets for episode in episodes):
@@ -67,4 +68,7 @@ class EpisodeWriter:
                 file.write(episode.traces)
             file.flush()
             os.fsync(file.fileno())
+        if is_new:
+            for folder in (path.parent, path.parent.parent, self._run):
+                fsync(folder)
         return locations
