@@ -138,7 +138,8 @@ async def local_run(recipe: Recipe) -> AsyncIterator[LocalRun]:
     evaluation = await loader.load(recipe.eval[0])
     async with AsyncExitStack() as cleanup:
         await loader.start(cleanup, trial=False)
-        yield LocalRun(recipe, model.runner(source, recipe.rollout), model.runner(evaluation, recipe.eval[0]))
+        (runner,) = model.training_runners(recipe, [source]).values()
+        yield LocalRun(recipe, runner, model.runner(evaluation, recipe.eval[0]))
 
 
 def mean_reward(episodes: Sequence[Episode]) -> float:
