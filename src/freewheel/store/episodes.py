@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,8 +17,8 @@ from freewheel.records import AddedTool, Brief, Episode, FileLocation, Task, Too
 from freewheel.redaction import KNOWN, Secrets
 from freewheel.store import offered_tools
 from freewheel.store.blobs import pack_traces, unpack_traces
-from freewheel.store.episode_files.layout import Text, read_text, read_traces_blob
-from freewheel.store.episode_files.rows import LOCATION, Query, details_of, traces_of
+from freewheel.store.episode_files.layout import Text, file_of, read_text, read_traces_blob
+from freewheel.store.episode_files.rows import LOCATION, Query, details_of, location_in, traces_of
 from freewheel.store.episode_files.writer import PackedEpisode
 from freewheel.store.images import image_urls, put_back_images, take_out_images, urls_of
 from freewheel.store.reading import open_to_read
@@ -313,7 +314,15 @@ class EpisodeReader:
         query = "SELECT episodes.* FROM json_each(?) AS wanted CROSS JOIN episodes "
         query += "ON episodes.rowid = wanted.value ORDER BY wanted.key"
         for start in range(0, len(rowids), ROWS_AT_ONCE):
-            yield from self._query(query, [json.dumps(rowids[start : start + ROWS_AT_ONCE])])
+            rows = self._query(query, [json.dumps(rowids[start : start + ROWS_AT_ONCE])])
+            yield from filterfalse(self._was_pruned, rows)
+
+    def _was_pruned(self, row: sqlite3.Row) -> bool:
+        """Retention may have deleted the row and its file while the caller paused."""
+        location = location_in(row["details"])
+        if location is None or file_of(self._path.parent, location.block, location.writer).exists():
+            return False
+        return not self._query("SELECT 1 FROM episodes WHERE evaluation = '' AND id = ?", [row["id"]])
 
     def _query(self, query: str, values: Sequence[Any] = ()) -> list[sqlite3.Row]:
         with closing(open_to_read(self._path)) as db:

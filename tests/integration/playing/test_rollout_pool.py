@@ -27,6 +27,7 @@ from freewheel.records import Snapshot
 from freewheel.rewards.answers import commonest_answer
 from freewheel.runtime.local import LocalRuntime
 from freewheel.runtime.protocol import Setup
+from freewheel.store.episodes import EpisodeReader
 from freewheel.store.readers.search import Content, Filter, Search
 from freewheel.store.reading import open_to_read
 from freewheel.trainer.shares import episodes_of_rank, split_batch
@@ -369,7 +370,10 @@ def test_filed_episodes_are_searched_hidden_pruned_and_missed(pool, tmp_path):
 
     rollouts.folder.episodes.unlink()  # the damaged rows can't be resumed
     play_batch(pool, pool_recipe(tmp_path / "run", source), {"Work": ["No."]})
+    paused_reader = EpisodeReader(rollouts.folder.episodes).rows()
+    next(paused_reader)
     pool(prune)
+    assert list(paused_reader) == []
     assert not list(rollouts.folder.path.glob("episodes/*"))
 
 
