@@ -36,3 +36,20 @@ def test_a_run_with_rollout_workers_survives_them_too(tmp_path):
     restarted = [row["worker"] for row in run.event_rows("restart")]
     assert sum(name.startswith("rollout worker") for name in restarted) >= 2
     assert run.events("replayed") and list(run.path.glob("episodes/0/*.bin"))
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_ranks_that_read_their_own_shares_lose_nothing_and_replay_exactly(tmp_path):
+    faults = [
+        Fault("rollout worker", SIGKILL),
+        Fault("trainer", SIGKILL, "step"),
+        Fault("rollout worker", SIGKILL, "sync-read"),
+        Fault("controller", SIGKILL, "step"),
+        Fault("rollout worker", SIGKILL, "checkpoint-write"),
+        Fault("trainer", SIGKILL),
+    ]
+    run = ChaosRun(tmp_path, "rollout workers, two ranks", faults, seed=1).run_and_verify().run
+    restarted = {row["worker"] for row in run.event_rows("restart")}
+    assert "trainer" in restarted and any(name.startswith("rollout worker") for name in restarted)
+    assert len(run.events("resumed")) == 2 and list(run.path.glob("episodes/0/*.bin"))

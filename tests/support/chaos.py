@@ -23,7 +23,7 @@ from freewheel.envs.runtime.service import ENV_SERVICE
 
 from support.delegating import talker_source
 from support.models import curt_model
-from support.runs import COMMAND, RunFiles, Traps, is_gone, write_recipe
+from support.runs import COMMAND, RunFiles, Traps, freewheel, is_gone, write_recipe
 from support.waiting import eventually
 
 TIMEOUT = 2.0
@@ -44,6 +44,11 @@ LAYOUTS = {
         "rollout": {"workers": 2, "worker_timeout": 2 * TIMEOUT},
         "schedule": {"mode": "hybrid"},
     },
+    "rollout workers, two ranks": {
+        "rollout": {"workers": 2, "worker_timeout": 2 * TIMEOUT},
+        "schedule": {"mode": "async"},
+        "trainer": {"workers": 2},
+    },
 }
 
 
@@ -57,7 +62,7 @@ class Fault:
 
 
 def draw_faults(chance, count, layout):
-    lacking = {"engine": layout == "no engine", "rollout worker": layout != "rollout workers"}
+    lacking = {"engine": layout == "no engine", "rollout worker": "rollout workers" not in layout}
     candidates = [target for target in TARGETS if not lacking.get(target)]
     weights = [1 if target == "fork server" else 4 for target in candidates]
     targets = chance.choices(candidates, weights, k=count)
@@ -95,6 +100,7 @@ class ChaosRun:
         for name, section in LAYOUTS[layout].items():
             sections[name] = sections.get(name, {}) | section
         self.drops_nothing = sections["schedule"]["stragglers"] == "wait"
+        self.is_sharded = sections["trainer"].get("workers", 1) > 1
         self.model = curt_model(folder)
         self.spawns = layout == "sub-agents"
         source = talker_source(wait=0.1, tasks=5000) if self.spawns else {"options": {"wait": 0.1}}
@@ -117,7 +123,10 @@ class ChaosRun:
                 # Now and then the next fault lands while the run is still recovering from this one.
                 self.await_steps(self.chance.choice([0, 1, 1, 2]))
             self.await_steps(3)
-            self.kill_controller(steps=len(self.run.steps) + 12)
+            last = len(self.run.steps) + 12
+            self.kill_controller(steps=last)
+            for step in range(len(self.run.steps) + 1, last + 1):  # one by one, since a busy machine is slow
+                self.await_step_or_exit(step)
             assert self.controller.wait(120) == 0, self.output
             eventually(lambda: not self.traps.processes())
         finally:
@@ -142,6 +151,9 @@ class ChaosRun:
         goal = len(self.run.steps) + count
         self.wait_for(lambda: len(self.run.steps) >= goal)
 
+    def await_step_or_exit(self, step):
+        eventually(lambda: len(self.run.steps) >= step or self.controller.poll() is not None)
+
     def inject(self, fault):
         while True:
             if fault.moment:
@@ -150,6 +162,7 @@ class ChaosRun:
             else:
                 time.sleep(self.chance.uniform(0, 0.3))  # to land at a random point of a step
             victims = self.victims(fault.target)
+            self.note_finished()
             if fault.target == "controller" and fault.signal == signal.SIGKILL:
                 self.kill_controller()
             elif victims:
@@ -163,10 +176,13 @@ class ChaosRun:
                 return
             self.await_steps(1)
 
-    def kill_controller(self, steps=None):
+    def note_finished(self):
         with closing(sqlite3.connect(self.run.path / "episodes.db")) as db:
             query = "SELECT id FROM episodes WHERE evaluation = '' AND state IN ('waiting', 'trained')"
             self.finished_before_kills |= {episode for (episode,) in db.execute(query)}
+
+    def kill_controller(self, steps=None):
+        self.note_finished()
         self.controller.kill()
         self.controller.wait()
         eventually(lambda: not self.traps.processes())
@@ -213,7 +229,22 @@ class ChaosRun:
         assert not run.events("checkpoint_damaged")
         if self.spawns:
             run.assert_trees_are_whole(max_staleness=2)
-        run.assert_replay_is_exact(0, Path(self.model["name"]))
+        if self.is_sharded:
+            self.assert_ranks_replay_exactly()
+        else:
+            run.assert_replay_is_exact(0, Path(self.model["name"]))
+
+    def assert_ranks_replay_exactly(self):
+        """One process would round differently. So a copy without checkpoints is resumed, and redoes all."""
+        copy = RunFiles(self.folder / "copy")
+        shutil.copytree(self.run.path, copy.path, ignore=shutil.ignore_patterns("step_*", "summary.json"))
+        freewheel("resume", copy.path)
+        last = self.run.summary["steps"]
+        assert f"steps 1 to {last} " in copy.events("replayed")[-1]
+        files = list(self.run.checkpoints.find(last).glob("*.safetensors"))
+        assert {file.name.partition("-")[0] for file in files} == {"model", "optimizer"}
+        for file in files:
+            assert file.read_bytes() == (copy.checkpoints.find(last) / file.name).read_bytes()
 
 
 def main():
