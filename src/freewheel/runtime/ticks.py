@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 
 TICK_SECONDS = 0.25
+MOST_TICKS = 60
+"""A long time-out takes longer ticks, since a controller may be watching hundreds of workers."""
 
 
 class PausableLoop(asyncio.SelectorEventLoop):
@@ -38,15 +40,16 @@ async def wait_until_unchanged(
     read: Callable[[], object], seconds: float, *, is_paused: Callable[[], bool] = lambda: False
 ) -> None:
     """Return once `read()` has kept one value for so long, without the time during which `is_paused()`."""
+    tick = max(TICK_SECONDS, seconds / MOST_TICKS)
     previous = read()
     unchanged_seconds = 0.0
     while unchanged_seconds <= seconds:
-        await asyncio.sleep(TICK_SECONDS)
+        await asyncio.sleep(tick)
         current = read()
         if current != previous:
             unchanged_seconds = 0.0
         elif not is_paused():
-            unchanged_seconds += TICK_SECONDS
+            unchanged_seconds += tick
         previous = current
 
 
