@@ -36,6 +36,12 @@ class Limited(fw.Env):
         return episode.id % 2
 
 
+class Spinning(Limited):
+    async def reward(self, episode):
+        while True:
+            await asyncio.sleep(0)
+
+
 class Advised(Limited):
     async def reward(self, episode):
         self.info["advice"] = (await self.ask("helper", f"Advise {episode.id}."))["content"]

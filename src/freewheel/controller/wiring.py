@@ -62,6 +62,8 @@ def wire(context: RunContext, started: Workers, run_store: RunStore, restarts: R
         recipe, workers.trainer, run_store, health.retention, lambda: evaluation.steps
     )
     reporter = _step_reporter(context, run_store, workers.router)
+    if rollout_workers:
+        rollout_workers.on_spans = reporter.times.add
     step_runner = StepRunner(
         context, workers, run_store.steps, lambda: rollouts.is_playing or evaluation.is_busy
     )

@@ -10,7 +10,7 @@ from freewheel.engines.router import Router
 from freewheel.records import Span
 from freewheel.store.journal import Journal
 
-ACTIVITIES = ("generating", "training", "syncing", "switching", "checkpointing")
+ACTIVITIES = ("generating", "training", "syncing", "switching", "checkpointing", "playing")
 SATURATED = 0.8
 """The share of its time from which a worker counts as always busy."""
 
@@ -82,8 +82,11 @@ def find_bottleneck(
     engines = [shares["busy"] for name, shares in workers.items() if name.startswith("engine")]
     stepping = trainer["busy"] - trainer["generating"]
     generating = max([*engines, trainer["generating"]])
+    playing = max((shares["playing"] for shares in workers.values()), default=0.0)
     if trainer["checkpointing"] > max(0.2, trainer["training"]):
         return "checkpointing", "Raise checkpoint.every."
+    if playing > max(SATURATED / 2, stepping, generating, controller):
+        return "rollout workers", "Raise rollout.workers."
     if controller > max(SATURATED / 2, stepping, generating):
         return "controller", _controller_advice(recipe)
     if engines and recipe.schedule.staleness_bound == 0 and stepping + generating > SATURATED:

@@ -15,7 +15,7 @@ from freewheel.playing.api import Assignment, Played, RoleSpec, RolloutApi, Roll
 from freewheel.playing.engine_assignments import EngineAssignments
 from freewheel.playing.placement import rollout_worker_names
 from freewheel.playing.remote import RemoteWorker, Surroundings
-from freewheel.records import Episode
+from freewheel.records import Episode, Span
 from freewheel.redaction import KNOWN
 from freewheel.rollout.continuation.log import TurnLog
 from freewheel.rollout.runner import RolloutRunner
@@ -65,8 +65,11 @@ class RolloutWorkers:
             models,
             {role: played.host for role, played in roles.items()},
             self._note_spawn,
+            lambda name, spans: self.on_spans(name, spans),
             self._fail,
         )
+        self.on_spans: Callable[[str, list[Span]], None] = lambda name, spans: None
+        """Is given a worker's name, and its new spans."""
         self._runners = runners
         self._started: dict[str, RemoteWorker] = {}
         self._ready: list[RemoteWorker] = []

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from freewheel.assistants.second_models import SecondModels
@@ -16,7 +17,7 @@ from freewheel.playing import api
 from freewheel.playing.answers import Answers
 from freewheel.playing.api import ROLLOUT_WORKER, RolloutApi, RolloutSpec
 from freewheel.playing.engine_assignments import EngineAssignments
-from freewheel.records import POLICY
+from freewheel.records import POLICY, Span
 from freewheel.runtime.protocol import Runtime
 from freewheel.runtime.service import Callback
 from freewheel.runtime.worker import Client, WorkerDied
@@ -41,6 +42,7 @@ class Surroundings:
     hosts: Mapping[str, EnvHost]
     """By role."""
     on_spawn: Callable[[api.Spawned], None]
+    on_spans: Callable[[str, list[Span]], None]
     on_error: Callable[[BaseException], None]
     """Ends the run."""
 
@@ -67,6 +69,7 @@ class RemoteWorker:
         around = self._around
         service = ROLLOUT_WORKER(around.spec, self._writer, Callback(self._on_notice))
         self.client = await around.runtime.start(self.name, service, bundle=self.name, wait_forever=True)
+        self.client.on_spans = partial(around.on_spans, self.name)
 
     async def wait_until_ready(self) -> None:
         seconds = self._around.spec.recipe.health.stall_seconds

@@ -377,6 +377,20 @@ def test_filed_episodes_are_searched_hidden_pruned_and_missed(pool, tmp_path):
     assert not list(rollouts.folder.path.glob("episodes/*"))
 
 
+def test_a_busy_worker_shows_in_the_timeline(pool, tmp_path):
+    async def test(runtime):
+        seen = set()
+        recipe = pool_recipe(tmp_path / "run", env("Spinning"), workers=1)
+        async with open_rollouts(runtime, recipe, ANSWERING) as rollouts:
+            rollouts.workers.on_spans = lambda name, spans: seen.update(
+                (name, span.activity) for span in spans
+            )
+            await rollouts.run(lambda: until(lambda: seen))
+        return seen
+
+    assert pool(test) == {("rollout worker", "playing")}
+
+
 def test_a_full_disk_stops_the_run_and_is_no_restart(pool, tmp_path):
     recipe = pool_recipe(tmp_path / "run", env("Limited"))
 

@@ -87,6 +87,7 @@ def test_images_reach_the_trainer_and_the_dashboard_beside_a_source_with_a_teach
     freewheel("train", recipe)
     run = RunFiles(tmp_path / "run")
     run.assert_each_step_was_done_once()
+    assert {"rollout worker 0", "rollout worker 1"} < run.summary["workers"].keys()
     assert run.worst_mismatch < 1e-6
     taught = run.episodes(state="trained", source="echo")
     assert taught and all(row["traces"].traces[0].teacher_logprobs for row in taught)

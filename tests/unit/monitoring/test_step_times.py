@@ -51,3 +51,14 @@ def test_advice_never_asks_for_what_is_set_already(training, generating, control
     workers = {"trainer": shares_of({"training": training}), "engine": shares_of({"generating": generating})}
     _, advice = find_bottleneck(workers, controller, load_recipe("vault-ppo", [override]))
     assert misfit not in advice
+
+
+@pytest.mark.parametrize(("playing", "name"), [(0.95, "rollout workers"), (0.2, "environment")])
+def test_busy_rollout_workers_are_not_taken_for_a_slow_environment(playing, name):
+    workers = {
+        "trainer": shares_of({"training": 0.3}),
+        "engine": shares_of({"generating": 0.4}),
+        "rollout worker": shares_of({"playing": playing}),
+    }
+    recipe = load_recipe("vault-grpo", ["rollout.workers=1"])
+    assert find_bottleneck(workers, 0.1, recipe, env_share=0.9)[0] == name

@@ -48,7 +48,7 @@ from freewheel.rollout.task_source import TaskSource, TaskSources
 from freewheel.runtime.interrupts import YOUNG_OBJECTS
 from freewheel.runtime.local import on_this_machine
 from freewheel.runtime.service import Callback, Service
-from freewheel.runtime.spans import SpanRecorder
+from freewheel.runtime.spans import GAP_SECONDS, SpanRecorder
 from freewheel.runtime.ticks import PausableLoop
 from freewheel.startup.starting_model import ModelInfo
 from freewheel.store.continuation.turn_logs import TurnLogFile
@@ -117,7 +117,12 @@ class RolloutService(Service, RolloutApi):
     async def monitor(self, spans: SpanRecorder) -> None:
         while True:
             before = self._sent_totals
+            started = time.thread_time()
             await asyncio.sleep(TOTALS_SECONDS)
+            busy = time.thread_time() - started  # its work comes in pieces too small to time one by one
+            if busy > GAP_SECONDS:
+                now = time.monotonic()
+                spans.add("playing", now - busy, now)
             if self._sent_totals is before and self._take_totals() != before:
                 self._notify(self._sent_totals)
 

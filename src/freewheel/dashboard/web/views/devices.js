@@ -18,6 +18,7 @@ const COLORS = {
   colocated: "c4",
   switching: "c5",
   checkpointing: "c3",
+  playing: "c6",
   idle: "wash",
 };
 const BOTTLENECKS = {
@@ -25,6 +26,7 @@ const BOTTLENECKS = {
   training: "Training is the bottleneck: episodes come faster than the trainer takes them.",
   environment: "The environment is the bottleneck.",
   controller: "The controller is the bottleneck.",
+  "rollout workers": "The rollout workers are the bottleneck.",
   checkpointing: "Checkpointing is the bottleneck.",
   unclear: "There is no clear bottleneck.",
   "taking turns": "Generation and training take turns, so each leaves the other idle.",
