@@ -78,6 +78,8 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/scheduling.py
 	$(BIN)/python benchmarks/controller.py
 	$(BIN)/python benchmarks/controller.py --logging
+	$(BIN)/python benchmarks/rollout_workers.py
+	$(BIN)/python benchmarks/rollout_workers.py --large
 	$(BIN)/python benchmarks/continuing.py
 	$(BIN)/python benchmarks/branch.py
 	$(BIN)/python benchmarks/tool_runtime.py
