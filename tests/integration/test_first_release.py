@@ -55,8 +55,10 @@ def assert_it_shows(run, steps, report):
     assert "k3y-0f-m1ne" not in report.read_text()
 
 
-@pytest.mark.parametrize("is_moved", [True, pytest.param(False, marks=pytest.mark.long)])
-def test_a_run_opens_exports_and_resumes(released, tmp_path, is_moved):
+@pytest.mark.parametrize(
+    ("is_moved", "rollout_workers"), [(True, 0), pytest.param(False, 2, marks=pytest.mark.long)]
+)
+def test_a_run_opens_exports_and_resumes(released, tmp_path, is_moved, rollout_workers):
     project = tmp_path / "project"
     recipe = write_project(
         project, run={"steps": 10_000}, eval=[{"max_tasks": 2}], checkpoint={"every": 2, "keep": 99}
@@ -76,7 +78,8 @@ def test_a_run_opens_exports_and_resumes(released, tmp_path, is_moved):
     export_policy(run.path, tmp_path / "model", 2)
     assert plain_model(tmp_path / "model").config.model_type == "qwen3"
 
-    fw.resume(run.path, {"run.steps": steps + 4})
+    fw.resume(run.path, {"run.steps": steps + 4, "rollout.workers": rollout_workers})
+    assert (run.path / "episodes").exists() == bool(rollout_workers)
     run.assert_each_step_was_done_once()
     assert_it_shows(run, steps + 4, tmp_path / "after.html")
     assert not any("health/conditions_changed" in row for row in run.steps)
