@@ -176,6 +176,12 @@ class Spawned(NamedTuple):
     agent: str
 
 
+class Restarted(NamedTuple):
+    """An episode has lost its environment's worker, and has begun again."""
+
+    episode: int
+
+
 class NotesUsed(NamedTuple):
     """Notes that episodes are about to refer to."""
 
@@ -216,6 +222,7 @@ Notice: TypeAlias = (
     | ToolSlotFreed
     | EngineWanted
     | Spawned
+    | Restarted
     | Totals
     | NotesUsed
     | Printed

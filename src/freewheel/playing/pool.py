@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from freewheel.assistants.second_models import SecondModels
 from freewheel.config.recipe import Recipe
@@ -29,6 +30,14 @@ from freewheel.store.run_store import RunStore
 from freewheel.workers.restarts import RestartPolicy
 
 STACK_SECONDS = 5.0
+
+
+class _Playing(NamedTuple):
+    """An episode that a worker has, with a stand-in for each sub-episode that it has spawned."""
+
+    episode: Episode
+    spawned: list[Episode]
+    on_restart: Callable[[], None]
 
 
 class RolloutWorkers:
@@ -65,6 +74,7 @@ class RolloutWorkers:
             models,
             {role: played.host for role, played in roles.items()},
             self._note_spawn,
+            self._note_restart,
             lambda name, spans: self.on_spans(name, spans),
             self._fail,
         )
@@ -77,8 +87,7 @@ class RolloutWorkers:
         self._failure: asyncio.Future[BaseException] = asyncio.Future()
         self._of_group: dict[int, RemoteWorker] = {}
         self._group_episodes: Counter[int] = Counter()
-        self._playing: dict[int, tuple[Episode, list[Episode]]] = {}
-        """By id: the episode, and a stand-in for each sub-episode that it has spawned."""
+        self._playing: dict[int, _Playing] = {}
 
     @property
     def waits(self) -> list[str]:
@@ -142,7 +151,7 @@ class RolloutWorkers:
                 while True:
                     worker = await self._worker_for(group)
                     try:
-                        return await self._play_on(worker, episode, log, is_dropped)
+                        return await self._play_on(worker, episode, log, on_restart, is_dropped)
                     except WorkerDied:
                         log = TurnLog(*(await asyncio.shield(worker.left_logs)).get(episode.id, ()))
                     if not runner.can_continue(log):
@@ -168,14 +177,19 @@ class RolloutWorkers:
             raise scored.fault
 
     async def _play_on(
-        self, worker: RemoteWorker, episode: Episode, log: TurnLog | None, is_dropped: Callable[[], bool]
+        self,
+        worker: RemoteWorker,
+        episode: Episode,
+        log: TurnLog | None,
+        on_restart: Callable[[], None],
+        is_dropped: Callable[[], bool],
     ) -> None:
         entry = LogEntry(log.turns, log.snapshot) if log else None
         assignment = Assignment(
             episode.id, episode.source, episode.group, episode.task, episode.restarts, entry
         )
         spawned: list[Episode] = []
-        self._playing[episode.id] = (episode, spawned)
+        self._playing[episode.id] = _Playing(episode, spawned, on_restart)
         worker.episodes += 1
         reply = worker.client.call(RolloutApi.play, assignment)
         try:
@@ -210,12 +224,16 @@ class RolloutWorkers:
     def _note_spawn(self, notice: Spawned) -> None:
         if notice.root not in self._playing:  # it was cancelled twice, and no longer waits for its worker
             return
-        root, spawned = self._playing[notice.root]
+        root, spawned, _ = self._playing[notice.root]
         # It keeps this error only if its worker is lost.
         spawned.append(
             Episode(root.task, root.id, root.source, root.group, agent=notice.agent, error=CANCELLED)
         )
         self._runners[root.source].on_spawn(spawned[-1])
+
+    def _note_restart(self, episode: int) -> None:
+        if episode in self._playing:
+            self._playing[episode].on_restart()
 
     async def _worker_for(self, group: int) -> RemoteWorker:
         await self._wait_for_any()

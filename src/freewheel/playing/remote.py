@@ -42,6 +42,7 @@ class Surroundings:
     hosts: Mapping[str, EnvHost]
     """By role."""
     on_spawn: Callable[[api.Spawned], None]
+    on_restart: Callable[[int], None]
     on_spans: Callable[[str, list[Span]], None]
     on_error: Callable[[BaseException], None]
     """Ends the run."""
@@ -142,6 +143,8 @@ class RemoteWorker:
                 self._answers.free_slot(role)
             case api.Spawned():
                 around.on_spawn(notice)
+            case api.Restarted(episode):
+                around.on_restart(episode)
             case api.NotesUsed(notes):
                 around.run_store.ledger.add_notes(notes)
             case api.Printed(name, process, text):

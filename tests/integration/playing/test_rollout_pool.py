@@ -27,6 +27,7 @@ from freewheel.records import Snapshot
 from freewheel.rewards.answers import commonest_answer
 from freewheel.runtime.local import LocalRuntime
 from freewheel.runtime.protocol import Setup
+from freewheel.schedule.scheduler import Scheduler
 from freewheel.store.episodes import EpisodeReader
 from freewheel.store.readers.search import Content, Filter, Search
 from freewheel.store.reading import open_to_read
@@ -209,6 +210,28 @@ def test_a_resume_continues_episodes_whoever_played_them(pool, tmp_path, before,
     assert [row["id"] for row in rollouts.rows()] == [0, 1, 2, 3]
     assert all(row["continued"] and not row["restarts"] for row in rollouts.rows())
     assert not rollouts.folder.turns.exists() and not list(rollouts.folder.worker_turns.glob("*"))
+
+
+@pytest.mark.long
+def test_an_episode_that_loses_its_environments_worker_gets_a_new_deadline(pool, tmp_path, monkeypatch):
+    source = env("Limited", options={"folder": str(tmp_path)})
+    recipe = pool_recipe(tmp_path / "run", source, 1, tools={"workers": 1})
+    renewed = []
+    monkeypatch.setattr(Scheduler, "restart", lambda _, slot: renewed.append(slot.id))
+
+    async def test(runtime):
+        async with open_rollouts(runtime, recipe, WORKING) as rollouts:
+
+            async def scenario():
+                await until(lambda: len(list(tmp_path.glob("running-*"))) == 4)
+                os.kill(int(next(tmp_path.glob("running-*")).name.split("-")[1]), signal.SIGKILL)
+                (tmp_path / "go").touch()
+                return await rollouts.loop.next_batch()
+
+            return await rollouts.run(scenario)
+
+    assert [episode.restarts for episode in pool(test).episodes] == [1, 1, 1, 1]
+    assert sorted(renewed) == [0, 1, 2, 3]
 
 
 def test_a_worker_that_keeps_dying_ends_the_run(pool, tmp_path):

@@ -28,6 +28,7 @@ from freewheel.playing.api import (
     NotesUsed,
     Notice,
     Played,
+    Restarted,
     RolloutApi,
     RolloutSpec,
     Spawned,
@@ -131,7 +132,9 @@ class RolloutService(Service, RolloutApi):
         episode.restarts = assignment.restarts
         runner = self._runners[episode.source]
         spawned = self._spawned.setdefault(episode.id, [])
-        playing = asyncio.create_task(runner.play(episode, self._engines, log=self._log_for(assignment)))
+        on_restart = partial(self._notify, Restarted(episode.id))
+        log = self._log_for(assignment)
+        playing = asyncio.create_task(runner.play(episode, self._engines, on_restart, log=log))
         self._playing[episode.id] = playing
         await asyncio.wait([playing])
         del self._playing[episode.id]
