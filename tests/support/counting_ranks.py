@@ -1,11 +1,13 @@
 """Ranks that make one real step, and count the bytes that its collectives bring each of them."""
 
 from collections import Counter
+from unittest.mock import patch
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from freewheel.model.attention import interface
 from freewheel.model.ranks import Ranks
 from freewheel.model.sharded import ShardedPolicy
 from freewheel.runtime.service import ServiceType
@@ -51,7 +53,9 @@ class CountingService(RankService):
         update = partition_micro_batches(traces, everyone, everyone, 10**6, mesh.data)
         rewards = [float(index) for index in everyone]
         record = make_record(traces, rewards, [0] * len(traces), updates=[update], minibatches=[everyone])
-        with Collectives() as collectives:
+        # The plan is for GPUs. On a CPU, attention and its exchanges would be in fp32.
+        as_on_a_gpu = patch.object(interface, "attention_dtype", lambda device, dtype: dtype)
+        with as_on_a_gpu, Collectives() as collectives:
             result = trainer.step(record, split_batch(record, traces, mesh)[self._rank])
         return collectives.sizes, result.packed_tokens
 

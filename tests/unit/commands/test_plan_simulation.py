@@ -145,7 +145,9 @@ def test_each_axis_of_the_mesh_moves_the_bytes_that_it_should(tmp_path):
     assert traffic_of(tmp_path, "lora.rank=2") == (3600 * 4 * 3 / 4, 0, 0, 0, 0)
     assert traffic_of(tmp_path, "trainer.replicas=2") == (3600 * 8 / 2, 0, 1800 * 4, 0, 0)
     # Queries and outputs of 4 heads, and a copy of the key head and its values for each of the two ranks.
-    assert traffic_of(tmp_path, "trainer.context_parallel=2")[3] == 2 * (4 + 2) * 2 * 2 * 2 * 2 / 2
+    heads = 2 * (4 + 2) * 2 * 2 * 2 * 2 / 2
+    output_row = 10 * 2 * 2 / 2
+    assert traffic_of(tmp_path, "trainer.context_parallel=2")[3] == heads + output_row
     # A token's 10 numbers go to two experts and back, in two layers, and so do their gradients.
     routing = 10 * 2 * 2 * 2 * 2 * 2 / 2
     assert traffic_of(tmp_path, "trainer.expert_parallel=2") == (2400 * 8 * 3 / 4, 600 * 8 / 2, 0, 0, routing)
@@ -192,7 +194,7 @@ def test_weights_move_while_ranks_compute_and_activations_do_not(tmp_path):
     seconds, forecast = step(720)
     assert (seconds, forecast.communicating) == approx((32 + 20, 5 / 20))
     assert step(1440, "trainer.micro_batch_tokens=30")[0] == approx(32 + 20)
-    assert step(1440, "trainer.context_parallel=2")[0] == approx(32 + 15 + 60 * 96 / 1440)
+    assert step(1440, "trainer.context_parallel=2")[0] == approx(32 + 15 + 60 * 116 / 1440)
 
 
 def test_a_local_teacher_holds_up_a_batch_and_the_policy_adds_a_forward_pass(tmp_path):

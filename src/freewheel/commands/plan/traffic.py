@@ -69,12 +69,14 @@ class Traffic:
         split = size.layers * size.experts if mesh.experts > 1 else 0
         # Activations go out and gradients come back. Checkpointing repeats the former.
         activation_bytes = size.layers * BF16_BYTES * (3 if recipe.trainer.activation_checkpointing else 2)
+        # The rows of the output head are spread once more. Every token is counted as having one.
+        context_bytes = size.exchanged(mesh.context) * activation_bytes + 2 * size.width * BF16_BYTES
         return cls(
             mesh=mesh,
             dense=(size.parameters - split) * parameter_bytes * _from_others(mesh.shards),
             experts=split / mesh.experts * parameter_bytes * _from_others(mesh.expert_shards),
             replicas=size.parameters / mesh.shards * gradient_bytes * 2 * _from_others(mesh.replicas),
-            attention=size.exchanged(mesh.context) * activation_bytes * _from_others(mesh.context),
+            attention=context_bytes * _from_others(mesh.context),
             routing=2 * size.chosen_experts * size.width * activation_bytes * _from_others(mesh.experts),
         )
 
