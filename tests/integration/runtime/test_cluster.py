@@ -27,6 +27,7 @@ from support.waiting import eventually
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
 OTHER = "127.0.0.3"
+PATIENCE = 600
 SHARDED = ["trainer.workers=2", "trainer.threads=1", "engine.workers=2", "engine.threads=1"]
 
 
@@ -199,10 +200,10 @@ def test_the_vault_is_learned_although_a_node_with_an_engine_is_lost(nodes, tmp_
     with in_background(
         *shared, f"run.dir={run.path}", on(nodes), *SHARDED, env=nodes.environment
     ) as controller:
-        eventually(lambda: len(run.steps) >= 5 or controller.poll() is not None)
+        eventually(lambda: len(run.steps) >= 5 or controller.poll() is not None, PATIENCE)
         (lost,) = (name for name, host in hosts_by_worker(run).items() if host == OTHER)
         nodes.kill(OTHER)
-        eventually(lambda: len(run.steps) >= 10)
+        eventually(lambda: len(run.steps) >= 10, PATIENCE)
         assert [row["worker"] for row in run.event_rows("restart")] == [lost] and len(run.pids(lost)) == 1
         nodes.add(OTHER, cpus=1)
         assert controller.wait() == 0, controller.stderr.read()

@@ -115,7 +115,7 @@ def tool_cut_off(hosts, path, timeout):
         try:
             yield player, number_of(address)
         finally:
-            # Ray adds up a node's failed health checks over separate partitions.
+            # Ray may have given the node up, or may still count its failed health checks.
             hosts.power_off(number_of(address))
             hosts.boot(number_of(address))
 
