@@ -18,6 +18,7 @@ from freewheel.config.paths import anchor_paths
 from freewheel.config.recipe import Recipe
 from freewheel.config.sharing import secrets_of
 from freewheel.config.stored import RESOLVED_HEADER, find_modules, follow_project, parse_stored
+from freewheel.config.temperatures import check_temperatures, written_temperatures
 from freewheel.config.validation_errors import explain
 from freewheel.datafiles.text import read_text
 from freewheel.errors import InputError, suggest
@@ -55,6 +56,7 @@ def recipe_from_table(
     """`name` is for the run's folder. A recipe that `is_stored` in a run is checked less strictly."""
     model = copy.copy(table.get("model"))
     checkpoint = copy.copy(table.get("checkpoint"))
+    stored_temperatures = written_temperatures(table) if is_stored else []
     apply_overrides(table, overrides)
     table = variables.expand(table)
     _forget_revision(model, table.get("model"))
@@ -69,6 +71,7 @@ def recipe_from_table(
     if isinstance(run, dict):
         run.setdefault("dir", _fresh_run_dir(name))
     recipe = _validate(table)
+    check_temperatures(recipe, allowed=stored_temperatures)
     if not is_stored:
         check_call_limits(recipe)
     # A run must open whatever its stored recipe names. Its usual reward then ranks the checkpoints.

@@ -202,19 +202,6 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
-    def _vllm_takes_the_temperatures(self) -> Self:
-        """It refuses a higher one, and raises a lower one without telling its client."""
-        uses: list[tuple[str, float, str]] = [("rollout", self.rollout.temperature, self.engine.kind)]
-        uses += [(evaluation.key, evaluation.temperature, self.evaluator.kind) for evaluation in self.eval]
-        for key, temperature, kind in uses:
-            if kind == "vllm" and temperature and not 0.01 <= temperature <= 2:
-                raise ValueError(
-                    f"{key}.temperature is {temperature:g}, but vLLM samples only at 0.01 to 2. "
-                    "Change it, or use another kind of engine."
-                )
-        return self
-
-    @model_validator(mode="after")
     def _sglang_lists_the_support(self) -> Self:
         """It would start, and then refuse every request."""
         if self.engine.kind == "sglang" and (self.rollout.top_k or 0) > SGLANG_MAX_SUPPORT:

@@ -10,6 +10,7 @@ import pytest
 
 from freewheel.config.loading import load_recipe
 from freewheel.config.sections.workers import EngineSettings
+from freewheel.config.stored import dump_recipe
 from freewheel.engines.protocol import Completion, Request
 from freewheel.engines.servers import sglang
 from freewheel.engines.servers.api import ServerRequirements, ServerVersions
@@ -185,6 +186,15 @@ def test_a_temperature_that_vllm_would_refuse_or_change_is_refused_in_the_recipe
     assert load_recipe("cluster-moe", [override])
     with pytest.raises(InputError, match=f"{override.partition('=')[0]} is .* only at 0.01 to 2"):
         load_recipe("cluster-dense", [override])
+
+
+def test_a_run_that_was_stored_with_such_a_temperature_opens_but_takes_no_new_one(tmp_path):
+    stored = dump_recipe(load_recipe("cluster-dense", ["eval.val.temperature=0.0125"]))
+    (tmp_path / "recipe.toml").write_text(stored.replace("temperature = 0.0125", "temperature = 0.001"))
+    (tmp_path / "episodes.db").touch()
+    assert load_recipe(tmp_path, ["run.steps=9"]).eval[0].temperature == 0.001
+    with pytest.raises(InputError, match=r"rollout\.temperature is 2\.5"):
+        load_recipe(tmp_path, ["rollout.temperature=2.5"])
 
 
 def test_a_top_k_whose_tokens_sglang_would_not_list_is_refused_in_the_recipe():
