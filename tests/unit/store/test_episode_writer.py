@@ -1,8 +1,13 @@
-"""What a rollout worker's writer makes durable."""
+"""The files of rollout workers: what is made durable, what is removed, and what can't be read."""
 
 import asyncio
+from pathlib import Path
 
-from freewheel.store.episode_files import writer
+import pytest
+
+from freewheel.errors import InputError
+from freewheel.records import FileLocation
+from freewheel.store.episode_files import layout, writer
 from freewheel.store.folder import RunFolder
 
 
@@ -17,3 +22,22 @@ def test_a_new_files_folders_are_synced_once(tmp_path, monkeypatch):
     RunFolder(tmp_path).episodes.touch()
     asyncio.run(main())
     assert synced == [tmp_path / "episodes" / "0", tmp_path / "episodes", tmp_path]
+
+
+def test_retention_removes_only_the_files_of_writers(tmp_path):
+    unused, beside_notes, needed = (layout.file_of(tmp_path, block, 7) for block in range(3))
+    notes = beside_notes.with_name("notes.jsonl")
+    for file in (unused, beside_notes, needed, notes):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    layout.remove_blocks(tmp_path, lambda ids: 2 * layout.BLOCK_IDS in ids)
+    assert set((tmp_path / "episodes").rglob("*")) == {notes.parent, notes, needed.parent, needed}
+
+
+def test_a_private_file_is_named(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    with monkeypatch.context() as patched, pytest.raises(InputError, match=r"7\.bin can't be read"):
+        patched.setattr(Path, "open", refuse)  # since root may read any file
+        layout.read_text(tmp_path, FileLocation(0, 7, 0, 1, 1, 0))

@@ -3,9 +3,9 @@
 An episode is its `Text`, as zlib-compressed MessagePack, followed by its traces as in `store/blobs.py`.
 """
 
-import shutil
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from freewheel.records import FileLocation
 
 FOLDER = "episodes"
 BLOCK_IDS = 1024
+_WRITERS_FILES = "[0-9a-f]" * 16 + ".bin"
+"""A user may have put other files in a folder of this name."""
 
 
 class Text(msgspec.Struct):
@@ -58,7 +60,10 @@ def remove_blocks(run: Path, is_needed: Callable[[range], bool]) -> None:
     for folder in (run / FOLDER).glob("*"):
         first = int(folder.name) * BLOCK_IDS if folder.name.isdecimal() else None
         if first is not None and not is_needed(range(first, first + BLOCK_IDS)):
-            shutil.rmtree(folder, ignore_errors=True)  # what a reader holds open on NFS goes next time
+            with suppress(OSError):  # what a reader holds open on NFS goes next time
+                for file in folder.glob(_WRITERS_FILES):
+                    file.unlink()
+                folder.rmdir()
 
 
 def _read(run: Path, location: FileLocation, start: int, size: int, unpack: Callable[[bytes], Any]) -> Any:
@@ -71,5 +76,7 @@ def _read(run: Path, location: FileLocation, start: int, size: int, unpack: Call
             return unpack(file.read(size))
     except FileNotFoundError:
         raise InputError(f"{path} is missing, and episodes.db refers to it. {advice}") from None
+    except PermissionError:
+        raise InputError(f"{path} can't be read. Ask its owner to share `{FOLDER}` too.") from None
     except (ValueError, zlib.error, msgspec.DecodeError) as error:
         raise InputError(f"{path} is damaged at byte {location.offset}: {error}. {advice}") from None
