@@ -6,6 +6,7 @@ from typing import Any
 
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.model import TINY, TINY_MOE
+from freewheel.engines.servers.experts import PER_TOKEN_KEYS
 from freewheel.errors import InputError
 from freewheel.model.folder import find_config
 from freewheel.workers.trainer_memory import persistent_bytes
@@ -66,9 +67,7 @@ class ModelSize:
             vocabulary = config["vocab_size"]
             mlp = config["intermediate_size"]
         except KeyError as error:
-            raise InputError(
-                f"model.name: its config.json has no {error}, so its size can't be estimated."
-            ) from None
+            raise _lacking(str(error)) from None
         head = config.get("head_dim") or width // heads
         queries = heads * head
         key_heads = config.get("num_key_value_heads") or heads
@@ -78,10 +77,14 @@ class ModelSize:
         experts = (
             config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts")
         )
+        chosen = 0
         if experts:
+            chosen = next(filter(None, map(config.get, PER_TOKEN_KEYS)), 0)
+            if not chosen:
+                raise _lacking(f"'{PER_TOKEN_KEYS[0]}'")
             expert_mlp = config.get("moe_intermediate_size") or mlp
             total_mlp = experts * expert_mlp
-            active_mlp = config["num_experts_per_tok"] * (expert_mlp + width // 2)
+            active_mlp = chosen * (expert_mlp + width // 2)
         return cls(
             layers=layers,
             width=width,
@@ -95,7 +98,7 @@ class ModelSize:
             key_heads=key_heads,
             head_width=head,
             expert_count=experts or 0,
-            chosen_experts=config["num_experts_per_tok"] if experts else 0,
+            chosen_experts=chosen,
         )
 
 
@@ -135,3 +138,7 @@ def estimate(recipe: Recipe, size: ModelSize, ranks: int) -> Memory:
         engine=engine / GB,
         colocated=(shard * persistent + (cache if shares_weights else engine)) / GB,
     )
+
+
+def _lacking(key: str) -> InputError:
+    return InputError(f"model.name: its config.json has no {key}, so its size can't be estimated.")
