@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -38,6 +39,9 @@ class ToyService(Service):
     async def wait_for_release(self):
         self._released = asyncio.Future()
         return await self._released
+
+    async def skipped_seconds(self):
+        return time.monotonic() - asyncio.get_running_loop().time()
 
     async def release(self):
         self._released.set_result("released")

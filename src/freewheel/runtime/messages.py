@@ -57,6 +57,10 @@ class Pace(Struct):
     seconds: float
 
 
+class ExpectPauses(Struct):
+    """Tells a worker that its process may be stopped for a while, which must not set off its timers."""
+
+
 class Reply(Struct):
     """The result of the request that has the same id."""
 
@@ -88,7 +92,7 @@ class Failure(Struct):
     error: InputError | RunError
 
 
-ToWorker: TypeAlias = Start | Call | Ping | Listen | Pace
+ToWorker: TypeAlias = Start | Call | Ping | Listen | Pace | ExpectPauses
 ToController: TypeAlias = Reply | Notice | Heartbeat | Failure
 _TYPES = get_args(ToWorker | ToController)
 

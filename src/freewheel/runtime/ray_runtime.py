@@ -221,6 +221,7 @@ class RayRuntime:
         slot.load += 1
         self.workers.append(client)
         self._parents[client] = (slot, actor)
+        client.expect_pauses()  # whenever its actor's lease runs out
         client.start_service(service)
         return client
 

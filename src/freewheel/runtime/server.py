@@ -18,6 +18,7 @@ from freewheel.errors import InputError, RunError
 from freewheel.runtime.messages import (
     Call,
     Decoder,
+    ExpectPauses,
     Failure,
     Heartbeat,
     Listen,
@@ -92,6 +93,8 @@ class Server:
                 self._listen(message)
             elif isinstance(message, Pace):
                 self._heartbeat_seconds = message.seconds
+            elif isinstance(message, ExpectPauses):
+                self._loop.skip_pauses()
             else:
                 await self._start_service(message)
 

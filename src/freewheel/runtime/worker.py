@@ -15,6 +15,7 @@ from freewheel.records import Span
 from freewheel.runtime.messages import (
     Call,
     Decoder,
+    ExpectPauses,
     Failure,
     Heartbeat,
     Listen,
@@ -137,6 +138,9 @@ class Worker(asyncio.Protocol):
 
     def pace_heartbeats(self, seconds: float) -> None:
         self._send(Pace(seconds))
+
+    def expect_pauses(self) -> None:
+        self._send(ExpectPauses())
 
     def listen(self, key: bytes) -> asyncio.Future[int]:
         """Let the workers that have `key` call it. Resolves to its port on `host`. Ask only once."""

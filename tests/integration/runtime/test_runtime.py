@@ -1,5 +1,6 @@
 import asyncio
 import os
+import signal
 
 import psutil
 import pytest
@@ -140,3 +141,17 @@ def test_workers_die_with_the_process_that_forked_them_and_a_new_one_takes_over(
         assert not psutil.Process().children(recursive=True)
 
     asyncio.run(main())
+
+
+def test_a_worker_that_expects_pauses_leaves_them_out_of_its_time_outs():
+    """As on Ray, where a sandbox's call would otherwise seem to have run for as long as the pause."""
+
+    async def test(worker):
+        worker.expect_pauses()
+        await worker.ping()
+        os.kill(worker.pid, signal.SIGSTOP)
+        await asyncio.sleep(1)
+        os.kill(worker.pid, signal.SIGCONT)
+        assert await worker.call(ToyService.skipped_seconds) > 0.1
+
+    with_worker(test)

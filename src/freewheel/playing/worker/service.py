@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.queries import QueryClient, QueryResult
@@ -50,7 +49,6 @@ from freewheel.runtime.interrupts import YOUNG_OBJECTS
 from freewheel.runtime.local import on_this_machine
 from freewheel.runtime.service import Callback, Service
 from freewheel.runtime.spans import GAP_SECONDS, SpanRecorder
-from freewheel.runtime.ticks import PausableLoop
 from freewheel.startup.starting_model import ModelInfo
 from freewheel.store.continuation.turn_logs import TurnLogFile
 from freewheel.store.episode_files.writer import EpisodeWriter
@@ -103,8 +101,6 @@ class RolloutService(Service, RolloutApi):
 
     async def start(self) -> None:
         recipe = self._spec.recipe
-        if recipe.cluster.address:  # where a node that is cut off pauses it, by no fault of its episodes
-            cast(PausableLoop, asyncio.get_running_loop()).skip_pauses()
         sources = [await self._load(settings) for settings in recipe.source]
         for host in self._task_sources.hosts.values():
             host.logs = self._logs

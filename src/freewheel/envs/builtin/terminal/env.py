@@ -1,9 +1,9 @@
 """The `terminal` environment."""
 
+import asyncio
 import json
 import re
 import sys
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from pathlib import Path
 from typing import Any
@@ -175,7 +175,8 @@ class Terminal(Env):
 
     async def _timed(self, call: Awaitable[str]) -> str:
         """Only the time in calls counts, since the time that a turn takes to sample depends on the load."""
-        started = time.monotonic()
+        clock = asyncio.get_running_loop().time  # which stands still while the worker is paused
+        started = clock()
         try:
             return await call
         except SandboxLost:
@@ -184,7 +185,7 @@ class Terminal(Env):
             self.finish()  # `reward` finds out whose fault that is
             raise ToolError(f"{error}.") from None
         finally:
-            self._seconds_left -= time.monotonic() - started
+            self._seconds_left -= clock() - started
             if self._seconds_left <= 0:
                 self.finish()
 
