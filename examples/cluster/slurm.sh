@@ -20,6 +20,9 @@ if ((others)); then
 fi
 
 if [ -e "$run/episodes.db" ]; then
+    if (($#)); then
+        echo "$run exists, and resumes with its stored settings. These are not applied again: ${*%%=*}" >&2
+    fi
     freewheel resume "$run" cluster.address="$head:6379" &
 else
     # The other nodes may not have joined yet, so the run is told how many GPUs to wait for.
