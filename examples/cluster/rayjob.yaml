@@ -1,5 +1,5 @@
 # Trains on a Ray cluster that KubeRay starts for the job. Replace the two names in capitals.
-# See docs/scaling.md#kuberay.
+# See docs/clusters.md#kuberay.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata: {name: freewheel}

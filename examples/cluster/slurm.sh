@@ -1,5 +1,5 @@
 #!/bin/bash
-# Starts Ray on the job's nodes, and trains there, or resumes if the run exists. See docs/scaling.md#slurm.
+# Starts Ray on the job's nodes, and trains there, or resumes if the run exists. See docs/clusters.md#slurm.
 # Usage: sbatch [FLAG...] slurm.sh RUN RECIPE [KEY=VALUE...]
 #SBATCH --nodes=4 --gpus-per-node=8 --ntasks-per-node=1 --exclusive
 #SBATCH --signal=B:TERM@300 --requeue --open-mode=append

@@ -9,7 +9,7 @@ from freewheel.config.sections.base import Amount, Count, Section
 
 
 class ClusterSettings(Section):
-    """Runs the workers on a [Ray cluster](scaling.md#ray) instead of on this machine."""
+    """Runs the workers on a [Ray cluster](clusters.md#ray) instead of on this machine."""
 
     address: str = ""
     """`"auto"`, or the `host:port` of the cluster's head. If it is empty, Ray is not used."""
@@ -19,7 +19,7 @@ class ClusterSettings(Section):
     wait: Amount = 0.0
     """Seconds to wait for the cluster to have room. On an autoscaling cluster, set both this and `gpus`."""
     timeout: Annotated[float, Field(ge=5)] = 60.0
-    """A node that gives no answer for this many seconds is [given up](scaling.md#network-faults), and its
+    """A node that gives no answer for this many seconds is [given up](clusters.md#network-faults), and its
     workers are replaced."""
     variables: list[str] = Field(default_factory=list)
     """Environment variables to pass to the workers. Variables that other keys refer to are always passed."""

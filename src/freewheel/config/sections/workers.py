@@ -77,16 +77,16 @@ class TrainerSettings(WorkerSettings, OptimizerSettings):
     """The process that computes gradients, its batches and its optimiser."""
 
     workers: Positive | None = None
-    """The number of ranks that the trainer is [sharded](scaling.md#sharded-training) over. The default is one
+    """The number of ranks that the trainer is [sharded](sharding.md) over. The default is one
     per entry of `devices`, or else 1."""
     replicas: Positive = 1
     """The number of whole copies of the weights that the ranks hold between them. With one for each node,
-    [weights are gathered only within a node](scaling.md#the-mesh)."""
+    [weights are gathered only within a node](sharding.md#the-mesh)."""
     context_parallel: Positive = 1
-    """The number of ranks that [share the tokens of each forward pass](scaling.md#context-parallelism), so
+    """The number of ranks that [share the tokens of each forward pass](sharding.md#context-parallelism), so
     that an episode can be longer than one device holds."""
     expert_parallel: Positive = 1
-    """The number of ranks that [share each layer's experts](scaling.md#expert-parallelism)."""
+    """The number of ranks that [share each layer's experts](sharding.md#expert-parallelism)."""
     batch_size: Positive = 64
     """The number of episodes (not prompts) per step. It must be a multiple of `rollout.group_size`."""
     value_lr: Amount | None = None
@@ -133,14 +133,14 @@ class InferenceSettings(WorkerSettings):
     """The keys that `[engine]` and `[evaluator]` have in common."""
 
     kind: Literal["embedded", ServerKind] = "embedded"
-    """Freewheel's embedded engine, or [an inference server](scaling.md#vllm-and-sglang)."""
+    """Freewheel's embedded engine, or [an inference server](inference-servers.md#vllm-and-sglang)."""
     program: str = ""
     """The path of the server's executable. The default is `vllm` or `sglang` on `PATH`."""
     flags: list[str] = Field(default_factory=list)
     """Extra command-line flags for the server."""
     urls: list[Url] = Field(default_factory=list)
-    """The URLs of [servers that are already running](scaling.md#servers-that-are-already-running). If this is
-    set, Freewheel launches none."""
+    """The URLs of [servers that are already running](inference-servers.md#servers-that-are-already-running).
+    If this is set, Freewheel launches none."""
     api_key_env: str = ""
     """The name of the environment variable that holds the API key of those servers."""
     tensor_parallel: Positive = 1
