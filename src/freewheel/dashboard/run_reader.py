@@ -21,6 +21,7 @@ from freewheel.dashboard.task_map import TaskMap
 from freewheel.dashboard.timeline import Timeline
 from freewheel.errors import InputError
 from freewheel.redaction import Secrets
+from freewheel.store.episode_files import layout
 from freewheel.store.files import LOCK_FILE, is_locked
 from freewheel.store.folder import RunFolder
 from freewheel.store.format import check_format
@@ -66,6 +67,7 @@ class RunReader:
         path = self.folder.episodes
         for suffix in ("", "-wal", "-shm", "-journal"):
             self.check_inside(path.with_name(path.name + suffix))
+        self.check_inside(path.with_name(layout.FOLDER))
         if not path.exists():
             raise InputError(f"{self.name} has no {path.name}, so it has no episodes to show.")
         try:

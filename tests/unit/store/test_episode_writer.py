@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from freewheel.dashboard.run_reader import RunReader
 from freewheel.errors import InputError
 from freewheel.records import FileLocation
 from freewheel.store.episode_files import layout, writer
@@ -41,3 +42,23 @@ def test_a_private_file_is_named(tmp_path, monkeypatch):
     with monkeypatch.context() as patched, pytest.raises(InputError, match=r"7\.bin can't be read"):
         patched.setattr(Path, "open", refuse)  # since root may read any file
         layout.read_text(tmp_path, FileLocation(0, 7, 0, 1, 1, 0))
+
+
+def test_a_link_to_another_runs_episodes_is_not_followed(tmp_path):
+    text = layout.Text("{}", "{}", {})
+    location = FileLocation(0, 7, 0, len(text.packed()), 0, 0)
+    private, linked_file = (layout.file_of(tmp_path / run, 0, 7) for run in ("private", "file"))
+    for file in (private, linked_file):
+        file.parent.mkdir(parents=True)
+    private.write_bytes(text.packed())
+    linked_file.symlink_to(private)
+    with pytest.raises(InputError, match="is a link out of `episodes`"):
+        layout.read_text(tmp_path / "file", location)
+
+    # A run's owner may keep the whole folder on another disk, but the dashboard shows others' runs too.
+    moved = RunFolder(tmp_path / "moved")
+    moved.path.mkdir()
+    (moved.path / "episodes").symlink_to(tmp_path / "private" / "episodes")
+    assert layout.read_text(moved.path, location) == text
+    with pytest.raises(InputError, match="episodes is a link out of"), RunReader(moved, "moved").database():
+        pass

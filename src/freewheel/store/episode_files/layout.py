@@ -70,6 +70,8 @@ def _read(run: Path, location: FileLocation, start: int, size: int, unpack: Call
     """It opens the file each time, which is when NFS looks for what another host has appended."""
     path = file_of(run, location.block, location.writer)
     advice = f"Copy a run's folder whole, with `{FOLDER}`."
+    if not path.resolve().is_relative_to((run / FOLDER).resolve()):  # someone else's run may link to anywhere
+        raise InputError(f"{path} is a link out of `{FOLDER}`, and is not read. {advice}")
     try:
         with path.open("rb") as file:
             file.seek(location.offset + start)
