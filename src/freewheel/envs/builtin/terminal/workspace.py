@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import time
 from collections.abc import Callable, Iterable
 
 from freewheel.envs.builtin.terminal.files import Copy, pack, walk
@@ -93,7 +92,8 @@ class Workspace:
         return [Copy(path, f"{self.workdir}/{path.relative_to(context)}") for path in walk(context)]
 
     async def _wait_until_healthy(self, check: Healthcheck) -> None:
-        grace_ends = time.monotonic() + check.start_period_sec
+        clock = asyncio.get_running_loop().time  # which stands still while the worker is paused
+        grace_ends = clock() + check.start_period_sec
         failures = itertools.count(1)
         while True:
             result = await self.sandbox.exec(
@@ -101,6 +101,6 @@ class Workspace:
             )
             if not result.exit_code:
                 return
-            if time.monotonic() >= grace_ends and next(failures) >= check.retries:
+            if clock() >= grace_ends and next(failures) >= check.retries:
                 raise CommandFailed("the task's healthcheck", result)
             await asyncio.sleep(check.interval_sec)
