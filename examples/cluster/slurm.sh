@@ -8,7 +8,8 @@ run=${1:?"Name the run's folder, on storage that the nodes share."}
 recipe=${2:?"Name a recipe."}
 shift 2
 
-head=$(hostname -i | cut -d ' ' -f 1)
+# On some hosts the name resolves to loopback, which the other nodes can't reach.
+head=$(printf '%s\n' $(hostname -i) $(hostname -I) | grep -v -e '^127\.' -e : | sed -n 1p)
 RAY_AUTH_TOKEN=$(openssl rand -hex 32)
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_REPORT_URL=disabled://
 # Without this file, a Ray head probes cloud metadata addresses, even with its usage statistics off.
