@@ -1,9 +1,11 @@
 """Distillation on the vault: a trained teacher against GRPO, and a self-teacher where GRPO has no gradient.
 
     python benchmarks/distillation.py teacher runs/vault-teacher
+    python benchmarks/distillation.py whole-runs runs/vault-teacher
     python benchmarks/distillation.py self runs/vault-teacher
 
-The teacher's run is trained first if the folder doesn't exist.
+The teacher's run is trained first if the folder doesn't exist. `teacher` tunes each method in one process,
+and keeps its finished runs. `whole-runs` repeats the chosen settings with `freewheel train`.
 """
 
 import argparse
@@ -11,30 +13,65 @@ import asyncio
 import json
 import subprocess
 import sys
+from array import array
 from contextlib import AsyncExitStack
+from functools import partial
+from itertools import count
 from pathlib import Path
 
-from measure import Measured, print_header, print_row, train
+import torch
+from measure import Measured, print_header, print_row, train, vault_start
+from one_process import LocalRun, local_run
+from to_target import Comparison, Curve, describe
 
 from freewheel.chat.formats.hermes import format_call, format_turn
 from freewheel.config.loading import load_recipe
+from freewheel.model.policy import Policy
 from freewheel.records import Episode, Message, is_trained_turn
 from freewheel.rollout.scripted import demonstration, play_script, saying
 from freewheel.rollout.task_source import TaskSources
+from freewheel.rollout.tasks import TaskSampler
 from freewheel.startup.recipe_models import second_models_of
 from freewheel.store.folder import RunFolder
 from freewheel.teaching.hinted_traces import TEMPLATES
+from freewheel.workers.services.teacher import score_traces
+from freewheel.workers.specs import TeacherSpec
 
 SCORE = "eval/val/reward"
 TEACHER_STEPS = 30
+EVAL_EPISODES = 32
+"""How often a student is validated."""
+FIRST_EVAL_TASKS = 8
+LIMIT = 1536
+PILOT_SEEDS = (0,)
+
+
+def settings(algorithm: str, *candidates: tuple[int, int, float]) -> list[str]:
+    """Each candidate is a batch size, a group size and a learning rate."""
+    return [
+        f"{algorithm} trainer.batch_size={batch} rollout.group_size={group} trainer.lr={rate}"
+        for batch, group, rate in candidates
+    ]
+
+
 TOP_K = "rollout.top_k=16"
-EVAL_EVERY = "eval.val.every=3"
-DISTILL = "algorithm.name=distill algorithm.teacher={teacher}"
+DISTILL = "algorithm.name=distill algorithm.distill_loss="
+STUDENT_CANDIDATES = ((8, 1, 1e-3), (4, 1, 5e-4), (4, 1, 1e-3), (4, 1, 2e-3), (2, 1, 5e-4), (2, 1, 1e-3))
+GRPO_CANDIDATES = (
+    *((16, 4, 1e-3), (16, 4, 5e-4), (16, 4, 2e-3), (16, 4, 4e-3), (16, 8, 5e-4), (32, 8, 1e-3)),
+    *((8, 4, 2.5e-4), (8, 4, 5e-4), (8, 4, 1e-3), (8, 4, 2e-3), (8, 4, 4e-3), (8, 2, 2e-3)),
+    *((4, 4, 1e-3), (4, 2, 1e-3), (4, 4, 5e-4), (4, 2, 2e-3), (2, 2, 5e-4), (2, 2, 1e-3)),
+)
+"""As many as the three losses have together."""
 TEACHER_ARMS = {
-    "grpo": "",
-    "sampled": DISTILL,
-    "top-k": f"{DISTILL} algorithm.distill_loss=top-k {TOP_K}",
-    "forward-top-k": f"{DISTILL} algorithm.distill_loss=forward-top-k {TOP_K}",
+    "grpo": settings("algorithm.name=grpo", *GRPO_CANDIDATES),
+    "sampled": settings(f"{DISTILL}sampled", *STUDENT_CANDIDATES),
+    "top-k": settings(f"{DISTILL}top-k {TOP_K}", *STUDENT_CANDIDATES),
+    "forward-top-k": settings(f"{DISTILL}forward-top-k {TOP_K}", *STUDENT_CANDIDATES),
+}
+CHOSEN = {
+    "sampled": settings("algorithm.name=distill", (2, 1, 5e-4))[0],
+    "grpo": settings("algorithm.name=grpo", (4, 2, 1e-3))[0],
 }
 HINTED = "algorithm.name=distill algorithm.hint=demonstration"
 SELF_ARMS = {
@@ -51,7 +88,7 @@ FLAWLESS = "source.vault.options.habits=0"
 
 def trained_teacher(folder: Path) -> Path:
     if not folder.exists():
-        overrides = ["warm_start.seed=0", EVAL_EVERY, f"run.steps={TEACHER_STEPS}", f"run.dir={folder}"]
+        overrides = ["warm_start.seed=0", f"run.steps={TEACHER_STEPS}", f"run.dir={folder}"]
         command = [sys.executable, "-m", "freewheel", "train", "vault-grpo", *overrides]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     return RunFolder(folder).checkpoints.find(TEACHER_STEPS)
@@ -61,28 +98,76 @@ def first_step_at(run: Measured, score: float) -> int | None:
     return next((row["step"] for row in run.rows(SCORE) if row[SCORE] >= score), None)
 
 
-def episodes_until(run: Measured, score: float) -> object:
-    step = first_step_at(run, score)
-    if step is None:
-        return "never"
-    return int(sum(row["train/episodes"] for row in run.rows() if row["step"] <= step))
-
-
 def curve(run: Measured) -> str:
     return " ".join(f"{row['step']}:{row[SCORE]:.2f}" for row in run.rows(SCORE))
+
+
+async def validate(run: LocalRun, target: float) -> float:
+    """Its score, or an upper bound if the first few tasks show that it is below the target."""
+    tasks = run._eval_runner.task_source.tasks
+    missed = 0.0
+    for part in (tasks[:FIRST_EVAL_TASKS], tasks[FIRST_EVAL_TASKS:]):
+        missed += sum(1 - episode.reward for episode in await run._play(run._eval_runner, part, 1))
+        if 1 - missed / len(tasks) < target:
+            break
+    return 1 - missed / len(tasks)
+
+
+async def learn(start: Path, teacher: Path, target: float, overrides: list[str]) -> Curve:
+    is_taught = "algorithm.name=distill" in overrides
+    models = [f"model.name={start}", f"algorithm.teacher={teacher if is_taught else ''}"]
+    recipe = load_recipe("vault-grpo", ["warm_start=false", *models, *overrides])
+    async with local_run(recipe) as run:
+        teacher_policy = Policy(teacher, torch.device("cpu"), torch.float32)
+        sampler = TaskSampler(run.tasks, str(recipe.run.seed))
+        for episodes in count(recipe.trainer.batch_size, recipe.trainer.batch_size):
+            batch = await run.sample(sampler.next_task() for _ in range(recipe.groups_per_batch))
+            if is_taught:
+                add_scores(teacher_policy, TeacherSpec.of(recipe), batch)
+            run.step(batch)
+            if episodes % EVAL_EPISODES == 0:
+                yield episodes, await validate(run, target)
+
+
+def add_scores(teacher: Policy, spec: TeacherSpec, batch: list[Episode]) -> None:
+    traces = [trace for episode in batch for trace in episode.traces]
+    scores = score_traces(teacher, torch.float32, traces, spec, on_pass=lambda: None)
+    for trace, own in zip(traces, scores, strict=True):
+        trace.teacher_logprobs = array("f", own.logprobs)
+        trace.teacher_support_logprobs = array("f", own.support_logprobs)
 
 
 def against_grpo(folder: Path, arms: list[str], seeds: list[int], extra: list[str]) -> None:
     """Each run stops once it has the teacher's validation score."""
     teacher = trained_teacher(folder)
     target = Measured(folder).rows(SCORE)[-1][SCORE]
-    print_header("Arm", "Seed", "Episodes to 0.95", f"Episodes to the teacher's {target:.3f}", "Validation")
-    for seed in seeds:
-        for arm in arms or TEACHER_ARMS:
-            overrides = [word.format(teacher=teacher) for word in TEACHER_ARMS[arm].split()]
-            overrides += ["warm_start.seed=0", f"run.seed={seed}", EVAL_EVERY, "check.enabled=false", *extra]
-            with train("vault-grpo", overrides, lambda run: first_step_at(run, target) is not None) as run:
-                print_row(arm, seed, episodes_until(run, 0.95), episodes_until(run, target), curve(run))
+    results = folder.with_name(f"{folder.name}-students")
+    comparison = Comparison(
+        results, partial(learn, vault_start(results), teacher, target), target, LIMIT, PILOT_SEEDS
+    )
+    methods = {arm: [" ".join([own, *extra]) for own in TEACHER_ARMS[arm]] for arm in arms or TEACHER_ARMS}
+    comparison.report(methods, seeds)
+
+
+def whole_runs(folder: Path, arms: list[str], seeds: list[int], extra: list[str]) -> None:
+    """The chosen settings under `freewheel train`, where sampling runs ahead and the teacher has a worker."""
+    teacher = trained_teacher(folder)
+    target = Measured(folder).rows(SCORE)[-1][SCORE]
+    print_header("Method", "Settings", "Episodes to the target", "Mean")
+    for arm in arms or CHOSEN:
+        overrides = [*CHOSEN[arm].split(), "warm_start.seed=0", *extra]
+        if arm != "grpo":
+            overrides.append(f"algorithm.teacher={teacher}")
+        counts = [episodes_in_whole_run([*overrides, f"run.seed={seed}"], target) for seed in seeds]
+        print_row(arm, CHOSEN[arm], *describe(counts, LIMIT))
+
+
+def episodes_in_whole_run(overrides: list[str], target: float) -> int | None:
+    batch_size = load_recipe("vault-grpo", overrides).trainer.batch_size
+    length = [f"run.steps={LIMIT // batch_size}", f"eval.val.every={EVAL_EPISODES // batch_size}"]
+    with train("vault-grpo", [*overrides, *length], partial(first_step_at, score=target)) as run:
+        step = first_step_at(run, target)
+        return step and step * batch_size
 
 
 async def hinted_conversations() -> list[list[Message]]:
@@ -143,13 +228,14 @@ def self_teacher(folder: Path, arms: list[str], seeds: list[int], extra: list[st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("experiment", choices=["teacher", "self"])
+    experiments = {"teacher": against_grpo, "whole-runs": whole_runs, "self": self_teacher}
+    parser.add_argument("experiment", choices=experiments)
     parser.add_argument("teacher_run", type=Path)
     parser.add_argument("--arms", nargs="+", default=[], choices=[*(TEACHER_ARMS | SELF_ARMS)])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="*", type=int, default=[1, 2, 3])
     parser.add_argument("--overrides", nargs="+", default=[], help="for every arm")
     arguments = parser.parse_args()
-    experiment = against_grpo if arguments.experiment == "teacher" else self_teacher
+    experiment = experiments[arguments.experiment]
     experiment(arguments.teacher_run.absolute(), arguments.arms, arguments.seeds, arguments.overrides)
 
 
