@@ -238,6 +238,7 @@ def test_the_calculator_trains_on_a_real_vllm(tmp_path):
         "calculator",
         *engine,
         "run.steps=10",
+        "trainer.dtype=float32",  # as the server is, also on a CPU that is faster in bf16
         "schedule.mode=async",
         "eval=[]",
         f"run.dir={tmp_path}",
