@@ -110,7 +110,7 @@ bench-learning: .venv/installed
 	$(BIN)/python benchmarks/distillation.py teacher runs/vault-teacher
 	$(BIN)/python benchmarks/distillation.py self runs/vault-teacher
 	$(BIN)/python benchmarks/early_credit.py
-	$(BIN)/python benchmarks/ewma.py
+	$(BIN)/python benchmarks/study_published.py
 	$(BIN)/python benchmarks/wrong_answers.py
 	$(BIN)/python benchmarks/vault_families.py
 	$(BIN)/python benchmarks/research.py

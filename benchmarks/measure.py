@@ -64,10 +64,14 @@ def train(
 
 
 def vault_start(results: Path) -> Path:
-    """The model that `vault-grpo` starts from. The first call copies it into the folder of results."""
+    return starting_model("vault-grpo", results)
+
+
+def starting_model(recipe: str, results: Path) -> Path:
+    """The model that a recipe starts from. The first call copies it into the folder of results."""
     start = results / "start"
     if not start.exists():
-        with train("vault-grpo", ["run.steps=1", "eval=[]"]) as first:  # for its warm start
+        with train(recipe, ["run.steps=1", "eval=[]"]) as first:  # for its warm start
             partial = results / "start.partial"
             shutil.copytree(first.folder / "checkpoints" / "step_0", partial, dirs_exist_ok=True)
             partial.rename(start)

@@ -4,232 +4,174 @@ Finished runs are kept in the results folder, so it goes on where it was stopped
 """
 
 import argparse
-import re
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-import measure
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from study_runs import ARMS, EQUAL_SECONDS, LAGS, METHODS, results
+from study_report import HEADER, area, clipped, estimate, final, plot, scores, table, write_part
+from study_runs import SIGNS, VAULT, Result, Setting, result_of
 
-Result = dict[str, Any]
-Part = dict[str, list[Result]]
-Curve = tuple[list[float], list[float]]
-
-DOCS = Path(__file__).parents[1] / "docs"
-PUBLISHED = dict(zip(ARMS, ("1.000", "0.986", "0.986", "0.75", "0.972"), strict=True))
-PUBLISHED_HARD = {"Full GRPO": "0.93", "Compacted PPO": "0.25"}
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7")
-
-
-def by_step(result: Result, key: str = "eval/val/reward") -> Curve:
-    rows = [row for row in result["evaluations"] if key in row]
-    return [row["step"] for row in rows], [row[key] for row in rows]
+PILOT_SEEDS = (100, 101)
+"""They choose the learning rates, so no reported run uses them."""
+RATES = (1.5e-3, 3e-3, 6e-3)
+MIDDLE_RATE = f"trainer.lr={RATES[1]}"
+STALE = 32
+PRESETS = (
+    *("grpo", "ppo-ewma", "decoupled-ppo", "dppo", "m2po", "cispo", "gspo", "sapo"),
+    *("dr-grpo", "maxrl", "dapo", "ppo"),
+)
+SAME_WHEN_FRESH = {"m2po": "decoupled-ppo", "cispo": "decoupled-ppo", "gspo": "grpo", "sapo": "grpo"}
+"""With one update a step every ratio is 1, so each of these has the gradient of another preset."""
+PLOTTED = ("grpo", "ppo-ewma", "decoupled-ppo", "gspo", "dppo", "maxrl")
 
 
-def against(result: Result, key: str) -> Curve:
-    """Validation reward against the running total of a metric of the steps."""
-    totals = np.cumsum([0, *(row[key] for row in result["steps"])])
-    steps, rewards = by_step(result)
-    return [totals[int(step)] for step in steps], rewards
+def preset(name: str, staleness: int, *overrides: str) -> tuple[str, ...]:
+    return f"algorithm.name={name}", f"schedule.max_staleness={staleness}", *overrides
 
 
-def by_time(result: Result) -> Curve:
-    seconds, rewards = against(result, "time/step")
-    kept = [elapsed for elapsed in seconds if elapsed < EQUAL_SECONDS] + [EQUAL_SECONDS]
-    return kept, np.interp(kept, seconds, rewards).tolist()
+def mean_age(updates: float) -> str:
+    return f"algorithm.ewma_beta={updates / (updates + 1):.3f}"
 
 
-def area(curve: Curve) -> float:
-    """The mean height, so 1 is a task that was solved from the start."""
-    return float(np.trapezoid(curve[1], curve[0]) / curve[0][-1])
+def runs(folder: Path, setting: Setting, overrides: Sequence[str]) -> list[Result]:
+    return [result_of(folder, setting, overrides, seed) for seed in range(setting.seeds)]
 
 
-def mean_of(result: Result, key: str, first: int = 0) -> float:
-    return fmean(row[key] for row in result["steps"][first:] if key in row)
+def pilot_areas(folder: Path, overrides: Sequence[str]) -> dict[float, float]:
+    areas = {}
+    for rate in RATES:
+        pilots = [result_of(folder, SIGNS, [*overrides, f"trainer.lr={rate}"], seed) for seed in PILOT_SEEDS]
+        areas[rate] = fmean(map(area, pilots))
+    return areas
 
 
-def final_reward(result: Result) -> float:
-    _, rewards = by_step(result)
-    return rewards[-1]
+def at_best_rate(folder: Path, overrides: Sequence[str]) -> tuple[str, ...]:
+    areas = pilot_areas(folder, overrides)
+    return *overrides, f"trainer.lr={max(areas, key=areas.__getitem__)}"
 
 
-def area_by_step(result: Result) -> float:
-    return area(by_step(result))
+def presets(folder: Path) -> list[str]:
+    blocks = []
+    panels = {}
+    for staleness in (0, STALE):
+        rows = []
+        curves = {}
+        for name in PRESETS:
+            if staleness == 0 and name in SAME_WHEN_FRESH:
+                continue
+            arm = preset(name, staleness)
+            areas = pilot_areas(folder, arm)
+            pilots = [
+                f"**{value:.2f}**" if value == max(areas.values()) else f"{value:.2f}"
+                for value in areas.values()
+            ]
+            curves[name] = runs(folder, SIGNS, at_best_rate(folder, arm))
+            rows.append((f"`{name}`", *scores(curves[name]), ", ".join(pilots)))
+        if staleness == 0:
+            shuffled = (*at_best_rate(folder, preset("grpo", 0)), "algorithm.shuffle_rewards=true")
+            rows.append(("Control: `grpo` with shuffled rewards", *scores(runs(folder, SIGNS, shuffled)), ""))
+        blocks.append(table([f"Staleness {staleness}", *HEADER, "Pilots' area by rate"], rows))
+        panels[f"Staleness {staleness}"] = {name: curves[name] for name in PLOTTED if name in curves}
+    return [plot("presets", panels), *blocks]
 
 
-def collapses(seeds: Sequence[Result]) -> int:
-    return sum(result["collapses"] for result in seeds)
+def default(folder: Path) -> list[str]:
+    rows = []
+    for name in ("grpo", "maxrl", "gspo", "ppo-ewma", "decoupled-ppo"):
+        rows.append((f"`{name}`", *scores(runs(folder, SIGNS, preset(name, 4, MIDDLE_RATE)))))
+    return [table(["Staleness 4", *HEADER], rows)]
 
 
-def spread(seeds: Sequence[Result], figure: Callable[[Result], float], form: str = ".2f") -> str:
-    return measure.spread([figure(result) for result in seeds], form)
+def ewma(folder: Path) -> list[str]:
+    # Over four times the age, this range allows the growth that the usual one does.
+    wide = (f"algorithm.clip_low={1 - 0.8**4}", f"algorithm.clip_high={1.2**4 - 1}")
+    fresh = {
+        "`decoupled-ppo`": preset("decoupled-ppo", 0),
+        "Age 2": preset("ppo-ewma", 0),
+        "Age 8": preset("ppo-ewma", 0, mean_age(8)),
+        "Age 8, clipped at 0.41 and 2.07": preset("ppo-ewma", 0, mean_age(8), *wide),
+    }
+    base = preset("ppo-ewma", STALE, MIDDLE_RATE)
+    capped = (*base, "algorithm.correction=truncate")
+    stale = {
+        "`decoupled-ppo`": preset("decoupled-ppo", STALE, MIDDLE_RATE),
+        "Age 2": base,
+        "Age 8": (*base, mean_age(8)),
+        "Age 2, weight capped at 100": (*capped, "algorithm.correction_high=100"),
+        "Age 2, weight capped at 2": (*capped, "algorithm.correction_high=2"),
+    }
+    stale_vault = {
+        "`decoupled-ppo`": preset("decoupled-ppo", STALE),
+        "Age 2": preset("ppo-ewma", STALE),
+        "`grpo`": preset("grpo", STALE),
+    }
+    tables = (
+        ("Vault, staleness 0", VAULT, fresh),
+        (f"Vault, staleness {STALE}", VAULT, stale_vault),
+        (f"Signs, staleness {STALE}", SIGNS, stale),
+    )
+    blocks = []
+    for title, setting, arms in tables:
+        rows = []
+        for name, arm in arms.items():
+            seeds = runs(folder, setting, arm)
+            rows.append((name, estimate(seeds, area), estimate(seeds, final), clipped(seeds)))
+        blocks.append(table([title, "Area", "Final", "Tokens clipped"], rows))
+    return blocks
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+def scaled(
+    batch: int, episodes: int, rate: float, warmup: int, power: float, *, betas: bool
+) -> tuple[str, ...]:
+    """`rate` and `warmup` are for a batch of 16. The rate grows with the batch to this `power`."""
+    growth = batch // 16
+    decays = (f"trainer.beta1={0.9**growth}", f"trainer.beta2={0.999**growth}") if betas else ()
+    return preset(
+        "ppo-ewma",
+        0,
+        mean_age(2 / growth),
+        f"trainer.batch_size={batch}",
+        f"run.steps={episodes // batch}",
+        f"trainer.lr={rate * growth**power}",
+        f"trainer.warmup_steps={warmup // growth}",
+        *decays,
+    )
 
 
-def plot(name: str, xlabel: str, panels: dict[str, dict[str, list[Curve]]]) -> str:
-    """Each line is the mean of the seeds, in a band from the lowest to the highest."""
-    figure = Figure(figsize=(max(7, 3.6 * len(panels)), 3.6), layout="constrained")
-    axes: list[Axes] = list(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0])
-    for axis, (title, lines) in zip(axes, panels.items(), strict=True):
-        for colour, (label, curves) in zip(COLOURS, lines.items(), strict=False):
-            grid = sorted({x for xs, _ in curves for x in xs})
-            heights = np.array([np.interp(grid, *curve) for curve in curves])
-            axis.plot(grid, heights.mean(0), color=colour, label=label)
-            axis.fill_between(grid, heights.min(0), heights.max(0), color=colour, alpha=0.15, linewidth=0)
-        axis.set(title=title, xlabel=xlabel, ylim=(0, 1.03), xlim=(0, None))
-        axis.grid(alpha=0.25)
-        axis.spines[["top", "right"]].set_visible(False)
-    axes[0].set_ylabel("Validation reward")
-    axes[-1].legend(frameon=False, loc="best", fontsize="small")
-    (DOCS / "plots").mkdir(exist_ok=True)
-    figure.savefig(DOCS / "plots" / f"{name}.png", dpi=110)
-    return f"![Validation reward against {xlabel.lower()}](plots/{name}.png)"
-
-
-def arms(part: Part) -> list[str]:
-    def mean_if_logged(seeds: list[Result], key: str) -> str:
-        is_logged = any(key in row for row in seeds[0]["steps"])
-        return spread(seeds, partial(mean_of, key=key)) if is_logged else ""
-
-    def held_out(seeds: list[Result], depth: int, index: int) -> str:
-        return spread(seeds, lambda result: by_step(result, f"eval/depth{depth}/pass@4")[1][index])
-
-    every_run = [result for seeds in part.values() for result in seeds]
-    learning = []
-    details = [("Before training", "", "", "", held_out(every_run, 8, 0), held_out(every_run, 12, 0), "")]
-    curves = {}
-    for name, seeds in part.items():
-        learning.append(
-            (
-                name,
-                spread(seeds, lambda result: max(by_step(result)[1]), ".3f"),
-                PUBLISHED[name],
-                spread(seeds, final_reward, ".3f"),
-                spread(seeds, area_by_step),
-                collapses(seeds),
-            )
-        )
-        details.append(
-            (
-                name,
-                spread(seeds, partial(mean_of, key="train/staleness_mean"), ".1f"),
-                mean_if_logged(seeds, "train/segments"),
-                mean_if_logged(seeds, "train/baseline_residual"),
-                held_out(seeds, 8, -1),
-                held_out(seeds, 12, -1),
-                PUBLISHED_HARD.get(name, ""),
-            )
-        )
-        curves[name] = [by_step(result) for result in seeds]
-    learning_header = ["Arm", "Best validation", "Published", "Last validation", "Area", "Collapse alarms"]
-    details_header = ["Arm", "Staleness", "Segments", "Residual"]
-    details_header += ["pass@4, depth 8", "pass@4, depth 12", "Published, hard tasks"]
-    return [
-        plot("arms", "Step", {"": curves}),
-        table(learning_header, learning),
-        table(details_header, details),
-    ]
-
-
-def staleness(part: Part) -> list[str]:
+def batches(folder: Path) -> list[str]:
+    # The episodes, and the rate and the steps of warm-up at a batch of 16.
+    bases = {SIGNS: (5120, 7e-4, 16), VAULT: (1280, 1.4e-4, 8)}
+    # Each has a batch, the power for its rate, and whether Adam's betas are scaled.
+    rules = {
+        SIGNS: (
+            *((16, 0, False), (64, 0.5, False), (256, 0.5, False)),
+            *((64, 0.5, True), (256, 0.5, True), (256, 0, False)),
+        ),
+        VAULT: ((16, 0, False), (64, 0.5, True), (256, 0.5, True), (256, 1, True)),
+    }
     rows = []
     panels = {}
-    for lag in LAGS:
+    for setting, base in bases.items():
         curves = {}
-        for method in METHODS:
-            seeds = part[f"{method} {lag}"]
-            measured = spread(seeds, partial(mean_of, key="train/staleness_mean", first=lag), ".1f")
-            final = spread(seeds, final_reward)
-            rows.append((lag, f"`{method}`", measured, final, spread(seeds, area_by_step), collapses(seeds)))
-            curves[method] = [by_step(result) for result in seeds]
-        panels[f"Staleness {lag}"] = curves
-    header = ["Forced", "Method", "Measured, after the ramp", "Final reward", "Area", "Collapse alarms"]
-    return [plot("staleness", "Step", panels), table(header, rows)]
-
-
-def batches(part: Part) -> list[str]:
-    curves = {}
-    for name, seeds in part.items():
-        curves[name] = [against(result, "train/episodes") for result in seeds]
-    rows = (
-        (
-            name.removeprefix("batch "),
-            len(seeds[0]["steps"]),
-            spread(seeds, final_reward),
-            spread(seeds, lambda result: area(against(result, "train/episodes"))),
-        )
-        for name, seeds in part.items()
-    )
-    return [
-        plot("batches", "Episodes seen", {"": curves}),
-        table(["Batch", "Steps", "Final reward", "Area"], rows),
-    ]
-
-
-def time(part: Part) -> list[str]:
-    def episodes(result: Result) -> float:
-        seconds = np.cumsum([row["time/step"] for row in result["steps"]])
-        return float(
-            np.interp(EQUAL_SECONDS, seconds, np.cumsum([row["train/episodes"] for row in result["steps"]]))
-        )
-
-    rows = (
-        (
-            "`{}` | {} | {}".format(*name.split()),
-            spread(seeds, episodes, ",.0f"),
-            spread(seeds, lambda result: by_time(result)[1][-1]),
-            spread(seeds, lambda result: area(by_time(result))),
-        )
-        for name, seeds in part.items()
-    )
-    curves = {
-        "{}, batch {}, groups of {}".format(*name.split()): [*map(by_time, seeds)]
-        for name, seeds in part.items()
-    }
-    header = ["Method", "Batch", "Group", "Episodes", f"Reward at {EQUAL_SECONDS:g} s", "Area"]
-    return [plot("time", "Seconds", {"": curves}), table(header, rows)]
-
-
-def routing(part: Part) -> list[str]:
-    def largest_gap(result: Result) -> float:
-        return max(row["train/mismatch_max"] for row in result["steps"])
-
-    rows = []
-    for replay, seeds in part.items():
-        mismatch = spread(seeds, partial(mean_of, key="train/mismatch_kl"), ".1e")
-        gap = spread(seeds, largest_gap)
-        if replay == "true":
-            differing = spread(seeds, partial(mean_of, key="train/route_disagreement"), ".2%")
-            rows.append(("with", mismatch, gap, differing))
-        else:
-            rows.append(("without", mismatch, gap, ""))
-    header = ["Routing replay", "Mismatch KL", "Largest gap in log-probability", "Routes that differ"]
-    return [table(header, rows)]
+        for batch, power, betas in rules[setting]:
+            seeds = runs(folder, setting, scaled(batch, *base, power, betas=betas))
+            rate = f"x{(batch / 16) ** power:g}"
+            cells = (setting.name.capitalize(), batch, rate, "scaled" if betas else "default")
+            rows.append((*cells, estimate(seeds, area), estimate(seeds, final)))
+            curves[f"{batch}, rate {rate}{', betas scaled' if betas else ''}"] = seeds
+        panels[setting.name.capitalize()] = curves
+    return [plot("batches", panels), table(["Task", "Batch", "Rate", "Adam's betas", "Area", "Final"], rows)]
 
 
 def main() -> None:
-    reports = {report.__name__: report for report in (arms, staleness, batches, time, routing)}
+    parts = {part.__name__: part for part in (presets, default, ewma, batches)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=Path("runs/study"))
-    parser.add_argument("--parts", nargs="+", choices=reports, default=list(reports))
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()
-    page = DOCS / "study.md"
     for name in arguments.parts:
-        body = "\n\n".join(reports[name](results(arguments.results.absolute(), name)))
-        before, after = re.split(
-            rf"<!-- {name} -->.*<!-- end of {name} -->", page.read_text(), flags=re.DOTALL
-        )
-        page.write_text(f"{before}<!-- {name} -->\n{body}\n<!-- end of {name} -->{after}")
-    print(f"Wrote {page}. Read its prose against the new figures.")
+        write_part(name, parts[name](arguments.results.absolute()))
+    print("Wrote docs/study.md. Read its prose against the new figures.")
 
 
 if __name__ == "__main__":

@@ -1,182 +1,190 @@
-"""The study's runs: what each one is, and making those that the results folder doesn't hold yet."""
+"""Makes one of the study's runs in this process, or reads it from the folder of results."""
 
+import asyncio
 import json
-import subprocess
-import sys
+import random
 import zlib
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from itertools import product
+from functools import cache
+from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
-from measure import Measured, train, vault_start
+from measure import starting_model
+from one_process import LocalRun, local_run, mean_reward
 
-SEEDS = (0, 1, 2)
-SEGMENTS = "algorithm.segment_tokens=32"
-CENTRED = ("algorithm.name=grpo", "algorithm.divide_by_std=false")
-ARMS = {
-    "Full GRPO": (*CENTRED, "algorithm.normalizer=token"),
-    "Compacted GRPO": (*CENTRED, SEGMENTS),
-    "Segment-normalised GRPO": (*CENTRED, SEGMENTS, "algorithm.divide_by_segments=true"),
-    "Compacted PPO": (
-        *("algorithm.name=ppo", "algorithm.advantage=segment-value", "algorithm.normalizer=sequence"),
-        *(SEGMENTS, "trainer.value_lr=3e-3"),
-    ),
-    "Vanilla PPO": ("algorithm.name=ppo", "algorithm.gae_lambda=0.95", "trainer.value_lr=3e-3"),
-}
-METHODS = ("grpo", "decoupled-ppo", "ppo-ewma", "m2po")
-LAGS = (0, 8, 32)
-# The setting outside the published protocol.
-BATCH = 16
-STEPS = 108
-LR = 1.4e-4
-AGE = 16
-"""The moving average's, in steps."""
-AT_EQUAL_TIME = (("grpo", 16, 8), ("grpo", 64, 16), ("ppo-ewma", 64, 16), ("ppo-ewma", 128, 32))
-"""Methods, batches and groups."""
-EQUAL_SECONDS = 20.0
+from freewheel.chat.transcript import transcribe
+from freewheel.config.loading import load_recipe
+from freewheel.config.recipe import Recipe
+from freewheel.envs.builtin.vault.world import SIDES, World
+from freewheel.records import Episode, Task, Trace
+from freewheel.rollout.demonstrations import demonstrate_all
+from freewheel.rollout.task_source import TaskSources
+from freewheel.startup.starting_model import ModelInfo
 
-COMMON = (
-    "rollout.temperature=0.7",
-    "check.enabled=false",
-    "checkpoint.every=1000",
-    "schedule.stragglers=retry",
-)
-ONE_THREAD = ("trainer.threads=1", "evaluator.threads=1")
-# With no engine of its own a run needs one core, and a forced lag is exact.
-ONE_CORE = ("engine.workers=0", *ONE_THREAD)
+Result = dict[str, list[float]]
+"""`score` against `episodes` is the learning curve. The trainer's metrics have a value for each step."""
+
+EVALUATIONS = 10
 
 
 @dataclass(frozen=True)
-class Run:
-    """One training run of the study. Its result is kept in a file, so that it is made only once."""
+class Setting:
+    """A task, with what all of its runs have in common."""
 
-    part: str
     name: str
-    seed: int
+    recipe: str
     overrides: tuple[str, ...]
-
-    def file(self, folder: Path) -> Path:
-        """Named by its settings too, so that no result outlasts a change to them."""
-        settings = zlib.crc32(" ".join([*COMMON, *self.overrides]).replace(str(folder), "").encode())
-        return folder / f"{self.part} {self.name} {self.seed} {settings:08x}.json".replace(" ", "_")
-
-
-def scaled(method: str, batch: int, evaluated_every: int) -> tuple[str, ...]:
-    """PPO-EWMA's rule: Adam's rate goes with the root of the batch, and the average's age against it."""
-    age = AGE * BATCH / batch
-    return (
-        *(
-            f"algorithm.name={method}",
-            f"trainer.batch_size={batch}",
-            f"trainer.lr={LR * (batch / BATCH) ** 0.5}",
-        ),
-        *(f"trainer.warmup_steps={128 // batch}", f"eval.val.every={evaluated_every // batch}"),
-        *([f"algorithm.ewma_beta={age / (age + 1)}"] if method == "ppo-ewma" else []),
-    )
+    depth: int
+    """That of the validation tasks."""
+    unseen_depth: int | None
+    validation_tasks: int
+    keeps: Callable[[Task], bool]
+    seeds: int
 
 
-def plan(folder: Path) -> Iterator[Run]:
-    unseen = ", ".join(
-        f'{{name="depth{depth}", options={{depths=[{depth}]}}, samples=4, temperature=0.7, max_tasks=24, '
-        "every=1000, max_episode_tokens=2048}"
-        for depth in (8, 12)
-    )
-    start = (f"model.name={folder / 'start'}", "warm_start=false")
-    protocol = (
-        *start,
-        f"source.vault.tasks={folder / 'train.jsonl'}",
-        f'eval=[{{name="val", tasks={json.dumps(str(folder / "val.jsonl"))}}}, {unseen}]',
-        *("run.steps=150", "trainer.lr=1e-4", "schedule.max_staleness=8"),
-    )
-    short = (
-        *start,
-        *(f"source.vault.tasks={folder / 'train-3.jsonl'}", f"eval.val.tasks={folder / 'val-3.jsonl'}"),
-        *("eval.val.temperature=0.7", "eval.val.samples=2", "rollout.max_turns=12"),
-        "algorithm.normalizer=token",  # or `grpo` would differ from the others in that too
-    )
-    for seed in SEEDS:
-        for name, arm in ARMS.items():
-            yield Run("arms", name, seed, (*protocol, *ONE_THREAD, *arm))
-
-    def lagging(method: str, lag: int, batch: int) -> tuple[str, ...]:
-        forced = ("schedule.force_staleness=true", f"schedule.max_staleness={lag}")
-        return *short, *ONE_CORE, *forced, *scaled(method, batch, 320), f"run.steps={STEPS * BATCH // batch}"
-
-    for seed, method, lag in product(SEEDS, METHODS, LAGS):
-        yield Run("staleness", f"{method} {lag}", seed, lagging(method, lag, BATCH))
-    for seed in SEEDS:
-        yield Run("batches", "batch 64", seed, lagging("ppo-ewma", 0, 64))
-    mixture = (
-        *("model.name=tiny-moe", "warm_start.seed=0", "eval=[]", "run.steps=10", "schedule.max_staleness=0"),
-        *("engine.dtype=bfloat16", "engine.threads=1", "trainer.threads=1", "health.max_mismatch=10"),
-    )
-    for seed, replay in product(SEEDS, ("true", "false")):
-        yield Run("routing", replay, seed, (*mixture, f"trainer.routing_replay={replay}"))
-    for seed, (method, batch, group) in product(SEEDS, AT_EQUAL_TIME):
-        mode = "sync" if method == "grpo" else "async"
-        overrides = (
-            *short,
-            *scaled(method, batch, 384),
-            f"schedule.mode={mode}",
-            "schedule.max_staleness=2",
-            f"rollout.group_size={group}",
-            "run.steps=10000",
-        )
-        yield Run("time", f"{method} {batch} {group}", seed, overrides)
+def tempts_a_habit(task: Task) -> bool:
+    """The vault's other tasks are solved from the start, and give no gradient."""
+    world = World(task["seed"], task["depth"], task["distractors"], task["recovery_cost"], task["verbosity"])
+    switch_room = world.move("east")
+    terminal_room = world.move("east")
+    branches = [[side for side in SIDES if side in room["exits"]] for room in (switch_room, terminal_room)]
+    return branches[0] == ["north"] or branches[1] == ["south"]
 
 
-def curate(folder: Path) -> None:
-    """The starting model, the protocol's 588 and 72 tasks, and those of them that have depth 3."""
-    if (folder / "val-3.jsonl").exists():
-        return
-    command = [sys.executable, "-m", "freewheel", "curate", "vault-grpo", str(folder / "sweep"), *COMMON]
-    subprocess.run([*command, "--keep", "720", "--val-share", "0.14"], check=True)
-    vault_start(folder)
-    for split, count in (("train", 588), ("val", 72)):
-        lines = (folder / "sweep" / f"{split}.jsonl").read_text().splitlines(keepends=True)[:count]
-        if len(lines) < count:
-            raise SystemExit(f"The sweep kept only {len(lines)} tasks for {split}. Raise --keep here.")
-        (folder / f"{split}.jsonl").write_text("".join(lines))
-        (folder / f"{split}-3.jsonl").write_text(
-            "".join(line for line in lines if json.loads(line)["depth"] == 3)
-        )
+SIGNS = Setting(
+    "signs",
+    str(Path(__file__).with_name("signs.toml")),
+    (),
+    depth=4,
+    unseen_depth=12,
+    validation_tasks=64,
+    keeps=lambda task: True,
+    seeds=4,
+)
+VAULT = Setting(
+    "vault",
+    "vault-grpo",
+    (
+        *("source.vault.options.depths=[3]", "source.vault.options.train_tasks=1024"),
+        *("rollout.temperature=0.7", "rollout.max_turns=12", "run.steps=80"),
+        *("trainer.batch_size=16", "trainer.lr=1.4e-4", "trainer.warmup_steps=8"),
+    ),
+    depth=3,
+    unseen_depth=None,
+    validation_tasks=16,
+    keeps=tempts_a_habit,
+    seeds=3,
+)
 
 
-def train_and_save(run: Run, folder: Path) -> None:
-    def is_time_up(measured: Measured) -> bool:
-        # The last evaluation has to be of weights from past the limit.
-        steps = measured.rows()
-        scored = measured.rows("eval/val/reward")
-        return (
-            run.part == "time"
-            and bool(scored)
-            and sum(row["time/step"] for row in steps[: scored[-1]["step"]]) > EQUAL_SECONDS
-        )
-
-    with train("vault-grpo", [*COMMON, *run.overrides, f"run.seed={run.seed}"], is_time_up) as measured:
-        steps = []
-        for row in measured.rows():
-            steps.append({key: row[key] for key in row if key.count("/") == 1 and key[0] == "t"})
-        evaluations = [row for row in measured.rows("step") if "time/step" not in row]
-        result = {"steps": steps, "evaluations": evaluations, "collapses": len(measured.events("collapse"))}
-    run.file(folder).write_text(json.dumps(result))
-    print(f"Done: {run.part}, {run.name}, seed {run.seed}", flush=True)
+async def solutions(setting: Setting, start: Path, depth: int) -> list[Trace]:
+    """The shortest rewarded episode of each validation task."""
+    options = (f"source.{setting.name}.options.depths=[{depth}]", f"source.{setting.name}.options.habits=0")
+    recipe = load_recipe(setting.recipe, [*setting.overrides, *options, f"source.{setting.name}.split=val"])
+    renderer = ModelInfo.read(start, recipe).renderer
+    loader = TaskSources()
+    source = await loader.load(recipe.source[0])
+    async with AsyncExitStack() as cleanup:
+        await loader.start(cleanup, trial=False)
+        conversations = await demonstrate_all(source, None)
+    traces = []
+    for task, conversation in zip(source.tasks, conversations, strict=True):
+        if setting.keeps(task):
+            traces += transcribe(renderer, conversation.messages, (), recipe.rollout.max_episode_tokens)
+    return traces[: setting.validation_tasks]
 
 
-def results(folder: Path, part: str) -> dict[str, list[dict[str, Any]]]:
-    """By name, each seed's. Runs that are timed go one at a time, and the others in pairs."""
-    folder.mkdir(parents=True, exist_ok=True)
-    curate(folder)
-    # The smaller of the two batches is one of the staleness runs.
-    runs = [run for run in plan(folder) if run.part == part or (part, run.name) == ("batches", "ppo-ewma 0")]
-    missing = [run for run in runs if not run.file(folder).exists()]
-    with ThreadPoolExecutor(1 if part == "time" else 2) as pool:
-        list(pool.map(lambda run: train_and_save(run, folder), missing))
-    found: dict[str, list[dict[str, Any]]] = {}
-    for run in runs:
-        name = run.name if run.part == part else f"batch {BATCH}"
-        found.setdefault(name, []).append(json.loads(run.file(folder).read_text()))
-    return found
+@cache
+def validation_sets(setting: Setting, start: Path) -> tuple[list[Trace], list[Trace]]:
+    """The solutions of the validation tasks, and of those of the unseen depth."""
+    seen = asyncio.run(solutions(setting, start, setting.depth))
+    return seen, asyncio.run(solutions(setting, start, setting.unseen_depth)) if setting.unseen_depth else []
+
+
+async def sample_batch(
+    run: LocalRun, recipe: Recipe, tasks: Iterator[Task], limit: int
+) -> tuple[list[Episode], int]:
+    """A batch, and how many episodes were sampled for it. That counts filtered groups, up to `limit`."""
+    size = recipe.rollout.group_size
+    batch: list[Episode] = []
+    sampled = 0
+    while missing := min(recipe.trainer.batch_size - len(batch), limit - sampled):
+        episodes = await run.sample(islice(tasks, missing // size))
+        sampled += len(episodes)
+        for first in range(0, len(episodes), size):
+            group = episodes[first : first + size]
+            if not recipe.algorithm.filter_groups or len({episode.reward for episode in group}) > 1:
+                batch += group
+    return batch, sampled
+
+
+async def steps(run: LocalRun, recipe: Recipe, tasks: Iterator[Task], result: Result) -> AsyncIterator[int]:
+    """Trains, and yields the number of episodes used so far: first 0, and then after each step.
+
+    As with `schedule.force_staleness`, staleness grows by one a step until it is `schedule.max_staleness`.
+    """
+    budget = recipe.run.steps * recipe.trainer.batch_size
+    waiting: deque[tuple[list[Episode], int]] = deque()
+    sampled = 0
+    used = 0
+    yield used
+    while used < budget:
+        while sampled < budget and len(waiting) <= recipe.schedule.max_staleness:
+            batch, cost = await sample_batch(run, recipe, tasks, budget - sampled)
+            waiting.append((batch, cost))
+            sampled += cost
+        batch, cost = waiting.popleft()
+        used += cost
+        if batch:
+            result["batch_reward"].append(mean_reward(batch))
+            for name, value in run.step(batch).items():
+                result[name].append(value)
+        yield used
+
+
+async def train(setting: Setting, recipe: Recipe, seen: list[Trace], unseen: list[Trace]) -> Result:
+    """A version's score is its probability of playing the solutions, which has no sampling noise."""
+    budget = recipe.run.steps * recipe.trainer.batch_size
+    result: Result = defaultdict(list)
+    async with local_run(recipe) as run:
+        shuffled = random.Random(recipe.run.seed).sample(run.tasks, len(run.tasks))
+        async for used in steps(run, recipe, cycle(filter(setting.keeps, shuffled)), result):
+            if used * EVALUATIONS >= len(result["episodes"]) * budget or used == budget:
+                result["episodes"].append(used)
+                result["score"].append(fmean(run.probabilities(seen)))
+            if unseen and used in (0, budget):
+                result["unseen_score"].append(fmean(run.probabilities(unseen)))
+    return result
+
+
+def fingerprint(recipe: Recipe) -> str:
+    """Of the resolved settings, so that equal runs are made once, and no result outlasts a change to them."""
+    algorithm = recipe.algorithm
+    used_keys = {"name", *algorithm.objective_spec.keys, *algorithm.advantage_spec.keys}
+    settings = [
+        algorithm.model_dump(exclude_defaults=True) | algorithm.model_dump(include=used_keys),
+        recipe.trainer.model_dump(exclude_defaults=True),
+        recipe.rollout.model_dump(exclude_defaults=True),
+        recipe.source[0].options,
+        recipe.run.steps,
+        recipe.schedule.max_staleness,
+    ]
+    return f"{zlib.crc32(json.dumps(settings, sort_keys=True).encode()):08x}"
+
+
+def result_of(folder: Path, setting: Setting, overrides: Sequence[str], seed: int) -> Result:
+    start = starting_model(setting.recipe, folder / setting.name)
+    common = (f"model.name={start}", "warm_start=false", "health.audit_share=0", f"run.seed={seed}")
+    recipe = load_recipe(setting.recipe, [*setting.overrides, *overrides, *common])
+    file = folder / setting.name / f"{recipe.algorithm.name}_{fingerprint(recipe)}_{seed}.json"
+    if not file.exists():
+        result = asyncio.run(train(setting, recipe, *validation_sets(setting, start)))
+        partial = file.with_suffix(".partial")
+        partial.write_text(json.dumps(result))
+        partial.rename(file)
+        print(f"Done: {setting.name} {' '.join(overrides)}, seed {seed}", flush=True)
+    return json.loads(file.read_text())
