@@ -108,7 +108,9 @@ bench-learning: .venv/installed
 	$(BIN)/python benchmarks/vault_learning.py
 	$(BIN)/python benchmarks/presets.py
 	$(BIN)/python benchmarks/distillation.py teacher runs/vault-teacher
+	$(BIN)/python benchmarks/distillation.py whole-runs runs/vault-teacher --seeds 1 2 3 4 5 6
 	$(BIN)/python benchmarks/distillation.py self runs/vault-teacher
+	$(BIN)/python benchmarks/turn_credit.py
 	$(BIN)/python benchmarks/early_credit.py
 	$(BIN)/python benchmarks/study_published.py
 	$(BIN)/python benchmarks/wrong_answers.py
