@@ -1,6 +1,7 @@
 """What real workers print reaches the controller's terminal and the run's logs, line by line."""
 
 import asyncio
+import math
 import os
 import re
 import subprocess
@@ -133,14 +134,18 @@ def test_an_actor_holds_its_workers_output_for_the_controller(capfd, monkeypatch
     async def main():
         actor = RayActor()
         await actor.open(Setup(), {}, os.getcwd())
+        await actor.renew_lease(math.inf)
         try:
             pid = await actor.fork("toy")
-            await actor.write(pid, encode(Start(TOY().path, [], {}, [])))
-            await actor.write(pid, encode(Call(None, "execute", ("print('hello')",), {})))
+            first = encode(Start(TOY().path, [], {}, []))
+            first += encode(Call(None, "execute", ("print('hello')",), {}))
+            await actor.write(pid, 0, first)
             assert await asyncio.wait_for(actor.output(), TIMEOUT) == [("toy", f"pid {pid}", "hello\n")]
-            await actor.write(pid, encode(Call(None, "execute", ("print('bye'); raise SystemExit",), {})))
-            while await actor.read(pid):
-                pass
+            second = encode(Call(None, "execute", ("print('bye'); raise SystemExit",), {}))
+            await actor.write(pid, len(first), second)
+            offset = 0
+            while data := await actor.read(pid, offset):
+                offset += len(data)
         finally:
             last = await actor.close()
         assert last[0][2].startswith("bye\n")
