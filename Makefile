@@ -12,8 +12,9 @@ demo: .venv/installed
 	$(BIN)/freewheel train vault-ppo
 
 # In the order of their names, the slow integration tests come first, and no worker is left alone at the end.
+# Many tests wait for another process, so three workers keep two cores busy.
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not (long or cluster or hosts or slurm or kuberay or vllm or sglang)"
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m "not (long or cluster or hosts or slurm or kuberay or vllm or sglang)"
 
 test-unit: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not long" tests/unit

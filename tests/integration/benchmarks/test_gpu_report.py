@@ -17,6 +17,7 @@ def report(*arguments):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_every_part_passes_on_the_cpu():
     done, outcomes = report()
     assert done.returncode == 0, done.stdout + done.stderr

@@ -76,6 +76,7 @@ def evaluated(folder):
     return list(EpisodeReader(folder / "episodes.db").rows(evaluation="val"))
 
 
+@pytest.mark.long
 def test_eval_exits_1_when_most_episodes_fail(tmp_path):
     done = freewheel("eval", recipe_with(tmp_path, "MostlyFails", eval=[{}]), status=1, cwd=tmp_path)
     assert "36 of 40 episodes of val failed" in done.stderr and "mean reward" not in done.stdout

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from support.runs import RunFiles, freewheel, write_recipe
 
 ENV = """
@@ -23,6 +25,7 @@ class Reads(fw.Env):
 """
 
 
+@pytest.mark.long
 def test_a_copied_run_reads_the_copied_files_and_keeps_its_reward_version(tmp_path):
     project = tmp_path / "project"
     project.mkdir()

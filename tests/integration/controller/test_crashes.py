@@ -15,7 +15,7 @@ from support.simulated.resumes import SimulatedAttempt, episodes_of
 
 
 @pytest.mark.parametrize("stragglers", ["retry", "wait", "trim"])
-@pytest.mark.parametrize("seeds", [range(30), range(30, 60)], ids=str)
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 60), marks=pytest.mark.long)], ids=str)
 def test_crashes_at_any_moment_lose_no_episode_and_train_on_each_task_once(stragglers, seeds):
     for seed in seeds:
         chance = random.Random(seed)

@@ -36,6 +36,7 @@ def assert_trained_groups_were_scored_as_trained(run):
     run.assert_counts_add_up()
 
 
+@pytest.mark.long
 def test_a_run_trains_on_the_group_reward_and_rescoring_gives_the_same(tmp_path):
     freewheel("train", recipe_with(tmp_path, 4))
     run = RunFiles(tmp_path / "run")

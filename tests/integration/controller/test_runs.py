@@ -303,6 +303,7 @@ def test_a_run_in_which_everything_fails_stops_with_the_cause(tmp_path):
     assert source in freewheel("episodes", run.path, "--id", episode["id"]).stdout
 
 
+@pytest.mark.long
 def test_a_run_that_never_earns_a_useful_reward_says_so_and_stops(tmp_path):
     recipe = write_recipe(
         tmp_path, "Hopeless", run={"steps": 1000, "patience": 5}, algorithm={"filter_groups": True}

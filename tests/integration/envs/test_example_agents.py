@@ -51,6 +51,7 @@ def test_each_example_calls_its_tool_and_scores_in_one_trace(name, overrides):
     assert [(tool_call.name, tool_call.result) for tool_call in episode.tool_calls] == [("price", "3.5")]
 
 
+@pytest.mark.long
 def test_agents_an_mcp_server_a_game_and_two_roles_train_in_one_run(tmp_path):
     def example(name):
         source = load_recipe(EXAMPLES / f"{name}.toml").source[0]

@@ -83,6 +83,7 @@ def trained_dtype(run):
 
 
 @needs_bf16
+@pytest.mark.long
 def test_a_run_chooses_bf16_and_its_engine_follows_syncs_that_keep_the_cache(tmp_path):
     fw.train(
         write_wide_recipe(

@@ -65,6 +65,7 @@ def test_an_unknown_target_is_refused_with_the_nearest(model):
         Policy(model, CPU, torch.float32, LoraSettings(targets=["qproj"]))
 
 
+@pytest.mark.long
 def test_a_lora_run_learns_resumes_without_its_cache_and_exports_merged_or_not(tmp_path, monkeypatch):
     monkeypatch.setenv("FREEWHEEL_CACHE", str(tmp_path / "cache"))
     (tmp_path / "own.py").write_text("def centred(rewards):\n    return rewards - rewards.mean()\n")

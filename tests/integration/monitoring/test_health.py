@@ -46,6 +46,7 @@ def accurate(body):
     return verdict(10 if work["final_answer"].split()[-1:] == [work["reference_answer"]] else 1)
 
 
+@pytest.mark.long
 def test_a_policy_that_learns_to_game_a_flawed_judge_is_suspect_and_never_the_best(tmp_path):
     run = RunFiles(tmp_path / "run")
     with serving(gullible) as judge:
