@@ -104,10 +104,10 @@ def curve(run: Measured) -> str:
 
 async def validate(run: LocalRun, target: float) -> float:
     """Its score, or an upper bound if the first few tasks show that it is below the target."""
-    tasks = run._eval_runner.task_source.tasks
+    tasks = run.eval_tasks
     missed = 0.0
     for part in (tasks[:FIRST_EVAL_TASKS], tasks[FIRST_EVAL_TASKS:]):
-        missed += sum(1 - episode.reward for episode in await run._play(run._eval_runner, part, 1))
+        missed += (1 - await run.evaluate(part)) * len(part)
         if 1 - missed / len(tasks) < target:
             break
     return 1 - missed / len(tasks)

@@ -70,6 +70,7 @@ class LocalRun:
     def __init__(self, recipe: Recipe, runner: RolloutRunner, eval_runner: RolloutRunner) -> None:
         policy = Policy(Path(recipe.model.name), torch.device("cpu"), torch.float32)
         self.tasks = runner.task_source.tasks
+        self.eval_tasks = eval_runner.task_source.tasks
         self._recipe = recipe
         self._runner = runner
         self._eval_runner = eval_runner
@@ -81,8 +82,9 @@ class LocalRun:
         """A group for each task."""
         return await self._play(self._runner, tasks, self._recipe.rollout.group_size)
 
-    async def evaluate(self) -> float:
-        episodes = await self._play(self._eval_runner, self._eval_runner.task_source.tasks, 1)
+    async def evaluate(self, tasks: Sequence[Task] = ()) -> float:
+        """On those of `eval_tasks`, or by default on all."""
+        episodes = await self._play(self._eval_runner, tasks or self.eval_tasks, 1)
         return mean_reward(episodes)
 
     @torch.no_grad()
