@@ -45,6 +45,8 @@ def test_the_shell_starts_as_the_dockerfile_says_and_keeps_its_state(tmp_path):
     exchanges = {
         "pwd; greet": "/app\nhi you",
         "mkdir d; cd d; x=1; f() { echo f$x; }; alias a=f; unset WHO; sleep 99 &": "[no output]",
+        # bash can lose a signal that reaches a job before its program has started.
+        "until grep -qx sleep /proc/$!/comm; do :; done": "[no output]",
         "a; echo ${WHO-unset}; kill %1; wait": "f1\nunset",
         "cat; nothing": "bash: line 1: nothing: command not found\n[exit code 127]",
         "echo $?; continue": "127",
