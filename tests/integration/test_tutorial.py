@@ -156,6 +156,7 @@ def assert_it_went_as_the_page_says(reader):
         assert "ValueError" in said(command)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_its_commands_run_on_a_tiny_model(tmp_path):
     with ExitStack() as cleanup:

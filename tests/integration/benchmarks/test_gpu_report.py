@@ -25,6 +25,7 @@ def test_every_part_passes_on_the_cpu():
     assert "times as fast as without sharing" in done.stdout and "so ours is" in done.stdout
 
 
+@pytest.mark.long
 def test_a_failed_part_does_not_stop_the_rest(tmp_path):
     (tmp_path / "4B").mkdir()  # a model folder with no model
     done, outcomes = report("training", "kernels", f"--scratch={tmp_path}")
