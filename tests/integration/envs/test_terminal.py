@@ -264,7 +264,7 @@ def test_a_snapshot_holds_the_files_and_the_shell_and_there_is_none_while_a_proc
                 await env.reset(task)
             await first.bash("rm Dockerfile; mkdir d; cd d; words=(4 '2'); umask 77; sleep 99 &")
             assert await first.snapshot() is None
-            await first.bash("kill %1; wait; false")
+            await first.bash("until grep -qx sleep /proc/$!/comm; do :; done; kill %1; wait; false")
             await second.restore(await first.snapshot())
             await second.edit("note", "")
             command = "echo $? $(umask) $(ls . ..); echo ${words[0]}${words[1]} > ../answer.txt"

@@ -164,7 +164,8 @@ class StopsAtOnce:
 
 
 def test_branch_samples_from_the_files_of_each_turn(tmp_path):
-    commands = ["date +%s%N", SOLUTION, "sleep 30 &", "kill %1; wait; rm answer.txt"]
+    job = "sleep 30 & until grep -qx sleep /proc/$!/comm; do :; done"  # before that, bash can lose a signal
+    commands = ["date +%s%N", SOLUTION, job, "kill %1; wait; rm answer.txt"]
 
     async def work(runner, task):
         stored = fw.Episode(task)
