@@ -85,7 +85,9 @@ class RemoteWorker:
     async def shut_down(self) -> None:
         if self.client.has_answered:
             with suppress(TimeoutError, WorkerDied):
-                await asyncio.wait_for(self.client.call(RolloutApi.shut_down), SHUT_DOWN_SECONDS)
+                async with asyncio.timeout(SHUT_DOWN_SECONDS):
+                    await self.client.ping()  # which brings its last spans and costs
+                    await self.client.call(RolloutApi.shut_down)
 
     async def kill(self) -> None:
         self.client.disconnect()

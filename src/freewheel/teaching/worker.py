@@ -1,5 +1,6 @@
 """A teacher in a worker of its own."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -49,7 +50,8 @@ class WorkerTeacher(LocalModel):
         await self.load()
         client = self._client
         try:
-            scores = await client.call(TeacherApi.score, traces)
+            # The ping brings the costs, and a short run may end before the next heartbeat would.
+            scores, _ = await asyncio.gather(client.call(TeacherApi.score, traces), client.ping())
         except Exception as error:
             if not client.is_dead:
                 raise
