@@ -54,12 +54,12 @@ from freewheel.playing.turn_logs import TurnLogs
 from freewheel.playing.worker.service import RolloutService
 from freewheel.records import Snapshot, StepRecord, StepResult, Trace, WeightChecksums
 from freewheel.rollout.task_source import TaskSources
+from freewheel.runtime.actor_client import RENEWAL_SECONDS
 from freewheel.runtime.cluster import join_cluster
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.interrupts import run_interruptibly
 from freewheel.runtime.local import on_this_machine
 from freewheel.runtime.protocol import OpenRuntime, ResourceBundle, Setup
-from freewheel.runtime.ray_actor import RENEWAL_SECONDS
 from freewheel.runtime.ray_runtime import RayRuntime
 from freewheel.runtime.service import Service, ServiceSpec
 from freewheel.runtime.spans import SpanRecorder
@@ -281,10 +281,11 @@ async def cpu_share(seconds: float = IDLE_SECONDS) -> float:
     return (time.process_time() - started) / seconds
 
 
-async def runtime_at(ray_address: str, cleanup: AsyncExitStack) -> OpenRuntime:
+async def runtime_at(ray_address: str, rollout_workers: int, cleanup: AsyncExitStack) -> OpenRuntime:
     if not ray_address:
         return on_this_machine
-    cluster = await cleanup.enter_async_context(join_cluster(ClusterSettings(address=ray_address)))
+    joining = join_cluster(ClusterSettings(address=ray_address), ports_are_open=rollout_workers > 0)
+    cluster = await cleanup.enter_async_context(joining)
     return partial(RayRuntime.open, cluster, {"PYTHONPATH": os.environ["PYTHONPATH"]})
 
 
@@ -315,7 +316,7 @@ async def measure(workload: Workload, scratch: Path) -> Cost:
     model = ModelInfo.read(scratch, recipe)
     encode = model.renderer.vocabulary.encode
     async with AsyncExitStack() as cleanup:
-        open_runtime = await runtime_at(workload.ray_address, cleanup)
+        open_runtime = await runtime_at(workload.ray_address, workload.workers, cleanup)
         stand_ins = await cleanup.enter_async_context(
             open_runtime(Setup([HERE.stem]), [ResourceBundle("all")])
         )
@@ -410,7 +411,7 @@ async def measure(workload: Workload, scratch: Path) -> Cost:
 async def process_costs(address: str, scratch: Path) -> tuple[float, float]:
     """The CPU seconds for a message to or from a process of its own, and for a second of watching one."""
     async with AsyncExitStack() as cleanup:
-        open_runtime = await runtime_at(address, cleanup)
+        open_runtime = await runtime_at(address, LARGE_ROLLOUT_WORKERS, cleanup)
         runtime = await cleanup.enter_async_context(open_runtime(Setup([HERE.stem]), [ResourceBundle("all")]))
         journal = cleanup.enter_context(closing(RunStore(RunFolder(scratch)))).journal
         watcher = WorkerWatcher(stall_seconds=900)

@@ -1,6 +1,7 @@
 """Plays one episode on a Ray cluster. Its tool keeps writing to a shared file, which shows where it runs.
 
-Run it with the cluster's address, its `cluster.timeout` and the file. It prints the causes of lost workers.
+Run it with the cluster's address, its `cluster.timeout`, the file, and "ray" or "direct" for the connections
+to actors. It prints the causes of lost workers.
 """
 
 import asyncio
@@ -52,7 +53,7 @@ def writes_by_call(path):
     return list(calls.values())
 
 
-async def main(address, timeout, path):
+async def main(address, timeout, path, connections):
     settings = PlaySettings(
         name="writing",
         env=f"{__name__}:Writing",
@@ -77,8 +78,9 @@ async def main(address, timeout, path):
         return RayRuntime.open(cluster, {}, setup, [replace(bundle, cpus=3) for bundle in bundles])
 
     losses = []
+    cluster_settings = ClusterSettings(address=address, timeout=float(timeout))
     async with (
-        join_cluster(ClusterSettings(address=address, timeout=float(timeout))) as cluster,
+        join_cluster(cluster_settings, ports_are_open=connections == "direct") as cluster,
         EnvHost(Writing, settings).running(open_runtime) as host,
     ):
         host.add_loss_listener(losses.append)

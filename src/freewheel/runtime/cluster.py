@@ -42,8 +42,11 @@ class Reservation(NamedTuple):
 class Cluster:
     """A joined cluster. It remembers what the run has reserved, to explain a shortage in full."""
 
-    def __init__(self, ray: Any, settings: ClusterSettings) -> None:
+    def __init__(self, ray: Any, settings: ClusterSettings, ports_are_open: bool) -> None:
         self.ray = ray
+        is_encrypted = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
+        self.connects_directly = ports_are_open and not is_encrypted
+        """Whether workers' messages may bypass Ray's calls. They hold secrets, so never Ray's encryption."""
         self.placement_timeout = max(settings.wait, PLACING_SECONDS)
         self.node_timeout = settings.timeout
         self._may_grow = settings.wait > 0
@@ -112,11 +115,12 @@ class Cluster:
 
 
 @asynccontextmanager
-async def join_cluster(settings: ClusterSettings) -> AsyncIterator[Cluster]:
+async def join_cluster(settings: ClusterSettings, *, ports_are_open: bool = False) -> AsyncIterator[Cluster]:
+    """`ports_are_open` says that the run needs the nodes to reach each other on any port."""
     os.environ.update(DRIVER_ENVIRONMENT)
     ray = import_extra("ray", "ray", "cluster.address")
     if ray.is_initialized():  # by the program that called us, which is then the one to leave
-        yield Cluster(ray, settings)
+        yield Cluster(ray, settings, ports_are_open)
         return
     address = settings.address
     if address == "auto":  # as Ray would find it, but checked: from "local" it would start a cluster
@@ -133,7 +137,7 @@ async def join_cluster(settings: ClusterSettings) -> AsyncIterator[Cluster]:
             "Start one with `ray start`, and run Freewheel on one of its nodes."
         ) from None
     try:
-        yield Cluster(ray, settings)
+        yield Cluster(ray, settings, ports_are_open)
     finally:
         ray.shutdown()
 

@@ -1,7 +1,6 @@
 """The Ray actor that holds one resource bundle. It forks workers as one machine does, and relays for them.
 
-So a worker is the same process everywhere, a restart costs no new import of torch, and the only traffic
-between the controller and a node is Ray's own.
+So a worker is the same process everywhere, and a restart costs no new import of torch.
 
 A node that is cut off can't be told to stop, and may still reach the shared folder or a tool's service. So
 its workers run only under a lease that the controller keeps renewing. They are paused when that runs out,
@@ -15,30 +14,22 @@ import signal
 import time
 import zlib
 from collections import deque
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Concatenate, TypeAlias
+from typing import TypeAlias
 
 from freewheel.network import free_port
-from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.local import LocalRuntime
 from freewheel.runtime.logs import WorkerLogs
+from freewheel.runtime.peers.repeatable import CallServer
 from freewheel.runtime.protocol import Setup
-from freewheel.runtime.service import Params, Result
-from freewheel.runtime.ticks import TICK_SECONDS, wait_until_unchanged
-from freewheel.runtime.worker import Contact, NodeLost, Worker, WorkerDied
+from freewheel.runtime.ticks import TICK_SECONDS
+from freewheel.runtime.worker import Worker
 
 FILE_CHECKS = 10
 SECONDS_BETWEEN_FILE_CHECKS = 0.3
 UNSENT_OUTPUTS = 4096
-LEASE_SECONDS = 10.0
-RENEWAL_SECONDS = 2.0
-ROUND_TRIP_SECONDS = 1.0
-"""A renewal that takes longer is late."""
-PAUSING_SECONDS = 2.0
-"""How long a busy node gets to pause its workers."""
 Output: TypeAlias = tuple[str, str, str]
 """The arguments of `WorkerLogs.on_output`."""
 
@@ -132,6 +123,11 @@ class RayActor:
         self._enforcing = asyncio.create_task(self._enforce_lease())
         return get_node_ip_address(), code_fingerprint()
 
+    async def listen(self, host: str, key: bytes) -> int:
+        """Also take calls over direct connections, from whoever has `key`. Returns the port."""
+        self._call_server = CallServer(self, host, key)
+        return self._call_server.port
+
     async def renew_lease(self, until: float) -> float:
         """Returns the node's clock, which `until` is measured by. So a renewal that was held up is void."""
         self._lease_ends_at = max(self._lease_ends_at, until)
@@ -182,78 +178,3 @@ class RayActor:
             for relay in self._relays.values():
                 relay.set_paused(time.monotonic() > self._lease_ends_at)
             await asyncio.sleep(TICK_SECONDS)
-
-
-class ActorClient:
-    """The controller's end of a `RayActor`. It wraps Ray's untyped handle, so that mypy checks the calls."""
-
-    def __init__(self, handle: Any, ray: Any) -> None:
-        self.handle = handle
-        self.host = ""
-        self.contact = Contact(RENEWAL_SECONDS + ROUND_TRIP_SECONDS)
-        self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """Resolves to what has happened to its workers, once none of them can be running."""
-        self._ray_errors = ray.exceptions
-        self._node_time = -math.inf
-        self._has_failed = asyncio.Event()
-        self._cause = ""
-
-    async def call(
-        self,
-        method: Callable[Concatenate[RayActor, Params], Awaitable[Result]],
-        /,
-        *args: Params.args,
-        **kwargs: Params.kwargs,
-    ) -> Result:
-        """Ray drops a connection that has been silent for 20 s. The call is then made again."""
-        while True:
-            # Ray's own retries would print a warning for each call to an actor that we have killed.
-            with suppress(self._ray_errors.ActorUnavailableError):
-                result: Result = await getattr(self.handle, method.__name__).remote(*args, **kwargs)
-                return result
-            await asyncio.sleep(ROUND_TRIP_SECONDS)
-
-    async def unless_lost(self, pending: Awaitable[Result]) -> Result:
-        """Await calls to the actor. If it fails or goes silent, this raises `NodeLost` once it is `lost`."""
-        reply = asyncio.ensure_future(pending)
-        try:
-            outcomes: list[asyncio.Future[Any]] = [reply, self.lost]
-            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
-            if reply.done():
-                return reply.result()
-        except WorkerDied as error:  # which Ray wraps in one of its own
-            raise WorkerDied(f"On {self.host}: {getattr(error, 'cause', error)}") from None
-        except self._ray_errors.RayError:
-            self._fail(f"was lost with its actor or its node, {self.host}")
-        finally:
-            reply.cancel()
-        raise NodeLost(await asyncio.shield(self.lost))
-
-    async def renew_lease(self) -> float:
-        """Returns the node's clock."""
-        self._node_time = await self.call(RayActor.renew_lease, self._node_time + LEASE_SECONDS)
-        self.contact.note_answer()
-        return self._node_time
-
-    async def keep_lease(self, timeout: float) -> None:
-        """Returns once the actor is `lost`, because it failed or gave no answer for `timeout` seconds."""
-        beside = [self.unless_lost(self._keep_renewing()), self._fail_on_silence(timeout)]
-        await run_concurrently(self._has_failed.wait(), beside=beside)
-        # The last renewal counted from a reading of the node's clock that is older than its last answer.
-        await asyncio.sleep(self.contact.answered_at + LEASE_SECONDS + PAUSING_SECONDS - time.monotonic())
-        self.lost.set_result(self._cause)
-
-    async def _keep_renewing(self) -> None:
-        while True:
-            granted_from = self._node_time
-            node_time = await self.renew_lease()
-            if node_time - granted_from < LEASE_SECONDS / 2:  # else the workers need another at once
-                await asyncio.sleep(RENEWAL_SECONDS)
-
-    async def _fail_on_silence(self, seconds: float) -> None:
-        await wait_until_unchanged(lambda: self.contact.answered_at, seconds)
-        self._fail(f"was given up: its node, {self.host}, did not answer for {seconds:g} s (cluster.timeout)")
-
-    def _fail(self, cause: str) -> None:
-        self._cause = self._cause or cause
-        self._has_failed.set()

@@ -11,11 +11,12 @@ from typing import Any
 
 from freewheel.errors import InputError, RunError
 from freewheel.network import Address
+from freewheel.runtime.actor_client import ActorClient
 from freewheel.runtime.cluster import Cluster, Reservation
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.protocol import ResourceBundle, Setup
-from freewheel.runtime.ray_actor import ActorClient, Output, RayActor, code_fingerprint
+from freewheel.runtime.ray_actor import Output, RayActor, code_fingerprint
 from freewheel.runtime.service import Api, Result, ServiceSpec
 from freewheel.runtime.worker import Client, NodeLost, Worker
 
@@ -58,23 +59,25 @@ class _RelayedTransport(asyncio.Transport):
 
     async def _send(self) -> None:
         offset = 0
-        while True:
-            await self._has_unsent.wait()
-            self._has_unsent.clear()
-            data = bytes(self._unsent)
-            self._unsent.clear()
-            # One at a time, since Ray keeps no order among an async actor's calls.
-            await self._actor.call(RayActor.write, self._worker.pid, offset, data)
-            offset += len(data)
+        with self._actor.frequent_caller() as caller:
+            while True:
+                await self._has_unsent.wait()
+                self._has_unsent.clear()
+                data = bytes(self._unsent)
+                self._unsent.clear()
+                # One at a time, since Ray keeps no order among an async actor's calls.
+                await caller.call(RayActor.write, self._worker.pid, offset, data)
+                offset += len(data)
 
     async def _receive(self) -> None:
         offset = 0
-        while True:
-            data = await self._actor.call(RayActor.read, self._worker.pid, offset)
-            if not data:
-                return
-            offset += len(data)
-            self._worker.data_received(data)
+        with self._actor.frequent_caller() as caller:
+            while True:
+                data = await caller.call(RayActor.read, self._worker.pid, offset)
+                if not data:
+                    return
+                offset += len(data)
+                self._worker.data_received(data)
 
 
 class _ActorSlot:
@@ -95,6 +98,7 @@ class _ActorSlot:
         """The number of its workers, with those that are being started."""
         self._ray = cluster.ray
         self._node_timeout = cluster.node_timeout
+        self._connects_directly = cluster.connects_directly
         self._reservation = reservation
         self._setup = setup
         self._variables = dict(variables)
@@ -150,9 +154,10 @@ class _ActorSlot:
 
     async def _relay_output(self) -> None:
         await asyncio.wait([self.opening])
-        with suppress(self._ray.exceptions.RayError):  # the workers that were lost with the actor report that
+        # A direct connection can't tell a dead actor from a broken link. This call through Ray can.
+        with suppress(NodeLost):  # the workers that were lost with the actor report that
             while self.is_open:
-                self.log(await self.actor.call(RayActor.output))
+                self.log(await self.actor.unless_lost(self.actor.call(RayActor.output)))
 
     async def _open(self) -> None:
         self.actor.host, fingerprint = await self.actor.call(
@@ -160,8 +165,10 @@ class _ActorSlot:
         )
         if fingerprint != code_fingerprint():
             raise InputError(f"The node {self.host} has other code than this one. {SAME_CODE}")
+        if self._connects_directly:
+            await self.actor.use_direct_connections()
         asked_at = time.monotonic()
-        node_time = await self.actor.renew_lease()
+        node_time = await self.actor.read_clock()
         self.clock_offset = node_time - (asked_at + time.monotonic()) / 2
 
 
@@ -281,6 +288,8 @@ class RayRuntime:
         except (TimeoutError, self._ray_error) as error:
             reason = (str(error).strip() or f"none came up in {OPENING_SECONDS:g} s").splitlines()[-1]
             raise InputError(f"An actor could not start on the cluster ({reason}). {SAME_CODE}") from None
+        # Only now is that an error. Later it may be a partition, which can heal.
+        await run_concurrently(*(slot.actor.check_direct_connection() for slot in self._slots.values()))
 
     async def _open_slot(self, bundle: str, *, wait_forever: bool = False) -> _ActorSlot:
         """That bundle's slot, once it is open. With no bundle, the open slot that has the fewest workers."""

@@ -67,7 +67,7 @@ async def open_workers(
                 allows_cpu_bf16=allows_cpu_bf16,
             )
         return
-    async with join_cluster(recipe.cluster) as cluster:
+    async with join_cluster(recipe.cluster, ports_are_open=recipe.rollout.workers > 0) as cluster:
         hardware = _cluster_hardware(cluster, recipe.cluster.gpus)
         placement, bundles = assign_bundles(place_workers(recipe, hardware, evaluates=evaluates))
         if inference_only and not recipe.warm_start:

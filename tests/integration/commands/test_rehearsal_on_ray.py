@@ -107,6 +107,14 @@ def test_three_faults_of_one_node_are_found_in_one_rehearsal(cluster, tmp_path, 
     assert not list(cluster.read_only.iterdir())
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may change the node's routes")
+def test_a_firewall_is_found_at_the_start_if_there_are_rollout_workers(cluster, tmp_path, model):
+    with firewall(OTHER):
+        links = cluster.rehearse(tmp_path, model, "rollout.workers=1")
+    failure = only_failure(links, "start")
+    assert f"of {OTHER} can't be reached" in failure and "rollout.workers = 0" in failure
+
+
 def test_an_engine_that_ignores_weights_is_found(cluster, tmp_path, model):
     cluster.traps.arm("unread-weights")
     try:

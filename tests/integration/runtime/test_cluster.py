@@ -7,6 +7,7 @@ import signal
 import socket
 import tempfile
 import time
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
@@ -190,6 +191,36 @@ def test_a_rollout_workers_episodes_do_not_time_out_while_it_is_paused(nodes, tm
     run.assert_each_step_was_done_once()
     assert [episode["error"] for episode in run.episodes() if episode["error"]] == []
     assert not run.events("restart")
+
+
+def test_with_rollout_workers_a_lost_actor_is_replaced_without_waiting_for_the_time_out(nodes, tmp_path):
+    recipe = write_recipe(
+        tmp_path,
+        run={"steps": 10_000},
+        rollout={"workers": 1},
+        engine={"workers": 1, "threads": 1},
+        trainer={"threads": 1},
+        tools={"workers": 0},
+        check={"enabled": False},
+        cluster={"address": nodes.address, "timeout": 3600},
+    )
+    run = RunFiles(tmp_path / "run")
+    with in_background(recipe, env=nodes.environment) as controller:
+        for name in ("rollout worker", "engine", "trainer"):
+            after_more_steps(run, controller)
+            actor = psutil.Process(run.pids(name)[-1]).parent().parent()
+            # One connection each for reading, writing and the lease, beside the one of Ray.
+            ports = {link.laddr for link in actor.net_connections() if link.status == psutil.CONN_LISTEN}
+            links = Counter(link.raddr for link in psutil.Process(controller.pid).net_connections())
+            assert sorted(links[port] for port in ports) == [1, 3]
+            actor.kill()
+            eventually(lambda name=name: len(run.pids(name)) > 1, PATIENCE)
+        after_more_steps(run, controller)
+        controller.send_signal(signal.SIGTERM)
+        assert controller.wait() == 1 and run.summary["status"] == "stopped"
+    assert {row["worker"] for row in run.event_rows("restart")} == {"rollout worker", "engine", "trainer"}
+    run.assert_no_episode_was_trained_twice()
+    eventually(lambda: not workers_left(nodes))
 
 
 def test_the_vault_is_learned_although_a_node_with_an_engine_is_lost(nodes, tmp_path):

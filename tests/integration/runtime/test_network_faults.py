@@ -102,13 +102,19 @@ def hosts(private_cache):
         yield hosts
 
 
+@pytest.fixture(params=["direct", "ray"])
+def connections(request):
+    """How the controller reaches the actors."""
+    return request.param
+
+
 @contextmanager
-def tool_cut_off(hosts, path, timeout):
+def tool_cut_off(hosts, path, connections, timeout):
     """Cuts off the host that an episode's tool is running on. Gives the episode's player and that host."""
     script = f"import asyncio, sys; sys.path.append({str(ROOT / 'tests')!r}); "
     script += "from support.writing_episode import main; asyncio.run(main(*sys.argv[1:]))"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with hosts.on_head(sys.executable, "-c", script, ADDRESS, timeout, path, **pipes) as player:
+    with hosts.on_head(sys.executable, "-c", script, ADDRESS, timeout, path, connections, **pipes) as player:
         wait_for(player, lambda: writes_by_call(path))
         ((address, _),) = writes_by_call(path)
         hosts.network.cut(number_of(address))
@@ -139,17 +145,21 @@ def lost_workers_of(player, path):
     return outcome["losses"]
 
 
-def test_a_tool_that_a_short_partition_holds_up_is_not_blamed_and_keeps_its_worker(hosts, tmp_path):
+def test_a_tool_that_a_short_partition_holds_up_is_not_blamed_and_keeps_its_worker(
+    hosts, tmp_path, connections
+):
     path = tmp_path / "writes"
-    with tool_cut_off(hosts, path, timeout=PATIENCE) as (player, number):
+    with tool_cut_off(hosts, path, connections, timeout=PATIENCE) as (player, number):
         time.sleep(35)  # long enough for Ray to drop its connections
         hosts.network.heal(number)
         assert lost_workers_of(player, path) == []
 
 
-def test_a_worker_that_is_cut_off_stops_before_it_is_replaced_and_never_runs_again(hosts, tmp_path):
+def test_a_worker_that_is_cut_off_stops_before_it_is_replaced_and_never_runs_again(
+    hosts, tmp_path, connections
+):
     path = tmp_path / "writes"
-    with tool_cut_off(hosts, path, timeout=8) as (player, number):
+    with tool_cut_off(hosts, path, connections, timeout=8) as (player, number):
         replaced = hosts.workers(number)
         wait_for(player, Path(f"{path}.played").exists)
         assert replaced and all(worker.status() == psutil.STATUS_STOPPED for worker in replaced)
@@ -160,9 +170,9 @@ def test_a_worker_that_is_cut_off_stops_before_it_is_replaced_and_never_runs_aga
     assert losses == [f"The worker of writing was given up: {cause}."]
 
 
-def test_a_node_that_comes_back_after_ray_gave_it_up_does_no_harm(hosts, tmp_path):
+def test_a_node_that_comes_back_after_ray_gave_it_up_does_no_harm(hosts, tmp_path, connections):
     path = tmp_path / "writes"
-    with tool_cut_off(hosts, path, timeout=PATIENCE) as (player, number):
+    with tool_cut_off(hosts, path, connections, timeout=PATIENCE) as (player, number):
         wait_for(player, Path(f"{path}.played").exists)
         hosts.network.heal(number)
         wait_for(player, lambda: not hosts.workers(number))

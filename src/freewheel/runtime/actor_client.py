@@ -1,0 +1,133 @@
+"""The controller's end of a `RayActor`: its calls, its lease, and when it counts as lost.
+
+A call through Ray costs the controller about eight times what one over a socket does. So the frequent calls,
+which relay bytes and renew the lease, can go over direct connections instead.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from typing import Any, Concatenate
+
+from freewheel.errors import InputError
+from freewheel.network import raise_open_file_limit
+from freewheel.runtime.concurrency import run_concurrently
+from freewheel.runtime.peers.handshake import new_key
+from freewheel.runtime.peers.repeatable import RepeatingCaller
+from freewheel.runtime.ray_actor import RayActor
+from freewheel.runtime.service import Params, Result
+from freewheel.runtime.ticks import wait_until_unchanged
+from freewheel.runtime.worker import Contact, NodeLost, WorkerDied
+
+LEASE_SECONDS = 10.0
+RENEWAL_SECONDS = 2.0
+ROUND_TRIP_SECONDS = 1.0
+"""A renewal that takes longer is late."""
+PAUSING_SECONDS = 2.0
+"""How long a busy node gets to pause its workers."""
+
+
+class ActorClient:
+    """It wraps Ray's untyped handle, so that mypy checks the calls."""
+
+    def __init__(self, handle: Any, ray: Any) -> None:
+        self.handle = handle
+        self.host = ""
+        self.contact = Contact(RENEWAL_SECONDS + ROUND_TRIP_SECONDS)
+        self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        """Resolves to what has happened to its workers, once none of them can be running."""
+        self._ray_errors = ray.exceptions
+        self._node_time = -math.inf
+        self._has_failed = asyncio.Event()
+        self._cause = ""
+        self._key = new_key()
+        self._port: int | None = None
+
+    async def use_direct_connections(self) -> None:
+        raise_open_file_limit()
+        self._port = await self.call(RayActor.listen, self.host, self._key)
+
+    async def check_direct_connection(self) -> None:
+        if self._port is None:
+            return
+        with closing(RepeatingCaller[RayActor]((self.host, self._port), self._key)) as caller:
+            try:
+                await caller.connect()
+            except OSError as error:
+                raise InputError(
+                    f"rollout.workers: port {self._port} of {self.host} can't be reached "
+                    f"({error.strerror or 'no answer'}). With rollout workers, nodes must be able to connect "
+                    "to each other on any port. Open the firewall between them, or set rollout.workers = 0."
+                ) from None
+
+    def frequent_caller(self) -> AbstractContextManager["ActorClient | RepeatingCaller[RayActor]"]:
+        """For one series of calls. Each has its own connection, so a large message delays no renewal."""
+        if self._port is None:
+            return nullcontext(self)
+        return closing(RepeatingCaller((self.host, self._port), self._key))
+
+    async def call(
+        self,
+        method: Callable[Concatenate[RayActor, Params], Awaitable[Result]],
+        /,
+        *args: Params.args,
+        **kwargs: Params.kwargs,
+    ) -> Result:
+        """Ray drops a connection that has been silent for 20 s. The call is then made again."""
+        while True:
+            # Ray's own retries would print a warning for each call to an actor that we have killed.
+            with suppress(self._ray_errors.ActorUnavailableError):
+                result: Result = await getattr(self.handle, method.__name__).remote(*args, **kwargs)
+                return result
+            await asyncio.sleep(ROUND_TRIP_SECONDS)
+
+    async def unless_lost(self, pending: Awaitable[Result]) -> Result:
+        """Await calls to the actor. If it fails or goes silent, this raises `NodeLost` once it is `lost`."""
+        reply = asyncio.ensure_future(pending)
+        try:
+            outcomes: list[asyncio.Future[Any]] = [reply, self.lost]
+            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+            if reply.done():
+                return reply.result()
+        except WorkerDied as error:  # which Ray wraps in one of its own
+            raise WorkerDied(f"On {self.host}: {getattr(error, 'cause', error)}") from None
+        except self._ray_errors.RayError:
+            self._fail(f"was lost with its actor or its node, {self.host}")
+        finally:
+            reply.cancel()
+        raise NodeLost(await asyncio.shield(self.lost))
+
+    async def read_clock(self) -> float:
+        """The node's. Leases count from it, so call this before `keep_lease`."""
+        return await self._renew_lease(self)
+
+    async def keep_lease(self, timeout: float) -> None:
+        """Returns once the actor is `lost`, because it failed or gave no answer for `timeout` seconds."""
+        beside = [self.unless_lost(self._keep_renewing()), self._fail_on_silence(timeout)]
+        await run_concurrently(self._has_failed.wait(), beside=beside)
+        # The last renewal counted from a reading of the node's clock that is older than its last answer.
+        await asyncio.sleep(self.contact.answered_at + LEASE_SECONDS + PAUSING_SECONDS - time.monotonic())
+        self.lost.set_result(self._cause)
+
+    async def _keep_renewing(self) -> None:
+        with self.frequent_caller() as caller:
+            while True:
+                granted_from = self._node_time
+                node_time = await self._renew_lease(caller)
+                if node_time - granted_from < LEASE_SECONDS / 2:  # else the workers need another at once
+                    await asyncio.sleep(RENEWAL_SECONDS)
+
+    async def _renew_lease(self, caller: "ActorClient | RepeatingCaller[RayActor]") -> float:
+        self._node_time = await caller.call(RayActor.renew_lease, self._node_time + LEASE_SECONDS)
+        self.contact.note_answer()
+        return self._node_time
+
+    async def _fail_on_silence(self, seconds: float) -> None:
+        await wait_until_unchanged(lambda: self.contact.answered_at, seconds)
+        self._fail(f"was given up: its node, {self.host}, did not answer for {seconds:g} s (cluster.timeout)")
+
+    def _fail(self, cause: str) -> None:
+        self._cause = self._cause or cause
+        self._has_failed.set()
