@@ -1,14 +1,16 @@
 """The controller's end of a `RayActor`: its calls, its lease, and when it counts as lost.
 
-A call through Ray costs the controller about eight times what one over a socket does. So the frequent calls,
-which relay bytes and renew the lease, can go over direct connections instead.
+A call through Ray costs the controller several times what one over a socket does. So the frequent calls,
+which relay bytes and renew the lease, can go over a direct connection instead. They share it, so that an
+answered renewal shows that the workers' messages get through as well.
 """
 
 import asyncio
 import math
+import os
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import suppress
 from typing import Any, Concatenate
 
 from freewheel.errors import InputError
@@ -27,46 +29,51 @@ ROUND_TRIP_SECONDS = 1.0
 """A renewal that takes longer is late."""
 PAUSING_SECONDS = 2.0
 """How long a busy node gets to pause its workers."""
+OPEN_PORTS = (
+    "With rollout workers, nodes must be able to connect to each other on any port. "
+    "Open the firewall between them, or set rollout.workers = 0."
+)
 
 
 class ActorClient:
     """It wraps Ray's untyped handle, so that mypy checks the calls."""
 
     def __init__(self, handle: Any, ray: Any) -> None:
-        self.handle = handle
+        self._handle = handle
         self.host = ""
         self.contact = Contact(RENEWAL_SECONDS + ROUND_TRIP_SECONDS)
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """Resolves to what has happened to its workers, once none of them can be running."""
-        self._ray_errors = ray.exceptions
+        self._ray = ray
         self._node_time = -math.inf
         self._has_failed = asyncio.Event()
         self._cause = ""
-        self._key = new_key()
-        self._port: int | None = None
+        self._direct: RepeatingCaller[RayActor] | None = None
 
-    async def use_direct_connections(self) -> None:
+    async def use_direct_connection(self) -> None:
         raise_open_file_limit()
-        self._port = await self.call(RayActor.listen, self.host, self._key)
+        key = new_key()
+        port = await self.call(RayActor.listen, self.host, key)
+        self._direct = RepeatingCaller((self.host, port), key)
 
-    async def check_direct_connection(self) -> None:
-        if self._port is None:
+    async def check_port(self) -> None:
+        """That of the direct connection, if there is one."""
+        if not self._direct:
             return
-        with closing(RepeatingCaller[RayActor]((self.host, self._port), self._key)) as caller:
-            try:
-                await caller.connect()
-            except OSError as error:
-                raise InputError(
-                    f"rollout.workers: port {self._port} of {self.host} can't be reached "
-                    f"({error.strerror or 'no answer'}). With rollout workers, nodes must be able to connect "
-                    "to each other on any port. Open the firewall between them, or set rollout.workers = 0."
-                ) from None
+        try:
+            await self._direct.connect()
+        except OSError as error:
+            await self.call(RayActor.renew_lease, -math.inf)  # raises if the actor has died instead
+            reason = os.strerror(error.errno) if error.errno else str(error) or "no answer"
+            port = self._direct.address[1]
+            raise InputError(
+                f"Port {port} of {self.host} can't be reached ({reason}). {OPEN_PORTS}"
+            ) from None
 
-    def frequent_caller(self) -> AbstractContextManager["ActorClient | RepeatingCaller[RayActor]"]:
-        """For one series of calls. Each has its own connection, so a large message delays no renewal."""
-        if self._port is None:
-            return nullcontext(self)
-        return closing(RepeatingCaller((self.host, self._port), self._key))
+    def kill(self) -> None:
+        if self._direct:
+            self._direct.close()
+        self._ray.kill(self._handle)
 
     async def call(
         self,
@@ -78,10 +85,20 @@ class ActorClient:
         """Ray drops a connection that has been silent for 20 s. The call is then made again."""
         while True:
             # Ray's own retries would print a warning for each call to an actor that we have killed.
-            with suppress(self._ray_errors.ActorUnavailableError):
-                result: Result = await getattr(self.handle, method.__name__).remote(*args, **kwargs)
+            with suppress(self._ray.exceptions.ActorUnavailableError):
+                result: Result = await getattr(self._handle, method.__name__).remote(*args, **kwargs)
                 return result
             await asyncio.sleep(ROUND_TRIP_SECONDS)
+
+    async def call_cheaply(
+        self,
+        method: Callable[Concatenate[RayActor, Params], Awaitable[Result]],
+        /,
+        *args: Params.args,
+        **kwargs: Params.kwargs,
+    ) -> Result:
+        """As `call`, but over the direct connection if there is one. An error in it fails the actor."""
+        return await (self._direct or self).call(method, *args, **kwargs)
 
     async def unless_lost(self, pending: Awaitable[Result]) -> Result:
         """Await calls to the actor. If it fails or goes silent, this raises `NodeLost` once it is `lost`."""
@@ -93,40 +110,41 @@ class ActorClient:
                 return reply.result()
         except WorkerDied as error:  # which Ray wraps in one of its own
             raise WorkerDied(f"On {self.host}: {getattr(error, 'cause', error)}") from None
-        except self._ray_errors.RayError:
+        except self._ray.exceptions.RayError:
             self._fail(f"was lost with its actor or its node, {self.host}")
         finally:
             reply.cancel()
         raise NodeLost(await asyncio.shield(self.lost))
 
-    async def read_clock(self) -> float:
-        """The node's. Leases count from it, so call this before `keep_lease`."""
-        return await self._renew_lease(self)
+    async def renew_lease(self) -> float:
+        """Returns the node's clock."""
+        self._node_time = await self.call_cheaply(RayActor.renew_lease, self._node_time + LEASE_SECONDS)
+        self.contact.note_answer()
+        return self._node_time
 
     async def keep_lease(self, timeout: float) -> None:
         """Returns once the actor is `lost`, because it failed or gave no answer for `timeout` seconds."""
         beside = [self.unless_lost(self._keep_renewing()), self._fail_on_silence(timeout)]
+        if self._direct:
+            beside.append(self.unless_lost(self.call(RayActor.raise_on_failure)))
         await run_concurrently(self._has_failed.wait(), beside=beside)
         # The last renewal counted from a reading of the node's clock that is older than its last answer.
         await asyncio.sleep(self.contact.answered_at + LEASE_SECONDS + PAUSING_SECONDS - time.monotonic())
         self.lost.set_result(self._cause)
 
     async def _keep_renewing(self) -> None:
-        with self.frequent_caller() as caller:
-            while True:
-                granted_from = self._node_time
-                node_time = await self._renew_lease(caller)
-                if node_time - granted_from < LEASE_SECONDS / 2:  # else the workers need another at once
-                    await asyncio.sleep(RENEWAL_SECONDS)
-
-    async def _renew_lease(self, caller: "ActorClient | RepeatingCaller[RayActor]") -> float:
-        self._node_time = await caller.call(RayActor.renew_lease, self._node_time + LEASE_SECONDS)
-        self.contact.note_answer()
-        return self._node_time
+        while True:
+            granted_from = self._node_time
+            node_time = await self.renew_lease()
+            if node_time - granted_from < LEASE_SECONDS / 2:  # else the workers need another at once
+                await asyncio.sleep(RENEWAL_SECONDS)
 
     async def _fail_on_silence(self, seconds: float) -> None:
         await wait_until_unchanged(lambda: self.contact.answered_at, seconds)
-        self._fail(f"was given up: its node, {self.host}, did not answer for {seconds:g} s (cluster.timeout)")
+        cause = f"was given up: its node, {self.host}, did not answer for {seconds:g} s (cluster.timeout)"
+        if self._direct and not self._direct.has_connected:
+            cause += f". Its port {self._direct.address[1]} was never reached. {OPEN_PORTS.rstrip('.')}"
+        self._fail(cause)
 
     def _fail(self, cause: str) -> None:
         self._cause = self._cause or cause

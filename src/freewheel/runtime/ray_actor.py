@@ -30,6 +30,8 @@ from freewheel.runtime.worker import Worker
 FILE_CHECKS = 10
 SECONDS_BETWEEN_FILE_CHECKS = 0.3
 UNSENT_OUTPUTS = 4096
+BYTES_A_CALL = 2**20
+"""The most that is relayed at once, so that on a slow link a large message doesn't hold up the lease."""
 Output: TypeAlias = tuple[str, str, str]
 """The arguments of `WorkerLogs.on_output`."""
 
@@ -81,7 +83,7 @@ class _Relay(Worker):
         while not self._received and not self.is_dead:
             self._changed.clear()
             await self._changed.wait()
-        return bytes(self._received)
+        return bytes(self._received[:BYTES_A_CALL])
 
 
 class _RelayedLogs(WorkerLogs):
@@ -125,8 +127,13 @@ class RayActor:
 
     async def listen(self, host: str, key: bytes) -> int:
         """Also take calls over direct connections, from whoever has `key`. Returns the port."""
-        self._call_server = CallServer(self, host, key)
-        return self._call_server.port
+        server = CallServer(self, host, key)
+        self._serving = asyncio.create_task(server.run())
+        return server.port
+
+    async def raise_on_failure(self) -> None:
+        """A direct connection can't tell a failed actor from a broken link. This call through Ray can."""
+        await asyncio.shield(self._serving)
 
     async def renew_lease(self, until: float) -> float:
         """Returns the node's clock, which `until` is measured by. So a renewal that was held up is void."""

@@ -16,7 +16,7 @@ from freewheel.runtime.cluster import Cluster, Reservation
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.protocol import ResourceBundle, Setup
-from freewheel.runtime.ray_actor import Output, RayActor, code_fingerprint
+from freewheel.runtime.ray_actor import BYTES_A_CALL, Output, RayActor, code_fingerprint
 from freewheel.runtime.service import Api, Result, ServiceSpec
 from freewheel.runtime.worker import Client, NodeLost, Worker
 
@@ -59,25 +59,24 @@ class _RelayedTransport(asyncio.Transport):
 
     async def _send(self) -> None:
         offset = 0
-        with self._actor.frequent_caller() as caller:
-            while True:
-                await self._has_unsent.wait()
+        while True:
+            await self._has_unsent.wait()
+            data = bytes(self._unsent[:BYTES_A_CALL])
+            del self._unsent[:BYTES_A_CALL]
+            if not self._unsent:
                 self._has_unsent.clear()
-                data = bytes(self._unsent)
-                self._unsent.clear()
-                # One at a time, since Ray keeps no order among an async actor's calls.
-                await caller.call(RayActor.write, self._worker.pid, offset, data)
-                offset += len(data)
+            # One at a time, since Ray keeps no order among an async actor's calls.
+            await self._actor.call_cheaply(RayActor.write, self._worker.pid, offset, data)
+            offset += len(data)
 
     async def _receive(self) -> None:
         offset = 0
-        with self._actor.frequent_caller() as caller:
-            while True:
-                data = await caller.call(RayActor.read, self._worker.pid, offset)
-                if not data:
-                    return
-                offset += len(data)
-                self._worker.data_received(data)
+        while True:
+            data = await self._actor.call_cheaply(RayActor.read, self._worker.pid, offset)
+            if not data:
+                return
+            offset += len(data)
+            self._worker.data_received(data)
 
 
 class _ActorSlot:
@@ -126,7 +125,7 @@ class _ActorSlot:
         self.opening.cancel()
         self._logging.cancel()
         self._leasing.cancel()
-        self._ray.kill(self.actor.handle)
+        self.actor.kill()
 
     def log(self, outputs: list[Output]) -> None:
         for name, process, text in outputs:
@@ -154,10 +153,9 @@ class _ActorSlot:
 
     async def _relay_output(self) -> None:
         await asyncio.wait([self.opening])
-        # A direct connection can't tell a dead actor from a broken link. This call through Ray can.
-        with suppress(NodeLost):  # the workers that were lost with the actor report that
+        with suppress(self._ray.exceptions.RayError):  # the workers that were lost with the actor report that
             while self.is_open:
-                self.log(await self.actor.unless_lost(self.actor.call(RayActor.output)))
+                self.log(await self.actor.call(RayActor.output))
 
     async def _open(self) -> None:
         self.actor.host, fingerprint = await self.actor.call(
@@ -165,11 +163,11 @@ class _ActorSlot:
         )
         if fingerprint != code_fingerprint():
             raise InputError(f"The node {self.host} has other code than this one. {SAME_CODE}")
-        if self._connects_directly:
-            await self.actor.use_direct_connections()
         asked_at = time.monotonic()
-        node_time = await self.actor.read_clock()
+        node_time = await self.actor.renew_lease()
         self.clock_offset = node_time - (asked_at + time.monotonic()) / 2
+        if self._connects_directly:
+            await self.actor.use_direct_connection()
 
 
 class RayRuntime:
@@ -285,11 +283,11 @@ class RayRuntime:
         try:
             async with asyncio.timeout(OPENING_SECONDS):
                 await asyncio.gather(*(slot.opening for slot in self._slots.values()))
+                # Only now is a closed port an error. Later it may be a partition, which can heal.
+                await run_concurrently(*(slot.actor.check_port() for slot in self._slots.values()))
         except (TimeoutError, self._ray_error) as error:
             reason = (str(error).strip() or f"none came up in {OPENING_SECONDS:g} s").splitlines()[-1]
             raise InputError(f"An actor could not start on the cluster ({reason}). {SAME_CODE}") from None
-        # Only now is that an error. Later it may be a partition, which can heal.
-        await run_concurrently(*(slot.actor.check_direct_connection() for slot in self._slots.values()))
 
     async def _open_slot(self, bundle: str, *, wait_forever: bool = False) -> _ActorSlot:
         """That bundle's slot, once it is open. With no bundle, the open slot that has the fewest workers."""

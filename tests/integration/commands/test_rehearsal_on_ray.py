@@ -76,7 +76,8 @@ def firewall(host):
         yield
     finally:
         PORT_RANGE.write_text(usual_range)
-        subprocess.run(["ip", "rule", "del", *rule], check=True)
+        for change in (["del", *rule], ["add", "pref", "0", "lookup", "local"], ["del", "pref", "20"]):
+            subprocess.run(["ip", "rule", *change], check=True)
 
 
 def test_a_run_folder_on_the_controllers_own_disk_is_found(cluster, tmp_path, model):

@@ -7,7 +7,6 @@ import signal
 import socket
 import tempfile
 import time
-from collections import Counter
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
@@ -209,10 +208,9 @@ def test_with_rollout_workers_a_lost_actor_is_replaced_without_waiting_for_the_t
         for name in ("rollout worker", "engine", "trainer"):
             after_more_steps(run, controller)
             actor = psutil.Process(run.pids(name)[-1]).parent().parent()
-            # One connection each for reading, writing and the lease, beside the one of Ray.
-            ports = {link.laddr for link in actor.net_connections() if link.status == psutil.CONN_LISTEN}
-            links = Counter(link.raddr for link in psutil.Process(controller.pid).net_connections())
-            assert sorted(links[port] for port in ports) == [1, 3]
+            ports = {link.laddr.port for link in actor.net_connections() if link.status == psutil.CONN_LISTEN}
+            links = psutil.Process(controller.pid).net_connections()
+            assert len(ports & {link.raddr.port for link in links if link.raddr}) == 2  # one is Ray's
             actor.kill()
             eventually(lambda name=name: len(run.pids(name)) > 1, PATIENCE)
         after_more_steps(run, controller)

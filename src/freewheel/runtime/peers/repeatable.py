@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import Any, Concatenate, Generic, TypeVar
 
 from freewheel.network import Address
+from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.messages import Call
 from freewheel.runtime.peers.client import connect_to_peer
-from freewheel.runtime.peers.listener import Peer, PeerListener
+from freewheel.runtime.peers.listener import HANDSHAKE_SECONDS, Peer, PeerListener
 from freewheel.runtime.service import Params, PeerService, Result
 from freewheel.runtime.worker import Client, WorkerDied
 
@@ -20,10 +21,15 @@ class CallServer(PeerService):
     """Runs the async methods of `target` for whoever has `key`. Each call is a task."""
 
     def __init__(self, target: object, host: str, key: bytes) -> None:
-        listener = PeerListener(host, key, lambda: Peer(self, self._on_call))
-        self.port = listener.port
+        self._listener = PeerListener(host, key, lambda: Peer(self, self._on_call))
+        self.port = self._listener.port
         self._target = target
-        self._tasks = {asyncio.create_task(listener.run())}
+        self._answering: set[asyncio.Task[None]] = set()
+        self._failure: asyncio.Future[None] = asyncio.Future()
+
+    async def run(self) -> None:
+        """It ends only by raising the error of the listener, or of a call."""
+        await run_concurrently(self._listener.run(), self._failure)
 
     async def close(self) -> None:
         """A connection holds no state. A call that was under way on it runs on, and its reply is dropped."""
@@ -31,28 +37,39 @@ class CallServer(PeerService):
     def _on_call(self, peer: Peer, call: Call) -> None:
         if call.id is not None:
             task = asyncio.create_task(self._answer(peer, call.id, call))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
 
     async def _answer(self, peer: Peer, call_id: int, call: Call) -> None:
-        result = await getattr(self._target, call.method)(*call.args, **call.kwargs)
-        peer.reply(call_id, result)
-        peer.flush()
+        try:
+            result = await getattr(self._target, call.method)(*call.args, **call.kwargs)
+            peer.reply(call_id, result)
+            peer.flush()
+        except Exception as error:
+            if not self._failure.done():
+                self._failure.set_exception(error)
 
 
 class RepeatingCaller(Generic[Target]):
-    """Makes one call at a time to a `CallServer`, until it is answered. It may have run more than once."""
+    """Makes each call to a `CallServer` until it is answered. So a call may have run more than once."""
 
     def __init__(self, address: Address, key: bytes) -> None:
-        self._address = address
+        self.address = address
         self._key = key
         self._client: Client[Any] | None = None
+        self._connecting = asyncio.Lock()
+
+    @property
+    def has_connected(self) -> bool:
+        return self._client is not None
 
     async def connect(self) -> Client[Any]:
         """Raises `OSError`."""
-        if self._client is None or self._client.is_dead:
-            self._client = await connect_to_peer("call server", self._address, self._key)
-        return self._client
+        async with self._connecting:
+            if self._client is None or self._client.is_dead:
+                async with asyncio.timeout(HANDSHAKE_SECONDS):
+                    self._client = await connect_to_peer("call server", self.address, self._key)
+            return self._client
 
     async def call(
         self,
