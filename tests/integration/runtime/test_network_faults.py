@@ -145,12 +145,14 @@ def lost_workers_of(player, path):
     return outcome["losses"]
 
 
+# After 14 s a connection is still there, and TCP's next retry is far off. After 35 s it has been dropped.
+@pytest.mark.parametrize("seconds", [14, 35])
 def test_a_tool_that_a_short_partition_holds_up_is_not_blamed_and_keeps_its_worker(
-    hosts, tmp_path, connections
+    hosts, tmp_path, connections, seconds
 ):
     path = tmp_path / "writes"
     with tool_cut_off(hosts, path, connections, timeout=PATIENCE) as (player, number):
-        time.sleep(35)  # long enough for Ray to drop its connections
+        time.sleep(seconds)
         hosts.network.heal(number)
         assert lost_workers_of(player, path) == []
 
