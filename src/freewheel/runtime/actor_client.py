@@ -124,7 +124,8 @@ class ActorClient:
 
     async def keep_lease(self, timeout: float) -> None:
         """Returns once the actor is `lost`, because it failed or gave no answer for `timeout` seconds."""
-        beside = [self.unless_lost(self._keep_renewing()), self._fail_on_silence(timeout)]
+        renewing = run_concurrently(self._keep_renewing(), self._probe_while_late())
+        beside = [self.unless_lost(renewing), self._fail_on_silence(timeout)]
         if self._direct:
             beside.append(self.unless_lost(self.call(RayActor.raise_on_failure)))
         await run_concurrently(self._has_failed.wait(), beside=beside)
@@ -138,6 +139,19 @@ class ActorClient:
             node_time = await self.renew_lease()
             if node_time - granted_from < LEASE_SECONDS / 2:  # else the workers need another at once
                 await asyncio.sleep(RENEWAL_SECONDS)
+
+    async def _probe_while_late(self) -> None:
+        """In a partition, the node may drop a connection unannounced while every call on it awaits its reply.
+
+        Only new bytes reveal that, and Ray would send none for up to five minutes.
+        """
+        while True:
+            await asyncio.sleep(RENEWAL_SECONDS)
+            if self.contact.is_late:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(
+                        self.call_cheaply(RayActor.renew_lease, -math.inf), RENEWAL_SECONDS
+                    )
 
     async def _fail_on_silence(self, seconds: float) -> None:
         await wait_until_unchanged(lambda: self.contact.answered_at, seconds)

@@ -145,13 +145,13 @@ def lost_workers_of(player, path):
     return outcome["losses"]
 
 
-# After 14 s a connection is still there, and TCP's next retry is far off. After 35 s it has been dropped.
+# After 14 s, the node may drop a connection that the controller still holds. After 35 s both have dropped it.
 @pytest.mark.parametrize("seconds", [14, 35])
 def test_a_tool_that_a_short_partition_holds_up_is_not_blamed_and_keeps_its_worker(
     hosts, tmp_path, connections, seconds
 ):
     path = tmp_path / "writes"
-    with tool_cut_off(hosts, path, connections, timeout=PATIENCE) as (player, number):
+    with tool_cut_off(hosts, path, connections, timeout=3 * seconds) as (player, number):
         time.sleep(seconds)
         hosts.network.heal(number)
         assert lost_workers_of(player, path) == []
