@@ -54,13 +54,13 @@ from freewheel.playing.turn_logs import TurnLogs
 from freewheel.playing.worker.service import RolloutService
 from freewheel.records import Snapshot, StepRecord, StepResult, Trace, WeightChecksums
 from freewheel.rollout.task_source import TaskSources
-from freewheel.runtime.actor_client import RENEWAL_SECONDS
-from freewheel.runtime.cluster import join_cluster
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.interrupts import run_interruptibly
 from freewheel.runtime.local import on_this_machine
 from freewheel.runtime.protocol import OpenRuntime, ResourceBundle, Setup
-from freewheel.runtime.ray_runtime import RayRuntime
+from freewheel.runtime.ray.actor_client import RENEWAL_SECONDS
+from freewheel.runtime.ray.cluster import join_cluster
+from freewheel.runtime.ray.runtime import RayRuntime
 from freewheel.runtime.service import Service, ServiceSpec
 from freewheel.runtime.spans import SpanRecorder
 from freewheel.schedule.scheduler import RunShape, Scheduler

@@ -19,8 +19,8 @@ from freewheel.config.sections.cluster import ClusterSettings
 from freewheel.config.sections.rollout import PlaySettings
 from freewheel.envs.runtime.host import EnvHost
 from freewheel.records import ToolCall
-from freewheel.runtime.cluster import join_cluster
-from freewheel.runtime.ray_runtime import RayRuntime
+from freewheel.runtime.ray.cluster import join_cluster
+from freewheel.runtime.ray.runtime import RayRuntime
 
 TOOL_SECONDS = 6.0
 

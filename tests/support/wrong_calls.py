@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from freewheel.records import Snapshot
-from freewheel.runtime.actor_client import ActorClient
 from freewheel.runtime.group import ClientGroup
 from freewheel.runtime.protocol import Runtime
-from freewheel.runtime.ray_actor import RayActor
+from freewheel.runtime.ray.actor import RayActor
+from freewheel.runtime.ray.actor_client import ActorClient
 from freewheel.runtime.service import Service, ServiceType
 from freewheel.runtime.worker import Client
 from freewheel.weight_sync.protocol import WeightReceiverApi, WeightSenderApi

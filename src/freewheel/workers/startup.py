@@ -10,12 +10,12 @@ from freewheel.cache import cache_root
 from freewheel.config.recipe import Recipe
 from freewheel.config.sections.model import TINY, TINY_MOE
 from freewheel.config.sections.workers import EngineSettings
-from freewheel.runtime.cluster import Cluster, join_cluster
 from freewheel.runtime.local import LocalRuntime, on_this_machine
 from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.memory import KEEP_FREED_MEMORY
 from freewheel.runtime.protocol import Setup
-from freewheel.runtime.ray_runtime import RayRuntime
+from freewheel.runtime.ray.cluster import Cluster, join_cluster
+from freewheel.runtime.ray.runtime import RayRuntime
 from freewheel.workers.api import MODEL_TOOLS, TRAINER
 from freewheel.workers.manager import WorkerManager
 from freewheel.workers.placement import Hardware, place_workers

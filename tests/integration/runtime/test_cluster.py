@@ -16,9 +16,9 @@ import pytest
 
 from freewheel.config.sections.cluster import ClusterSettings
 from freewheel.network import free_port
-from freewheel.runtime.cluster import join_cluster
 from freewheel.runtime.protocol import ResourceBundle, Setup
-from freewheel.runtime.ray_runtime import RayRuntime
+from freewheel.runtime.ray.cluster import join_cluster
+from freewheel.runtime.ray.runtime import RayRuntime
 from freewheel.runtime.service import ServiceType
 
 from support.ray_nodes import HEAD, Nodes

@@ -17,7 +17,7 @@ from freewheel.runtime.local import LocalRuntime
 from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.messages import Call, Start, encode
 from freewheel.runtime.protocol import Setup
-from freewheel.runtime.ray_actor import RayActor
+from freewheel.runtime.ray.actor import RayActor
 from freewheel.runtime.worker import WorkerDied
 
 from support.paths import SUPPORT

@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 from freewheel.runtime import worker
-from freewheel.runtime.ray_actor import _Relay
+from freewheel.runtime.ray.actor import _Relay
 from freewheel.runtime.worker import Contact
 
 

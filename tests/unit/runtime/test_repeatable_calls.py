@@ -9,12 +9,12 @@ import pytest
 
 from freewheel.config.sections.cluster import ClusterSettings
 from freewheel.network import LOOPBACK, listen
-from freewheel.runtime.cluster import Cluster
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.peers import repeatable
 from freewheel.runtime.peers.handshake import new_key
 from freewheel.runtime.peers.repeatable import RepeatingCaller
-from freewheel.runtime.ray_actor import RayActor, _Relay
+from freewheel.runtime.ray.actor import RayActor, _Relay
+from freewheel.runtime.ray.cluster import Cluster
 
 
 @asynccontextmanager

@@ -39,7 +39,7 @@ Output: TypeAlias = tuple[str, str, str]
 @cache
 def code_fingerprint() -> int:
     checksum = 0
-    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for file in sorted(Path(__file__).parents[2].rglob("*.py")):
         checksum = zlib.crc32(file.read_bytes(), checksum)
     return checksum
 

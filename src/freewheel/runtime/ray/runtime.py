@@ -11,12 +11,12 @@ from typing import Any
 
 from freewheel.errors import InputError, RunError
 from freewheel.network import Address
-from freewheel.runtime.actor_client import ActorClient
-from freewheel.runtime.cluster import Cluster, Reservation
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.protocol import ResourceBundle, Setup
-from freewheel.runtime.ray_actor import BYTES_A_CALL, Output, RayActor, code_fingerprint
+from freewheel.runtime.ray.actor import BYTES_A_CALL, Output, RayActor, code_fingerprint
+from freewheel.runtime.ray.actor_client import ActorClient
+from freewheel.runtime.ray.cluster import Cluster, Reservation
 from freewheel.runtime.service import Api, Result, ServiceSpec
 from freewheel.runtime.worker import Client, NodeLost, Worker
 

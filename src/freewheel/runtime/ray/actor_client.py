@@ -18,7 +18,7 @@ from freewheel.network import raise_open_file_limit
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.peers.handshake import new_key
 from freewheel.runtime.peers.repeatable import RepeatingCaller
-from freewheel.runtime.ray_actor import RayActor
+from freewheel.runtime.ray.actor import RayActor
 from freewheel.runtime.service import Params, Result
 from freewheel.runtime.ticks import wait_until_unchanged
 from freewheel.runtime.worker import Contact, NodeLost, WorkerDied
