@@ -1,8 +1,9 @@
 """A real model behind the routes by which vLLM and SGLang score a prompt."""
 
 import json
+import socket
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
@@ -60,7 +61,11 @@ def teacher_server(folder, kind):
         def do_POST(self):
             content = self.rfile.read(int(self.headers["Content-Length"] or 0))
             with lock:
+                already_scored = len(teacher.scored)
                 status, reply = teacher.answer(self.path, json.loads(content or "null"))
+                if self.has_hung_up():  # as when another request of its group was refused
+                    del teacher.scored[already_scored:]
+                    return
             text = json.dumps(reply).encode()
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
@@ -69,6 +74,11 @@ def teacher_server(folder, kind):
             self.wfile.write(text)
 
         do_GET = do_POST
+
+        def has_hung_up(self):
+            with suppress(BlockingIOError):
+                return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            return False
 
         def log_message(self, *_):
             pass
