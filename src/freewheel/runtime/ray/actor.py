@@ -135,6 +135,9 @@ class RayActor:
         """A direct connection can't tell a failed actor from a broken link. This call through Ray can."""
         await asyncio.shield(self._serving)
 
+    async def ping(self) -> None:
+        """Its reply shows that the actor and the connection to it are alive."""
+
     async def renew_lease(self, until: float) -> float:
         """Returns the node's clock, which `until` is measured by. So a renewal that was held up is void."""
         self._lease_ends_at = max(self._lease_ends_at, until)

@@ -63,7 +63,7 @@ class ActorClient:
         try:
             await self._direct.connect()
         except OSError as error:
-            await self.call(RayActor.renew_lease, -math.inf)  # raises if the actor has died instead
+            await self.call(RayActor.ping)  # raises if the actor has died instead
             reason = os.strerror(error.errno) if error.errno else str(error) or "no answer"
             port = self._direct.address[1]
             raise InputError(
@@ -149,9 +149,7 @@ class ActorClient:
             await asyncio.sleep(RENEWAL_SECONDS)
             if self.contact.is_late:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(
-                        self.call_cheaply(RayActor.renew_lease, -math.inf), RENEWAL_SECONDS
-                    )
+                    await asyncio.wait_for(self.call_cheaply(RayActor.ping), RENEWAL_SECONDS)
 
     async def _fail_on_silence(self, seconds: float) -> None:
         await wait_until_unchanged(lambda: self.contact.answered_at, seconds)
