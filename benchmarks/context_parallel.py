@@ -25,7 +25,7 @@ from freewheel.config.sections.workers import TrainerSettings
 from freewheel.model.policy import Policy
 from freewheel.model.ranks import Ranks
 from freewheel.model.sharded import ShardedPolicy
-from freewheel.network import LOOPBACK, Address, free_port
+from freewheel.network import LOOPBACK, Address, reserved_port
 from freewheel.records import Trace
 from freewheel.trainer.trainer import Trainer
 
@@ -97,8 +97,9 @@ def measure(settings: TrainerSettings, folder: Path, tokens: int) -> tuple[float
     """The highest peak of any rank, and the gradient's norm."""
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()
-    arguments = (settings, folder, (LOOPBACK, free_port(LOOPBACK)), tokens, results)
-    torch.multiprocessing.start_processes(run_rank, arguments, settings.ranks, start_method="fork")
+    with reserved_port(LOOPBACK) as port:
+        arguments = (settings, folder, (LOOPBACK, port), tokens, results)
+        torch.multiprocessing.start_processes(run_rank, arguments, settings.ranks, start_method="fork")
     peak: tuple[float, float] = max(results.get() for _ in range(settings.ranks))
     return peak
 

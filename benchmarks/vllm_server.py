@@ -1,7 +1,6 @@
 """A vLLM server for a benchmark: on loopback, offline, and with its usage statistics off."""
 
 import os
-import socket
 import sys
 import time
 from collections.abc import Iterator
@@ -9,6 +8,8 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 
 import psutil
+
+from freewheel.network import reserved_port
 
 HOST = "127.0.0.1"
 ENVIRONMENT = {
@@ -27,10 +28,12 @@ ENVIRONMENT = {
 @contextmanager
 def serving(command: list[str]) -> Iterator[int]:
     """Runs a `vllm serve` command, and gives its port."""
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [*command, "--host", HOST, "--port", str(port)]
-    with psutil.Popen(command, env=os.environ | ENVIRONMENT, stdout=sys.stderr) as server:
+    command = [*command, "--host", HOST]
+    environment = os.environ | ENVIRONMENT
+    with (
+        reserved_port(HOST) as port,
+        psutil.Popen([*command, "--port", str(port)], env=environment, stdout=sys.stderr) as server,
+    ):
         try:
             while not is_healthy(port):
                 if server.poll() is not None:

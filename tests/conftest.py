@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from freewheel.network import LOOPBACK, reserved_port
+
 from support.models import save_model
 from support.workers import open_harness
 
@@ -38,6 +40,13 @@ def harness(module_harness):
     before = set(module_harness.runtime.workers)
     yield module_harness
     module_harness.stop(*set(module_harness.runtime.workers) - before)
+
+
+@pytest.fixture
+def port():
+    """One on loopback that refuses connections until the test listens on it."""
+    with reserved_port(LOOPBACK) as port:
+        yield port
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,10 @@ import ipaddress
 import os
 import resource
 import socket
+import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import TypeAlias
 
@@ -29,9 +31,20 @@ def listen(host: str, port: int = 0) -> socket.socket:
     return socket.create_server((host, port), family=family_of(host), backlog=1024)
 
 
-def free_port(host: str) -> int:
-    with listen(host) as probe:
-        return int(probe.getsockname()[1])
+@contextmanager
+def reserved_port(host: str) -> Iterator[int]:
+    """A port for another process to listen on. Until the block ends, the system picks it for no other socket.
+
+    A port that was only found to be free could be taken before that process binds it. The process must set
+    SO_REUSEADDR, as `listen`, vLLM and SGLang do. Until it listens, connections are refused.
+    """
+    with socket.socket(family_of(host)) as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((host, 0))
+        port = reservation.getsockname()[1]
+        if sys.platform != "linux":  # elsewhere it would keep out that process too
+            reservation.close()
+        yield port
 
 
 def address_toward(host: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx2
 
-from freewheel.network import LOOPBACK, free_port
+from freewheel.network import LOOPBACK, reserved_port
 
 from support.faulty_proxy import UPSTREAM_KEY
 from support.waiting import eventually
@@ -17,14 +17,15 @@ from support.workers import stand_in_program
 
 @contextmanager
 def _serving(program, *flags):
-    port = free_port(LOOPBACK)
-
     def is_up():
         assert process.poll() is None
         with suppress(httpx2.TransportError):
             return httpx2.get(f"http://{LOOPBACK}:{port}/health", trust_env=False).is_success
 
-    with subprocess.Popen([program, "serve", "--host", LOOPBACK, "--port", str(port), *flags]) as process:
+    with (
+        reserved_port(LOOPBACK) as port,
+        subprocess.Popen([program, "serve", "--host", LOOPBACK, "--port", str(port), *flags]) as process,
+    ):
         try:
             eventually(is_up)
             yield port

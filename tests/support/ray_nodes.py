@@ -3,12 +3,12 @@
 import os
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 
-from freewheel.network import free_port
+from freewheel.network import reserved_port
 
 from support.waiting import eventually
 
@@ -66,7 +66,8 @@ class Nodes:
         self._hidden = hidden
         self._nodes = {}
         self.environment = ray_environment(folder, "lo") | {"RAY_health_check_period_ms": "1000"}
-        self.address = f"{HEAD}:{free_port(HEAD)}"
+        self._reservation = ExitStack()
+        self.address = f"{HEAD}:{self._reservation.enter_context(reserved_port(HEAD))}"
 
     def add(self, host, cpus, gpus=0):
         command = ["bwrap", "--dev-bind", "/", "/", "--tmpfs", self._hidden]
@@ -87,3 +88,4 @@ class Nodes:
     def close(self):
         for host in list(self._nodes):
             self.kill(host)
+        self._reservation.close()

@@ -15,7 +15,7 @@ import httpx2
 from safetensors.torch import load_file, save_file
 
 from freewheel.engines.servers.process import NO_TELEMETRY
-from freewheel.network import LOOPBACK, free_port
+from freewheel.network import LOOPBACK, reserved_port
 
 from support.paths import SUPPORT
 from support.runs import RunFiles, freewheel, write_recipe
@@ -76,8 +76,7 @@ def program_of(server, folder):
 @contextmanager
 def started_by_hand(server, model, *flags, **environment):
     """Yields a client of a server that has only `flags`, and those that any model needs on a CPU."""
-    port = free_port(LOOPBACK)
-    command = [program_of(server, model.parent), "serve", "--host", LOOPBACK, "--port", str(port)]
+    command = [program_of(server, model.parent), "serve", "--host", LOOPBACK]
     if server == "vllm":
         command.insert(2, str(model))
         command += ["--max-model-len", str(CONTEXT), "--kv-cache-memory-bytes", "256M", "--enforce-eager"]
@@ -85,8 +84,12 @@ def started_by_hand(server, model, *flags, **environment):
         command += ["--model-path", str(model), "--context-length", str(CONTEXT)]
     command += ["--dtype", "float32", *flags]
     log = model.parent / f"{server}.log"
-    client = httpx2.Client(base_url=f"http://{LOOPBACK}:{port}", trust_env=False, timeout=300)
-    with log.open("w") as output, client:
+    with (
+        log.open("w") as output,
+        reserved_port(LOOPBACK) as port,
+        httpx2.Client(base_url=f"http://{LOOPBACK}:{port}", trust_env=False, timeout=300) as client,
+    ):
+        command += ["--port", str(port)]
         process = subprocess.Popen(
             command, env=os.environ | ENVIRONMENT | environment, stdout=output, stderr=output, process_group=0
         )

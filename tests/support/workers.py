@@ -9,7 +9,7 @@ from pathlib import Path
 
 from freewheel.config.sections.algorithm import AlgorithmSettings
 from freewheel.config.sections.workers import TrainerSettings
-from freewheel.network import LOOPBACK, free_port
+from freewheel.network import LOOPBACK
 from freewheel.records import Snapshot
 from freewheel.runtime.local import LocalRuntime
 from freewheel.runtime.protocol import Setup
@@ -49,7 +49,7 @@ class WorkerHarness:
     def start_trainer(self, folder, ranks, algorithm=None, settings=None, places=None, **spec_fields):
         algorithm = AlgorithmSettings(**algorithm) if algorithm is not None else None
         settings = TrainerSettings(**{"lr": 0.01, "workers": ranks} | (settings or {}))
-        spec_fields["address"] = (LOOPBACK, free_port(LOOPBACK))
+        spec_fields["address"] = self.run(self.runtime.reserve_address(""))
         spec_fields["algorithm_inputs"] = algorithm and AlgorithmInputs.gather(algorithm, is_resumed=False)
 
         async def start():

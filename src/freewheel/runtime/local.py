@@ -7,12 +7,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Coroutine, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from freewheel.network import LOOPBACK, Address, free_port
+from freewheel.network import LOOPBACK, Address, address_toward, reserved_port
 from freewheel.runtime.fork_server import DUMP_STACKS, FORK, NUMBER
 from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.output_pipe import OutputPipe
@@ -93,6 +93,7 @@ class LocalRuntime:
         self._fork_server = self._start_fork_server()
         self._fork_server_lock = asyncio.Lock()
         self._requests: set[asyncio.Task[Any]] = set()
+        self._reserved_ports = ExitStack()
 
     async def __aenter__(self) -> "LocalRuntime":
         return self
@@ -107,6 +108,7 @@ class LocalRuntime:
                 worker.disconnect()
             self._fork_server.close(seconds=10)
             self._stack_file.close()
+            self._reserved_ports.close()
             for pipe in self._pipes:
                 pipe.close()
 
@@ -121,8 +123,12 @@ class LocalRuntime:
         """A connected worker that has no service yet."""
         return await self._shielded(self._fork(name, worker_type))
 
-    async def free_address(self, bundle: str) -> Address:
-        return LOOPBACK, free_port(LOOPBACK)
+    async def reserve_address(self, bundle: str, peer: str = LOOPBACK) -> Address:
+        host = address_toward(peer)
+        return host, self.reserve_port(host)
+
+    def reserve_port(self, host: str) -> int:
+        return self._reserved_ports.enter_context(reserved_port(host))
 
     async def check_shared(self, folder: Path, what: str, *, is_written: bool) -> None:
         """On one machine, every folder is shared."""

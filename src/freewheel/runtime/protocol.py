@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
-from freewheel.network import Address
+from freewheel.network import LOOPBACK, Address
 from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.service import Api, ServiceSpec
 from freewheel.runtime.worker import Client, Worker
@@ -55,8 +55,11 @@ class Runtime(Protocol):
     async def stacks(self) -> dict[str, str]:
         """Where each thread of each worker is. It works on one that holds the GIL, not on a stopped one."""
 
-    async def free_address(self, bundle: str) -> Address:
-        """An address that a worker in that bundle can listen on, and the others can reach."""
+    async def reserve_address(self, bundle: str, peer: str = LOOPBACK) -> Address:
+        """An address for a worker in that bundle to listen on. It stays reserved until the runtime closes.
+
+        The other workers can reach it, and so can the host `peer`.
+        """
 
     async def check_shared(self, folder: Path, what: str, *, is_written: bool) -> None:
         """Raises unless every worker sees the folder."""

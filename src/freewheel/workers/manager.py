@@ -13,7 +13,7 @@ from freewheel.config.recipe import Recipe
 from freewheel.config.sections.algorithm import AlgorithmSettings
 from freewheel.config.sections.workers import InferenceSettings, TrainerSettings
 from freewheel.errors import RunError
-from freewheel.network import Address, address_toward, free_port
+from freewheel.network import LOOPBACK, Address
 from freewheel.runtime.protocol import OpenRuntime, Runtime
 from freewheel.runtime.service import Api, Method, Params, Result, ServiceSpec
 from freewheel.runtime.worker import Client, Worker
@@ -222,11 +222,9 @@ class WorkerManager:
 
     async def _rendezvous_address(self, *, broadcasts: bool) -> Address:
         urls = self._recipe.engine.urls
-        if broadcasts and urls and not self._recipe.cluster.address:
-            # A process has one interface for all its groups, and some of the trainer's are with servers.
-            host = address_toward(str(urlsplit(urls[0]).hostname))
-            return host, free_port(host)
-        return await self._runtime.free_address(self.known_placement.trainer.bundle)
+        # A process has one interface for all its groups, and some of the trainer's may be with servers.
+        peer = str(urlsplit(urls[0]).hostname) if broadcasts and urls else LOOPBACK
+        return await self._runtime.reserve_address(self.known_placement.trainer.bundle, peer)
 
     async def _start_engines(
         self,

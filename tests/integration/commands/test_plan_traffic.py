@@ -10,7 +10,6 @@ from freewheel.commands.plan.memory import ModelSize
 from freewheel.commands.plan.traffic import Traffic
 from freewheel.config.loading import load_recipe
 from freewheel.model.folder import read_config
-from freewheel.network import LOOPBACK, free_port
 from freewheel.runtime.group import ClientGroup
 
 from support.counting_ranks import COUNTING_RANK, CountingService
@@ -32,7 +31,7 @@ def workers_can_import_the_tests():
 @pytest.fixture(scope="module")
 def ranks(module_harness):
     async def start():
-        address = (LOOPBACK, free_port(LOOPBACK))
+        address = await module_harness.runtime.reserve_address("")
         services = [COUNTING_RANK(rank, RANKS, address) for rank in range(RANKS)]
         return ClientGroup([await module_harness.runtime.start("rank", service) for service in services])
 

@@ -3,7 +3,7 @@
 import httpx2
 import pytest
 
-from freewheel.network import LOOPBACK, free_port
+from freewheel.network import LOOPBACK
 
 from support.faulty_proxy import STALE_TENSOR
 from support.faulty_servers import FaultyServer, shared_server
@@ -159,8 +159,8 @@ def test_an_embedded_engine_and_an_evaluator_that_ignore_weights_are_both_named(
 
 
 @pytest.mark.long
-def test_a_server_that_nobody_started_is_found(rehearsal):
-    url = f"http://{LOOPBACK}:{free_port(LOOPBACK)}"
+def test_a_server_that_nobody_started_is_found(rehearsal, port):
+    url = f"http://{LOOPBACK}:{port}"
     links = rehearsal.run(**behind(None, urls=[url], timeout=10))
     assert f"No SGLang server answered at {url} within 10 s (engine.timeout)" in only_failure(
         links, "engines"

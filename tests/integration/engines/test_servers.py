@@ -14,7 +14,7 @@ import pytest
 from freewheel.config.sections.model import LoraSettings
 from freewheel.config.sections.workers import EngineSettings
 from freewheel.errors import InputError
-from freewheel.network import LOOPBACK, free_port
+from freewheel.network import LOOPBACK
 from freewheel.runtime.worker import WorkerDied
 from freewheel.workers.api import MODEL_TOOLS
 from freewheel.workers.placement import WorkerPlacement
@@ -119,9 +119,9 @@ def test_a_server_that_refuses_the_key_only_for_its_admin_routes_is_explained(ha
         attach(harness, model, "sglang", server.url)
 
 
-def test_a_server_that_is_not_there_or_cannot_start_is_explained(harness, model, tmp_path):
+def test_a_server_that_is_not_there_or_cannot_start_is_explained(harness, model, tmp_path, port):
     with pytest.raises(WorkerDied, match=r"No vLLM server answered at .* within 0\.5 s \(engine\.timeout\)"):
-        attach(harness, model, "vllm", f"http://{LOOPBACK}:{free_port(LOOPBACK)}", {"timeout": 0.5})
+        attach(harness, model, "vllm", f"http://{LOOPBACK}:{port}", {"timeout": 0.5})
     with pytest.raises(InputError, match=r"engine\.program: '/no/vllm' can't be run"):
         harness.start_engine(model, EngineSpec(EngineSettings(kind="vllm", program="/no/vllm"), 100, 0))
     program = tmp_path / "vllm"
@@ -185,9 +185,8 @@ def test_launched_servers_are_colocated_replaced_and_never_left_running(tmp_path
 
 
 @pytest.mark.long
-def test_an_attached_server_serves_one_run_after_another_and_needs_its_key(tmp_path):
+def test_an_attached_server_serves_one_run_after_another_and_needs_its_key(tmp_path, port):
     model = curt_model(tmp_path)
-    port = free_port(LOOPBACK)
     script = SUPPORT / "sglang_stand_in.py"
     command = [
         sys.executable,

@@ -14,7 +14,7 @@ from freewheel.chat.formats.hermes import format_call
 from freewheel.config.sections.rollout import McpSettings
 from freewheel.envs.mcp import Connection
 from freewheel.image import images_in
-from freewheel.network import LOOPBACK, free_port
+from freewheel.network import LOOPBACK
 from freewheel.rollout.scripted import play_script, saying
 
 from support.chats import make_task_source
@@ -107,13 +107,12 @@ def test_each_episode_can_have_a_server_of_its_own_which_ends_with_it():
     assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))
 
 
-def test_a_server_is_reached_over_http_and_mistakes_in_naming_one_are_explained():
+def test_a_server_is_reached_over_http_and_mistakes_in_naming_one_are_explained(port):
     class Clashing(Counting):
         @fw.tool
         def add(self) -> str:
             return ""
 
-    port = free_port(LOOPBACK)
     url = f"http://{LOOPBACK}:{port}/mcp"
     for server, message in (
         ({"url": url}, f"the MCP server {url} can't be reached"),
@@ -129,8 +128,6 @@ def test_a_server_is_reached_over_http_and_mistakes_in_naming_one_are_explained(
         with socket.socket() as probe:
             return probe.connect_ex((LOOPBACK, port)) == 0
 
-    port = free_port(LOOPBACK)
-    url = f"http://{LOOPBACK}:{port}/mcp"
     with subprocess.Popen([*COMMAND, str(port)]) as process:
         try:
             eventually(is_up)

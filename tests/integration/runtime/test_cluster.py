@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from freewheel.config.sections.cluster import ClusterSettings
-from freewheel.network import free_port
+from freewheel.network import reserved_port
 from freewheel.runtime.protocol import ResourceBundle, Setup
 from freewheel.runtime.ray.cluster import join_cluster
 from freewheel.runtime.ray.runtime import RayRuntime
@@ -97,9 +97,10 @@ def test_workers_that_start_at_once_are_spread_over_their_bundles(nodes, monkeyp
 
 def test_an_address_that_is_no_running_cluster_is_refused(nodes, tmp_path):
     arguments = ("train", write_recipe(tmp_path), "cluster.address=auto")
-    for address in ("local", f"{HEAD}:{free_port(HEAD)}"):
-        refusal = freewheel(*arguments, status=2, env=nodes.environment | {"RAY_ADDRESS": address}).stderr
-        assert f"no Ray cluster can be joined at {address}" in refusal
+    with reserved_port(HEAD) as port:
+        for address in ("local", f"{HEAD}:{port}"):
+            refusal = freewheel(*arguments, status=2, env=nodes.environment | {"RAY_ADDRESS": address}).stderr
+            assert f"no Ray cluster can be joined at {address}" in refusal
 
 
 def test_a_folder_that_the_nodes_do_not_share_is_refused(nodes, private, tmp_path):

@@ -15,7 +15,6 @@ from freewheel.config.sections.vision import VisionSettings
 from freewheel.config.sections.workers import EngineSettings
 from freewheel.engines.protocol import Request
 from freewheel.engines.remote import WorkerEngine
-from freewheel.network import LOOPBACK, free_port
 from freewheel.runtime.group import ClientGroup
 from freewheel.vision.intake import read_image
 from freewheel.weight_sync.snapshot_pool import SnapshotPool
@@ -84,8 +83,8 @@ def run_on_ranks(module_harness):
     groups = {}
 
     async def start(count):
-        address = (LOOPBACK, free_port(LOOPBACK))
         runtime = module_harness.runtime
+        address = await runtime.reserve_address("")
         return ClientGroup([await runtime.start("rank", RANK(rank, count, address)) for rank in range(count)])
 
     def run_on_ranks(job, destination, keys):

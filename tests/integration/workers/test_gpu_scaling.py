@@ -10,7 +10,7 @@ from freewheel.config.mesh import Mesh
 from freewheel.config.sections.workers import TrainerSettings
 from freewheel.model.ranks import Ranks
 from freewheel.model.sharded import ShardedPolicy
-from freewheel.network import LOOPBACK, free_port
+from freewheel.network import LOOPBACK
 from freewheel.trainer.trainer import Trainer
 from freewheel.weight_sync.process_groups import NcclGroup
 from freewheel.workers.placement import WorkerPlacement
@@ -40,7 +40,7 @@ def step_as_the_only_rank(_, folder):
     # Where there are several, this is not the one that has the rank's number.
     device = torch.device("cuda", torch.cuda.device_count() - 1)
     ranks = Ranks(0, Mesh())
-    ranks.connect((LOOPBACK, free_port(LOOPBACK)), device)
+    ranks.connect((LOOPBACK, 0), device)
     assert torch.distributed.group.WORLD.bound_device_id == device
     traces = branching_traces()
     record = make_record(traces, [0.0] * 8, budget=30)

@@ -19,7 +19,6 @@ from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
-from freewheel.network import free_port
 from freewheel.runtime.local import LocalRuntime
 from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.peers.repeatable import CallServer
@@ -168,8 +167,8 @@ class RayActor:
     async def stacks(self) -> dict[str, str]:
         return await self._runtime.stacks()
 
-    async def free_port(self, host: str) -> int:
-        return free_port(host)
+    async def reserve_port(self, host: str) -> int:
+        return self._runtime.reserve_port(host)
 
     async def sees(self, files: list[Path]) -> bool:
         for _ in range(FILE_CHECKS):  # a network file system may be a moment behind

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from freewheel.errors import InputError, RunError
-from freewheel.network import Address
+from freewheel.network import LOOPBACK, Address
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.logs import WorkerLogs
 from freewheel.runtime.protocol import ResourceBundle, Setup
@@ -248,12 +248,13 @@ class RayRuntime:
                 stacks |= reply
         return stacks
 
-    async def free_address(self, bundle: str) -> Address:
+    async def reserve_address(self, bundle: str, peer: str = LOOPBACK) -> Address:
+        """It is on the node's address in the cluster, whatever `peer` is."""
         while True:
             slot = await self._open_slot(bundle)
             actor = slot.actor
             with suppress(NodeLost):
-                return actor.host, await actor.unless_lost(actor.call(RayActor.free_port, actor.host))
+                return actor.host, await actor.unless_lost(actor.call(RayActor.reserve_port, actor.host))
 
     async def check_shared(self, folder: Path, what: str, *, is_written: bool) -> None:
         with ExitStack() as cleanup:

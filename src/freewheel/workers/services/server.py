@@ -9,7 +9,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from http import HTTPStatus
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from freewheel.engines.servers.process import ServerProcess
 from freewheel.errors import InputError, RunError
 from freewheel.image import Image
 from freewheel.model.folder import read_config, refuse_adapters
-from freewheel.network import LOOPBACK, free_port, raise_open_file_limit, use_interface_toward
+from freewheel.network import LOOPBACK, raise_open_file_limit, reserved_port, use_interface_toward
 from freewheel.records import BroadcastInit, Snapshot
 from freewheel.runtime.concurrency import run_concurrently
 from freewheel.runtime.service import Service
@@ -56,7 +56,8 @@ class ServerService(Service, ServerEngineApi):
             raise InputError(
                 f"{spec.section}.api_key_env: {key_name} is not set. Put the server's key in it."
             )
-        port = free_port(LOOPBACK)
+        self._reservation = ExitStack()  # it lasts as long as this worker
+        port = self._reservation.enter_context(reserved_port(LOOPBACK))
         key = os.environ.get(key_name, "")
         if not (key or place.url):
             key = secrets.token_hex()
