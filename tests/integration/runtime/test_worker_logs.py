@@ -136,7 +136,7 @@ def test_an_actor_holds_its_workers_output_for_the_controller(capfd, monkeypatch
         await actor.open(Setup(), {}, os.getcwd())
         await actor.renew_lease(math.inf)
         try:
-            pid = await actor.fork("toy")
+            pid = await actor.fork(0, "toy")
             first = encode(Start(TOY().path, [], {}, []))
             first += encode(Call(None, "execute", ("print('hello')",), {}))
             await actor.write(pid, 0, first)

@@ -23,7 +23,7 @@ async def serving():
     relay = _Relay("worker", pid=0)
     relay.connection_made(SimpleNamespace(write=relay.data_received))
     actor = RayActor()
-    actor._relays = {0: relay}
+    actor._relays[0] = relay
     key = new_key()
     with closing(RepeatingCaller((LOOPBACK, await actor.listen(LOOPBACK, key)), key)) as caller:
         yield actor, caller

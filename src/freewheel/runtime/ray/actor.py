@@ -108,27 +108,38 @@ class _RelayedLogs(WorkerLogs):
 
 
 class RayActor:
-    """Runs on the bundle's node. The controller calls it through an `ActorClient`."""
+    """Runs on the bundle's node. The controller calls it through an `ActorClient`.
+
+    A call whose reply was lost is made again, so no call may start something a second time.
+    """
+
+    def __init__(self) -> None:
+        self._is_open = False
+        self._server: CallServer | None = None
+        self._relays: dict[int, _Relay] = {}
+        self._forks: dict[int, asyncio.Task[int]] = {}
+        self._lease_ends_at = -math.inf
 
     async def open(self, setup: Setup, variables: dict[str, str], folder: str) -> tuple[str, int]:
         """Returns its node's address, and the fingerprint of the code that it runs."""
         from ray.util import get_node_ip_address
 
-        os.environ.update(variables)
-        with suppress(OSError):  # where the node has it, relative paths mean what they mean to the user
-            os.chdir(folder)
-        self._logs = _RelayedLogs()
-        self._runtime = LocalRuntime(setup, self._logs)
-        self._relays: dict[int, _Relay] = {}
-        self._lease_ends_at = -math.inf
-        self._enforcing = asyncio.create_task(self._enforce_lease())
+        if not self._is_open:
+            os.environ.update(variables)
+            with suppress(OSError):  # where the node has it, relative paths mean what they mean to the user
+                os.chdir(folder)
+            self._logs = _RelayedLogs()
+            self._runtime = LocalRuntime(setup, self._logs)
+            self._enforcing = asyncio.create_task(self._enforce_lease())
+            self._is_open = True
         return get_node_ip_address(), code_fingerprint()
 
     async def listen(self, host: str, key: bytes) -> int:
         """Also take calls over direct connections, from whoever has `key`. Returns the port."""
-        server = CallServer(self, host, key)
-        self._serving = asyncio.create_task(server.run())
-        return server.port
+        if not self._server:
+            self._server = CallServer(self, host, key)
+            self._serving = asyncio.create_task(self._server.run())
+        return self._server.port
 
     async def raise_on_failure(self) -> None:
         """A direct connection can't tell a failed actor from a broken link. This call through Ray can."""
@@ -142,10 +153,11 @@ class RayActor:
         self._lease_ends_at = max(self._lease_ends_at, until)
         return time.monotonic()
 
-    async def fork(self, name: str) -> int:
-        relay = await self._runtime.fork(name, _Relay)
-        self._relays[relay.pid] = relay
-        return relay.pid
+    async def fork(self, request_id: int, name: str) -> int:
+        """Returns the worker's pid."""
+        if request_id not in self._forks:
+            self._forks[request_id] = asyncio.create_task(self._fork(name))
+        return await asyncio.shield(self._forks[request_id])
 
     async def write(self, pid: int, offset: int, data: bytes) -> None:
         if pid in self._relays:
@@ -181,6 +193,11 @@ class RayActor:
         """Returns the last that its workers printed."""
         await self._runtime.__aexit__()
         return self._logs.take()
+
+    async def _fork(self, name: str) -> int:
+        relay = await self._runtime.fork(name, _Relay)
+        self._relays[relay.pid] = relay
+        return relay.pid
 
     async def _enforce_lease(self) -> None:
         while True:

@@ -1,6 +1,7 @@
 """Workers on a Ray cluster, each a child of the actor that holds its bundle. None outlives its runtime."""
 
 import asyncio
+import itertools
 import os
 import tempfile
 import time
@@ -181,6 +182,7 @@ class RayRuntime:
         self._placement_timeout = cluster.placement_timeout
         self._ray_error: type[Exception] = cluster.ray.exceptions.RayError
         self._parents: dict[Worker, tuple[_ActorSlot, ActorClient]] = {}
+        self._fork_ids = itertools.count()
 
     @classmethod
     @asynccontextmanager
@@ -214,7 +216,7 @@ class RayRuntime:
             actor = slot.actor
             slot.load += 1
             try:
-                pid = await actor.unless_lost(actor.call(RayActor.fork, name))
+                pid = await actor.unless_lost(actor.call(RayActor.fork, next(self._fork_ids), name))
                 break
             except NodeLost:
                 continue
