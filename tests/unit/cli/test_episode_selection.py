@@ -43,7 +43,7 @@ def run(tmp_path_factory):
             episode.turn_rewards = [0.0]
             episode.messages = [said("user", str(number)), said("assistant", "Done.")]
             if has_call:
-                episode.tool_calls = [ToolCall("look", {"at": "é"})]
+                episode.tool_calls = [ToolCall("look", {"at": "é"}), ToolCall("", {})]
                 episode.messages[1:] = [said("assistant", tool_calls=[CALL]), said("tool", "Seen.")]
                 episode.added_tools = [AddedTool(JUMP, 0)]
             run_store.ledger.start([episode])
@@ -136,6 +136,7 @@ def test_worked_examples_and_shared_turns_are_context():
     ("flags", "message"),
     [
         ("--tool lok", "look"),
+        ("--tool xyz", "Choose from: look."),
         ("--min-reward 1 --max-reward 0", "--min-reward is above --max-reward"),
         ("--min-reward nan", "Give an ordinary number"),
         (f"--step {10**30}", "Give an ordinary number"),

@@ -223,7 +223,7 @@ class Search:
     def called_tools(self) -> list[str]:
         lists = self._db.execute(f"SELECT DISTINCT tools FROM {_INDEXED} WHERE tools > ''")
         entries = {entry for (tools,) in lists for entry in tools.split("\n") if entry}
-        return sorted(map(json.loads, entries))
+        return sorted(filter(None, map(json.loads, entries)))  # a malformed call has an empty name
 
     def find(self, number: int, *, evaluated: bool) -> sqlite3.Row | None:
         """Training episodes have one series of ids, and all the evaluations share another."""
