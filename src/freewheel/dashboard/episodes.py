@@ -29,6 +29,10 @@ GROUP_IMAGE_BYTES = 50 * 10**6
 _SUMMARY_KEYS = ("id", "evaluation", "source", "task_id", "group", "state", "ending", "reward", "audit")
 
 
+class NoSuchEpisode(InputError):
+    """Unlike the other errors of a query, this doesn't mean that a file is missing or damaged."""
+
+
 def find(
     run: RunReader, filters: Filter, content: Content, order: Order, after: Cursor | None
 ) -> dict[str, Any]:
@@ -180,7 +184,7 @@ def _shareable(run: RunReader, episode: dict[str, Any]) -> dict[str, Any]:
 def _row(db: sqlite3.Connection, number: int, evaluated: bool) -> sqlite3.Row:
     row = Search(db).find(number, evaluated=evaluated)
     if row is None:
-        raise InputError(
+        raise NoSuchEpisode(
             f"There is no episode {number}. It has not ended, or store.keep_steps has deleted it."
         )
     return row

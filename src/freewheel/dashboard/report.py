@@ -4,12 +4,12 @@ import json
 import shlex
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from freewheel.dashboard.comparison import episodes_to_report
-from freewheel.dashboard.episodes import evenly_spaced, summarize
+from freewheel.dashboard.episodes import NoSuchEpisode, evenly_spaced, summarize
 from freewheel.dashboard.page import as_json_text, build_page
 from freewheel.dashboard.routes import run_query
 from freewheel.dashboard.run_reader import RunReader
@@ -23,7 +23,8 @@ TIMELINE_STEPS = 20
 SIGNATURE = '<meta name="generator" content="Freewheel">'
 
 
-def save_report(runs: Sequence[RunReader], out: Path) -> None:
+def save_report(runs: Sequence[RunReader], out: Path) -> list[str]:
+    """Returns what is wrong with the runs' files. The report says so too."""
     try:
         if out.is_file() and SIGNATURE not in out.read_text(errors="replace"):
             raise InputError(
@@ -38,6 +39,7 @@ def save_report(runs: Sequence[RunReader], out: Path) -> None:
         out.write_text(build_page(report), encoding="utf-8")
     except OSError as error:
         raise InputError(f"--html: {out} can't be written: {error.strerror}.") from None
+    return [f"{part['run']['name']}: {fault}" for part in saved for fault in part["run"]["faults"]]
 
 
 class _RunSampler:
@@ -49,6 +51,7 @@ class _RunSampler:
         self._about = self._query("run")
         self._episodes: dict[tuple[bool, int], dict[str, Any]] = {}
         self._tasks: dict[tuple[str, str, str], dict[str, Any]] = {}
+        self._first_error = ""
 
     def save(self, compared: Iterable[int]) -> dict[str, Any]:
         about = self._about
@@ -64,7 +67,7 @@ class _RunSampler:
             "audits": {},
             "counts": {},
         }
-        with suppress(InputError):  # the run's faults say what is wrong with its database
+        with self._noting_errors():
             saved["audits"] = {name: self._query("audits", **filters) for name, filters in sources.items()}
             saved["counts"] = {
                 name: self._query("count", evaluation=name) for name in ("", *self._names("eval"))
@@ -73,7 +76,18 @@ class _RunSampler:
                 self._keep_group(evaluated, number)
             for number in compared:
                 self._keep_group(True, number)
+        faults = saved["run"]["faults"]
+        if self._first_error and self._first_error not in faults:
+            faults.append(f"The report leaves out episodes that can't be read. {self._first_error}")
         return saved | {"episodes": [*self._episodes.values()], "tasks": [*self._tasks.values()]}
+
+    @contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        """A damaged file must not keep the rest out of the report."""
+        try:
+            yield
+        except InputError as error:
+            self._first_error = self._first_error or self._run.without_folder(str(error))
 
     def _without_folder(self, about: dict[str, Any]) -> dict[str, Any]:
         """Its commands name the run's folder, which whoever reads a report doesn't have."""
@@ -98,13 +112,16 @@ class _RunSampler:
         searches += [{"first": step, "last": step, "order": "lowest"} for step in steps[1:-1]]
         for search in searches:
             count = 4 if "evaluation" in search else 1
-            for episode in self._query("episodes", **search)["episodes"][:count]:
+            found = []
+            with self._noting_errors():
+                found = self._query("episodes", **search)["episodes"]
+            for episode in found[:count]:
                 yield bool(episode["evaluation"]), episode["id"]
 
     def _keep_group(self, evaluated: bool, number: int) -> None:
         if self._bytes_left <= 0 or (evaluated, number) in self._episodes:
             return
-        with suppress(InputError):  # retention may have deleted an alert's examples
+        with self._noting_errors(), suppress(NoSuchEpisode):  # retention may have deleted an alert's examples
             members = [episode["id"] for episode in self._query("group", id=number, evaluated=evaluated)]
             for member in sorted(members, key=lambda member: member != number):
                 if self._bytes_left <= 0:

@@ -142,6 +142,10 @@ class RunReader:
         ]
         return [*self._faults.values(), *damaged]
 
+    def without_folder(self, message: str) -> str:
+        """Makes the paths in it relative to the run folder."""
+        return message.replace(f"{self.folder.path}{os.sep}", "")
+
     def _read_dict(self, path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
         with self._recording_errors(path), suppress(FileNotFoundError):
             return dict(parse(self.check_inside(path).read_text(encoding="utf-8")))
@@ -156,7 +160,7 @@ class RunReader:
                 yield
             except (InputError, OSError, ValueError, TypeError) as error:
                 message = str(error) if isinstance(error, InputError) else f"{path} can't be read: {error}."
-                self._faults[path] = message.replace(f"{self.folder.path}{os.sep}", "")
+                self._faults[path] = self.without_folder(message)
 
 
 def run_id(path: Path) -> str:

@@ -1,6 +1,7 @@
 """Whole runs whose episodes rollout workers play."""
 
 import json
+import shutil
 import tomllib
 
 import pytest
@@ -45,6 +46,16 @@ def test_two_ranks_that_also_generate_train_on_sub_agents_of_which_one_is_frozen
     costs = json.loads(freewheel("plan", run.path, "--devices", 2, "--steps", 5, "--json").stdout)["costs"]
     playing = [run.summary["costs"][f"rollout worker {index}"]["turn_seconds"] for index in range(2)]
     assert costs["turn_seconds"] * (1 - costs["controller_share"]) == pytest.approx(sum(playing) / 2)
+
+
+def test_a_report_of_a_copy_without_its_episode_files_says_what_it_lacks(tmp_path):
+    run = train(tmp_path, "Chatter", {})
+    report = tmp_path / "report.html"
+    assert freewheel("dashboard", run.path, "--html", report).stderr == ""
+    shutil.rmtree(run.path / "episodes")
+    warning = freewheel("dashboard", run.path, "--html", report).stderr
+    assert warning.startswith("warning: run: The report leaves out episodes that can't be read. episodes/0/")
+    assert ".bin is missing, and episodes.db refers to it" in report.read_text()
 
 
 def test_routing_replay_and_top_p_are_exact_and_a_resume_needs_no_workers(tmp_path):

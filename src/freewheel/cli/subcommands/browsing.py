@@ -1,6 +1,7 @@
 """The commands that show a run: `tasks` and `dashboard`."""
 
 import json
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,7 @@ import typer
 
 from freewheel.cli.subcommands.arguments import RunArgument
 from freewheel.cli.subcommands.episodes import check_name
+from freewheel.terminal import printable
 
 
 def tasks(
@@ -58,5 +60,6 @@ def dashboard(
     if html is None:
         serve(watch(runs), host, port)
     else:
-        save_report(watch(runs), html)
+        for fault in save_report(watch(runs), html):
+            print(f"warning: {printable(fault)}", file=sys.stderr)
         print(f"Wrote {html}. It holds the settings that are safe to share, and a sample of the episodes.")
